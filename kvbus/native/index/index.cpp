@@ -1,0 +1,98 @@
+#include "index/index.hpp"
+
+#include <cstring>
+#include <stdexcept>
+
+namespace kvbus {
+
+Index::Worker& Index::at(uint32_t worker) const {
+    if (worker >= workers_.size() || !workers_[worker]) throw std::out_of_range("no such worker in the index");
+    return *workers_[worker];
+}
+
+void Index::open(uint32_t number, size_t expected) {
+    close(number);
+    auto worker = std::make_unique<Worker>();
+    worker->entries.fit(expected);
+    std::unique_lock lock(mutex_);
+    if (number >= workers_.size()) workers_.resize(number + 1);
+    workers_[number] = std::move(worker);
+}
+
+void Index::close(uint32_t number) {
+    if (number >= workers_.size() || !workers_[number]) return;
+    std::unique_ptr<Worker> gone;  // freed once the lock is released
+    std::unique_lock lock(mutex_);
+    gone = std::move(workers_[number]);
+    set_shape(*gone, {});
+    gone->firsts.each([&](uint64_t key) { remove_first(number, key); });
+}
+
+void Index::show(uint32_t worker, Shape shape) {
+    std::unique_lock lock(mutex_);
+    set_shape(at(worker), shape);
+}
+
+void Index::set_shape(Worker& worker, Shape shape) {
+    if (worker.shape.block_size && --grids_[worker.grid()] == 0) grids_.erase(worker.grid());
+    worker.shape = shape;
+    if (shape.block_size) ++grids_[worker.grid()];
+}
+
+void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, size_t count) {
+    constexpr size_t kPrefetchAhead = 16;
+    Worker& worker = at(number);
+    auto hash_at = [hashes](size_t i) {
+        uint64_t hash;
+        std::memcpy(&hash, hashes + 8 * i, 8);
+        return hash;
+    };
+
+    const size_t removals = std::count_if(marks, marks + count, [](uint8_t mark) { return !(mark & kMarkBits); });
+    if (worker.entries.crowded(count - removals)) refit(worker.entries, count - removals);
+
+    std::unique_lock lock(mutex_);
+    for (size_t i = 0; i < count; ++i) {
+        if (i + kPrefetchAhead < count) worker.entries.prefetch(hash_at(i + kPrefetchAhead));
+        const uint64_t hash = hash_at(i), key = first_key(hash);
+        const uint8_t mark = marks[i] & kMarkBits;
+        const uint64_t word = (hash & ~uint64_t{kMarkBits}) | mark;
+        const uint64_t* entry = worker.find(hash);
+        worker.digest += digest_term(hash, mark) - digest_term(hash, entry ? *entry & kMarkBits : kRemoved);
+        if (mark) {
+            if (entry) worker.entries.replace(entry, word);
+            else worker.entries.insert(word);
+            if (marks[i] & kFirst && !worker.firsts.find(key)) {
+                worker.firsts.fit(1);
+                worker.firsts.insert(key);
+                starters_[key].push_back(number);
+            }
+        } else if (entry) {
+            worker.entries.erase(entry);
+            if (const uint64_t* first = worker.firsts.find(key)) worker.firsts.erase(first), remove_first(number, key);
+        }
+    }
+    lock.unlock();
+    if (removals && worker.entries.sparse()) refit(worker.entries, 0);
+}
+
+// Only this thread writes, so a table is copied to its new size while readers go on.
+void Index::refit(Table& table, size_t more) {
+    Table other = table.fitted(more);
+    std::unique_lock lock(mutex_);
+    std::swap(table, other);
+}
+
+void Index::remove_first(uint32_t worker, uint64_t key) {
+    const auto found = starters_.find(key);
+    std::vector<uint32_t>& numbers = found->second;
+    numbers.erase(std::find(numbers.begin(), numbers.end(), worker));
+    if (numbers.empty()) starters_.erase(found);
+}
+
+size_t Index::bytes(uint32_t worker) const {
+    constexpr size_t kStarter = 88;  // a node of the shared map, with its list
+    return at(worker).entries.bytes() + at(worker).firsts.bytes() + at(worker).firsts.size() * kStarter;
+}
+
+}  // namespace kvbus

@@ -1,0 +1,153 @@
+// Every worker's entries, and the longest resumable prefix among them.
+//
+// Each worker has a table of its own, so one is dropped or reloaded without a scan. A shared map of first
+// blocks finds the workers worth asking. One thread writes, and any number read.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "entry.hpp"
+#include "table.hpp"
+
+namespace kvbus {
+
+struct Shape {
+    uint32_t block_size, lookahead, reserve;
+};
+
+struct Hit {
+    uint32_t worker;
+    uint32_t reach;           // tokens to the deepest entry, resumable or not
+    uint32_t tokens[kTiers];  // resumable from this tier or a faster one; only those asked for are set
+};
+
+struct Question {
+    uint8_t fastest, slowest;  // the tiers to answer for
+    bool reserve;              // whether each worker's reserve is kept back
+};
+
+class Index {
+public:
+    // Worker numbers are small, and the caller's to give out. A worker is hidden until it is shown.
+    void open(uint32_t worker, size_t expected);
+    void close(uint32_t worker);
+    void show(uint32_t worker, Shape shape);
+    void hide(uint32_t worker) { show(worker, {}); }
+
+    // Sets and removes entries in order, all at once as far as a reader can tell.
+    void apply(uint32_t worker, const uint8_t* hashes, const uint8_t* marks, size_t count);
+
+    // For the writing thread.
+    size_t count(uint32_t worker) const { return at(worker).entries.size(); }
+    uint64_t digest(uint32_t worker) const { return at(worker).digest; }
+    size_t bytes(uint32_t worker) const;
+
+    // `prefixes` has size() tokens, and hash(n) names the first n.
+    template <class Prefixes>
+    void match(Prefixes& prefixes, Question question, std::vector<Hit>& hits) const;
+
+private:
+    using Grid = std::pair<uint32_t, uint32_t>;  // block size and lookahead: where a worker has hashes
+
+    struct Worker {
+        Table entries;  // a hash, with the mark in its last three bits
+        Table firsts;
+        uint64_t digest = 0;
+        Shape shape{};  // all 0 while hidden
+
+        Grid grid() const { return {shape.block_size, shape.lookahead}; }
+        const uint64_t* find(uint64_t hash) const {
+            return entries.find(hash, [hash](uint64_t held) { return (held ^ hash) <= kMarkBits; });
+        }
+    };
+
+    template <class Prefixes>
+    class Search;
+
+    Worker& at(uint32_t worker) const;
+    void set_shape(Worker& worker, Shape shape);
+    void refit(Table& table, size_t more);
+    void remove_first(uint32_t worker, uint64_t key);
+    static uint64_t first_key(uint64_t hash) { return hash | kMarkBits; }
+
+    std::vector<std::unique_ptr<Worker>> workers_;
+    std::unordered_map<uint64_t, std::vector<uint32_t>> starters_;  // who has this first block
+    std::map<Grid, size_t> grids_;                                  // how many shown workers have each
+    mutable std::shared_mutex mutex_;
+};
+
+// One prompt against the workers of one grid.
+template <class Prefixes>
+class Index::Search {
+public:
+    Search(Prefixes& prefixes, Grid grid) : prefixes_(prefixes), grid_(grid) {}
+
+    uint64_t hash(size_t blocks) {
+        auto& known = known_[blocks % 61];  // a prime, as galloping asks for powers of two
+        if (known.first != blocks) known = {blocks, prefixes_.hash(blocks * grid_.first + grid_.second)};
+        return known.second;
+    }
+
+    // The next worker probably ends where the last one did.
+    void prefetch(const Worker& worker) { worker.entries.prefetch(hash(guess_)); }
+
+    Hit run(uint32_t number, const Worker& worker, Question question) {
+        Hit hit{number, 0, {}};
+        const size_t kept = std::max(question.reserve ? worker.shape.reserve : 0, grid_.second);
+        if (prefixes_.size() < kept + grid_.first) return hit;
+        size_t blocks = guess_ = deepest(worker, (prefixes_.size() - kept) / grid_.first);
+        hit.reach = uint32_t(blocks * grid_.first);
+        for (int tier = question.slowest; blocks; --blocks) {
+            const uint64_t* entry = worker.find(hash(blocks));
+            for (; entry && int(*entry & kMarkBits) <= tier + 1; --tier) {
+                hit.tokens[tier] = uint32_t(blocks * grid_.first);
+                if (tier == question.fastest) return hit;
+            }
+        }
+        return hit;
+    }
+
+private:
+    // Entries are closed under prefixes, so gallop and then bisect. The first block is known to be there.
+    size_t deepest(const Worker& worker, size_t most) {
+        size_t present = 1, absent = most + 1;
+        auto probe = [&](size_t blocks) {
+            if (blocks > present && blocks < absent) (worker.find(hash(blocks)) ? present : absent) = blocks;
+        };
+        probe(guess_);
+        for (size_t step = 1; present + step < absent; step *= 2) probe(present + step);
+        while (absent - present > 1) probe((present + absent) / 2);
+        return present;
+    }
+
+    Prefixes& prefixes_;
+    Grid grid_;
+    size_t guess_ = 1;
+    std::pair<size_t, uint64_t> known_[61] = {};
+};
+
+template <class Prefixes>
+void Index::match(Prefixes& prefixes, Question question, std::vector<Hit>& hits) const {
+    constexpr size_t kPrefetchAhead = 8;
+    std::shared_lock lock(mutex_);
+    for (const auto& [grid, shown] : grids_) {
+        if (prefixes.size() < size_t{grid.first} + grid.second) continue;
+        Search<Prefixes> search(prefixes, grid);
+        const auto found = starters_.find(first_key(search.hash(1)));
+        if (found == starters_.end()) continue;
+        const std::vector<uint32_t>& numbers = found->second;
+        for (size_t i = 0; i < numbers.size(); ++i) {
+            if (i + kPrefetchAhead < numbers.size()) search.prefetch(*workers_[numbers[i + kPrefetchAhead]]);
+            const Worker& worker = *workers_[numbers[i]];
+            if (worker.grid() != grid) continue;
+            if (Hit hit = search.run(numbers[i], worker, question); hit.reach) hits.push_back(hit);
+        }
+    }
+}
+
+}  // namespace kvbus

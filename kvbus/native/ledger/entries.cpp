@@ -1,0 +1,72 @@
+#include "ledger/entries.hpp"
+
+#include <numeric>
+
+namespace kvbus {
+namespace {
+
+// The states of sibling blocks may differ in their last bits alone, and the table goes by the first.
+// Multiplying by an odd number modulo 2^61 spreads them, and can be undone.
+constexpr uint64_t kSpread = 0x9e3779b97f4a7c15, kGather = 0xf1de83e19937733d;
+static_assert(kSpread * kGather == 1);
+
+uint64_t word(uint64_t state, uint8_t mark) { return (state << 3) * kSpread | mark; }
+uint64_t state_of(uint64_t word) { return (word & ~uint64_t{kMarkBits}) * kGather >> 3; }
+
+// The best mark that any word with the state of `like` has.
+uint8_t best(const Table& table, uint64_t like) {
+    uint8_t found = kMarkBits;
+    table.find(like, [&](uint64_t held) {
+        if ((held ^ like) <= kMarkBits) found = std::min<uint8_t>(found, held & kMarkBits);
+        return false;
+    });
+    return found == kMarkBits ? kRemoved : found;
+}
+
+}  // namespace
+
+size_t Entries::size() const { return std::accumulate(counts_ + 1, std::end(counts_), size_t{0}); }
+
+void Entries::prefetch(uint64_t state) const { tables_[0].prefetch(word(state, 0)); }
+
+void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
+    Table& table = tables_[first];
+    table.fit(1);
+    const uint64_t bare = word(state, 0);
+    const uint8_t before = best(table, bare);
+    if (from) {
+        auto twin = twins_.empty() ? twins_.end() : twins_.find(bare | from);
+        if (twin == twins_.end()) table.erase(table.find(bare | from));
+        else if (--twin->second == 0) twins_.erase(twin);
+    }
+    if (to) {
+        if (before && table.find(bare | to)) ++twins_[bare | to];
+        else table.insert(bare | to);
+    }
+    const uint8_t after = before ? best(table, bare) : to;
+    if (after == before) return;
+
+    const uint64_t hash = hasher_.finish(state);
+    digest_ += digest_term(hash, after) - digest_term(hash, before);
+    --counts_[before], ++counts_[after];
+    changes_.hashes.push_back(hash);
+    changes_.marks.push_back(after && first ? after | kFirst : after);
+}
+
+Changes Entries::snapshot() const {
+    Changes all;
+    all.hashes.reserve(size());
+    all.marks.reserve(size());
+    const bool one_word_each = size() == tables_[0].size() + tables_[1].size();
+    for (bool first : {true, false}) {
+        tables_[first].each([&](uint64_t held) {
+            const uint8_t mark = held & kMarkBits;
+            if (!one_word_each && mark != best(tables_[first], held)) return;
+            all.hashes.push_back(hasher_.finish(state_of(held)));
+            all.marks.push_back(first ? mark | kFirst : mark);
+        });
+    }
+    return all;
+}
+
+}  // namespace kvbus

@@ -1,0 +1,181 @@
+#include <numeric>
+#include <stdexcept>
+
+#include "ledger/ledger.hpp"
+
+namespace kvbus {
+namespace {
+
+constexpr uint8_t kGpu = 0;
+constexpr uint64_t kLargestBlock = 1 << 24;
+
+}  // namespace
+
+void Ledger::group(int64_t key, Need need) {
+    Group* known = find_group(key);
+    if (known && known->need == need) return;
+    if (!need.block_size || (need.kind == Need::kChunk && !need.span))
+        throw std::invalid_argument("a block size or a chunk size is 0");
+    if (!known && groups_.size() == kMostGroups) throw std::invalid_argument("there are more than 64 cache groups");
+    uint64_t common = need.block_size;
+    for (const Group& other : groups_)
+        if (&other != known && common <= kLargestBlock) common = std::lcm(common, uint64_t{other.need.block_size});
+    if (common > kLargestBlock) throw std::invalid_argument("the block size is too large");
+
+    if (known) known->need = need;
+    else groups_.push_back({key, need, {}});
+    if (common != block_size_) withdraw_all();  // other blocks are now the first
+    block_size_ = uint32_t(common);
+    cover(tree_.last_id());
+    tree_.each([&](Id id) { mark_dirty(id); });
+}
+
+void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counted) {
+    Group* group = find_group(key);
+    if (!group) throw std::invalid_argument("a store is for a cache group that has not been declared");
+    use_tier(tier);
+    tick();
+    const bool proves_ancestors = history_missing_ && tier == kGpu && group->need.kind == Need::kEvery;
+    auto add_copy = [&](Id id) {
+        Cell& cell = group->cells[tier][id];
+        set_copies(id, cell, counted ? std::min<int>(cell.copies + 1, kEndless) : 1);
+        if (tree_[id].unplaced) wait(id);
+        else tree_[id].stamp = clock_;
+    };
+    for (uint64_t native : natives) {
+        bool known = false;
+        tree_.each_named(native, [&](Id id) { known = true, add_copy(id); });
+        if (!known) add_copy(add_unnamed(native));
+    }
+    if (proves_ancestors && !natives.empty()) tree_.each_named(natives[0], [&](Id id) { heal(id, *group); });
+}
+
+// The engine stored this block, so it has all that lead to it, whatever was lost.
+void Ledger::heal(Id id, Group& group) {
+    if (tree_[id].unplaced) return;
+    for (id = tree_[id].parent; id; id = tree_[id].parent) {
+        Block& block = tree_[id];
+        Cell& cell = group.cells[kGpu][id];
+        if (block.retired) return;  // its removal could not be followed
+        if (cell.copies && !cell.shortfall && !block.dirty) return;
+        if (cell.copies || block.end % group.need.block_size) continue;
+        set_copies(id, cell, 1);
+        block.stamp = clock_;
+    }
+}
+
+template <class Change>
+void Ledger::each_block(const Natives& natives, Change change) {
+    tick();
+    for (uint64_t native : natives) tree_.prefetch(native);
+    for (uint64_t native : natives) tree_.each_named(native, change);
+}
+
+void Ledger::drop(const Natives& natives, int64_t key, std::optional<uint8_t> only, bool counted) {
+    Group* group = find_group(key);
+    if (!group) return;
+    each_block(natives, [&](Id id) {
+        for (uint8_t tier : tiers_) {
+            Cell& cell = group->cells[tier][id];
+            if (cell.copies && only.value_or(tier) == tier) set_copies(id, cell, counted ? cell.copies - 1 : 0);
+        }
+    });
+}
+
+void Ledger::move(const Natives& natives, int64_t key, uint8_t to) {
+    Group* group = find_group(key);
+    if (!group) return;
+    use_tier(to);
+    each_block(natives, [&](Id id) {
+        for (uint8_t tier : tiers_) {
+            Cell &source = group->cells[tier][id], &target = group->cells[to][id];
+            if (tier == to || !source.copies) continue;
+            set_copies(id, target, std::max(source.copies, target.copies));
+            set_copies(id, source, 0);
+        }
+    });
+}
+
+void Ledger::clear_tier(uint8_t tier) {
+    if (std::find(tiers_.begin(), tiers_.end(), tier) == tiers_.end()) return;
+    tick();
+    for (Group& group : groups_) tree_.each([&](Id id) { set_copies(id, group.cells[tier][id], 0); });
+}
+
+void Ledger::clear_adapter(uint16_t adapter) {
+    tick();
+    tree_.each([&](Id id) {
+        if (tree_[id].adapter != adapter && !tree_[id].unplaced) return;
+        drop_all(id);
+        tree_.retire(id);  // or a later store could bring the old blocks back
+    });
+}
+
+void Ledger::clear() {
+    withdraw_all();
+    tree_ = {};
+    for (Group& group : groups_)
+        for (auto& cells : group.cells) cells = {};
+    cover(0);
+    waiting_ = {}, dirty_ = {}, touched_ = {}, expired_ = {};
+    counts_ = {0, counts_.orphans};
+    checked_ = held_when_lost_ = 0, history_missing_ = false;
+}
+
+void Ledger::lose() {
+    held_when_lost_ = std::max(held_when_lost_, counts_.held);
+    history_missing_ = true;
+    tick();
+    tree_.each([&](Id id) { drop_all(id); });
+}
+
+Group* Ledger::find_group(int64_t key) {
+    for (Group& group : groups_)
+        if (group.key == key) return &group;
+    return nullptr;
+}
+
+void Ledger::use_tier(uint8_t tier) {
+    auto at = std::lower_bound(tiers_.begin(), tiers_.end(), tier);
+    if (at != tiers_.end() && *at == tier) return;
+    tiers_.insert(at, tier);
+    cover(tree_.last_id());
+    tree_.each([&](Id id) { mark_dirty(id); });
+}
+
+void Ledger::cover(Id id) {
+    for (Group& group : groups_)
+        for (uint8_t tier : tiers_) group.cells[tier].cover(id);
+}
+
+bool Ledger::held(Id id) const {
+    for (const Group& group : groups_)
+        for (uint8_t tier : tiers_)
+            if (group.cells[tier][id].copies) return true;
+    return false;
+}
+
+void Ledger::set_copies(Id id, Cell& cell, uint16_t copies) {
+    if (!cell.copies == !copies) return void(cell.copies = copies);
+    cell.copies = 0;
+    const bool held_otherwise = held(id);
+    cell.copies = copies;
+    mark_dirty(id);
+    if (held_otherwise) return;
+    tally(tree_[id], copies ? +1 : -1);
+    tree_[id].released = !copies, tree_[id].expired = false;
+    if (!copies) wait(id);
+}
+
+void Ledger::drop_all(Id id) {
+    for (Group& group : groups_)
+        for (uint8_t tier : tiers_) set_copies(id, group.cells[tier][id], 0);
+}
+
+void Ledger::tally(const Block& block, int step) {
+    counts_.held += step;
+    if (block.unplaced) counts_.unplaced += step;
+    if (block.unscoped) counts_.unscoped += step;
+}
+
+}  // namespace kvbus

@@ -1,0 +1,97 @@
+#include "index/index.hpp"
+
+#include "python/convert.hpp"
+
+namespace kvbus {
+namespace {
+
+// The index, with each worker's name ready to be a key of an answer.
+struct NamedIndex {
+    const Hasher& hasher;
+    Index index;
+    std::vector<nb::object> names;  // null for a free number
+    uint64_t closures = 0;
+
+    explicit NamedIndex(const Hasher& hasher) : hasher(hasher) {}
+
+    uint32_t open(nb::str name, size_t expected) {
+        const size_t number = std::find_if(names.begin(), names.end(), [](auto& n) { return !n; }) - names.begin();
+        index.open(uint32_t(number), expected);
+        if (number == names.size()) names.emplace_back();
+        names[number] = name;
+        return uint32_t(number);
+    }
+
+    void close(uint32_t worker) {
+        index.close(worker);
+        names.at(worker).reset();
+        ++closures;
+    }
+
+    void apply(uint32_t worker, nb::handle hashes, nb::handle marks) {
+        const Buffer packed(hashes), marked(marks);
+        if (packed.size() != 8 * marked.size()) throw nb::value_error("there is not one mark for each hash");
+        std::optional<nb::gil_scoped_release> released;
+        if (marked.size() > 1024) released.emplace();  // getting the GIL back can take longer than a small update
+        index.apply(worker, packed.data(), marked.data(), marked.size());
+    }
+
+    std::vector<Hit> search(nb::handle tokens, uint64_t first_state, nb::handle media, Question question) const {
+        if (question.fastest > question.slowest || question.slowest >= kTiers)
+            throw nb::value_error("there is no such tier");
+        const QueryTokens query(tokens);
+        const std::vector<Mark> marks = to_marks(media);
+        const Prompt prompt = query.prompt(marks);
+        Prefixes prefixes(hasher, prompt, reduce(first_state));
+        std::vector<Hit> hits;
+        const uint64_t before = closures;
+        {
+            nb::gil_scoped_release released;  // or a tight loop of queries would starve the ingest thread
+            index.match(prefixes, question, hits);
+        }
+        if (closures != before) {  // a number may have passed to another worker meanwhile
+            hits.clear();
+            index.match(prefixes, question, hits);
+        }
+        return hits;
+    }
+
+    nb::dict match(nb::handle tokens, uint64_t first_state, nb::handle media, uint8_t tier) const {
+        nb::dict answer;
+        for (const Hit& hit : search(tokens, first_state, media, {tier, tier, true}))
+            if (hit.tokens[tier]) answer[names[hit.worker]] = hit.tokens[tier];
+        return answer;
+    }
+
+    nb::dict survey(nb::handle tokens, uint64_t first_state, nb::handle media, bool reserve) const {
+        std::vector<std::pair<nb::object, Hit>> named;  // first, as making a tuple can let another thread run
+        for (const Hit& hit : search(tokens, first_state, media, {0, kTiers - 1, reserve}))
+            named.emplace_back(names[hit.worker], hit);
+        nb::dict answer;
+        for (const auto& [name, hit] : named)
+            answer[name] = nb::make_tuple(hit.tokens[0], hit.tokens[1], hit.tokens[2], hit.tokens[3], hit.reach);
+        return answer;
+    }
+};
+
+}  // namespace
+
+void bind_index(nb::module_& module) {
+    using nb::arg;
+    nb::class_<NamedIndex>(module, "Index")
+        .def(nb::init<const Hasher&>(), nb::keep_alive<1, 2>())
+        .def("open", &NamedIndex::open)
+        .def("close", &NamedIndex::close)
+        .def("show", [](NamedIndex& self, uint32_t worker, uint32_t block_size, uint32_t lookahead, uint32_t reserve) {
+            self.index.show(worker, {block_size, lookahead, reserve});
+        })
+        .def("hide", [](NamedIndex& self, uint32_t worker) { self.index.hide(worker); })
+        .def("apply", &NamedIndex::apply)
+        .def("count", [](const NamedIndex& self, uint32_t worker) { return self.index.count(worker); })
+        .def("digest", [](const NamedIndex& self, uint32_t worker) { return self.index.digest(worker); })
+        .def("bytes", [](const NamedIndex& self, uint32_t worker) { return self.index.bytes(worker); })
+        .def("match", &NamedIndex::match, arg().none(), arg(), arg(), arg())
+        .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg());
+}
+
+}  // namespace kvbus

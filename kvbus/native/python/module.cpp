@@ -1,0 +1,9 @@
+// kvbus._native. Its types are documented in kvbus/_native.pyi.
+#include "python/convert.hpp"
+
+NB_MODULE(_native, module) {
+    nb::set_leak_warnings(false);  // an index that is left open at exit is no fault
+    kvbus::bind_hash(module);
+    kvbus::bind_ledger(module);
+    kvbus::bind_index(module);
+}

@@ -1,0 +1,125 @@
+// The open-addressed table under the ledger and the index.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+#include <sys/mman.h>
+
+namespace kvbus {
+
+// A zero-filled array. Large ones are mapped, so that freeing one gives its memory back to the system.
+template <class T>
+class Pages {
+public:
+    Pages() = default;
+    explicit Pages(size_t count) : count_(count) {
+        if (bytes() >= kMapped) {
+            void* pages = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            data_ = pages == MAP_FAILED ? nullptr : static_cast<T*>(pages);
+        } else {
+            data_ = static_cast<T*>(std::calloc(count + 1, sizeof(T)));
+        }
+        if (!data_) throw std::bad_alloc();
+    }
+    Pages(Pages&& other) noexcept { *this = std::move(other); }
+    Pages& operator=(Pages&& other) noexcept {
+        std::swap(data_, other.data_);
+        std::swap(count_, other.count_);
+        return *this;
+    }
+    ~Pages() {
+        if (bytes() >= kMapped) munmap(data_, bytes());
+        else std::free(data_);
+    }
+
+    T& operator[](size_t i) { return data_[i]; }
+    const T& operator[](size_t i) const { return data_[i]; }
+    size_t size() const { return count_; }
+    size_t bytes() const { return count_ * sizeof(T); }
+
+private:
+    static constexpr size_t kMapped = 64 << 10;
+    T* data_ = nullptr;
+    size_t count_ = 0;
+};
+
+// A multiset of non-zero words under linear probing. A word's top 32 bits choose its home, so they
+// must be well mixed; the rest is the caller's. Removal shifts words back and leaves no tombstones.
+class Table {
+public:
+    Table() : slots_(kSmallest) {}
+
+    size_t size() const { return size_; }
+    size_t bytes() const { return slots_.bytes(); }
+    void prefetch(uint64_t word) const { __builtin_prefetch(&slots_[home(word)]); }
+
+    // The first word from `like`'s home onward that `wanted` accepts, or null.
+    template <class Wanted>
+    const uint64_t* find(uint64_t like, Wanted wanted) const {
+        for (size_t i = home(like); slots_[i]; i = after(i))
+            if (wanted(slots_[i])) return &slots_[i];
+        return nullptr;
+    }
+    const uint64_t* find(uint64_t word) const {
+        return find(word, [word](uint64_t held) { return held == word; });
+    }
+
+    // The caller has made room: see `fit`.
+    void insert(uint64_t word) {
+        size_t i = home(word);
+        while (slots_[i]) i = after(i);
+        slots_[i] = word;
+        ++size_;
+    }
+
+    // `word` must have the home of the one that it replaces.
+    void replace(const uint64_t* slot, uint64_t word) { slots_[slot - &slots_[0]] = word; }
+
+    void erase(const uint64_t* slot) {
+        size_t hole = slot - &slots_[0];
+        for (size_t i = after(hole); slots_[i]; i = after(i)) {
+            if (distance(home(slots_[i]), i) < distance(hole, i)) continue;
+            slots_[hole] = slots_[i];
+            hole = i;
+        }
+        slots_[hole] = 0;
+        --size_;
+    }
+
+    bool crowded(size_t more) const { return (size_ + more) * 4 > slots_.size() * 3; }
+    bool sparse() const { return size_ * 8 < slots_.size() && slots_.size() > kShrinksAbove; }
+
+    // A copy that is half full once `more` words are added.
+    Table fitted(size_t more) const {
+        Table table;
+        table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 2));
+        each([&](uint64_t word) { table.insert(word); });
+        return table;
+    }
+    void fit(size_t more) {
+        if (crowded(more) || sparse()) *this = fitted(more);
+    }
+
+    template <class Visit>
+    void each(Visit visit) const {
+        for (size_t i = 0; i < slots_.size(); ++i)
+            if (slots_[i]) visit(slots_[i]);
+    }
+
+private:
+    static constexpr size_t kSmallest = 16, kShrinksAbove = 1024;
+
+    size_t home(uint64_t word) const { return (word >> 32) * slots_.size() >> 32; }
+    size_t after(size_t i) const { return i + 1 == slots_.size() ? 0 : i + 1; }
+    size_t distance(size_t from, size_t to) const { return to >= from ? to - from : to + slots_.size() - from; }
+
+    Pages<uint64_t> slots_;
+    size_t size_ = 0;
+};
+
+}  // namespace kvbus
