@@ -1,0 +1,66 @@
+"""ZMQ endpoints and HTTP URLs as users write them. A bad one is a ValueError that says what to write."""
+
+import re
+from urllib.parse import SplitResult, urlsplit
+
+
+def split(address: str, schemes: tuple[str, ...], example: str) -> SplitResult:
+    """The parts of an address that has one of these schemes and a host."""
+    try:
+        parts = urlsplit(address.strip())
+        if parts.scheme in schemes and parts.hostname and parts.port != 0 and len(address.split()) == 1:
+            return parts
+    except ValueError:
+        pass
+    raise ValueError(f"is not a usable address; write it like {example}")
+
+
+def zmq_endpoint(address: str, example: str = "tcp://gpu-1:5557") -> str:
+    if address.startswith("ipc://") and len(address) > len("ipc://"):
+        return address
+    parts = split(address, ("tcp",), example)
+    if parts.port is None or parts.path.strip("/") or parts.username:
+        raise ValueError(f"must be a host and a port; write it like {example}")
+    return f"tcp://{parts.netloc}"
+
+
+def http_url(address: str) -> str:
+    return split(address, ("http", "https"), "http://gpu-1:8000").geturl().rstrip("/")
+
+
+def host_and_port(address: str) -> str:
+    """Without the scheme, path and any login."""
+    parts = urlsplit(address)
+    return parts.netloc.rpartition("@")[2] or parts.path
+
+
+def without_login(address: str) -> str:
+    """Fit for a log or the bus."""
+    return re.sub(r"//[^/]*@", "//", address)
+
+
+def offset_port(endpoint: str, offset: int) -> str:
+    """A TCP endpoint, `offset` ports further on."""
+    if not offset:
+        return endpoint
+    head, _, port = endpoint.rpartition(":")
+    if not endpoint.startswith("tcp://") or int(port) + offset > 65535:
+        raise ValueError(f"has no port {offset} further on; use a TCP endpoint with a lower port")
+    return f"{head}:{int(port) + offset}"
+
+
+def is_wildcard(endpoint: str) -> bool:
+    return endpoint.startswith("tcp://") and urlsplit(endpoint).hostname in ("*", "0.0.0.0", "::")
+
+
+def reachable(endpoint: str, url: str) -> str:
+    """An endpoint that an engine binds, with the host of its URL in place of a wildcard."""
+    if not is_wildcard(endpoint):
+        return endpoint
+    host, port = urlsplit(url).hostname or "", urlsplit(endpoint).port
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def is_loopback(address: str) -> bool:
+    host = urlsplit(address).hostname or ""
+    return host in ("localhost", "::1") or host.startswith("127.")

@@ -1,0 +1,41 @@
+"""Carries payloads between bridges and consumers, over ZMQ or NATS. It may lose any of them."""
+
+from kvbus import addresses
+from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
+
+DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
+_EXAMPLES = f"{DEFAULT_ADDRESS} or nats://127.0.0.1:4222"
+
+
+def parse_address(address: str) -> str:
+    """The address in its plain form, or a ValueError. NATS takes several servers with commas between."""
+    if addresses.split(address.split(",")[0], ("tcp", "nats", "tls"), _EXAMPLES).scheme == "tcp":
+        endpoint = addresses.zmq_endpoint(address, _EXAMPLES)
+        addresses.offset_port(endpoint, 1)
+        return endpoint
+    return ",".join(addresses.split(part, ("nats", "tls"), _EXAMPLES).geturl() for part in address.split(","))
+
+
+# Each transport is imported on use, so that a command starts fast.
+
+
+def serve(address: str, responder: Responder) -> BridgeEnd:
+    """Call on a running loop, with a parsed address."""
+    if address.startswith("tcp://"):
+        from kvbus.bus.zmq import ZmqBridgeEnd
+
+        return ZmqBridgeEnd(address, responder)
+    from kvbus.bus.nats import NatsBridgeEnd
+
+    return NatsBridgeEnd(address, responder)
+
+
+def follow(address: str, listener: Listener) -> ConsumerEnd:
+    """Call on a running loop, with a parsed address."""
+    if address.startswith("tcp://"):
+        from kvbus.bus.zmq import ZmqConsumerEnd
+
+        return ZmqConsumerEnd(address, listener)
+    from kvbus.bus.nats import NatsConsumerEnd
+
+    return NatsConsumerEnd(address, listener)

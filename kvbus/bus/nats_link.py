@@ -1,0 +1,125 @@
+"""A connection to NATS that keeps itself up, behind a `send` that never waits."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+
+from kvbus.addresses import without_login
+
+log = logging.getLogger("kvbus")
+
+_RETRY = 0.25
+_QUEUED = 10_000
+
+
+class NatsLink:
+    def __init__(
+        self,
+        address: str,
+        handlers: Mapping[str, Callable[[Msg], None]],
+        on_connection: Callable[[bool], None],
+    ) -> None:
+        self._servers = address.split(",")
+        self.name = ",".join(map(without_login, self._servers))
+        self.problem = "no answer yet"
+        self.connected = False
+        self._handlers, self._on_connection = handlers, on_connection
+        self._client = Client()
+        self._outbox: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue(_QUEUED)
+        self._tasks = [asyncio.create_task(self._stay_connected()), asyncio.create_task(self._send_queued())]
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload
+
+    def send(self, subject: str, payload: bytes, reply: str = "") -> None:
+        """Dropped while the link is down or the queue is full: sent late, it would only be stale."""
+        if self.connected and not self._outbox.full():
+            self._outbox.put_nowait((subject, payload, reply))
+
+    async def _send_queued(self) -> None:
+        while True:
+            subject, payload, reply = await self._outbox.get()
+            try:
+                await self._client.publish(subject, payload, reply)
+            except (NatsError, OSError) as error:
+                await self._on_error(error)
+            self._outbox.task_done()
+
+    async def _stay_connected(self) -> None:
+        # The client reconnects by itself, but closes for good on most errors from the server.
+        while True:
+            self._client = Client()
+            try:
+                await self._serve_until_closed(self._client)
+            except (NatsError, OSError, ValueError) as error:
+                await self._on_error(error)
+                await self._close_client()
+            await self._set_connected(False)
+            await asyncio.sleep(_RETRY)
+
+    async def _serve_until_closed(self, client: Client) -> None:
+        closed = asyncio.Event()
+
+        async def on_closed() -> None:
+            closed.set()
+
+        async def on_disconnected() -> None:
+            await self._set_connected(False)
+
+        async def on_reconnected() -> None:
+            await self._set_connected(True)
+
+        await client.connect(
+            self._servers,
+            name="kvbus",
+            error_cb=self._on_error,
+            closed_cb=on_closed,
+            disconnected_cb=on_disconnected,
+            reconnected_cb=on_reconnected,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=_RETRY,  # type: ignore[arg-type]
+            ping_interval=2,
+        )
+        for subject, handler in self._handlers.items():
+            await client.subscribe(subject, cb=_as_coroutine(handler))
+        await client.flush()
+        await self._set_connected(True)
+        await closed.wait()
+
+    async def _set_connected(self, connected: bool) -> None:
+        if connected != self.connected:
+            self.connected = connected
+            self.problem = "" if connected else "the connection broke"
+            self._on_connection(connected)
+
+    async def _on_error(self, error: Exception) -> None:
+        problem = str(error) or type(error).__name__
+        if problem != self.problem:
+            self.problem = problem
+            log.info("NATS at %s: %s", self.name, problem)
+
+    async def _close_client(self) -> None:
+        with suppress(Exception):  # a client that never connected fails in many ways
+            await asyncio.wait_for(self._client.close(), 1)
+
+    async def close(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._outbox.join(), 1)
+        # The client's connect loop swallows a cancellation that meets one of its own timeouts.
+        while running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.1)
+        self.connected = False
+        await self._close_client()
+
+
+def _as_coroutine(handler: Callable[[Msg], None]) -> Callable[[Msg], Awaitable[None]]:
+    async def handle(message: Msg) -> None:
+        handler(message)
+
+    return handle

@@ -1,0 +1,144 @@
+"""`kvbus.connect`: a view that a thread of its own keeps up to date from the bus."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from random import Random
+from typing import Self
+
+from kvbus import bus
+from kvbus.addresses import without_login
+from kvbus.consumer.follower import Follower
+from kvbus.consumer.view import View
+from kvbus.hashing import canonical_hash
+
+_TICK, _TICK_UNTIL_READY = 0.1, 0.005
+_CLOSED = "the index is closed"
+
+_open: "weakref.WeakSet[Index]" = weakref.WeakSet()
+
+
+def connect(address: str | Iterable[str] = bus.DEFAULT_ADDRESS, *, secret: bytes | str = b"") -> "Index":
+    """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
+    given = [address] if isinstance(address, str) else list(address)
+    if not given:
+        raise ValueError(f"give at least one bus address, such as {bus.DEFAULT_ADDRESS}")
+    addresses = []
+    for text in given:
+        try:
+            addresses.append(bus.parse_address(text))
+        except ValueError as error:
+            raise ValueError(f"{without_login(text)!r} {error}") from None
+    return Index(list(dict.fromkeys(addresses)), secret)
+
+
+class Index(View):
+    """Made by `kvbus.connect`. Its methods are safe from any thread or event loop."""
+
+    def __init__(self, addresses: list[str], secret: bytes | str) -> None:
+        super().__init__(Follower(canonical_hash(secret), time.monotonic, Random()))
+        self._ingest = _Ingest(addresses, self._follower)
+        self._ingest.start()
+        weakref.finalize(self, self._ingest.stopping.set)
+        _open.add(self)
+
+    @property
+    def ready(self) -> bool:
+        """Whether the bus has been reached, its bridges have answered and their snapshots are loaded."""
+        self._check_process()
+        return self._ingest.ready.is_set()
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Wait until `ready`, or raise TimeoutError with the reason."""
+        deadline = _deadline(timeout)
+        while self._still_waiting(deadline):
+            self._ingest.ready.wait(min(_TICK, deadline - time.monotonic()))
+
+    async def wait_ready_async(self, timeout: float | None = None) -> None:
+        """As `wait_ready`, for an event loop."""
+        deadline = _deadline(timeout)
+        while self._still_waiting(deadline):
+            await asyncio.sleep(_TICK_UNTIL_READY)
+
+    def close(self) -> None:
+        """Stop following the bus. Later matches are empty."""
+        if not self._forked:
+            self._ingest.stopping.set()
+            self._ingest.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _still_waiting(self, deadline: float) -> bool:
+        if self.ready:
+            return False
+        if time.monotonic() >= deadline or not self._ingest.is_alive():
+            raise TimeoutError(f"the kvbus index is not ready: {self._ingest.problem}")
+        return True
+
+    def _why_unknown(self) -> str:
+        return self._ingest.problem or super()._why_unknown()
+
+
+class _Ingest(threading.Thread):
+    """The only writer. It does not refer to its index, so that an abandoned one is collected and stops it."""
+
+    def __init__(self, addresses: list[str], follower: Follower) -> None:
+        super().__init__(name="kvbus", daemon=True)
+        self.ready, self.stopping = threading.Event(), threading.Event()
+        self.problem: str | None = "it has only just begun to connect"
+        self._addresses, self._follower = addresses, follower
+
+    def run(self) -> None:
+        try:
+            asyncio.run(self._follow())
+        finally:
+            self.problem = _CLOSED
+            self.ready.clear()
+            self._follower.close()
+
+    async def _follow(self) -> None:
+        ends = [bus.follow(address, self._follower) for address in self._addresses]
+        started = time.monotonic()
+        try:
+            while not self.stopping.is_set():
+                self._follower.tick()
+                self._judge([end.waiting_for() for end in ends])
+                hurry = not self.ready.is_set() and time.monotonic() - started < 2
+                await asyncio.sleep(_TICK_UNTIL_READY if hurry else _TICK)
+        finally:
+            await asyncio.gather(*(end.close() for end in ends))
+
+    def _judge(self, waits: list[str | None]) -> None:
+        # Once ready, an index stays so while any address answers: one worker's resync is no outage.
+        if self.ready.is_set() and None in waits:
+            return
+        self.problem = "; ".join(filter(None, waits)) or self._follower.waiting_for()
+        if self.problem:
+            self.ready.clear()
+        else:
+            self.ready.set()
+
+
+def _deadline(timeout: float | None) -> float:
+    return float("inf") if timeout is None else time.monotonic() + timeout
+
+
+def _after_fork() -> None:
+    for index in _open:
+        index._forked = True
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,147 @@
+"""A consumer's copy of one worker's entries. It is shown only while it is known to be right.
+
+A replica is either following or loading. Following, it applies each update in turn and checks itself
+against each heartbeat. On a gap or a wrong digest it hides, and loads a snapshot page by page while it
+keeps the updates that arrive meanwhile.
+"""
+
+from dataclasses import dataclass, field
+
+from kvbus import _native
+from kvbus.bus.seam import Peer
+from kvbus.stream.codec import pack_digest
+from kvbus.stream.messages import LIVE, Description, Fetch, Heartbeat, Snapshot, Update
+
+_DEFAULT_TIMEOUT = 3.0
+_MOST_KEPT = 4 << 20  # entries in the updates that wait for a snapshot
+_MOST_RESERVED = 1 << 24  # entries to make room for on a page's word alone
+
+
+@dataclass
+class Load:
+    since: int  # every update after this one is in `kept`, so no older snapshot will do
+    kept: list[Update] = field(default_factory=list)
+    kept_entries: int = 0
+    snapshot: int | None = None  # the sequence number of the one in progress
+    offset: int = 0
+    ask_at: float = 0.0
+    tries: int = 0
+
+    @property
+    def newest(self) -> int:
+        return self.since + len(self.kept)
+
+
+class Replica:
+    def __init__(self, index: _native.Index, fingerprint: str, peer: Peer, name: str, epoch: int) -> None:
+        self.peer, self.name, self.epoch = peer, name, epoch
+        self.sequence = 0
+        self.description: Description | None = None
+        self.counters: dict[str, int] = {}
+        self.load: Load | None = None
+        self.heard_at = 0.0
+        self.timeout = _DEFAULT_TIMEOUT
+        self._index, self._fingerprint = index, fingerprint
+        self._slot = index.open(name, 0)
+
+    @property
+    def state(self) -> str:
+        description = self.description
+        if description and description.fingerprint != self._fingerprint:
+            return "wrong_secret"
+        return "syncing" if self.load or not description else description.state
+
+    def update(self, update: Update) -> None:
+        if self.load:
+            self._keep(self.load, update)
+        elif update.sequence == self.sequence + 1:
+            self._apply(update)
+        elif update.sequence > self.sequence:
+            self._keep(self._start_load(update.sequence - 1), update)
+
+    def heartbeat(self, beat: Heartbeat) -> None:
+        self.timeout = beat.timeout
+        newest = self.load.newest if self.load else self.sequence
+        if beat.sequence < newest:
+            return
+        if not self.load and beat.sequence == newest and self._agrees(beat):
+            pass
+        elif beat.count == 0:  # there is nothing to load
+            self._empty(0)
+            self.load, self.sequence = None, beat.sequence
+        elif not self.load or beat.sequence > newest:
+            self._start_load(beat.sequence)
+        self._describe(beat.description)
+        self.counters = beat.counters
+
+    def page(self, page: Snapshot) -> None:
+        load = self.load
+        if not load or page.sequence < load.since:
+            return
+        if page.offset == 0 and (load.snapshot is None or page.sequence > load.snapshot):
+            self._empty(min(page.count, _MOST_RESERVED))
+            load.snapshot, load.offset = page.sequence, 0
+        if (page.sequence, page.offset) != (load.snapshot, load.offset):
+            return
+        self._index.apply(self._slot, page.hashes, page.marks)
+        load.offset += len(page.marks)
+        if load.offset < page.count and page.marks:
+            load.ask_at, load.tries = 0.0, 0
+        elif self._agrees(page):
+            self._finish(load, page)
+        else:
+            load.snapshot, load.offset = None, 0
+
+    def request(self, load: Load) -> Fetch:
+        return Fetch(
+            self.name, self.epoch, load.since if load.snapshot is None else load.snapshot, load.offset
+        )
+
+    def close(self) -> None:
+        self._index.close(self._slot)
+
+    def _apply(self, update: Update) -> None:
+        if update.description and update.description.state != LIVE:
+            self._index.hide(self._slot)
+        self._index.apply(self._slot, update.hashes, update.marks)
+        self.sequence = update.sequence
+        if update.description:
+            self._describe(update.description)
+
+    def _describe(self, description: Description) -> None:
+        self.description = description
+        if self.state == LIVE and not self.load:
+            self._index.show(self._slot, description.block_size, description.lookahead, description.reserve)
+        else:
+            self._index.hide(self._slot)
+
+    def _agrees(self, claim: Heartbeat | Snapshot) -> bool:
+        index, slot = self._index, self._slot
+        return (claim.count, claim.digest) == (index.count(slot), pack_digest(index.digest(slot)))
+
+    def _empty(self, expected: int) -> None:
+        self.close()
+        self._slot = self._index.open(self.name, expected)
+
+    def _start_load(self, since: int) -> Load:
+        self._index.hide(self._slot)
+        load = self.load = self.load or Load(since)
+        load.since, load.kept, load.kept_entries = since, [], 0
+        if load.snapshot is not None and load.snapshot < since:
+            load.snapshot, load.offset = None, 0
+        return load
+
+    def _keep(self, load: Load, update: Update) -> None:
+        if update.sequence <= load.newest:
+            return
+        if update.sequence > load.newest + 1 or load.kept_entries > _MOST_KEPT:
+            self._start_load(update.sequence - 1)
+        load.kept.append(update)
+        load.kept_entries += len(update.marks) + 32  # an update costs something however small
+
+    def _finish(self, load: Load, page: Snapshot) -> None:
+        self.sequence, self.description = page.sequence, page.description
+        for update in load.kept[page.sequence - load.since :]:
+            self._apply(update)
+        self.load = None
+        self._describe(self.description)

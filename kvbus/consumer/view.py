@@ -1,0 +1,131 @@
+"""Questions about the workers that a follower knows. Safe from any thread."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from kvbus.consumer.answers import Explanation, TierMatch, WorkerStatus
+from kvbus.consumer.follower import Follower
+from kvbus.hashing import Media, TokenIds
+from kvbus.stream.messages import LIVE
+
+_SLOWEST_TIER = len(TierMatch._fields) - 1
+_DESCRIBED = [field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters")]
+_WHY_HIDDEN = {
+    "connecting": "the bridge has not reached the engine's events",
+    "syncing": "its entries are being brought up to date",
+    "down": "the bridge has lost touch with the engine",
+    "wrong_secret": "its bridge hashes with another secret",
+}
+
+
+class View:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._canonical = follower.canonical
+        self._forked = False
+
+    def match(
+        self,
+        tokens: TokenIds,
+        model: str,
+        adapter: str | None = None,
+        salt: str | None = None,
+        media: Iterable[Media] = (),
+    ) -> dict[str, int]:
+        """Worker name to the tokens that it would reuse, from any tier. Workers with none are left out."""
+        marks = self._canonical.marks(media) if media else ()
+        answer: dict[str, int] = {}
+        for scope in self._scopes(model):
+            state = self._canonical.first_state(scope, adapter, salt)
+            found = self._follower.index.match(tokens, state, marks, _SLOWEST_TIER)
+            answer = answer | found if answer else found
+        return answer
+
+    def match_by_tier(
+        self,
+        tokens: TokenIds,
+        model: str,
+        adapter: str | None = None,
+        salt: str | None = None,
+        media: Iterable[Media] = (),
+    ) -> dict[str, TierMatch]:
+        """As `match`, with a figure for each tier."""
+        found = self._survey(tokens, model, adapter, salt, media)
+        return {name: TierMatch(*hit[:-1]) for name, hit in found.items() if hit[_SLOWEST_TIER]}
+
+    def workers(self) -> dict[str, WorkerStatus]:
+        """Worker name to status, for every worker heard of, whether or not it can match."""
+        self._check_process()
+        return {
+            replica.name: WorkerStatus(
+                state=replica.state,
+                counters=dict(replica.counters),
+                **{name: getattr(description, name) for name in _DESCRIBED},
+            )
+            for replica in list(self._follower.replicas.values())
+            if (description := replica.description)
+        }
+
+    def explain(
+        self,
+        tokens: TokenIds,
+        model: str,
+        adapter: str | None = None,
+        salt: str | None = None,
+        media: Iterable[Media] = (),
+    ) -> dict[str, Explanation]:
+        """For every worker, how far the prompt matches and why it goes no further."""
+        found = self._survey(tokens, model, adapter, salt, media)
+        scopes = self._scopes(model)
+        explanations = {}
+        for name, status in self.workers().items():
+            *_, matched, reach = found.get(name, (0, 0))
+            if status.model in scopes:
+                reason = _why_no_further(status, len(tokens), matched, reach)
+            else:
+                reason = f"it serves {status.model!r}, not {model!r}"
+            explanations[name] = Explanation(matched, status.accuracy, reason)
+        return explanations
+
+    def _survey(
+        self, tokens: TokenIds, model: str, adapter: str | None, salt: str | None, media: Iterable[Media]
+    ) -> dict[str, tuple[int, ...]]:
+        marks = self._canonical.marks(media)
+        found: dict[str, tuple[int, ...]] = {}
+        for scope in self._scopes(model):
+            state = self._canonical.first_state(scope, adapter, salt)
+            found |= self._follower.index.survey(tokens, state, marks, True)
+        return found
+
+    def _check_process(self) -> None:
+        if self._forked:  # the thread that keeps it up to date is not in this process
+            raise RuntimeError("a kvbus index does not survive a fork; call kvbus.connect() in the child")
+
+    def _scopes(self, model: str) -> tuple[str, ...]:
+        self._check_process()
+        if scopes := self._follower.scopes.get(model):
+            return scopes
+        self._follower.warn_once(f"no worker serves the model {model!r}", self._why_unknown)
+        return (model,)  # so that bad tokens are refused all the same
+
+    def _why_unknown(self) -> str:
+        known = sorted(self._follower.scopes)
+        return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
+
+
+def _why_no_further(status: WorkerStatus, length: int, matched: int, reach: int) -> str:
+    size = status.block_size
+    if status.state != LIVE:
+        return f"it is {status.state}: {_WHY_HIDDEN.get(status.state, 'it does not match in this state')}"
+    if not size:
+        return "it has reported no blocks yet"
+    if matched < reach:
+        return f"it knows the first {reach} tokens, but lacks the window or state to resume after {matched}"
+    if matched + size + status.reserve > length:
+        return (
+            f"the other {length - matched} tokens are too few for a block of {size} "
+            f"and the {status.reserve} that the engine always computes"
+        )
+    if not matched:
+        return f"it does not hold the first {size} tokens under this adapter, salt and media"
+    return f"it does not hold the block of tokens {matched} to {matched + size - 1}"

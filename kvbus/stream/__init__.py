@@ -1,0 +1,1 @@
+"""What bridges and consumers say to each other. schemas/README.md is the specification."""

@@ -1,0 +1,70 @@
+"""Messages to payloads and back."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from kvbus.stream.messages import Message, Snapshot, Update
+
+VERSION = 1
+ENTRY_BYTES = 9
+
+
+class _Payload(msgspec.Struct):
+    version: int
+    messages: list[msgspec.Raw] = []
+
+
+class UnreadableError(ValueError):
+    """A payload that is not this version of the stream."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_payload = msgspec.msgpack.Decoder(_Payload).decode
+_decode_message = msgspec.msgpack.Decoder(Message).decode
+
+
+def encode(messages: Iterable[Message], largest: int) -> Iterator[bytes]:
+    """Pack messages, in order, into as few payloads of about `largest` bytes as will hold them."""
+    packed: list[msgspec.Raw] = []
+    size = 0
+    for message in messages:
+        data = _encode(message)
+        if packed and size + len(data) > largest:
+            yield _encode(_Payload(VERSION, packed))
+            packed, size = [], 0
+        packed.append(msgspec.Raw(data))
+        size += len(data)
+    if packed:
+        yield _encode(_Payload(VERSION, packed))
+
+
+def encode_one(message: Message) -> bytes:
+    return next(encode([message], 0))
+
+
+def decode(payload: bytes) -> list[Message]:
+    """The messages that this version understands. Skipping a broken update is safe: it shows as a gap."""
+    try:
+        outer = _decode_payload(payload)
+    except (ValueError, RecursionError):
+        raise UnreadableError(
+            "it is not a kvbus stream; give the bridge's address, not an engine's"
+        ) from None
+    if outer.version != VERSION:
+        raise UnreadableError(
+            f"its stream has version {outer.version}, not {VERSION}; upgrade the older side"
+        )
+    messages = []
+    for raw in outer.messages:
+        try:
+            message: Message = _decode_message(raw)
+        except (ValueError, RecursionError):
+            continue
+        if not isinstance(message, Update | Snapshot) or len(message.hashes) == 8 * len(message.marks):
+            messages.append(message)
+    return messages
+
+
+def pack_digest(digest: int) -> bytes:
+    return digest.to_bytes(8, "little")

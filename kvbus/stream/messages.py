@@ -1,0 +1,89 @@
+"""The stream's messages. Their docstrings and descriptions become the JSON Schemas."""
+
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+
+
+def _about(text: str, **limits: Any) -> Meta:
+    return Meta(description=text, **limits)
+
+
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=0, le=2**31)]
+Hashes = Annotated[bytes, _about("Canonical hashes, 8 little-endian bytes each.")]
+Marks = Annotated[bytes, _about("One byte for each hash: 0 removed, 1-4 a tier, 5 leads on; +8 first block.")]
+Digest = Annotated[bytes, _about("The order-free digest of all entries, as 8 little-endian bytes.")]
+
+LIVE = "live"
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """What a router needs to know about a worker."""
+
+    engine: str
+    model: Annotated[str, _about("The model's name in the canonical hash.")]
+    fingerprint: Annotated[str, _about("Of the hash secret, in hex.")]
+    state: Annotated[str, _about("connecting, syncing, live or down. Only a live worker matches.")]
+    accuracy: Annotated[str, _about("exact, at_least, at_most or estimate.")]
+    block_size: Annotated[Size, _about("Tokens between entries; 0 until the engine has stored a block.")]
+    lookahead: Annotated[Size, _about("The prefix of n tokens is published as hash(n + lookahead).")] = 0
+    reserve: Annotated[Size, _about("A prefix of n counts only in a prompt of n + reserve or more.")] = 1
+    reasons: Annotated[tuple[str, ...], _about("Why the accuracy is not exact.")] = ()
+    aliases: Annotated[tuple[str, ...], _about("The engine's own names for the model.")] = ()
+    adapters: tuple[str, ...] = ()
+    instance: Annotated[str, _about("The engine that this worker is one rank of.")] = ""
+    rank: int = 0
+    url: Annotated[str | None, _about("Where to send requests.")] = None
+    headers: Annotated[dict[str, str], _about("HTTP headers that send a request to this rank.")] = {}
+    role: Annotated[str, _about("aggregated, prefill or decode.")] = "aggregated"
+
+
+class _OfWorker(Struct, tag=str.lower, omit_defaults=True, gc=False):
+    worker: str
+    epoch: Annotated[
+        Count, _about("One life of the worker's ledger. It starts empty, and later ones are higher.")
+    ]
+    sequence: Annotated[Count, _about("The number of updates so far in this epoch.")]
+
+
+class Update(_OfWorker):
+    """Entries that are set or removed, in order. The first update of an epoch has a description."""
+
+    hashes: Hashes
+    marks: Marks
+    description: Annotated[Description | None, _about("Present when it has changed.")] = None
+
+
+class Heartbeat(_OfWorker):
+    """The worker as of `sequence`."""
+
+    count: Count
+    digest: Digest
+    description: Description
+    timeout: Annotated[float, _about("Seconds of silence after which to drop the worker.", gt=0, le=3600)]
+    counters: dict[str, int] = {}
+
+
+class Snapshot(_OfWorker):
+    """One page of the worker's entries as of `sequence`."""
+
+    count: Annotated[Count, _about("Entries in all pages.")]
+    digest: Digest
+    description: Description
+    offset: Annotated[Count, _about("Entries in earlier pages.")]
+    hashes: Hashes
+    marks: Marks
+
+
+class Goodbye(_OfWorker):
+    """The bridge no longer publishes this worker."""
+
+
+class Fetch(_OfWorker):
+    """Asks for a page. With offset 0, any snapshot as of `sequence` or later will do."""
+
+    offset: Count
+
+
+Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch

@@ -1,0 +1,164 @@
+"""ZMQ sockets on an asyncio loop, without zmq.asyncio, which costs six times as much for each message."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+Socket: TypeAlias = "zmq.Socket[bytes]"
+
+LARGEST_MESSAGE = 256 << 20
+_RECONNECT = 0.1
+_TURN = 512  # messages read before other sockets get their turn
+
+_NOBLOCK = int(zmq.NOBLOCK)
+
+
+def open_socket(kind: int, address: str, **options: Any) -> Socket:
+    """A socket that never holds up an exit, and that notices a peer that has vanished. Not yet attached."""
+    context: zmq.Context[Socket] = zmq.Context.instance()
+    context.set(zmq.MAX_SOCKETS, 1 << 16)  # the default of 1,023 is a few hundred workers
+    socket = context.socket(kind)
+    defaults = {
+        "linger": 0,
+        "ipv6": int("[" in address),
+        "maxmsgsize": LARGEST_MESSAGE,
+        "tcp_keepalive": 1,
+        "tcp_keepalive_idle": 2,
+        "tcp_keepalive_intvl": 1,
+        "tcp_keepalive_cnt": 3,
+    }
+    for name, value in (defaults | options).items():
+        setattr(socket, name, value)
+    return socket
+
+
+def attach(socket: Socket, address: str, *, bind: bool) -> None:
+    """Bind or connect. Raises OSError."""
+    try:
+        if bind:
+            socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
+        else:
+            socket.connect(address)
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+
+
+class Reader:
+    """Owns a socket, and hands each of its messages to a function."""
+
+    def __init__(
+        self, socket: Socket, handle: Callable[[list[bytes]], None], first: Callable[[], None] | None = None
+    ) -> None:
+        self.socket = socket
+        self._handle, self._first = handle, first
+        self._loop = asyncio.get_running_loop()
+        self._fd = socket.fileno()
+        self._loop.add_reader(self._fd, self.drain)
+        self._loop.call_soon(self.drain)
+
+    def drain(self) -> None:
+        # The descriptor signals an edge, so only an empty socket may be left without a further turn.
+        if self._first and not self.socket.closed:
+            self._first()
+        try:
+            for _ in range(_TURN):
+                frames = self._receive()
+                if frames is None:
+                    return
+                self._handle(frames)
+        except Exception:
+            self._loop.call_soon(self.drain)
+            raise
+        self._loop.call_soon(self.drain)
+
+    def _receive(self) -> list[bytes] | None:
+        if self.socket.closed:
+            return None
+        receive = self.socket.recv
+        try:
+            frame = receive(_NOBLOCK, False)
+        except zmq.Again:
+            return None
+        frames = [frame.bytes]
+        while frame.more:  # several times cheaper than asking the socket
+            frame = receive(_NOBLOCK, False)
+            frames.append(frame.bytes)
+        return frames
+
+    def discard(self) -> None:
+        while self._receive() is not None:
+            pass
+
+    def send(self, frames: list[bytes]) -> None:
+        """Send, or drop if the queue is full. Every protocol here survives a lost message."""
+        with suppress(zmq.Again):
+            self.socket.send_multipart(frames, _NOBLOCK)
+        self._loop.call_soon(self.drain)  # sending can swallow the signal of an arrival
+
+    def close(self) -> None:
+        if not self.socket.closed:
+            self._loop.remove_reader(self._fd)
+            self.socket.close()
+
+
+class Subscriber:
+    """A SUB socket that reports its connection. Nothing from before a break is delivered after it."""
+
+    def __init__(
+        self,
+        address: str,
+        topics: list[bytes],
+        *,
+        on_message: Callable[[list[bytes]], None],
+        on_connection: Callable[[bool], None],
+        bind: bool = False,
+        **options: Any,
+    ) -> None:
+        self._address, self._topics, self._bind, self._options = address, topics, bind, options
+        self._on_message, self._on_connection = on_message, on_connection
+        self._accepted = 0
+        self._reopening: asyncio.TimerHandle | None = None
+        self._open()
+
+    def _open(self) -> None:
+        socket = open_socket(zmq.SUB, self._address, **self._options)
+        for topic in self._topics:
+            socket.subscribe(topic)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._monitor = Reader(socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._notice)
+        self._reader = Reader(socket, self._on_message, first=self._monitor.drain)
+        try:
+            attach(socket, self._address, bind=self._bind)
+        except OSError:
+            self.close()
+            raise
+
+    def _notice(self, frames: list[bytes]) -> None:
+        event = parse_monitor_message(frames)["event"]
+        if event == zmq.EVENT_ACCEPTED:
+            self._accepted += 1
+        elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._on_connection(True)
+        elif self._bind:
+            self._accepted -= 1
+            self._reader.discard()
+            self._on_connection(False)
+            if self._accepted:
+                self._on_connection(True)
+        else:  # a new socket, as libzmq does not reconnect after an oversize message
+            self.close()
+            self._reopening = asyncio.get_running_loop().call_later(_RECONNECT, self._open)
+            self._on_connection(False)
+
+    def close(self) -> None:
+        if self._reopening:
+            self._reopening.cancel()
+        if not self._reader.socket.closed:
+            self._reader.socket.disable_monitor()
+        self._monitor.close()
+        self._reader.close()
