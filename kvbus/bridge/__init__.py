@@ -1,0 +1,1 @@
+"""The write path: `sources` feed a `sequencer` and a `worker` for each rank; `publisher` sends it on."""

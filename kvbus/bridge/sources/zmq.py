@@ -1,0 +1,71 @@
+"""Subscribes to an engine's publisher, and asks its replay socket."""
+
+import time
+
+import zmq
+
+from kvbus.bridge.feed import Feed
+from kvbus.bridge.publisher import Publisher
+from kvbus.bridge.worker import Profile, Seat
+from kvbus.errors import KvbusError
+from kvbus.plugin import ZmqSource
+from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
+
+_QUEUED = 10_000  # messages; past that the engine's own queue takes over
+
+
+class ZmqReader:
+    def __init__(self, source: ZmqSource, publisher: Publisher, profile: Profile, seat: Seat) -> None:
+        self.feed = Feed(publisher, profile, seat, ask=self._ask if source.replay else None)
+        self._source = source
+        self._topic = source.topic.encode()
+        self._dealer: Reader | None = None
+        self._answering = False
+        try:
+            self._subscriber = Subscriber(
+                source.events,
+                [self._topic],
+                on_message=self._on_message,
+                on_connection=self._on_connection,
+                bind=source.bind,
+                rcvhwm=_QUEUED,
+            )
+        except OSError as error:
+            self.feed.close()
+            verb = "listen on" if source.bind else "connect to"
+            raise KvbusError(f"cannot {verb} {source.events}: {error.strerror}; check `events`") from None
+
+    def _on_message(self, frames: list[bytes]) -> None:
+        if not self._topic or frames[0] == self._topic:  # ZMQ goes by prefix, so w1 also gets w10
+            self.feed.frames(frames, time.monotonic())
+
+    def _on_connection(self, connected: bool) -> None:
+        if not connected:
+            self._close_dealer()
+        self.feed.connection(connected, time.monotonic())
+
+    def _ask(self, start: int) -> None:
+        # Answers do not name their request, so an unfinished one must not share a socket with the next.
+        if self._answering:
+            self._close_dealer()
+        if self._dealer is None and self._source.replay:
+            socket = open_socket(zmq.DEALER, self._source.replay, rcvhwm=_QUEUED)
+            attach(socket, self._source.replay, bind=False)
+            self._dealer = Reader(socket, self._on_replay)
+        if self._dealer:
+            self._answering = True
+            self._dealer.send([b"", start.to_bytes(8)])
+
+    def _on_replay(self, frames: list[bytes]) -> None:
+        self._answering = bool(frames[-1])
+        self.feed.replay_frames(frames, time.monotonic())
+
+    def _close_dealer(self) -> None:
+        if self._dealer:
+            self._dealer.close()
+        self._dealer, self._answering = None, False
+
+    def close(self) -> None:
+        self._subscriber.close()
+        self._close_dealer()
+        self.feed.close()

@@ -1,0 +1,161 @@
+"""One KV cache: its ledger and translator, and its side of the stream."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from kvbus.hashing import CanonicalHash
+from kvbus.plugin import Engine
+from kvbus.plugin.ledger import Books
+from kvbus.stream.codec import pack_digest
+from kvbus.stream.messages import Description, Goodbye, Heartbeat, Update
+
+log = logging.getLogger("kvbus")
+
+# What stands for the events of a message that could not be decoded.
+UNDECODABLE = object()
+
+_ACCURACY = {
+    frozenset(): "exact",
+    frozenset({"low"}): "at_least",
+    frozenset({"high"}): "at_most",
+    frozenset({"low", "high"}): "estimate",
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the workers of one engine have in common."""
+
+    instance: str
+    engine: Engine[Any]
+    options: msgspec.Struct
+    model: str
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    url: str | None = None
+    role: str = "aggregated"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which of its engine's caches a worker is."""
+
+    name: str
+    rank: int = 0
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class Worker:
+    def __init__(
+        self, profile: Profile, seat: Seat, canonical: CanonicalHash, new_epoch: Callable[[], int]
+    ) -> None:
+        self.profile, self.seat = profile, seat
+        self.state = "connecting"
+        self.counters = dict.fromkeys(("batches", "gaps", "losses", "undecodable"), 0)
+        self._canonical, self._new_epoch = canonical, new_epoch
+        self.restart()
+
+    def restart(self) -> None:
+        self.ledger = Books(self._canonical, self.profile.model)
+        self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self.epoch = self._new_epoch()
+        # Update 1 follows an empty set. With entries already out, skipping it makes consumers load them.
+        self.sequence = int(self.ledger.native.count > 0)
+        self.description: Description | None = None
+
+    def apply(self, events: Any) -> None:
+        self.counters["batches"] += 1
+        if events is UNDECODABLE:
+            self.garbled()
+            return
+        try:
+            self.translator.apply(events)
+        except Exception as error:
+            # Its text might quote a token or a salt.
+            log.debug("%s: %s in the translator", self.seat.name, type(error).__name__)
+            self.garbled()
+
+    def garbled(self) -> None:
+        self.counters["undecodable"] += 1
+        self.lose(f"a message could not be decoded as {self.profile.engine.name} events")
+
+    def lose(self, reason: str) -> None:
+        self.counters["losses"] += self.counters["batches"] > 0
+        self.ledger.lost(reason)
+
+    def configure(self, profile: Profile) -> None:
+        if profile.options != self.profile.options:
+            self.translator.configure(profile.options)
+        self.profile = profile
+
+    def updates(self, most_entries: int) -> list[Update]:
+        """What has changed since the last call."""
+        hashes, marks = self.ledger.native.flush()
+        description = self._describe()
+        changed = description != self.description
+        if changed:
+            self._log_change(description)
+            self.description = description
+        updates = []
+        for start in range(0, len(marks) or changed, most_entries):
+            self.sequence += 1
+            stop = start + most_entries
+            page = hashes[8 * start : 8 * stop], marks[start:stop]
+            updates.append(Update(self.seat.name, self.epoch, self.sequence, *page))
+        if changed:
+            # Hide before the entries change, and show only once they all have.
+            updates[-1 if self.state == "live" else 0].description = description
+        return updates
+
+    def heartbeat(self, timeout: float) -> Heartbeat:
+        """As of the last `updates`."""
+        native = self.ledger.native
+        return Heartbeat(
+            *(self.seat.name, self.epoch, self.sequence),
+            count=native.count,
+            digest=pack_digest(native.digest),
+            description=self.description or self._describe(),
+            timeout=timeout,
+            counters=self.counters | self.ledger.counters(),
+        )
+
+    def goodbye(self) -> Goodbye:
+        return Goodbye(self.seat.name, self.epoch, self.sequence)
+
+    def _describe(self) -> Description:
+        profile, native, caveats = self.profile, self.ledger.native, self.ledger.caveats()
+        return Description(
+            engine=profile.engine.name,
+            model=profile.model,
+            fingerprint=self._canonical.fingerprint,
+            state=self.state,
+            accuracy=_ACCURACY[frozenset(caveats.values())],
+            block_size=native.block_size,
+            lookahead=native.lookahead,
+            reserve=self.ledger.reserve,
+            reasons=tuple(caveats),
+            aliases=profile.aliases,
+            adapters=profile.adapters,
+            instance=profile.instance,
+            rank=self.seat.rank,
+            url=profile.url,
+            headers=self.seat.headers,
+            role=profile.role,
+        )
+
+    def _log_change(self, new: Description) -> None:
+        old = self.description
+        if old and (old.state, old.reasons) == (new.state, new.reasons):
+            return
+        if new.state != "live":
+            log.info("%s: %s", self.seat.name, new.state)
+        else:
+            why = f" ({'; '.join(new.reasons)})" if new.reasons else ""
+            log.info("%s: live, %s%s", self.seat.name, new.accuracy, why)

@@ -1,0 +1,71 @@
+from typing import TYPE_CHECKING
+
+from typer import Exit
+
+from kvbus.errors import KvbusError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from kvbus.recordings.score import Score
+
+_ROWS = 6
+
+
+def run() -> None:
+    """Play recorded engine traffic through a real bridge, and show each answer beside the engine's.
+
+    Example: kvbus demo
+    """
+    import asyncio
+
+    from rich.console import Console
+
+    from kvbus.plugin.registry import installed
+    from kvbus.recordings.demo import play
+    from kvbus.recordings.format import Recording
+
+    paths = [path for plugin in installed().engines.values() for path in plugin.engine.demos()]
+    if not paths:
+        raise KvbusError(
+            "the demo's recordings come with the engine plugins, and none is installed. "
+            "Install one from a kvbus checkout: pip install ./plugins/ENGINE"
+        )
+    console = Console(markup=False, highlight=False)
+    console.print("recorded engine -> socket -> bridge -> ZMQ bus -> consumer -> match()")
+    exact = probes = 0
+    for path in paths:
+        score = asyncio.run(play(Recording.open(path)))
+        _show(console, score)
+        exact, probes = exact + score.exact, probes + len(score.answers)
+    console.print(f"\n{exact} of {probes} answers are exact.", style="bold")
+    raise Exit(int(exact < probes))
+
+
+def _show(console: "Console", score: "Score") -> None:
+    from rich.box import SIMPLE_HEAD
+    from rich.table import Column, Table
+
+    header = score.recording.header
+    console.print(f"\n{header.engine} {header.version}: {header.about}", style="bold")
+    console.print(f"Origin: {header.origin}", style="dim")
+    figures = [Column(title, justify="right") for title in ("prompt", "engine", "kvbus")]
+    table = Table("adapter", "salt", *figures, box=SIMPLE_HEAD, show_edge=False)
+    for number in _telling_probes(score):
+        probe = score.probes[number]
+        counts = (len(probe.tokens), probe.cached_tokens, score.answers[number])
+        table.add_row(probe.adapter or "-", probe.salt or "-", *map(str, counts))
+    console.print(table)
+    against = "" if score.against == "cached_tokens" else f" against {score.against}"
+    console.print(f"{score.exact} of {len(score.answers)} exact{against}; accuracy {score.accuracy}")
+    for reason in score.reasons:
+        console.print(f"  {reason}", style="dim")
+
+
+def _telling_probes(score: "Score") -> list[int]:
+    """A few probes: any where the answers differ, a hit in each scope, and then an even spread."""
+    probes, answers = score.probes, score.answers
+    differing = [n for n, probe in enumerate(probes) if answers[n] != probe.cached_tokens][:2]
+    hits = {(probe.adapter, probe.salt): n for n, probe in enumerate(probes) if answers[n]}
+    spread = range(len(probes) - 1, 0, -max(len(probes) // _ROWS, 1))
+    return sorted(list(dict.fromkeys([*differing, *hits.values(), *spread]))[:_ROWS])
