@@ -1,0 +1,167 @@
+"""vLLM's events, as maps (from 0.24) or as arrays of any length, in one form."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec import Raw
+
+from kvbus.plugin import Batch
+
+Hash: TypeAlias = int | bytes
+
+
+class Stored(msgspec.Struct, tag="BlockStored", gc=False):
+    block_hashes: list[Hash]
+    parent_block_hash: Hash | None  # never a default: absent must not read as the start of a prompt
+    token_ids: Raw
+    block_size: int
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[Any] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+    locality: str | None = None
+    lookahead_token_ids: list[list[int]] | None = None
+    block_mm_infos: list[Any] | None = None  # from publishers other than vLLM's own
+
+
+class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[Hash]
+    medium: str | None = None
+    group_idx: int | None = None
+    locality: str | None = None
+
+
+class Cleared(msgspec.Struct, tag="AllBlocksCleared"):
+    pass
+
+
+class Skipped(msgspec.Struct):
+    """An unknown kind of event, or a store that cannot be read."""
+
+    was_store: bool
+
+
+class Lost(msgspec.Struct):
+    """An event that cannot be read, and that may have been a removal."""
+
+
+class ArrayRelease(msgspec.Struct):
+    """What the shape of a batch's stores gives away: a release before 0.24, and perhaps before 0.17."""
+
+    has_extra_keys: bool
+
+
+Event: TypeAlias = Stored | Removed | Cleared | Skipped | Lost | ArrayRelease
+
+
+class _ArrayStored(msgspec.Struct, tag="BlockStored", array_like=True, gc=False):
+    block_hashes: list[Hash]
+    parent_block_hash: Hash | None
+    token_ids: Raw
+    block_size: int
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    # Publishers differ in the order of the rest, so these are told apart by type.
+    tail0: Any = msgspec.UNSET
+    tail1: Any = None
+    tail2: Any = None
+    tail3: Any = None
+    tail4: Any = None
+
+
+class _ArrayRemoved(msgspec.Struct, tag="BlockRemoved", array_like=True, gc=False):
+    block_hashes: list[Hash]
+    medium: str | None = None
+    tail0: Any = None
+    tail1: Any = None
+
+
+class _ArrayCleared(msgspec.Struct, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _MapKind(msgspec.Struct):
+    type: str
+
+
+class _ArrayKind(msgspec.Struct, array_like=True):
+    type: str
+
+
+_MapEvent: TypeAlias = Stored | Removed | Cleared
+_ArrayEvent: TypeAlias = _ArrayStored | _ArrayRemoved | _ArrayCleared
+
+
+def _batch_decoder(event: Any) -> "msgspec.msgpack.Decoder[Any]":
+    fields = [("ts", Any), ("events", list[event]), ("rank", int | None, None)]
+    return msgspec.msgpack.Decoder(msgspec.defstruct("Batch", fields, array_like=True, gc=False))  # type: ignore[arg-type]
+
+
+_map_batch, _array_batch, _raw_batch = map(_batch_decoder, (_MapEvent, _ArrayEvent, Raw))
+_as_map = msgspec.msgpack.Decoder(_MapKind), msgspec.msgpack.Decoder(_MapEvent)
+_as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayEvent)
+
+
+def decode(payload: bytes) -> Batch:
+    """A whole batch in one pass if it can be; else event by event, so that a bad one spoils no other."""
+    try:
+        batch = _map_batch.decode(payload)
+        return Batch(batch.events, batch.rank)
+    except ValueError:
+        pass
+    try:
+        batch = _array_batch.decode(payload)
+        decoded = batch.events
+    except ValueError:
+        batch = _raw_batch.decode(payload)
+        decoded = [_decode_event(raw) for raw in batch.events]
+    events: list[Event] = [_in_map_form(event) for event in decoded]
+    if stores := [event for event in decoded if type(event) is _ArrayStored]:
+        events.insert(0, ArrayRelease(any(store.tail0 is not msgspec.UNSET for store in stores)))
+    return Batch(events, batch.rank)
+
+
+def _decode_event(raw: Raw) -> Any:
+    for kind_decoder, event_decoder in (_as_map, _as_array):
+        try:
+            kind = kind_decoder.decode(raw).type
+        except ValueError:
+            continue
+        try:
+            return event_decoder.decode(raw)
+        except ValueError:
+            return Lost() if kind in ("BlockRemoved", "AllBlocksCleared") else Skipped(kind == "BlockStored")
+    return Lost()
+
+
+def _in_map_form(event: Any) -> Event:
+    kind = type(event)
+    if kind is _ArrayRemoved:
+        group = event.tail0 if type(event.tail0) is int else event.tail1 if type(event.tail1) is int else None
+        return Removed(event.block_hashes, event.medium, group)
+    if kind is _ArrayStored:
+        return _stored_from_array(event)
+    return Cleared() if kind is _ArrayCleared else event
+
+
+def _stored_from_array(event: _ArrayStored) -> Stored:
+    *head, tail0, tail1, tail2, tail3, tail4 = msgspec.structs.astuple(event)
+    stored = Stored(*head)
+    for field in (tail0, tail1, tail2, tail3, tail4):
+        if type(field) is int:
+            if stored.group_idx is None and stored.kv_cache_spec_kind is None:
+                stored.group_idx = field
+            elif stored.kv_cache_spec_sliding_window is None:
+                stored.kv_cache_spec_sliding_window = field
+        elif type(field) is str:
+            stored.kv_cache_spec_kind = stored.kv_cache_spec_kind or field
+        elif type(field) is list:
+            if dict in map(type, field):
+                stored.block_mm_infos = field
+            elif not any(stored.extra_keys or ()):
+                stored.extra_keys = field
+    return stored
