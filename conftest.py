@@ -1,0 +1,33 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.nats import NatsServer, find_nats_server
+from support.ports import free_endpoint
+from support.processes import Processes
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def nats_program():
+    return find_nats_server()
+
+
+@pytest.fixture
+def nats(nats_program):
+    with NatsServer(nats_program) as server:
+        yield server
+
+
+@pytest.fixture(params=["zmq", "nats"])
+def bus_address(request):
+    return request.getfixturevalue("nats").address if request.param == "nats" else free_endpoint()
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started

@@ -1,0 +1,34 @@
+"""One engine's messages through the bridge's and the consumer's logic, with no sockets."""
+
+from kvbus.bridge.feed import Feed
+from kvbus.bridge.worker import Profile, Seat
+from kvbus.plugin.registry import installed
+from kvbus.recordings.verify import Pipeline
+
+MODEL = "org/model"
+
+
+class Rig:
+    def __init__(self, engine, name="w", pipeline=None, **options):
+        plugin = installed().engine(engine)
+        self.name, self.pipeline, self.sequence = name, pipeline or Pipeline(), 0
+        self.view = self.pipeline.view
+        self.feed = Feed(
+            self.pipeline.publisher, Profile(name, plugin, plugin.options(**options), MODEL), Seat(name)
+        )
+        self.feed.connection(True, 0.0)
+
+    def publish(self, payload, sequence=None):
+        """As the next ZMQ message."""
+        sequence = self.sequence if sequence is None else sequence
+        self.sequence = sequence + 1
+        self.feed.frames([b"", sequence.to_bytes(8), payload], 0.0)
+        self.pipeline.settle()
+
+    def match(self, tokens, **scope):
+        return self.view.match(tokens, MODEL, **scope).get(self.name, 0)
+
+    @property
+    def status(self):
+        self.pipeline.settle()
+        return self.view.workers()[self.name]
