@@ -30,6 +30,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     topic: str = ""
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
     role: Literal["aggregated", "prefill", "decode"] = "aggregated"
+    instance_id: Annotated[int, Meta(ge=0, lt=2**63)] | None = None
     options: dict[str, Any] = {}
 
 
@@ -51,6 +52,7 @@ class InstanceConfig:
     advertised_url: str | None = None
     sources: tuple[Source, ...] = ()  # none if they are to be discovered
     role: str = "aggregated"
+    instance_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         advertised_url=advertised and addresses.without_login(advertised),
         sources=sources,
         role=table.role,
+        instance_id=table.instance_id,
     )
 
 

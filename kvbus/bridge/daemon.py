@@ -11,6 +11,7 @@ from kvbus.bridge.http import EngineHttp, open_session
 from kvbus.bridge.instance import Instance
 from kvbus.bridge.publisher import Publisher
 from kvbus.hashing import canonical_hash
+from kvbus.plugin import Scope
 
 log = logging.getLogger("kvbus")
 
@@ -51,6 +52,12 @@ class Bridge:
             async with asyncio.TaskGroup() as tasks:
                 for coroutine in (self._beat(), self._tick(), *(each.run() for each in self._instances)):
                     tasks.create_task(coroutine)
+
+    def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
+        """Tell every translator of a scope that a request has shown. Call on the bridge's loop."""
+        for worker in self.publisher.workers.values():
+            worker.translator.learn(scope, adapter_id)
+            self.publisher.changed(worker)
 
     def _announce(self) -> None:
         address = self._config.bus

@@ -104,6 +104,7 @@ class Instance:
             adapters=tuple(found.adapters),
             url=config.advertised_url,
             role=config.role,
+            instance_id=config.instance_id,
         )
         if not self._profile or (model, list(sources)) != (self._profile.model, list(self._sources)):
             self._open(profile, sources)

@@ -38,6 +38,7 @@ class Profile:
     adapters: tuple[str, ...] = ()
     url: str | None = None
     role: str = "aggregated"
+    instance_id: int | None = None
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ class Worker:
             url=profile.url,
             headers=self.seat.headers,
             role=profile.role,
+            instance_id=profile.instance_id,
         )
 
     def _log_change(self, new: Description) -> None:

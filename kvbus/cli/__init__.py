@@ -1,10 +1,12 @@
-"""The `kvbus` command. Each subcommand has a module, which imports what is slow only when it runs."""
+"""The `kvbus` command."""
 
+import pkgutil
 import sys
+from importlib import import_module
 
 import typer
 
-from kvbus.cli import bridge, demo, hash, plugins, verify
+from kvbus.cli import commands
 from kvbus.errors import KvbusError
 
 app = typer.Typer(
@@ -13,11 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so tokens and salts
     rich_markup_mode=None,
 )
-app.command("bridge")(bridge.run)
-app.command("demo")(demo.run)
-app.command("verify")(verify.run)
-app.command("hash")(hash.run)
-app.command("plugins")(plugins.run)
+for _, name, _ in pkgutil.iter_modules(commands.__path__):
+    app.command(name)(import_module(f"{commands.__name__}.{name}").run)
 
 
 def main() -> None:

@@ -24,6 +24,7 @@ class WorkerStatus:
     aliases: tuple[str, ...]
     adapters: tuple[str, ...]
     instance: str
+    instance_id: int | None
     rank: int
     url: str | None
     headers: Mapping[str, str]  # send a request to this rank

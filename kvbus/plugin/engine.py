@@ -10,7 +10,7 @@ import msgspec
 
 from kvbus.errors import KvbusError
 from kvbus.hashing import Media
-from kvbus.plugin.ledger import Ledger
+from kvbus.plugin.ledger import Ledger, Scope
 
 Options = TypeVar("Options", bound=msgspec.Struct)
 
@@ -101,6 +101,16 @@ class Translator(ABC, Generic[Options]):
     def configure(self, options: Options) -> None:
         """The options changed while the engine ran."""
         self.options = options
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        """A request in this scope is on its way, for an engine whose events do not name scopes."""
+
+    def save(self) -> Any:
+        """What a checkpoint must keep of this translator, as values that MessagePack can hold."""
+        return None
+
+    def restore(self, saved: Any) -> None:
+        """Take up what `save` gave. The ledger is already as it was then."""
 
 
 class Engine(ABC, Generic[Options]):

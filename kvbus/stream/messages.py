@@ -33,6 +33,7 @@ class Description(Struct, frozen=True, kw_only=True):
     aliases: Annotated[tuple[str, ...], _about("The engine's own names for the model.")] = ()
     adapters: tuple[str, ...] = ()
     instance: Annotated[str, _about("The engine that this worker is one rank of.")] = ""
+    instance_id: Annotated[int | None, _about("A number for it, for clients that need one.")] = None
     rank: int = 0
     url: Annotated[str | None, _about("Where to send requests.")] = None
     headers: Annotated[dict[str, str], _about("HTTP headers that send a request to this rank.")] = {}
