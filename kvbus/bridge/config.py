@@ -30,7 +30,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     topic: str = ""
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
     role: Literal["aggregated", "prefill", "decode"] = "aggregated"
-    instance_id: Annotated[int, Meta(ge=0, lt=2**63)] | None = None
+    instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     options: dict[str, Any] = {}
 
 

@@ -15,8 +15,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so tokens and salts
     rich_markup_mode=None,
 )
-for _, name, _ in pkgutil.iter_modules(commands.__path__):
-    app.command(name)(import_module(f"{commands.__name__}.{name}").run)
+for module in pkgutil.iter_modules(commands.__path__):
+    app.command(module.name)(import_module(f"{commands.__name__}.{module.name}").run)
 
 
 def main() -> None:
