@@ -101,3 +101,8 @@ class Index:
         self, tokens: Any, state: int, marks: _Marks, reserve: bool, /
     ) -> dict[str, tuple[int, int, int, int, int]]:
         """For each worker, the tokens resumable from each tier, and then those to its deepest entry."""
+
+    def survey_hashes(
+        self, hashes: Any, step: int, length: int, reserve: bool, /
+    ) -> dict[str, tuple[int, int, int, int, int]]:
+        """The same, from a buffer with the hash of every `step` tokens of a prompt of `length`."""

@@ -1,10 +1,12 @@
 """Questions about the workers that a follower knows. Safe from any thread."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 
 from kvbus.consumer.answers import Explanation, TierMatch, WorkerStatus
 from kvbus.consumer.follower import Follower
+from kvbus.consumer.replica import Replica
 from kvbus.hashing import Media, TokenIds
 from kvbus.stream.messages import LIVE
 
@@ -48,10 +50,28 @@ class View:
         adapter: str | None = None,
         salt: str | None = None,
         media: Iterable[Media] = (),
+        *,
+        reserve: bool = True,
     ) -> dict[str, TierMatch]:
-        """As `match`, with a figure for each tier."""
-        found = self._survey(tokens, model, adapter, salt, media)
-        return {name: TierMatch(*hit[:-1]) for name, hit in found.items() if hit[_SLOWEST_TIER]}
+        """As `match`, with a figure for each tier. With no `reserve`, the prompt's last token may count."""
+        return _by_tier(self._survey(tokens, model, adapter, salt, media, reserve))
+
+    def match_hashes(
+        self, hashes: Iterable[int], block_size: int, length: int | None = None, *, reserve: bool = True
+    ) -> dict[str, TierMatch]:
+        """As `match_by_tier`, for a prompt of `length` tokens that is known by its `kvbus.block_hashes`.
+
+        A worker answers only where the end of one of its blocks, plus its lookahead, has a hash.
+        """
+        self._check_process()
+        try:
+            packed = array("Q", hashes)
+        except OverflowError:
+            raise ValueError("a hash is outside 0 to 2^64 - 1; pass canonical hashes") from None
+        length = len(packed) * block_size if length is None else length
+        if not (0 < block_size < 2**32 and 0 <= length < 2**32):
+            raise ValueError("the block size must be at least 1, and the prompt's length below 2^32")
+        return _by_tier(self._follower.index.survey_hashes(packed, block_size, length, reserve))
 
     def workers(self) -> dict[str, WorkerStatus]:
         """Worker name to status, for every worker heard of, whether or not it can match."""
@@ -65,6 +85,11 @@ class View:
             for replica in list(self._follower.replicas.values())
             if (description := replica.description)
         }
+
+    @property
+    def _replicas(self) -> Mapping[str, Replica]:
+        """For `kvbus.router`, which cannot afford a status for each worker on each request."""
+        return self._follower.replicas
 
     def explain(
         self,
@@ -88,13 +113,19 @@ class View:
         return explanations
 
     def _survey(
-        self, tokens: TokenIds, model: str, adapter: str | None, salt: str | None, media: Iterable[Media]
-    ) -> dict[str, tuple[int, ...]]:
+        self,
+        tokens: TokenIds,
+        model: str,
+        adapter: str | None,
+        salt: str | None,
+        media: Iterable[Media],
+        reserve: bool = True,
+    ) -> dict[str, tuple[int, int, int, int, int]]:
         marks = self._canonical.marks(media)
-        found: dict[str, tuple[int, ...]] = {}
+        found: dict[str, tuple[int, int, int, int, int]] = {}
         for scope in self._scopes(model):
             state = self._canonical.first_state(scope, adapter, salt)
-            found |= self._follower.index.survey(tokens, state, marks, True)
+            found |= self._follower.index.survey(tokens, state, marks, reserve)
         return found
 
     def _check_process(self) -> None:
@@ -111,6 +142,10 @@ class View:
     def _why_unknown(self) -> str:
         known = sorted(self._follower.scopes)
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
+
+
+def _by_tier(found: dict[str, tuple[int, int, int, int, int]]) -> dict[str, TierMatch]:
+    return {name: TierMatch(*hit[:-1]) for name, hit in found.items() if hit[_SLOWEST_TIER]}
 
 
 def _why_no_further(status: WorkerStatus, length: int, matched: int, reach: int) -> str:

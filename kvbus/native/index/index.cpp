@@ -1,6 +1,7 @@
 #include "index/index.hpp"
 
 #include <cstring>
+#include <numeric>
 #include <stdexcept>
 
 namespace kvbus {
@@ -88,6 +89,20 @@ void Index::remove_first(uint32_t worker, uint64_t key) {
     std::vector<uint32_t>& numbers = found->second;
     numbers.erase(std::find(numbers.begin(), numbers.end(), worker));
     if (numbers.empty()) starters_.erase(found);
+}
+
+// A worker's first block may have no hash here, so the map of first blocks cannot choose whom to ask.
+void Index::match(const GivenPrefixes& prefixes, Question question, std::vector<Hit>& hits) const {
+    std::shared_lock lock(mutex_);
+    for (uint32_t number = 0; number < workers_.size(); ++number) {
+        const Worker* worker = workers_[number].get();
+        if (!worker || !worker->shape.block_size || worker->shape.lookahead % prefixes.step) continue;
+        const size_t stride = std::lcm(size_t{worker->shape.block_size}, prefixes.step);
+        if (prefixes.size() < stride + worker->shape.lookahead) continue;
+        Search<const GivenPrefixes> search(prefixes, {uint32_t(stride), worker->shape.lookahead});
+        if (!worker->find(search.hash(1))) continue;
+        if (Hit hit = search.run(number, *worker, question); hit.reach) hits.push_back(hit);
+    }
 }
 
 size_t Index::bytes(uint32_t worker) const {

@@ -31,6 +31,15 @@ struct Question {
     bool reserve;              // whether each worker's reserve is kept back
 };
 
+// A prompt known only by the hash of every `step` tokens. There are `length / step` of them.
+struct GivenPrefixes {
+    const std::vector<uint64_t>& hashes;
+    size_t step, length;
+
+    size_t size() const { return length; }
+    uint64_t hash(size_t tokens) const { return hashes[tokens / step - 1]; }
+};
+
 class Index {
 public:
     // Worker numbers are small, and the caller's to give out. A worker is hidden until it is shown.
@@ -50,6 +59,9 @@ public:
     // `prefixes` has size() tokens, and hash(n) names the first n.
     template <class Prefixes>
     void match(Prefixes& prefixes, Question question, std::vector<Hit>& hits) const;
+
+    // Each worker answers at those of its blocks' ends that have a hash.
+    void match(const GivenPrefixes& prefixes, Question question, std::vector<Hit>& hits) const;
 
 private:
     using Grid = std::pair<uint32_t, uint32_t>;  // block size and lookahead: where a worker has hashes

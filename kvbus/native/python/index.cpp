@@ -43,6 +43,11 @@ struct NamedIndex {
         const std::vector<Mark> marks = to_marks(media);
         const Prompt prompt = query.prompt(marks);
         Prefixes prefixes(hasher, prompt, reduce(first_state));
+        return search(prefixes, question);
+    }
+
+    template <class Prefixes>
+    std::vector<Hit> search(Prefixes& prefixes, Question question) const {
         std::vector<Hit> hits;
         const uint64_t before = closures;
         {
@@ -64,9 +69,22 @@ struct NamedIndex {
     }
 
     nb::dict survey(nb::handle tokens, uint64_t first_state, nb::handle media, bool reserve) const {
+        return by_name(search(tokens, first_state, media, {0, kTiers - 1, reserve}));
+    }
+
+    nb::dict survey_hashes(nb::handle packed, uint32_t step, uint32_t length, bool reserve) const {
+        const Buffer buffer(packed);
+        if (!step || buffer.size() != size_t{8} * (length / step))
+            throw nb::value_error("there is not one hash for each whole block of the prompt's length");
+        std::vector<uint64_t> hashes(length / step);
+        std::copy_n(buffer.data(), buffer.size(), reinterpret_cast<uint8_t*>(hashes.data()));
+        const GivenPrefixes prefixes{hashes, step, length};
+        return by_name(search(prefixes, {0, kTiers - 1, reserve}));
+    }
+
+    nb::dict by_name(const std::vector<Hit>& hits) const {
         std::vector<std::pair<nb::object, Hit>> named;  // first, as making a tuple can let another thread run
-        for (const Hit& hit : search(tokens, first_state, media, {0, kTiers - 1, reserve}))
-            named.emplace_back(names[hit.worker], hit);
+        for (const Hit& hit : hits) named.emplace_back(names[hit.worker], hit);
         nb::dict answer;
         for (const auto& [name, hit] : named)
             answer[name] = nb::make_tuple(hit.tokens[0], hit.tokens[1], hit.tokens[2], hit.tokens[3], hit.reach);
@@ -91,7 +109,8 @@ void bind_index(nb::module_& module) {
         .def("digest", [](const NamedIndex& self, uint32_t worker) { return self.index.digest(worker); })
         .def("bytes", [](const NamedIndex& self, uint32_t worker) { return self.index.bytes(worker); })
         .def("match", &NamedIndex::match, arg().none(), arg(), arg(), arg())
-        .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg());
+        .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg())
+        .def("survey_hashes", &NamedIndex::survey_hashes);
 }
 
 }  // namespace kvbus
