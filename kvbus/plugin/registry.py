@@ -2,18 +2,22 @@
 
 import difflib
 import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import pluggy
 
 from kvbus.errors import KvbusError
 from kvbus.plugin.engine import Engine
+from kvbus.selection.policy import BUILT_IN, Policy
 
 hookimpl = pluggy.HookimplMarker("kvbus")
 hookspec = pluggy.HookspecMarker("kvbus")
+_NAME = r"[a-z][a-z0-9_-]*"
+Kind = TypeVar("Kind", bound=msgspec.Struct)
 
 
 class Hooks:
@@ -22,15 +26,26 @@ class Hooks:
         """Return the engine that this plugin adds."""
         raise NotImplementedError
 
+    @hookspec
+    def kvbus_policy(self) -> type[Policy]:
+        """Return the selection policy that this plugin adds."""
+        raise NotImplementedError
+
 
 class Installed(NamedTuple):
     engine: Engine[Any]
     package: str
 
 
+class Added(NamedTuple, Generic[Kind]):
+    kind: type[Kind]
+    package: str
+
+
 class Registry:
     def __init__(self) -> None:
         self.engines: dict[str, Installed] = {}
+        self.policies: dict[str, Added[Policy]] = {}
         self.refused: dict[str, str] = {}  # by entry point. One bad plugin must not stop the others
         self._manager = pluggy.PluginManager("kvbus")
         self._manager.add_hookspecs(Hooks)
@@ -51,23 +66,29 @@ class Registry:
             self._manager.check_pending()
             if not self._manager.get_hookcallers(plugin):
                 raise KvbusError("it has no hook; define `kvbus_engine()` under `@kvbus.plugin.hookimpl`")
-            for hook in self._manager.hook.kvbus_engine.get_hookimpls():
-                if hook.plugin is plugin:
-                    engine = self._checked(hook.function())
-                    self.engines[engine.name] = Installed(engine, package)
+            engines = [self._checked(engine) for engine in self._given(plugin, "kvbus_engine")]
+            policies = [
+                _checked_kind(kind, Policy, "costs", BUILT_IN | self.policies)
+                for kind in self._given(plugin, "kvbus_policy")
+            ]
+            self.engines |= {engine.name: Installed(engine, package) for engine in engines}
+            self.policies |= {kind.name: Added(kind, package) for kind in policies}
         except Exception as error:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
-            advice = (
-                "; the hook is `kvbus_engine()`" if isinstance(error, pluggy.PluginValidationError) else ""
-            )
+            misspelt = isinstance(error, pluggy.PluginValidationError)
+            advice = "; the hook is `kvbus_engine()` or `kvbus_policy()`" if misspelt else ""
             self.refused[name] = f"plugin {package} is refused: {' '.join(str(error).split())}{advice}"
+
+    def _given(self, plugin: object, hook: str) -> list[object]:
+        implementations = getattr(self._manager.hook, hook).get_hookimpls()
+        return [one.function() for one in implementations if one.plugin is plugin]
 
     def _checked(self, engine: object) -> Engine[Any]:
         if not isinstance(engine, Engine):
             raise KvbusError(f"`kvbus_engine` gave {engine!r}; return an instance of a `kvbus.plugin.Engine`")
         kind = type(engine).__name__
-        if not re.fullmatch(r"[a-z][a-z0-9_-]*", str(getattr(engine, "name", ""))):
+        if not re.fullmatch(_NAME, str(getattr(engine, "name", ""))):
             raise KvbusError(f"set `{kind}.name` to a word in lower case, as users will type it")
         if engine.name in self.engines:
             raise KvbusError(
@@ -92,6 +113,21 @@ class Registry:
             f"no plugin for the engine {name!r} (installed: {', '.join(sorted(self.engines)) or 'none'}). "
             f"Install kvbus-{key} from a kvbus checkout: pip install ./plugins/{key}"
         )
+
+
+def _checked_kind(kind: object, base: type[Kind], method: str, taken: Mapping[str, object]) -> type[Kind]:
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise KvbusError(f"its hook gave {kind!r}; return a subclass of `{base.__name__}`, not an instance")
+    name = str(getattr(kind, "name", ""))
+    if not re.fullmatch(_NAME, name):
+        raise KvbusError(f"set `{kind.__name__}.name` to a word in lower case, as users will type it")
+    if name in taken:
+        raise KvbusError(f"another {base.__name__.lower()} already has the name {name}; pick another")
+    if getattr(kind, method) is getattr(base, method):
+        raise KvbusError(f"define `{kind.__name__}.{method}`")
+    if required := [field.name for field in msgspec.structs.fields(kind) if field.required]:
+        raise KvbusError(f"give the option `{required[0]}` a default, so that the name is enough")
+    return kind
 
 
 @cache

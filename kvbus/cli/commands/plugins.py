@@ -4,7 +4,7 @@ from typer import Exit
 
 
 def run() -> None:
-    """List the installed engine plugins and their options. Exits with 1 if one is refused.
+    """List the installed plugins and their options. Exits with 1 if one is refused.
 
     Example: kvbus plugins
     """
@@ -13,11 +13,15 @@ def run() -> None:
     from kvbus.plugin.registry import installed
 
     registry = installed()
-    for name, (engine, package) in sorted(registry.engines.items()):
-        options = ", ".join(field.encode_name for field in msgspec.structs.fields(engine.options))
+    listed = [(name, one.engine.options, one.package) for name, one in sorted(registry.engines.items())]
+    listed += [(f"policy {name}", *added) for name, added in sorted(registry.policies.items())]
+    for name, kind, package in listed:
+        options = ", ".join(field.encode_name for field in msgspec.structs.fields(kind))
         print(f"{name}  ({package})\n  options: {options or 'none'}")
     if not registry.engines:
-        print("No plugin is installed. Install one from a kvbus checkout: pip install ./plugins/ENGINE")
+        print(
+            "No engine plugin is installed. Install one from a kvbus checkout: pip install ./plugins/ENGINE"
+        )
     for reason in registry.refused.values():
         print(f"kvbus: {reason}", file=sys.stderr)
     raise Exit(int(bool(registry.refused)))

@@ -1,0 +1,22 @@
+"""Choosing a worker for a request, with no I/O and no clock. See docs/selection.md."""
+
+from kvbus.selection.catalog import make_policy, policies
+from kvbus.selection.policy import Candidate, Policy
+from kvbus.selection.selector import Selector
+from kvbus.selection.terms import Choice, Load, NoWorker, QueueFull, Request, Role, Settings, Worker
+
+__all__ = [
+    "Candidate",
+    "Choice",
+    "Load",
+    "NoWorker",
+    "Policy",
+    "QueueFull",
+    "Request",
+    "Role",
+    "Selector",
+    "Settings",
+    "Worker",
+    "make_policy",
+    "policies",
+]
