@@ -4,6 +4,7 @@ from kvbus._native import Tokens
 from kvbus.addresses import offset_port, reachable
 from kvbus.errors import KvbusError
 from kvbus.hashing import Media
+from kvbus.plugin.dialect import Body, Dialect
 from kvbus.plugin.engine import (
     Batch,
     Deployment,
@@ -22,7 +23,9 @@ from kvbus.plugin.registry import hookimpl
 __all__ = [
     "Batch",
     "Block",
+    "Body",
     "Deployment",
+    "Dialect",
     "Engine",
     "Errs",
     "Http",

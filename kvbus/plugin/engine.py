@@ -10,6 +10,7 @@ import msgspec
 
 from kvbus.errors import KvbusError
 from kvbus.hashing import Media
+from kvbus.plugin.dialect import Dialect
 from kvbus.plugin.ledger import Ledger, Scope
 
 Options = TypeVar("Options", bound=msgspec.Struct)
@@ -119,6 +120,7 @@ class Engine(ABC, Generic[Options]):
     name: ClassVar[str]  # as users type it, in lower case
     options: type[Options]  # the keys of [worker.options]; each has a default
     gap_cause: ClassVar[str] = "the engine dropped them, and replay is off or no longer has them"
+    dialect: ClassVar[Dialect] = Dialect()
 
     @abstractmethod
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:

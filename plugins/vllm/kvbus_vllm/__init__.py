@@ -7,6 +7,7 @@ import msgspec
 
 from kvbus.plugin import Batch, Deployment, Engine, Http, Ledger, Prompt, RecordingHeader, hookimpl
 from kvbus_vllm import discovery, events, native_hash
+from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.options import Options
 from kvbus_vllm.translator import VllmTranslator
 
@@ -14,6 +15,7 @@ from kvbus_vllm.translator import VllmTranslator
 class Vllm(Engine[Options]):
     name = "vllm"
     options = Options
+    dialect = VllmDialect()
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)

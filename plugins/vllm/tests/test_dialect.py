@@ -1,0 +1,38 @@
+import pytest
+
+from kvbus_vllm import Vllm
+
+dialect = Vllm.dialect
+MESSAGES = [{"role": "user", "content": "hi"}]
+
+
+def test_an_adapter_is_the_model_and_must_be_listed():
+    assert dialect.spell({}, "base", None, ()) == {"model": "base"}
+    assert dialect.spell({}, "base", "sql", ("sql",)) == {"model": "sql"}
+    assert dialect.spell({}, "base", "sql", ("chat",)) is None
+
+
+def test_tokenize_gets_what_shapes_the_prompt_and_no_salt():
+    body = {"model": "m", "prompt": "hi", "add_special_tokens": False}
+    assert dialect.tokenize(body | {"cache_salt": "s", "stream": True}) == ("/tokenize", body)
+
+
+def test_what_only_chat_passes_to_the_template_goes_as_its_arguments():
+    body = {"model": "m", "messages": MESSAGES, "tools": [{"type": "function"}]}
+    more = {"tool_choice": "required", "reasoning_effort": "none", "chat_template_kwargs": {"x": 1}}
+    arguments = {"x": 1, "reasoning_effort": "none", "enable_thinking": False, "tool_choice": "required"}
+    assert dialect.tokenize(body | more) == ("/tokenize", body | {"chat_template_kwargs": arguments})
+
+
+@pytest.mark.parametrize(
+    ("fields", "reads"),
+    [
+        ({"logprobs": 2}, True),
+        ({"echo": True, "logprobs": False}, True),
+        ({"echo": True, "logprobs": 0}, False),
+        ({"prompt_logprobs": 0}, False),
+        ({"truncate_prompt_tokens": 8}, False),
+    ],
+)
+def test_some_requests_do_not_read_their_prompt_from_the_cache(fields, reads):
+    assert dialect.reads_cache({"prompt": "hi"} | fields) is reads
