@@ -27,6 +27,10 @@ class Tokens:
     def from_msgpack(raw: Buffer, /) -> Tokens:
         """Read an array of integers, or of overlapping pairs: (a, b), (b, c) gives a, b, c."""
 
+    @staticmethod
+    def from_json(arrays: Iterable[Buffer], field: str, /) -> tuple[Tokens, list[int]]:
+        """Join the integer `field` of every object in these JSON arrays. Also gives each array's length."""
+
     @property
     def paired(self) -> bool: ...
     def __len__(self) -> int: ...

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "hash/hasher.hpp"
@@ -16,6 +17,8 @@ struct Tokens {
 
     // A MessagePack array of integers, or of overlapping pairs. Throws std::invalid_argument.
     static Tokens from_msgpack(const uint8_t* data, size_t size);
+    // Appends the integer `field` of each object in a JSON array. Throws std::invalid_argument.
+    void append_json(std::string_view json, std::string_view field);
 
     size_t size() const { return low.size(); }
     uint64_t at(size_t position) const;

@@ -26,6 +26,18 @@ void extend(Tokens& tokens, nb::iterable more) {
     }
 }
 
+std::pair<Tokens, std::vector<size_t>> from_json(nb::iterable arrays, const std::string& field) {
+    Tokens tokens;
+    std::vector<size_t> counts;
+    for (nb::handle array : arrays) {
+        const Buffer buffer(array);
+        const size_t before = tokens.size();
+        tokens.append_json({reinterpret_cast<const char*>(buffer.data()), buffer.size()}, field);
+        counts.push_back(tokens.size() - before);
+    }
+    return {std::move(tokens), std::move(counts)};
+}
+
 }  // namespace
 
 void bind_hash(nb::module_& module) {
@@ -44,6 +56,7 @@ void bind_hash(nb::module_& module) {
             const Buffer buffer(raw);
             return Tokens::from_msgpack(buffer.data(), buffer.size());
         })
+        .def_static("from_json", &from_json)
         .def_ro("paired", &Tokens::paired)
         .def("__len__", &Tokens::size)
         .def("extend", &extend)
