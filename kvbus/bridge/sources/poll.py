@@ -1,6 +1,7 @@
 """Polls an engine whose every answer drains its queue of events."""
 
 import asyncio
+import logging
 import time
 
 from kvbus.bridge.feed import Feed
@@ -10,8 +11,9 @@ from kvbus.bridge.worker import Profile, Seat
 from kvbus.errors import KvbusError
 from kvbus.plugin import PollSource
 
+log = logging.getLogger("kvbus")
+
 _IDLE, _RETRY = 0.02, 0.5
-_EMPTY = 16  # bytes: an answer no longer than this holds no event
 
 
 class PollReader:
@@ -19,23 +21,30 @@ class PollReader:
         self, source: PollSource, publisher: Publisher, profile: Profile, seat: Seat, http: EngineHttp
     ) -> None:
         self.feed = Feed(publisher, profile, seat)
-        self._task = asyncio.create_task(self._poll(source.events, http))
+        self._task = asyncio.create_task(self._poll(source.events, http, seat.name))
 
-    async def _poll(self, url: str, http: EngineHttp) -> None:
-        connected = False
+    async def _poll(self, url: str, http: EngineHttp, name: str) -> None:
+        problem: str | None = ""  # None while the engine answers
         while True:
             try:
                 body = await http.post(url)
-            except KvbusError:
-                # The engine may have drained its queue into an answer that never came.
-                if connected:
-                    self.feed.connection(connected := False, time.monotonic())
+            except KvbusError as error:
+                # The engine may have drained its queue into an answer that never came, so this is a loss.
+                if problem is None:
+                    self.feed.connection(False, time.monotonic())
+                if problem != (problem := str(error)):
+                    log.warning("%s: %s", name, problem)
                 await asyncio.sleep(_RETRY)
                 continue
-            if not connected:
-                self.feed.connection(connected := True, time.monotonic())
+            if problem is not None:
+                self.feed.connection(True, time.monotonic())
+            problem, applied = None, self._applied()
             self.feed.message(None, body, time.monotonic())
-            await asyncio.sleep(_IDLE if len(body) <= _EMPTY else 0)
+            # An answer that was empty, or of no use, must not make this loop spin.
+            await asyncio.sleep(_IDLE if self._applied() == applied else 0)
+
+    def _applied(self) -> int:
+        return sum(worker.counters["batches"] for worker in self.feed.workers)
 
     def close(self) -> None:
         self._task.cancel()

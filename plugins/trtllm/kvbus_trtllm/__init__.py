@@ -1,0 +1,51 @@
+"""The kvbus plugin for TensorRT-LLM. See docs/trtllm.md."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from kvbus.plugin import Batch, Deployment, Engine, Http, Ledger, Prompt, RecordingHeader, hookimpl
+from kvbus_trtllm import discovery, events, native_hash
+from kvbus_trtllm.options import Options, with_scopes_file
+from kvbus_trtllm.translator import TrtllmTranslator
+
+
+class Trtllm(Engine[Options]):
+    name = "trtllm"
+    options = Options
+    gap_cause = (
+        "the engine's queue overflowed (raise `event_buffer_max_size`), or a second poller took them; "
+        "over ZMQ, the socket dropped them"
+    )
+
+    async def discover(self, http: Http, options: Options) -> Deployment[Options]:
+        return await discovery.discover(http, options)
+
+    def decode(self, payload: bytes) -> list[Batch]:
+        return events.decode(payload)
+
+    def translator(self, options: Options, ledger: Ledger) -> TrtllmTranslator:
+        return TrtllmTranslator(options, ledger)
+
+    def reload(self, options: Options) -> Options:
+        return with_scopes_file(options)
+
+    def recorded_options(self, header: RecordingHeader) -> Options:
+        known = {
+            "tokens_per_block": header.block_size or None,
+            "adapters": header.config.get("adapters") or {},
+            "salts": header.config.get("known_salts") or [],
+        }
+        return msgspec.convert(known, Options)
+
+    def demos(self) -> Sequence[Path]:
+        return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))
+
+    def native_hashes(self, prompt: Prompt, block_size: int, options: Options) -> Sequence[int | str]:
+        return native_hash.of_prompt(prompt, block_size, with_scopes_file(options))
+
+
+@hookimpl
+def kvbus_engine() -> Trtllm:
+    return Trtllm()

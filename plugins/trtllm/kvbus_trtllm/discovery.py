@@ -1,0 +1,27 @@
+"""What a running TensorRT-LLM server says about itself."""
+
+from typing import get_args
+
+import msgspec
+
+from kvbus.plugin import Deployment, Http, PollSource
+from kvbus_trtllm.options import HashAlgo, Options
+
+
+async def discover(http: Http, options: Options) -> Deployment[Options]:
+    """Either route may be missing. /kv_cache_events is left alone, as a read would drain it."""
+    info = await http.json("/server_info") or {}
+    listing = await http.json("/v1/models") or {"data": []}
+    algo = info.get("kv_cache_hash_algo")
+    found = msgspec.convert({"tokens_per_block": info.get("tokens_per_block")}, Options)
+    options = msgspec.structs.replace(
+        options,
+        # Some attention backends override the configured block size.
+        tokens_per_block=found.tokens_per_block or options.tokens_per_block,
+        hash_algo=options.hash_algo or (algo if algo in get_args(HashAlgo) else None),
+    )
+    return Deployment(
+        options,
+        models=[str(card["id"]) for card in listing["data"]],
+        sources=[PollSource(f"{http.url}/kv_cache_events")],
+    )

@@ -1,0 +1,132 @@
+"""The engine's block size, and its windows or layer groups with what each needs in order to resume."""
+
+from typing import Any
+
+import msgspec
+
+from kvbus.plugin import Ledger, Need
+from kvbus_trtllm.events import Event
+from kvbus_trtllm.options import Options
+
+LEAK_FACTOR = 4  # times the engine's capacity may be held, as it hides some evictions
+_UNKNOWN_CAPACITY = 1 << 19
+_STATE_SPACE = ("ssm", "mamba", "state")
+
+_SIZE_UNSURE = "the block size is a guess, so a short block may count as whole; set `tokens_per_block`"
+_RESIZED = "the block size is not what it seemed to be, so earlier blocks were given up"
+
+
+class _Group(msgspec.Struct):
+    window: int | None
+    is_v2: bool
+    is_state: bool
+    capacity: int = 0
+
+
+class _State(msgspec.Struct):
+    groups: dict[int, _Group] = {}
+    block_size: int = 0
+    is_proven: bool = False  # a block of that size has had a child
+    longest: int = 0  # of the prefixes stored, in tokens
+
+
+class Groups:
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        self._ledger, self._options = ledger, options
+        self._state = _State(block_size=options.tokens_per_block or 0)
+        self._has_stored = False
+        self._declare()
+
+    @property
+    def block_size(self) -> int:
+        return self._state.block_size
+
+    def key(self, event: Event) -> int:
+        """The event's group, which is declared if it is new."""
+        is_v2 = event.layer_group_id is not None
+        key = event.layer_group_id if event.layer_group_id is not None else event.window_size or 0
+        if key not in self._state.groups:
+            is_state = any(word in str(event.layer_group_kind).lower() for word in _STATE_SPACE)
+            self._add(key, _Group(event.window_size, is_v2, is_state))
+        return key
+
+    def stream_key(self) -> int:
+        """The ZMQ stream has one group, and does not give its window."""
+        if not self._state.groups:
+            self._add(0, _Group(None, True, False))
+        return 0
+
+    def created(self, key: int, levels: list[int]) -> None:
+        self._state.groups[key].capacity = sum(levels)
+        self._declare()
+
+    def measure(self, tokens: int, *, is_whole: bool) -> None:
+        """Note a block's length. The events outrank the options, which may be those of an earlier life."""
+        state = self._state
+        if tokens == state.block_size and state.is_proven:
+            return
+        if tokens > state.block_size or (is_whole and tokens != state.block_size):
+            if state.is_proven:
+                raise ValueError("a block is not of the engine's block size")
+            if self._has_stored:
+                # If the size grew, all earlier blocks were short ones, and nothing is missed.
+                is_complete = self._ledger.complete and tokens > state.block_size
+                self._ledger.clear()
+                if not is_complete:
+                    self._ledger.lost(_RESIZED)
+            state.block_size = tokens
+        elif not is_whole:
+            self._has_stored = True
+            return
+        state.is_proven, self._has_stored = is_whole, True
+        self._declare()
+
+    def reached(self, tokens: int) -> None:
+        """A prefix of this length has been stored."""
+        state = self._state
+        if tokens > state.longest:
+            passed = any(state.longest <= (group.window or 0) < tokens for group in state.groups.values())
+            state.longest = tokens
+            if passed:
+                self._declare()
+
+    def configure(self, options: Options) -> None:
+        self._options = options
+        if options.tokens_per_block and not self._has_stored:
+            self._state.block_size = options.tokens_per_block
+        self._declare()
+
+    def save(self) -> Any:
+        return msgspec.msgpack.encode(self._state)
+
+    def restore(self, saved: Any) -> None:
+        self._state, self._has_stored = msgspec.msgpack.decode(saved, type=_State), True
+        self._declare()
+
+    def _add(self, key: int, group: _Group) -> None:
+        self._ledger.group(key, self.block_size or 1, Need.unknown())  # refuses a bad key, or too many
+        self._state.groups[key] = group
+        self._declare()
+
+    def _declare(self) -> None:
+        state, ledger = self._state, self._ledger
+        capacity = sum(group.capacity for group in state.groups.values())
+        ledger.limit(LEAK_FACTOR * (capacity if capacity > 0 else _UNKNOWN_CAPACITY))
+        if state.is_proven or state.block_size in (0, self._options.tokens_per_block):
+            ledger.lift(_SIZE_UNSURE)
+        else:
+            ledger.caveat("high", _SIZE_UNSURE)
+        for key, group in state.groups.items() if state.block_size else ():
+            ledger.group(key, state.block_size, self._need(group))
+
+    def _need(self, group: _Group) -> Need:
+        if group.is_state:
+            return Need.last(1)
+        state, window = self._state, group.window
+        # Full attention is sent as a window of max_seq_len. Until a prefix outgrows the largest window
+        # the two rules agree, and only this one brings a prefix back after a loss.
+        largest = max(other.window or 0 for other in state.groups.values())
+        if not window or state.longest <= window == largest:
+            return Need.every_block()
+        sinks = -(-self._options.sink_tokens // state.block_size)
+        return Need.last(-((group.is_v2 - window) // state.block_size), sinks)

@@ -1,0 +1,41 @@
+"""What V1's `mm_keys` say about where media items are.
+
+A key gives the offset within its item of the block's first token of it, so 0 where the item starts. Where
+in the block that is follows only from the next block's key, if the item goes on into it.
+"""
+
+import re
+from collections.abc import Sequence
+
+from kvbus.plugin import Media
+from kvbus_trtllm.events import StoredBlock
+from kvbus_trtllm.v1_hash import MediaKeys
+
+_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
+
+
+def hashed_keys(block: StoredBlock) -> MediaKeys | None:
+    """The block's keys as they are hashed. None if a client's UUID stands in a digest's place."""
+    keys = []
+    for key in block.mm_keys or ():
+        if not (key.hash and _DIGEST.fullmatch(key.hash)) or (key.start_offset or 0) < 0:
+            return None
+        keys.append((bytes.fromhex(key.hash), key.start_offset or 0))
+    return keys
+
+
+def place(blocks: Sequence[StoredBlock], whole: int, size: int) -> tuple[list[Media], int | None]:
+    """The items that start in the first `whole` blocks, up to the first block with one that is in doubt."""
+    media: list[Media] = []
+    for number, block in enumerate(blocks[:whole]):
+        starts = [key for key in block.mm_keys or () if not (key.hash and (key.start_offset or 0) > 0)]
+        if not starts:
+            continue
+        following = blocks[number + 1].mm_keys if number + 1 < len(blocks) else None
+        if len(starts) > 1 or not following:
+            return media, number
+        item, into = following[0].hash, following[0].start_offset or 0
+        if not item or (item, 0) != (starts[0].hash, starts[0].start_offset) or not 0 < into <= size:
+            return media, number
+        media.append(Media(item, (number + 1) * size - into))
+    return media, None

@@ -1,0 +1,96 @@
+"""The plugin's options, and the file of adapters and salts that they may name."""
+
+import tomllib
+from functools import lru_cache
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from kvbus.plugin import KvbusError
+
+HashAlgo: TypeAlias = Literal["v1_block_key", "v2_sha256", "v2_sha256_64"]
+SaltRule: TypeAlias = Literal["stdhash", "sha256", "blake3"]
+
+LARGEST_FILE = 1 << 20
+MOST_LISTED = 4096
+
+_Text = Annotated[str, Meta(min_length=1)]
+_Adapters = Annotated[dict[_Text, Annotated[int, Meta(ge=0, le=2**63 - 1)]], Meta(max_length=MOST_LISTED)]
+_Salts = Annotated[tuple[_Text, ...], Meta(max_length=MOST_LISTED)]
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """The content of a `scopes_file`."""
+
+    adapters: _Adapters = {}
+    salts: _Salts = ()
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """See docs/trtllm.md."""
+
+    adapters: _Adapters = {}
+    salts: _Salts = ()
+    scopes_file: _Text | None = None
+    tokens_per_block: Annotated[int, Meta(ge=1, le=2**24)] | None = None
+    hash_algo: HashAlgo | None = None
+    salt_rule: SaltRule | None = None
+    token_bytes: Literal[4, 8] | None = None
+    sink_tokens: Annotated[int, Meta(ge=0, le=2**24)] = 0
+    sliding_windows: bool = True
+
+    def listed(self) -> Listing:
+        """The adapters and salts, inline and from the file."""
+        return Listing(self.adapters, self.salts)
+
+
+class _WithFile(Options, frozen=True, kw_only=True):
+    """A subclass, so that the file's content is no key that users can set."""
+
+    file: Listing
+
+    def listed(self) -> Listing:
+        return Listing(self.adapters | self.file.adapters, self.salts + self.file.salts)
+
+
+def with_scopes_file(options: Options) -> Options:
+    if options.scopes_file:
+        fields = msgspec.structs.asdict(options)
+        fields["file"] = _read(options.scopes_file)
+        options = _WithFile(**fields)
+    names: dict[int, str] = {}
+    for name, number in options.listed().adapters.items():
+        if names.setdefault(number, name) != name:
+            raise KvbusError(f"the adapters {names[number]!r} and {name!r} have the same id; keep one")
+    return options
+
+
+def _read(path: str) -> Listing:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise KvbusError(f"{path}: {error.strerror}; check `scopes_file`") from None
+    except ValueError:
+        raise KvbusError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > LARGEST_FILE:
+        raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
+    try:
+        return _parse(text)
+    except (ValueError, RecursionError) as error:
+        remedy = 'write salts = ["tenant-a"], and below it [adapters] with a line name = id for each'
+        raise KvbusError(f"{path}: {error}; {remedy}") from None
+
+
+@lru_cache(16)
+def _parse(text: str) -> Listing:
+    """No error may quote the text: it holds salts."""
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"is not valid TOML ({str(error).rpartition('(')[2]}") from None
+    lowered = {key.lower(): value for key, value in table.items()}
+    if len(lowered) < len(table) or lowered.keys() - {"adapters", "salts"}:
+        raise ValueError("has a key other than one `salts` and one `adapters`")
+    return msgspec.convert(lowered, Listing, strict=False)

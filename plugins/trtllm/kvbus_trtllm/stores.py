@@ -1,0 +1,163 @@
+"""Names the blocks of a `stored` event: their tokens, their parents and their scope."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvbus.plugin import Ledger, Media, NativeHash, Scope, Tokens
+from kvbus_trtllm import media
+from kvbus_trtllm.events import Hash, Stored, StoredBlock
+from kvbus_trtllm.groups import Groups
+from kvbus_trtllm.scopes import Scopes
+from kvbus_trtllm.solver import Evidence
+
+_MOST_SKIPPED = 1 << 16  # descendants that are tried as a block's parent
+
+_V1_MEDIA = "the events do not say where some media items start, so matches stop before them"
+_V2_MEDIA = "V2 does not send a prompt's own tokens for media, so matches stop before them"
+
+
+class _Token(msgspec.Struct):
+    token_id: int | str
+
+
+_tokens_with_digests = msgspec.json.Decoder(list[_Token])
+
+
+class _Store(NamedTuple):
+    blocks: list[StoredBlock]
+    hashes: Sequence[Any]  # of the whole blocks
+    tokens: Tokens
+    size: int
+    algo: str | None
+
+
+def native(hashes: list[Hash]) -> Sequence[NativeHash]:
+    if hashes and type(hashes[0]) is str:
+        return list(map(bytes.fromhex, hashes))  # type: ignore[arg-type]
+    return hashes  # type: ignore[return-value]
+
+
+class Stores:
+    def __init__(self, ledger: Ledger, groups: Groups, scopes: Scopes) -> None:
+        self._ledger, self._groups, self._scopes = ledger, groups, scopes
+
+    def name(self, event: Stored, algo: str | None, *, is_v1: bool) -> Sequence[NativeHash]:
+        """Gives the hashes of the whole blocks. A short one is last, has no children and is left out."""
+        blocks = event.blocks
+        tokens, counts, text_blocks = _read_tokens(blocks)
+        if len(set(counts[:-1])) > 1 or counts[-1] > counts[0]:
+            raise ValueError("its blocks differ in size")
+        if not counts[0]:
+            raise ValueError("a block has no tokens")
+        self._groups.measure(counts[0], is_whole=len(counts) > 1)
+        size = self._groups.block_size
+        whole = len(blocks) - (counts[-1] < size)
+        hashes = native([block.block_hash for block in blocks[:whole]])
+        if not hashes:
+            return hashes
+
+        parent = None if event.parent_hash is None else native([event.parent_hash])[0]
+        store = _Store(blocks, hashes, tokens, size, algo)
+        with_media = [number for number, block in enumerate(blocks) if block.mm_keys]
+        if not is_v1 or text_blocks < whole:
+            nameable = min([text_blocks, *with_media])
+            if nameable < whole:
+                self._ledger.caveat("low", _V2_MEDIA)
+            self._name_run(store, 0, whole, parent, (), nameable)
+        else:
+            self._name_v1(store, parent, has_media=bool(with_media))
+        if (last := self._ledger.block(hashes[-1])) and last.placed:
+            self._groups.reached(last.end)
+        return hashes
+
+    def _name_v1(self, store: _Store, parent: NativeHash | None, *, has_media: bool) -> None:
+        """V1 leaves out of a list the blocks that it still has, which are below a listed one."""
+        ledger, hashes = self._ledger, store.hashes
+        if ledger.complete and not any(map(ledger.block, hashes)):  # so none has anything below it
+            self._name_v1_run(store, 0, len(hashes), parent, has_media)
+            return
+        start = 0
+        for number in range(1, len(hashes)):
+            before, known = hashes[number - 1], ledger.block(hashes[number])
+            if known and known.placed and known.parent == before:
+                continue
+            above = ledger.block(before)
+            if (ledger.complete and not (above and above.has_children)) or self._follows(
+                store, number, before
+            ):
+                continue
+            self._name_v1_run(store, start, number, parent, has_media)
+            start, parent = number, self._find_parent(store, number)
+            if parent is None:  # it is held with no name, and what follows it waits for one
+                start, parent = number + 1, hashes[number]
+        self._name_v1_run(store, start, len(hashes), parent, has_media)
+
+    def _find_parent(self, store: _Store, number: int) -> int | None:
+        known = self._ledger.block(store.hashes[number])
+        if known and known.parent is not None:
+            return known.parent
+        below = self._ledger.descendants(store.hashes[number - 1], _MOST_SKIPPED)
+        return next((block for block in below if self._follows(store, number, block)), None)
+
+    def _follows(self, store: _Store, number: int, parent: int) -> bool:
+        keys = media.hashed_keys(store.blocks[number])
+        tokens = store.tokens.slice(number * store.size, (number + 1) * store.size).tolist()
+        return keys is not None and self._scopes.solver.follows(parent, store.hashes[number], tokens, keys)
+
+    def _name_v1_run(
+        self, store: _Store, start: int, stop: int, parent: NativeHash | None, has_media: bool
+    ) -> None:
+        if start == stop:
+            return
+        if not has_media:
+            self._name_run(store, start, stop, parent, (), None)
+            return
+        # The short block at the end can place an item too, unless blocks may be missing before it.
+        last = self._ledger.block(store.hashes[-1])
+        with_tail = stop == len(store.hashes) and not (last and last.has_children) and self._ledger.complete
+        items, nameable = media.place(store.blocks[start : stop + with_tail], stop - start, store.size)
+        if nameable is not None:
+            self._ledger.caveat("low", _V1_MEDIA)
+        self._name_run(store, start, stop, parent, items, nameable)
+
+    def _name_run(
+        self,
+        store: _Store,
+        start: int,
+        stop: int,
+        parent: NativeHash | None,
+        items: Sequence[Media],
+        nameable: int | None,
+    ) -> None:
+        hashes, size = store.hashes[start:stop], store.size
+        tokens = store.tokens.slice(start * size, stop * size)
+        scopes: Sequence[Scope | None] = (None,)
+        if parent is None and nameable == 0:
+            scopes = (Scope(),)  # it never matches, whatever its scope
+        elif parent is None and (keys := media.hashed_keys(store.blocks[0])) is not None:
+            first = Evidence(
+                hashes[0], store.algo, tokens.slice(0, size).tolist(), store.blocks[0].cache_salt, keys
+            )
+            scopes = self._scopes.of_first_block(first)
+        for scope in scopes:
+            self._ledger.name(
+                hashes, tokens, size, parent=parent, scope=scope, media=items, nameable=nameable
+            )
+
+
+def _read_tokens(blocks: list[StoredBlock]) -> tuple[Tokens, list[int], int]:
+    """All the tokens, how many each block has, and how many blocks come before any that holds a digest."""
+    try:
+        return *Tokens.from_json([block.tokens for block in blocks], "token_id"), len(blocks)
+    except ValueError:
+        try:
+            lists = [
+                [token.token_id for token in _tokens_with_digests.decode(block.tokens)] for block in blocks
+            ]
+        except msgspec.ValidationError:
+            raise ValueError("a token is not an integer") from None
+    tokens = Tokens(token if isinstance(token, int) else 0 for ids in lists for token in ids)
+    text_blocks = next((number for number, ids in enumerate(lists) if str in map(type, ids)), len(blocks))
+    return tokens, [len(ids) for ids in lists], text_blocks

@@ -1,0 +1,136 @@
+"""From TensorRT-LLM's events to ledger operations."""
+
+from typing import Any
+
+from kvbus.plugin import Ledger, Scope, Tier, Tokens, Translator
+from kvbus_trtllm.events import (
+    Created,
+    Event,
+    Removed,
+    Stored,
+    StreamCleared,
+    StreamEvent,
+    StreamRemoved,
+    StreamStored,
+    Updated,
+)
+from kvbus_trtllm.groups import Groups
+from kvbus_trtllm.options import Options
+from kvbus_trtllm.scopes import Scopes
+from kvbus_trtllm.solver import Evidence
+from kvbus_trtllm.stores import Stores, native
+
+_TIERS = {0: Tier.GPU, 1: Tier.CPU}  # any further level is a disk
+
+_HIDES_EVICTIONS = (
+    "the V1 manager does not announce the eviction of an orphan, or of a block that it takes over"
+)
+_HIDES_WINDOWS = "the ZMQ stream leaves out sliding windows; set `sliding_windows = false` if there are none"
+
+
+class TrtllmTranslator(Translator[Options]):
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        super().__init__(options, ledger)
+        self._groups, self._scopes = Groups(options, ledger), Scopes(options, ledger)
+        self._stores = Stores(ledger, self._groups, self._scopes)
+        self._offloads = False
+
+    def apply(self, events: Event | list[StreamEvent]) -> None:
+        if isinstance(events, list):
+            for event in events:
+                self._streamed(event)
+        else:
+            self._polled(events)
+
+    def configure(self, options: Options) -> None:
+        self.options = options
+        self._groups.configure(options)
+        self._scopes.configure(options)
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        self._scopes.learn(scope, adapter_id)
+
+    def save(self) -> Any:
+        return [self._groups.save(), self._scopes.save(), self._offloads]
+
+    def restore(self, saved: Any) -> None:
+        groups, scopes, self._offloads = saved
+        self._groups.restore(groups)
+        self._scopes.restore(scopes, self.options)
+
+    def _polled(self, event: Event) -> None:
+        data, group = event.data, self._groups.key(event)
+        algo = event.hash_algo or self.options.hash_algo
+        is_v1 = event.layer_group_id is None and algo in (None, "v1_block_key")
+        if type(data) is Updated:
+            if data.cache_level:  # and not just its priority
+                self._offloads = True
+                tier = _TIERS.get(data.cache_level.new_value, Tier.DISK)
+                self.ledger.move(native([data.block_hash]), group, tier)
+        elif type(data) is Removed:
+            self.ledger.drop(native(data.block_hashes), group, None, counted=False)
+        elif type(data) is Stored:
+            if data.blocks:
+                is_v1 &= type(data.blocks[0].block_hash) is int
+                try:
+                    self._store(data, group, "v1_block_key" if is_v1 else algo, is_v1)
+                except (ValueError, TypeError, OverflowError) as error:
+                    self._skip_store(error)
+        elif type(data) is Created:
+            self._groups.created(group, data.num_blocks_per_cache_level)
+        else:
+            self._unreadable(data)
+        if is_v1:
+            self.ledger.caveat("high", _HIDES_EVICTIONS)
+
+    def _store(self, event: Stored, group: int, algo: str | None, is_v1: bool) -> None:
+        hashes = self._stores.name(event, algo, is_v1=is_v1)
+        levels = [block.cache_level for block in event.blocks]
+        if not (self._offloads or any(levels)):
+            self.ledger.hold(hashes, group, counted=False)
+            return
+        self._offloads = True
+        for level in sorted(set(levels)):
+            tier = _TIERS.get(level, Tier.DISK)
+            there = [block for block, at in zip(hashes, levels, strict=False) if at == level]
+            self.ledger.move(there, group, tier)  # a store may repeat, and a block is in one tier
+            self.ledger.hold(there, group, tier, counted=False)
+
+    def _streamed(self, event: StreamEvent) -> None:
+        group = self._groups.stream_key()
+        if self.options.sliding_windows:
+            self.ledger.caveat("high", _HIDES_WINDOWS)
+        if type(event) is StreamRemoved:
+            self.ledger.drop(event.block_hashes, group, None, counted=False)
+        elif type(event) is StreamStored:
+            try:
+                self._store_streamed(event, group)
+            except (ValueError, TypeError, OverflowError) as error:
+                self._skip_store(error)
+        elif type(event) is StreamCleared:
+            self.ledger.clear()
+        else:
+            self._unreadable(event)
+
+    def _store_streamed(self, event: StreamStored, group: int) -> None:
+        hashes, size, parent = event.block_hashes, event.block_size, event.parent_block_hash
+        tokens = Tokens.from_msgpack(event.token_ids)
+        if len(tokens) != len(hashes) * size:
+            raise ValueError("the tokens do not fill the blocks")
+        if not len(tokens):
+            return
+        self._groups.measure(size, is_whole=True)
+        first = Evidence(hashes[0], None, tokens.slice(0, size).tolist())
+        for scope in self._scopes.of_first_block(first) if parent is None else (None,):
+            self.ledger.name(hashes, tokens, size, parent=parent, scope=scope)
+        self.ledger.hold(hashes, group, counted=False)
+
+    def _skip_store(self, error: Exception) -> None:
+        cause = error if type(error) is ValueError else "a field is out of range"
+        self.ledger.skip(f"a malformed store was skipped: {cause}")
+
+    def _unreadable(self, event: Any) -> None:
+        is_store = event.type in ("stored", "BlockStored")
+        self.ledger.skip("a store that cannot be decoded was skipped" if is_store else None)
+        if event.type in (None, "removed", "updated", "BlockRemoved"):
+            self.ledger.lost("an event that may have been a removal could not be decoded")
