@@ -1,0 +1,61 @@
+"""SGLang as the bridge sees it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from kvbus.plugin import (
+    Batch,
+    Deployment,
+    Engine,
+    Http,
+    KvbusError,
+    Ledger,
+    Prompt,
+    RecordingHeader,
+    hookimpl,
+)
+from kvbus_sglang import discovery, events, native_hash
+from kvbus_sglang.options import Options
+from kvbus_sglang.translator import SglangTranslator
+
+
+class Sglang(Engine[Options]):
+    name = "sglang"
+    options = Options
+
+    async def discover(self, http: Http, options: Options) -> Deployment[Options]:
+        return await discovery.discover(http, options)
+
+    def decode(self, payload: bytes) -> tuple[Batch]:
+        return (events.decode(payload),)
+
+    def translator(self, options: Options, ledger: Ledger) -> SglangTranslator:
+        return SglangTranslator(options, ledger)
+
+    def recorded_options(self, header: RecordingHeader) -> Options:
+        server = header.config | {"version": header.version or None}
+        return msgspec.convert(discovery.settings_of(server, header.config), Options)
+
+    def demos(self) -> Sequence[Path]:
+        return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"), key=lambda path: len(path.name))
+
+    def native_hashes(self, prompt: Prompt, block_size: int, options: Options) -> list[int]:
+        if prompt.media:
+            raise KvbusError("SGLang hashes its own pad values in place of media; give those as the tokens")
+        dynamo = options.format == "dynamo" and not options.older_than(22)
+        hashes_adapter = prompt.adapter and (dynamo or not options.older_than(23))
+        if hashes_adapter and not options.adapter_id:
+            raise KvbusError("SGLang hashes an adapter's internal id, not its name; give it as `adapter_id`")
+        salt = None if options.older_than(18) else prompt.salt or None
+        key = (options.extra_key or "") + ((hashes_adapter and options.adapter_id) or "")
+        space = native_hash.namespace(key or None, salt if dynamo else None)
+        seed = native_hash.seed(salt)
+        digests = native_hash.digests(prompt.tokens, block_size, seed, paired=bool(options.eagle))
+        return native_hash.on_the_wire(digests, space if dynamo or hashes_adapter else None)
+
+
+@hookimpl
+def kvbus_engine() -> Sglang:
+    return Sglang()

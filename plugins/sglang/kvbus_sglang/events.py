@@ -1,0 +1,188 @@
+"""SGLang's events, as maps (from 0.5.20) or as arrays of any length, in one form."""
+
+from typing import Annotated, Any, TypeAlias
+
+import msgspec
+from msgspec import UNSET, Raw, UnsetType
+
+from kvbus.plugin import Batch
+
+
+class Report(msgspec.Struct, gc=False):
+    """What the tap adds to each batch, inside a removal of no blocks. See `tap.outbox`."""
+
+    window: Annotated[int, msgspec.Meta(ge=0)] = 0  # in tokens
+    page: Annotated[int, msgspec.Meta(ge=1)] = 1
+    live: list[int] = []  # blocks that gained a copy of their window KV
+    dead: list[int] = []  # and those that lost one
+    # Where the tap writes the stock events too: the first block, adapter and salt of each scoped prompt.
+    scopes: list[tuple[int, str | None, str | None]] | None = None
+    off: str | None = None  # why the tap has stopped
+
+
+class Stored(msgspec.Struct, tag="BlockStored", gc=False):
+    block_hashes: list[int]
+    parent_block_hash: int | None  # never a default: absent must not read as the start of a prompt
+    token_ids: Raw
+    block_size: int
+    medium: str | None = None
+    cache_salt: str | None = None
+    lora_name: str | None = None
+    request_cache_salt: str | UnsetType | None = UNSET
+    ownership: str | None = None
+
+
+class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
+    block_hashes: list[int]
+    medium: str | None = None
+    ownership: str | None = None
+    kvbus: Report | None = None
+
+
+class Cleared(msgspec.Struct, tag="AllBlocksCleared"):
+    pass
+
+
+class Skipped(msgspec.Struct):
+    """An unknown kind of event, or a store that cannot be read."""
+
+    was_store: bool
+
+
+class Lost(msgspec.Struct):
+    """An event that cannot be read, and that may have been a removal."""
+
+
+Event: TypeAlias = Stored | Removed | Cleared | Skipped | Lost
+
+
+class Events(msgspec.Struct, gc=False):
+    stock: list[Event]
+    report: Report | None
+    arrays: bool  # so the release is before 0.5.20
+
+
+class _Metadata(msgspec.Struct, gc=False):
+    cache_salt: str | None = None
+
+
+class _ArrayStored(msgspec.Struct, tag="BlockStored", array_like=True, gc=False):
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    token_ids: Raw
+    block_size: int
+    lora_id: int | None = None
+    medium: str | None = None
+    metadata: _Metadata | None = None
+
+
+class _ArrayRemoved(msgspec.Struct, tag="BlockRemoved", array_like=True, gc=False):
+    block_hashes: list[int]
+    medium: str | None = None
+    spare0: Any = None
+    spare1: Any = None
+    spare2: Any = None
+    spare3: Any = None
+    spare4: Any = None
+    kvbus: Report | None = None
+
+
+class _ArrayCleared(msgspec.Struct, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Batch(msgspec.Struct, array_like=True, gc=False):
+    ts: Any
+    events: list[Raw]
+    rank: int | None = None
+
+
+class _MapBatch(_Batch):
+    events: list[Stored | Removed | Cleared]  # type: ignore[assignment]
+
+
+class _ArrayBatch(_Batch):
+    events: list[_ArrayStored | _ArrayRemoved | _ArrayCleared]  # type: ignore[assignment]
+
+
+_maps, _arrays, _raws = (msgspec.msgpack.Decoder(kind) for kind in (_MapBatch, _ArrayBatch, _Batch))
+_ONE_EVENT = b"\x92\x00\x91"  # the head of a batch of one
+
+
+def decode(payload: bytes) -> Batch:
+    """A whole batch in one pass if it can be; else event by event, so that a bad one spoils no other."""
+    try:
+        events, rank, arrays = _whole(payload)
+    except ValueError:
+        batch = _raws.decode(payload)
+        singles = [_single(raw) for raw in batch.events]
+        events, rank, arrays = [event for event, _ in singles], batch.rank, any(a for _, a in singles)
+    last = events[-1] if events else None
+    return Batch(Events(events, last.kvbus if type(last) is Removed else None, arrays), rank)
+
+
+def _whole(payload: bytes) -> tuple[list[Event], int | None, bool]:
+    batch: Any
+    try:
+        batch = _maps.decode(payload)
+        return batch.events, batch.rank, False
+    except ValueError:
+        batch = _arrays.decode(payload)
+        return _in_map_form(batch.events), batch.rank, True
+
+
+def _single(raw: Raw) -> tuple[Event, bool]:
+    try:
+        (event,), _, array = _whole(_ONE_EVENT + bytes(raw))
+        return event, array
+    except ValueError:
+        pass
+    match msgspec.msgpack.decode(raw):
+        case {"type": str(kind)} | [str(kind), *_] if kind not in ("BlockRemoved", "AllBlocksCleared"):
+            return Skipped(kind == "BlockStored"), False
+    return Lost(), False
+
+
+def _in_map_form(decoded: list[Any]) -> list[Event]:
+    """Up to 0.5.17 each page is an event. A run of them is joined, to keep page size 1 cheap."""
+    events: list[Event] = []
+    run: list[_ArrayStored] = []
+    for event in decoded:
+        kind = type(event)
+        if run and not (kind is _ArrayStored and _follows(event, run[-1])):
+            events += _joined(run)
+            run = []
+        if kind is _ArrayStored:
+            run.append(event)
+        elif kind is _ArrayRemoved:
+            events.append(Removed(event.block_hashes, event.medium, kvbus=event.kvbus))
+        else:
+            events.append(Cleared())
+    return events + _joined(run) if run else events
+
+
+def _follows(event: _ArrayStored, last: _ArrayStored) -> bool:
+    return (
+        len(event.block_hashes) == 1
+        and last.block_hashes == [event.parent_block_hash]
+        and event.block_size == last.block_size
+        and event.medium == last.medium
+    )
+
+
+def _joined(run: list[_ArrayStored]) -> list[Stored]:
+    first, size = run[0], run[0].block_size
+    if len(run) > 1 and 0 < size < 1 << 16:
+        head = bytes([0x90 + size]) if size < 16 else b"\xdc" + size.to_bytes(2)
+        pages = [bytes(event.token_ids) for event in run]
+        hashes = [event.block_hashes[0] for event in run]
+        if all(page.startswith(head) for page in pages) and len(set(hashes)) == len(hashes):
+            tokens = b"\xdd" + (size * len(run)).to_bytes(4) + b"".join(page[len(head) :] for page in pages)
+            run = [msgspec.structs.replace(first, block_hashes=hashes, token_ids=Raw(tokens))]
+    return [
+        Stored(
+            *(event.block_hashes, event.parent_block_hash, event.token_ids, event.block_size, event.medium),
+            cache_salt=event.metadata.cache_salt if event.metadata else None,
+        )
+        for event in run
+    ]

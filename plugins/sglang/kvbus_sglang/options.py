@@ -1,0 +1,36 @@
+from typing import Literal
+
+import msgspec
+
+from kvbus.plugin import KvbusError
+from kvbus_sglang.releases import release_of
+
+UNCHAINED = (
+    "its block hashes are not chained, so equal pages collide wherever they sit; upgrade to 0.5.6 or later"
+)
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """See docs/sglang.md."""
+
+    version: str | None = None
+    format: Literal["default", "dynamo"] | None = None
+    sliding_window: bool | None = None
+    recurrent: bool | None = None
+    lora: bool | None = None
+    hicache: bool | None = None
+    multimodal: bool | None = None
+
+    # For `kvbus hash` alone.
+    eagle: bool | None = None
+    adapter_id: str | None = None
+    extra_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.older_than(6):
+            raise KvbusError(f"SGLang {self.version} cannot be indexed: {UNCHAINED}")
+
+    def older_than(self, patch: int) -> bool | None:
+        """Whether the release is before 0.5.`patch`; None if that is not known."""
+        release = release_of(self.version)
+        return None if release is None else release < (0, 5, patch)

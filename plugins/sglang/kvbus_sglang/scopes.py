@@ -1,0 +1,41 @@
+"""Whose prompt a first block starts, going by its fields and by its native hash."""
+
+from enum import Enum, auto
+
+from msgspec import UNSET
+
+from kvbus.plugin import Scope, Tokens
+from kvbus_sglang import native_hash
+from kvbus_sglang.events import Stored
+
+_MEDIA_SALTS = ("sglang-mm-v1:", "sglang-mm-page-v1:")
+_ESCAPED = "sglang-mm-page-v1:user:"  # before a request's own salt that is spelt like one of those
+
+
+class Unnamed(Enum):
+    """Why no query can reach a prompt."""
+
+    MEDIA = auto()  # the engine walled it off with a salt made from its media
+    HIDDEN = auto()  # its hash has an input that the event does not give
+    UNCHAINED = auto()  # it has the hash of a release up to 0.5.5
+
+
+def scope_of(event: Stored, tokens: Tokens) -> Scope | Unnamed:
+    salt = event.cache_salt or None
+    if salt and salt.startswith(_ESCAPED):
+        salt = salt.removeprefix(_ESCAPED)
+    elif salt and salt.startswith(_MEDIA_SALTS):
+        return Unnamed.MEDIA
+    if event.request_cache_salt is not UNSET and (event.request_cache_salt or None) != salt:
+        return Unnamed.MEDIA
+    if event.lora_name:  # its hash has the adapter's internal id, so it cannot be checked
+        return Scope(event.lora_name, salt)
+
+    page = tokens.slice(0, event.block_size + tokens.paired).tolist()
+    seed, sent = native_hash.seed(event.cache_salt), event.block_hashes[0]
+    digests = list(native_hash.digests(page, event.block_size, seed, paired=tokens.paired))
+    # A salted block is namespaced in the dynamo format alone. The format need not be known.
+    for space in {None, native_hash.namespace(None, event.cache_salt or None)}:
+        if (native_hash.on_the_wire(digests, space)[0] - sent) % 2**64 == 0:
+            return Scope(None, salt)
+    return Unnamed.UNCHAINED if sent == hash(tuple(page)) else Unnamed.HIDDEN
