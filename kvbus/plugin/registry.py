@@ -12,7 +12,8 @@ import pluggy
 
 from kvbus.errors import KvbusError
 from kvbus.plugin.engine import Engine
-from kvbus.selection.policy import BUILT_IN, Policy
+from kvbus.replay import Scaler, scaling
+from kvbus.selection import Policy, policy
 
 hookimpl = pluggy.HookimplMarker("kvbus")
 hookspec = pluggy.HookspecMarker("kvbus")
@@ -31,6 +32,11 @@ class Hooks:
         """Return the selection policy that this plugin adds."""
         raise NotImplementedError
 
+    @hookspec
+    def kvbus_scaler(self) -> type[Scaler]:
+        """Return the scaler that this plugin adds to `kvbus replay`."""
+        raise NotImplementedError
+
 
 class Installed(NamedTuple):
     engine: Engine[Any]
@@ -46,6 +52,7 @@ class Registry:
     def __init__(self) -> None:
         self.engines: dict[str, Installed] = {}
         self.policies: dict[str, Added[Policy]] = {}
+        self.scalers: dict[str, Added[Scaler]] = {}
         self.refused: dict[str, str] = {}  # by entry point. One bad plugin must not stop the others
         self._manager = pluggy.PluginManager("kvbus")
         self._manager.add_hookspecs(Hooks)
@@ -68,16 +75,23 @@ class Registry:
                 raise KvbusError("it has no hook; define `kvbus_engine()` under `@kvbus.plugin.hookimpl`")
             engines = [self._checked(engine) for engine in self._given(plugin, "kvbus_engine")]
             policies = [
-                _checked_kind(kind, Policy, "costs", BUILT_IN | self.policies)
+                _checked_kind(kind, Policy, "costs", policy.BUILT_IN | self.policies)
                 for kind in self._given(plugin, "kvbus_policy")
+            ]
+            scalers = [
+                _checked_kind(kind, Scaler, "workers", {"none": None, **scaling.BUILT_IN, **self.scalers})
+                for kind in self._given(plugin, "kvbus_scaler")
             ]
             self.engines |= {engine.name: Installed(engine, package) for engine in engines}
             self.policies |= {kind.name: Added(kind, package) for kind in policies}
+            self.scalers |= {kind.name: Added(kind, package) for kind in scalers}
         except Exception as error:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
             misspelt = isinstance(error, pluggy.PluginValidationError)
-            advice = "; the hook is `kvbus_engine()` or `kvbus_policy()`" if misspelt else ""
+            advice = (
+                "; the hook is `kvbus_engine()`, `kvbus_policy()` or `kvbus_scaler()`" if misspelt else ""
+            )
             self.refused[name] = f"plugin {package} is refused: {' '.join(str(error).split())}{advice}"
 
     def _given(self, plugin: object, hook: str) -> list[object]:

@@ -15,6 +15,7 @@ def run() -> None:
     registry = installed()
     listed = [(name, one.engine.options, one.package) for name, one in sorted(registry.engines.items())]
     listed += [(f"policy {name}", *added) for name, added in sorted(registry.policies.items())]
+    listed += [(f"scaler {name}", *added) for name, added in sorted(registry.scalers.items())]
     for name, kind, package in listed:
         options = ", ".join(field.encode_name for field in msgspec.structs.fields(kind))
         print(f"{name}  ({package})\n  options: {options or 'none'}")

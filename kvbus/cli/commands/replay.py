@@ -1,0 +1,135 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from kvbus.errors import KvbusError
+
+if TYPE_CHECKING:
+    from kvbus.replay.runner import Result
+    from kvbus.replay.spec import Spec
+
+Number = int | None
+Real = float | None
+
+
+def run(
+    trace: Annotated[
+        str | None, Argument(help="Mooncake JSON Lines, plain or gzipped. Default: a built-in workload.")
+    ] = None,
+    config: Annotated[Path | None, Option(help="The run as a TOML file. Flags override it.")] = None,
+    policy: Annotated[
+        list[str] | None,
+        Option(help="round_robin, least_loaded, baseline, kv or a plugin's; several with commas."),
+    ] = None,
+    seed: Annotated[Number, Option(help="Default: a random one, which is reported.")] = None,
+    topology: Annotated[str | None, Option(help="aggregated or disaggregated.")] = None,
+    workers: Annotated[Number, Option(help="Aggregated workers, counting each rank. Default: 8.")] = None,
+    prefill_workers: Annotated[Number, Option(help="For a disaggregated fleet.")] = None,
+    decode_workers: Annotated[Number, Option(help="For a disaggregated fleet.")] = None,
+    ranks: Annotated[Number, Option(help="Data-parallel ranks in each engine. Default: 1.")] = None,
+    block_size: Annotated[Number, Option(help="Tokens in a cache block. Default: 64.")] = None,
+    blocks: Annotated[Number, Option(help="Cache blocks in each worker. Default: 16384.")] = None,
+    trace_block_size: Annotated[Number, Option(help="Tokens for each hash id. Default: 512.")] = None,
+    speedup: Annotated[Real, Option(help="Requests arrive this many times as fast.")] = None,
+    concurrency: Annotated[Number, Option(help="The most requests in flight.")] = None,
+    duration: Annotated[Real, Option(help="Stop after this many simulated seconds.")] = None,
+    scaler: Annotated[str | None, Option(help="none, planner or a plugin's.")] = None,
+    event_loss: Annotated[Real, Option(help="The fraction of event batches that are lost.")] = None,
+    event_lag_ms: Annotated[Real, Option(help="How late the router hears of events.")] = None,
+    restart_every: Annotated[Real, Option(help="Simulated seconds between restarts of an engine.")] = None,
+    ignore_scopes: Annotated[
+        bool, Option("--ignore-scopes", help="The router takes no notice of adapters and salts.")
+    ] = False,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any key of the TOML file, such as sla.ttft_ms=500."),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print an object for each policy.")] = False,
+    records: Annotated[Path | None, Option(help="Write a JSON line for each request to this file.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw latency and reuse over time in this picture.")] = None,
+) -> None:
+    """Simulate a fleet on a request trace, and compare routing policies: round_robin and kv by default.
+
+    Example: kvbus replay trace.jsonl.gz --workers 8 --seed 11
+    """
+    from kvbus.replay import table
+    from kvbus.replay.config import make_spec, overlay
+    from kvbus.settings import read_toml
+
+    flags: dict[str, Any] = {
+        "trace": trace,
+        "policies": policy or None,
+        "seed": seed,
+        "topology": topology,
+        "workers": workers,
+        "prefill_workers": prefill_workers,
+        "decode_workers": decode_workers,
+        "engine.ranks": ranks,
+        "engine.block_size": block_size,
+        "engine.blocks": blocks,
+        "traffic.trace_block_size": trace_block_size,
+        "traffic.speedup": speedup,
+        "traffic.concurrency": concurrency,
+        "traffic.duration_s": duration,
+        "scaling.provider": scaler,
+        "faults.event_loss": event_loss,
+        "faults.event_lag_ms": event_lag_ms,
+        "faults.restart_every_s": restart_every,
+        "faults.ignore_scopes": ignore_scopes or None,
+    }
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise KvbusError(f"--set {setting}: has no value; write it as KEY=VALUE")
+        flags[key] = value.strip()
+    file = overlay(read_toml(config), {}) if config else {}
+    if config and isinstance(file.get("trace"), str):
+        file["trace"] = str(config.parent / file["trace"])
+    given = {key: value for key, value in flags.items() if value is not None}
+    spec = make_spec(overlay(file, given), str(config or "replay"))
+    _check_outputs([records, plot], [spec.trace, config])
+    if plot:
+        try:
+            from kvbus.replay import plot as picture
+        except ImportError:
+            raise KvbusError("--plot needs matplotlib; in a kvbus checkout: pip install '.[plot]'") from None
+        picture.check(plot)
+
+    results = _replay(spec)
+    summaries = {name: result.summary for name, result in results.items()}
+    print(json.dumps(summaries, indent=2) if as_json else table.render(spec, summaries))
+    try:
+        if records:
+            with records.open("w") as lines:
+                for name, result in results.items():
+                    lines.writelines(json.dumps({"policy": name, **row}) + "\n" for row in result.records)
+        if plot:
+            picture.draw(spec, results, plot)
+    except OSError as error:
+        raise KvbusError(
+            f"cannot write {error.filename or 'a file'}: {error.strerror}; give another"
+        ) from None
+
+
+def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    taken = [path.resolve() for path in inputs if path]
+    for path in filter(None, outputs):
+        if path.is_dir() or not path.parent.is_dir():
+            raise KvbusError(f"{path}: cannot be written; name a file in a folder that exists")
+        if path.resolve() in taken:
+            raise KvbusError(f"{path}: this run already uses that file; give another name")
+        taken.append(path.resolve())
+
+
+def _replay(spec: "Spec") -> "dict[str, Result]":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from kvbus.replay.runner import replay
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        tasks = {name: bar.add_task(f"Simulating {name}", total=None) for name in spec.policies}
+        return replay(spec, lambda name, total, ended: bar.update(tasks[name], total=total, completed=ended))

@@ -1,0 +1,154 @@
+"""From a TOML file and flags to one validated spec."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from kvbus.errors import KvbusError
+from kvbus.plugin.registry import installed
+from kvbus.replay import layout, scaling, spec
+from kvbus.replay.spec import Spec
+from kvbus.selection import Policy, Settings, make_policy
+from kvbus.settings import convert, suggest
+
+Table = dict[str, Any]
+_NOT_SIMULATED = (
+    *("cpu_credit", "disk_credit", "remote_credit", "doubt_credit"),
+    *("hash_tokens", "reservation_seconds"),
+)
+
+
+class _File(Struct):
+    trace: str | None = None
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    policies: list[str] | str = "round_robin,kv"
+    topology: Literal["aggregated", "disaggregated"] | None = None
+    workers: spec.Workers | None = None
+    prefill_workers: spec.Workers | None = None
+    decode_workers: spec.Workers | None = None
+    layout: list[Table] = []
+    policy: dict[str, Table] = {}
+    scaler: dict[str, Table] = {}
+    selection: Table = {}
+    scaling: Table = {}
+    traffic: Table = {}
+    engine: Table = {}
+    timing: Table = {}
+    transfer: Table = {}
+    faults: Table = {}
+    sla: Table = {}
+
+
+def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> Table:
+    """The table with its keys in lower case, and these dotted keys set over it."""
+    merged = _lowered(table)
+    for dotted, value in settings.items():
+        *path, key = dotted.strip().lower().split(".")
+        inner = merged
+        for step in path:
+            if not isinstance(inner := inner.setdefault(step, {}), dict):
+                raise KvbusError(f"`{dotted}`: `{step}` is not a table; set it directly")
+        inner[key] = value
+    return merged
+
+
+def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
+    file = convert(_lowered(table), _File, where)
+    engine = convert(file.engine, spec.EngineSpec, f"{where}: [engine]")
+    faults = convert(file.faults, spec.Faults, f"{where}: [faults]")
+    bounds = convert(file.scaling, spec.Scaling, f"{where}: [scaling]")
+    selection = convert(file.selection, Settings, f"{where}: [selection]")
+    seats = [convert(seat, spec.Seat, f"{where}: [[layout]] {n}") for n, seat in enumerate(file.layout, 1)]
+    sizes = layout.pool_sizes(file.topology, file.workers, file.prefill_workers, file.decode_workers)
+    made = Spec(
+        trace=Path(file.trace) if file.trace else None,
+        seed=secrets.randbelow(1_000_000) if file.seed is None else file.seed,
+        policies=_policies(file),
+        selection=replace(selection, hash_tokens=engine.block_size, reservation_seconds=float("inf")),
+        pools=layout.arrange(sizes, engine, seats),
+        scaler=_scaler(bounds.provider, file.scaler),
+        scaling=bounds,
+        traffic=convert(file.traffic, spec.Traffic, f"{where}: [traffic]"),
+        engine=engine,
+        timing=convert(file.timing, spec.Timing, f"{where}: [timing]"),
+        transfer=convert(file.transfer, spec.Transfer, f"{where}: [transfer]"),
+        faults=faults,
+        sla=convert(file.sla, spec.Sla, f"{where}: [sla]"),
+    )
+    _refuse_unused(file, made)
+    for size in sizes.values() if made.scaler else ():
+        if not bounds.min_workers <= size <= bounds.max_workers:
+            raise KvbusError(
+                f"a pool starts with {size} workers, outside `scaling.min_workers` to `scaling.max_workers` "
+                f"({bounds.min_workers} to {bounds.max_workers}); widen them"
+            )
+    return made
+
+
+def _lowered(table: Mapping[str, Any]) -> Table:
+    lowered: Table = {}
+    for key, value in table.items():
+        if key.lower() in lowered:
+            raise KvbusError(f"`{key.lower()}` is given twice; keep one")
+        if isinstance(value, str) and key.lower() in ("topology", "queue", "provider"):
+            value = value.strip().lower()
+        lowered[key.lower()] = _lowered(value) if isinstance(value, dict) else value
+    return lowered
+
+
+def _policies(file: _File) -> dict[str, Policy]:
+    listed = [file.policies] if isinstance(file.policies, str) else file.policies
+    names = [name.strip().lower() for names in listed for name in names.split(",") if name.strip()]
+    if not names:
+        raise KvbusError("`policies` is empty; name one, such as `kv`")
+    policies = {name: make_policy(name, file.policy.get(name)) for name in names}
+    for name in sorted(file.policy.keys() - policies.keys()):
+        make_policy(name)  # an unknown name has a better error
+        raise KvbusError(f"`policy.{name}` has settings, but is not chosen; add it to `policies`")
+    return policies
+
+
+def _scaler(name: str, options: dict[str, Table]) -> scaling.Scaler | None:
+    known = scaling.BUILT_IN | {key: added.kind for key, added in installed().scalers.items()}
+    for one in (name, *options):
+        if one != "none" and one not in known:
+            raise KvbusError(f"unknown scaler `{one}`; {suggest(one, ['none', *known])}")
+        if one != name:
+            raise KvbusError(f"`scaler.{one}` has settings, but is not chosen; set `scaling.provider` to it")
+    if name == "none" and options:
+        raise KvbusError("`scaler.none` takes no settings; remove it")
+    return None if name == "none" else convert(options.get(name, {}), known[name], f"scaler `{name}`")
+
+
+def _refuse_unused(file: _File, made: Spec) -> None:
+    def refuse(table: str, keys: Iterable[str], why: str) -> None:
+        for key in keys:
+            if key in getattr(file, table):
+                raise KvbusError(f"`{table}.{key}` is not used {why}; remove it")
+
+    refuse("selection", _NOT_SIMULATED, "by the simulator")
+    if made.trace:
+        refuse("traffic", ["requests"], "with a trace, only with the built-in workload")
+    else:
+        refuse("traffic", ["trace_block_size"], "without a trace")
+    if "aggregated" in made.pools:
+        refuse("transfer", file.transfer, "by the aggregated topology")
+    if not made.scaler:
+        refuse("scaling", [key for key in file.scaling if key != "provider"], "without a scaler")
+    if not made.faults.restart_every_s:
+        refuse("faults", ["restart_down_s"], "without `faults.restart_every_s`")
+    if made.engine.ranks == 1:
+        refuse("engine", ["addressable"], "by an engine of one rank")
+    if made.selection.queue == "none":
+        refuse("selection", ["queue_limit"], "without a queue")
+    chosen = f"by the policies chosen ({', '.join(made.policies)})"
+    if not any(policy.guesses for policy in made.policies.values()) and made.selection.guess_seconds:
+        refuse("selection", ["guess_seconds"], chosen)
+    if list(made.policies) == ["round_robin"]:
+        refuse("selection", ["temperature"], chosen)
+        if not made.selection.busy_prefill_tokens:
+            refuse("selection", ["prefill_tokens_per_second"], chosen)

@@ -1,0 +1,1 @@
+"""The simulated fleet. Times are milliseconds."""

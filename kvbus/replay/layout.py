@@ -1,0 +1,70 @@
+"""Which pools, engines and ranks a fleet starts with."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from kvbus.errors import KvbusError
+from kvbus.replay.spec import EngineSpec, Seat
+from kvbus.selection import Role
+
+_DEFAULT_WORKERS = 8
+
+
+def pool_sizes(
+    topology: str | None, workers: int | None, prefill: int | None, decode: int | None
+) -> dict[Role, int]:
+    split = "prefill_workers" if prefill else "decode_workers" if decode else None
+    if topology == "aggregated" and split:
+        raise KvbusError(f"`{split}` does not fit the aggregated topology; set `workers` instead")
+    if topology != "disaggregated" and not split:
+        return {"aggregated": workers or _DEFAULT_WORKERS}
+    if workers:
+        raise KvbusError(
+            "`workers` does not fit the disaggregated topology; "
+            "set only `prefill_workers` and `decode_workers`"
+        )
+    if not (prefill and decode):
+        raise KvbusError(f"the disaggregated topology needs `{'decode' if prefill else 'prefill'}_workers`")
+    return {"prefill": prefill, "decode": decode}
+
+
+def arrange(sizes: dict[Role, int], engine: EngineSpec, seats: Sequence[Seat]) -> dict[Role, list[list[int]]]:
+    """Worker ids run through the prefill pool and then the decode pool."""
+    for role, size in sizes.items():
+        if size % engine.ranks:
+            key = "workers" if role == "aggregated" else f"{role}_workers"
+            raise KvbusError(
+                f"`{key}` is {size}, which is not a multiple of `engine.ranks`, {engine.ranks}; "
+                "a worker is one rank, so count every rank"
+            )
+    roles = [role for role, size in sizes.items() for _ in range(size)]
+    seats = seats or [Seat(n, *divmod(n, engine.ranks)) for n in range(len(roles))]
+    if len(seats) != len(roles):
+        raise KvbusError(
+            f"`layout` has a worker count of {len(seats)}, but the fleet has {len(roles)}; list each once"
+        )
+    _check_contiguous("worker ids", {seat.id for seat in seats}, len(seats))
+    engines: dict[int, dict[int, Seat]] = defaultdict(dict)
+    for seat in seats:
+        if engines[seat.engine].setdefault(seat.rank, seat) is not seat:
+            raise KvbusError(f"`layout`: rank {seat.rank} of engine {seat.engine} is repeated; list it once")
+    _check_contiguous("engine ids", set(engines), len(engines))
+    pools: dict[Role, list[list[int]]] = {role: [] for role in sizes}
+    for number, ranks in sorted(engines.items()):
+        if len(ranks) != engine.ranks:
+            raise KvbusError(
+                f"`layout`: engine {number} has a rank count of {len(ranks)}, "
+                f"but `engine.ranks` is {engine.ranks}; make them agree"
+            )
+        _check_contiguous(f"ranks of engine {number}", set(ranks), engine.ranks)
+        if len({roles[seat.id] for seat in ranks.values()}) > 1:
+            raise KvbusError(f"`layout`: engine {number} is in both pools; give prefill the lowest ids")
+        pools[roles[ranks[0].id]].append([ranks[rank].blocks or engine.blocks for rank in sorted(ranks)])
+    return pools
+
+
+def _check_contiguous(what: str, numbers: set[int], count: int) -> None:
+    if missing := set(range(count)) - numbers:
+        raise KvbusError(
+            f"`layout`: the {what} are not contiguous, as {min(missing)} is missing; use 0 to {count - 1}"
+        )

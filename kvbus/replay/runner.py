@@ -1,0 +1,37 @@
+"""A whole run: the trace, then each policy in turn."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from kvbus.replay import report, trace, workload
+from kvbus.replay.fleet.simulation import Simulation
+from kvbus.replay.spec import Spec
+
+
+class Result(NamedTuple):
+    summary: dict[str, Any]
+    records: list[dict[str, Any]]
+    fleet_sizes: list[tuple[float, int]]
+
+
+def load(spec: Spec) -> trace.Trace:
+    traffic = spec.traffic
+    chunk = traffic.trace_block_size if spec.trace else workload.CHUNK_TOKENS
+    lines = (
+        trace.read(spec.trace, chunk) if spec.trace else workload.conversations(traffic.requests, spec.seed)
+    )
+    return trace.Trace(lines, chunk, spec.engine.block_size, traffic.speedup)
+
+
+def replay(spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: None) -> dict[str, Result]:
+    """`progress` is told the policy, how many requests there are, and how many have ended."""
+    requests = load(spec)
+    pooled = report.pooled_reuse(spec, requests)
+    results = {}
+    for name, policy in spec.policies.items():
+        run = Simulation(spec, requests, policy).run(partial(progress, name, len(requests.entries)))
+        results[name] = Result(
+            report.summary(run, pooled), list(report.records(run)), report.fleet_sizes(run)
+        )
+    return results
