@@ -73,6 +73,15 @@ class Solver:
         state = v1_hash.after_tokens(parent, tokens)
         return self._with_adapter(state, reported, media, None) is not None
 
+    def breaks(self, hashes: Sequence[int], tokens: Sequence[int]) -> list[int]:
+        """The blocks whose `v1_block_key` is not that of a text block below the one before."""
+        states, solved = v1_hash.solve_chain(hashes, tokens)
+        return [
+            number
+            for number, (state, adapter) in enumerate(zip(states, solved, strict=True), 1)
+            if state != hashes[number] and adapter >= _SOLVED_IDS and adapter not in self._adapter_ids
+        ]
+
     def _by_block_key(self, block: Evidence, reported: int, candidates: Salts) -> Solution | None:
         if not block.salt:
             state = v1_hash.after_tokens(0, block.tokens)

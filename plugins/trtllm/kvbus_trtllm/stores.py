@@ -1,6 +1,7 @@
 """Names the blocks of a `stored` event: their tokens, their parents and their scope."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -74,25 +75,31 @@ class Stores:
 
     def _name_v1(self, store: _Store, parent: NativeHash | None, *, has_media: bool) -> None:
         """V1 leaves out of a list the blocks that it still has, which are below a listed one."""
-        ledger, hashes = self._ledger, store.hashes
-        if ledger.complete and not any(map(ledger.block, hashes)):  # so none has anything below it
-            self._name_v1_run(store, 0, len(hashes), parent, has_media)
-            return
-        start = 0
-        for number in range(1, len(hashes)):
-            before, known = hashes[number - 1], ledger.block(hashes[number])
-            if known and known.placed and known.parent == before:
-                continue
-            above = ledger.block(before)
-            if (ledger.complete and not (above and above.has_children)) or self._follows(
-                store, number, before
-            ):
+        hashes, start = store.hashes, 0
+        for number in self._doubtful(store):
+            if self._follows(store, number, hashes[number - 1]):
                 continue
             self._name_v1_run(store, start, number, parent, has_media)
             start, parent = number, self._find_parent(store, number)
             if parent is None:  # it is held with no name, and what follows it waits for one
                 start, parent = number + 1, hashes[number]
         self._name_v1_run(store, start, len(hashes), parent, has_media)
+
+    def _doubtful(self, store: _Store) -> list[int]:
+        """The blocks whose parent may not be the one listed before them."""
+        ledger, hashes = self._ledger, store.hashes
+        if len(hashes) == 1:
+            return []
+        if not ledger.complete:  # any block may have children that were never seen
+            return self._scopes.solver.breaks(
+                hashes, store.tokens.slice(0, len(hashes) * store.size).tolist()
+            )
+        known = list(map(ledger.block, hashes))
+        return [
+            number
+            for number, (above, block) in enumerate(pairwise(known), 1)
+            if above and above.has_children and not (block and block.parent == hashes[number - 1])
+        ]
 
     def _find_parent(self, store: _Store, number: int) -> int | None:
         known = self._ledger.block(store.hashes[number])

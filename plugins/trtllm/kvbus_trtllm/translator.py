@@ -1,5 +1,6 @@
 """From TensorRT-LLM's events to ledger operations."""
 
+import struct
 from typing import Any
 
 from kvbus.plugin import Ledger, Scope, Tier, Tokens, Translator
@@ -20,6 +21,7 @@ from kvbus_trtllm.scopes import Scopes
 from kvbus_trtllm.solver import Evidence
 from kvbus_trtllm.stores import Stores, native
 
+_MALFORMED = (ValueError, TypeError, OverflowError, struct.error)
 _TIERS = {0: Tier.GPU, 1: Tier.CPU}  # any further level is a disk
 
 _HIDES_EVICTIONS = (
@@ -74,7 +76,7 @@ class TrtllmTranslator(Translator[Options]):
                 is_v1 &= type(data.blocks[0].block_hash) is int
                 try:
                     self._store(data, group, "v1_block_key" if is_v1 else algo, is_v1)
-                except (ValueError, TypeError, OverflowError) as error:
+                except _MALFORMED as error:
                     self._skip_store(error)
         elif type(data) is Created:
             self._groups.created(group, data.num_blocks_per_cache_level)
@@ -105,7 +107,7 @@ class TrtllmTranslator(Translator[Options]):
         elif type(event) is StreamStored:
             try:
                 self._store_streamed(event, group)
-            except (ValueError, TypeError, OverflowError) as error:
+            except _MALFORMED as error:
                 self._skip_store(error)
         elif type(event) is StreamCleared:
             self.ledger.clear()

@@ -1,7 +1,7 @@
 """`v1_block_key`, the 64-bit hash that both managers use by default.
 
-A first block is tried under many salts. To keep that quick, the values for all of them travel in one long
-integer, in lanes of 128 bits, so that each step is one operation whatever their number.
+A first block is tried under many salts, and a long store is checked block by block. To keep that quick,
+the values for all of them travel in one long integer, in lanes, so that each step is one operation.
 """
 
 import struct
@@ -17,9 +17,12 @@ _UNDO_K1, _UNDO_K2 = pow(_K1, -1, 2**64), pow(_K2, -1, 2**64)
 
 
 class _Lanes:
-    def __init__(self, count: int) -> None:
-        self._layout = struct.Struct("<" + "Q8x" * count)
+    """Values of 64 bits, each with `spare` bytes above it for what overflows."""
+
+    def __init__(self, count: int, spare: int = 8) -> None:
+        self._layout = struct.Struct("<" + f"Q{spare}x" * count)
         self.ones = self.pack([1] * count)
+        self.golden = self.ones * _GOLDEN
         self.low32, self.low64 = self.ones * 0xFFFFFFFF, self.ones * MASK
 
     def pack(self, values: Sequence[int]) -> int:
@@ -29,16 +32,20 @@ class _Lanes:
         return self._layout.unpack(packed.to_bytes(self._layout.size, "little"))
 
 
-_lanes = lru_cache(16)(_Lanes)
+_lanes = lru_cache(64)(_Lanes)
 
 
 def mix32(values: Sequence[int]) -> tuple[int, ...]:
-    lanes = _lanes(len(values))
+    lanes = _lanes(len(values), 0)
+    return lanes.unpack(_mix32(lanes, values))
+
+
+def _mix32(lanes: _Lanes, values: Sequence[int]) -> int:
     low = lanes.low32
     x = lanes.pack(values) & low
     x = ((x ^ x >> 16) & low) * 0x045D9F3B & low
     x = ((x ^ x >> 16) & low) * 0x045D9F3B & low
-    return lanes.unpack(((x ^ x >> 16) & low) + lanes.ones * _GOLDEN & low)
+    return ((x ^ x >> 16) & low) + lanes.golden & low
 
 
 def mix64(x: int) -> int:
@@ -89,10 +96,21 @@ def adapter_between(state: int, reported: int) -> int:
     return _adapters_between(_lanes(1), state, reported)
 
 
+def solve_chain(hashes: Sequence[int], tokens: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    """For each block but the first, below the one before: its state, and the adapter id that would fit."""
+    count, size = len(hashes) - 1, len(tokens) // len(hashes)
+    narrow, wide = _lanes(count, 2), _lanes(count)
+    low, packed = narrow.low64, narrow.pack([size ^ parent * _K1 & MASK for parent in hashes[:-1]])
+    for position in range(size, 2 * size):
+        packed = (packed ^ _mix32(narrow, tokens[position::size]) + (packed << 6) + (packed >> 2)) & low
+    states = narrow.unpack(packed)
+    return states, wide.unpack(_adapters_between(wide, wide.pack(states), wide.pack(hashes[1:])))
+
+
 def _adapters_between(lanes: _Lanes, states: int, reported: int) -> int:
     ones, low = lanes.ones, lanes.low64
     # The added 2**72 keeps a lane from borrowing from the next.
-    x = (states ^ ones * reported) + ones * (2**72 - _GOLDEN) - (states << 6) - (states >> 2 & low) & low
+    x = (states ^ reported) + ones * (2**72 - _GOLDEN) - (states << 6) - (states >> 2 & low) & low
     x = ((x ^ x >> 31 ^ x >> 62) & low) * _UNDO_K2 & low
     x = ((x ^ x >> 27 ^ x >> 54) & low) * _UNDO_K1 & low
     return (x ^ x >> 30 ^ x >> 60) & low
@@ -113,4 +131,4 @@ class Salted:
         for value in mix32(tokens):
             # What the shift to the right spills into the lane below lands above bit 125, and is masked.
             states = (states ^ ones * value + (states << 6) + (states >> 2)) & low
-        return lanes.unpack(states), lanes.unpack(_adapters_between(lanes, states, reported))
+        return lanes.unpack(states), lanes.unpack(_adapters_between(lanes, states, ones * reported))

@@ -1,0 +1,4 @@
+.PHONY: bench-trtllm
+
+bench-trtllm: setup
+	$(BIN)/python -m benchmarks.trtllm_ingest

@@ -1,0 +1,34 @@
+import asyncio
+
+import pytest
+
+from kvbus.bridge.http import EngineHttp, open_session
+from kvbus.plugin import PollSource
+from kvbus_trtllm import Options, Trtllm
+from support.rig import MODEL
+from support.trtllm import V2, TrtllmServer
+
+
+def discover(server, **options):
+    async def ask():
+        async with open_session() as session:
+            return await Trtllm().discover(EngineHttp(session, server.url), Options(**options))
+
+    return asyncio.run(ask())
+
+
+def test_the_server_outranks_the_configured_block_size_and_its_queue_is_not_drained():
+    with TrtllmServer(V2) as server:
+        server.send(V2.created())
+        found = discover(server, tokens_per_block=32)
+        assert (found.models, found.sources) == ([MODEL], [PollSource(f"{server.url}/kv_cache_events")])
+        assert found.options == Options(tokens_per_block=4, hash_algo="v2_sha256")
+        assert len(server.drain()) == 1
+
+
+@pytest.mark.parametrize("info", [None, {}, {"kv_cache_hash_algo": "auto", "tokens_per_block": None}])
+def test_what_the_server_does_not_say_is_left_to_the_options_and_the_events(info):
+    with TrtllmServer(models=False) as server:
+        server.routes["/server_info"] = info
+        found = discover(server, tokens_per_block=32)
+        assert (found.models, found.options) == ([], Options(tokens_per_block=32))
