@@ -1,6 +1,6 @@
 """vLLM's events, as maps (from 0.24) or as arrays of any length, in one form."""
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import Raw
@@ -8,13 +8,14 @@ from msgspec import Raw
 from kvbus.plugin import Batch
 
 Hash: TypeAlias = int | bytes
+_BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_hashes: list[Hash]
     parent_block_hash: Hash | None  # never a default: absent must not read as the start of a prompt
     token_ids: Raw
-    block_size: int
+    block_size: _BlockSize
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | None = None
@@ -61,7 +62,7 @@ class _ArrayStored(msgspec.Struct, tag="BlockStored", array_like=True, gc=False)
     block_hashes: list[Hash]
     parent_block_hash: Hash | None
     token_ids: Raw
-    block_size: int
+    block_size: _BlockSize
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | None = None

@@ -12,6 +12,7 @@ _KNOWN = FULL | _WINDOWED | {"mamba", _CHUNKED, None}
 NO_PART = frozenset({"encoder_only_attention", "cross_attention"})
 
 _NO_CHUNK_SIZE = "the model has chunked attention, whose chunk size is not in the events; set `chunk_size`"
+_NO_BLOCK_SIZE = "a cache group has not yet stored a block with its size"
 
 
 class Spec(NamedTuple):
@@ -25,28 +26,33 @@ class Groups:
         self.specs: dict[int, Spec] = {}
         self._ledger, self._chunk_size = ledger, chunk_size
 
-    def learn(self, event: Stored, *, trusted: bool) -> bool:
-        """Note a store's group. False for an entry inside a block, which cannot be placed.
+    def is_inside_a_block(self, event: Stored) -> bool:
+        known = self.specs.get(event.group_idx or 0)
+        return known is not None and event.block_size < known.block_size and len(event.block_hashes) == 1
 
-        An offload tier has block sizes of its own, so its word only stands in for a `trusted` one.
-        """
+    def learn(self, event: Stored, *, trusted: bool) -> None:
+        """An offload tier has block sizes of its own, so its word only stands in for a `trusted` one."""
         group = event.group_idx or 0
         known = self.specs.get(group)
         spec = (event.kv_cache_spec_kind, event.block_size, event.kv_cache_spec_sliding_window)
-        if spec == known or (known and not trusted):
-            return True
-        if event.block_size == 0:
-            self._ledger.group(group, 1, Need.unknown())  # it can hold blocks until its need is known
-            return True
-        if known and event.block_size < known.block_size and len(event.block_hashes) == 1:
-            return False
+        if spec == known or (known and known.block_size and not trusted):
+            return
         if known and spec[0] is None:
             spec = (known.kind, event.block_size, known.window)
-        specs = self.specs | {group: Spec(*spec)}
-        for number in (group, *self.specs):  # one group's kind bears on the others' needs
-            self._ledger.group(number, specs[number].block_size, self._need(specs[number], specs))
+        # The new one goes first, so that nothing changes if it is refused.
+        self.declare({group: Spec(*spec)} | {key: each for key, each in self.specs.items() if key != group})
+
+    def declare(self, specs: dict[int, Spec]) -> None:
+        """All of them, as one group's kind bears on the others' needs."""
+        sized = {group: spec for group, spec in specs.items() if spec.block_size}
+        for group, spec in specs.items():
+            need = self._need(spec, sized) if spec.block_size else Need.unknown()
+            self._ledger.group(group, spec.block_size or 1, need)
         self.specs = specs
-        return True
+        if len(sized) < len(specs):
+            self._ledger.caveat("low", _NO_BLOCK_SIZE)
+        else:
+            self._ledger.lift(_NO_BLOCK_SIZE)
 
     def _need(self, spec: Spec, specs: dict[int, Spec]) -> Need:
         kind = spec.kind
@@ -55,7 +61,7 @@ class Groups:
         if kind == "mamba":
             return Need.last(1)
         if kind in _WINDOWED and spec.window:
-            return Need.last(-((1 - spec.window) // max(spec.block_size, 1)))
+            return Need.last(-((1 - spec.window) // spec.block_size))
         if kind == _CHUNKED:
             if self._chunk_size:
                 return Need.since_chunk(self._chunk_size)

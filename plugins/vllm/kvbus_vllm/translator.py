@@ -2,10 +2,13 @@
 
 from functools import lru_cache
 
+import msgspec
+
 from kvbus.plugin import Errs, Ledger, Scope, Tier, Tokens, Translator
-from kvbus_vllm.events import ArrayRelease, Cleared, Event, Hash, Removed, Skipped, Stored
+from kvbus_vllm.events import ArrayRelease, Cleared, Event, Removed, Skipped, Stored
 from kvbus_vllm.extra_keys import read_extras
-from kvbus_vllm.groups import FULL, NO_PART, Groups
+from kvbus_vllm.groups import FULL, NO_PART, Groups, Spec
+from kvbus_vllm.offload import Offload, OffloadTier
 from kvbus_vllm.options import Options
 
 _BASE = Scope()
@@ -32,14 +35,22 @@ def _tier(medium: str | None, locality: str | None) -> Tier | None:
     return _TIERS.get(medium.lower()) if medium else Tier.GPU
 
 
+class _Saved(msgspec.Struct):
+    specs: dict[int, Spec]
+    offload: list[OffloadTier]
+    array: ArrayRelease | None
+    lookahead: int
+    sends_extra_keys: bool
+
+
 class VllmTranslator(Translator[Options]):
     def __init__(self, options: Options, ledger: Ledger) -> None:
         super().__init__(options, ledger)
         self._groups = Groups(ledger, options.chunk_size)
         self._array: ArrayRelease | None = None
         self._lookahead = 0
-        self._sends_extra_keys = self._offloads = False
-        self._offload_chunks: dict[tuple[int, Tier], int] = {}  # in tokens
+        self._sends_extra_keys = False
+        self._offload = Offload(ledger, self._groups, options.offload_chunk_size)
         self.configure(options)
 
     def configure(self, options: Options) -> None:
@@ -61,6 +72,21 @@ class VllmTranslator(Translator[Options]):
                 self.ledger.caveat(errs, reason)
             else:
                 self.ledger.lift(reason)
+
+    def save(self) -> _Saved:
+        specs, tiers = dict(self._groups.specs), self._offload.save()
+        return _Saved(specs, tiers, self._array, self._lookahead, self._sends_extra_keys)
+
+    def restore(self, saved: object) -> None:
+        state = msgspec.convert(saved, _Saved)
+        self._groups.declare(state.specs)
+        self._offload.restore(state.offload)
+        self._array, self._lookahead, self._sends_extra_keys = (
+            state.array,
+            state.lookahead,
+            state.sends_extra_keys,
+        )
+        self.configure(self.options)
 
     def apply(self, events: list[Event]) -> None:
         # The engine sends one removal for each block, so a run of them is joined into one call.
@@ -102,7 +128,7 @@ class VllmTranslator(Translator[Options]):
         elif not isinstance(event, Cleared):
             self.ledger.skip()
             self.ledger.lost("an event that may have been a removal could not be decoded")
-        elif self._offloads:  # the GPU pool and an offload pool send the very same event
+        elif self._offload.in_use:  # the GPU pool and an offload pool send the very same event
             self.ledger.lost("the engine cleared one of its tiers, and did not say which")
         else:
             self.ledger.clear()
@@ -121,21 +147,18 @@ class VllmTranslator(Translator[Options]):
         sparse = covered > size and event.kv_cache_spec_kind not in FULL
         if covered and covered != size and not sparse and hashes:
             raise ValueError("the tokens do not fill the blocks")
-        if not self._groups.learn(event, trusted=tier is Tier.GPU and covered > 0):
+        on_gpu, dense = tier is Tier.GPU, covered == size > 0
+        if on_gpu and dense and self._groups.is_inside_a_block(event):
             self.ledger.skip("the engine also reuses parts of blocks, which cannot be placed")
             return
 
-        if tier is Tier.GPU:
+        if dense and (on_gpu or self._describes_itself(event)):
+            self._name(event, tokens)
+        self._groups.learn(event, trusted=on_gpu and covered > 0 and size > 0)
+        if on_gpu:
             self._sends_extra_keys |= event.extra_keys is not None
-            if covered == size > 0:
-                self._name(event, tokens)
         else:
-            self._offloads = True
-            if covered == size > 0 and self._describes_itself(event):
-                self._name(event, tokens)
-            if not covered and event.block_size:
-                self._offload_chunks[group, tier] = event.block_size
-            hashes = self._whole_chunks(hashes, group, tier)
+            hashes = self._offload.stored(hashes, group, tier, 0 if covered else event.block_size, dense)
         self.ledger.hold(hashes, group, tier, counted=self.options.count_copies)
 
     def _describes_itself(self, event: Stored) -> bool:
@@ -170,28 +193,7 @@ class VllmTranslator(Translator[Options]):
 
     def _remove(self, event: Removed) -> None:
         tier, group = _tier(event.medium, event.locality), event.group_idx or 0
-        if tier is None:
-            return
-        hashes = (
-            event.block_hashes if tier is Tier.GPU else self._whole_chunks(event.block_hashes, group, tier)
-        )
-        self.ledger.drop(hashes, group, tier, counted=self.options.count_copies)
-
-    def _whole_chunks(self, hashes: list[Hash], group: int, tier: Tier) -> list[Hash]:
-        """An offloaded chunk of several blocks goes by its last one's hash. Add the others."""
-        chunk = self.options.offload_chunk_size or self._offload_chunks.get((group, tier), 0)
-        spec = self._groups.specs.get(group)
-        if (
-            not spec or chunk <= spec.block_size or spec.kind == "mamba"
-        ):  # a state is of the chunk's end alone
-            return hashes
-        covered = list(hashes)
-        for last in hashes:
-            block = self.ledger.block(last)
-            start = block.end - chunk if block and block.placed and block.end % chunk == 0 else None
-            while start is not None and block and (parent := block.parent) is not None:
-                block = self.ledger.block(parent)
-                if not block or block.end <= start:
-                    break
-                covered.append(parent)
-        return covered
+        if tier is not None:
+            hashes = event.block_hashes
+            hashes = hashes if tier is Tier.GPU else self._offload.removed(hashes, group, tier)
+            self.ledger.drop(hashes, group, tier, counted=self.options.count_copies)

@@ -78,6 +78,7 @@ def test_kind_8_token_pairs_decode_as_lookahead():
     "bad",
     [
         stored([5], C, parent=5),
+        stored([5], C, parent=5, group_idx=1),
         stored([5, 5], C + C),
         stored(None, C),
         stored([5], None),

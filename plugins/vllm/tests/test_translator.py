@@ -99,7 +99,7 @@ def test_tiers_are_cumulative():
 @pytest.mark.parametrize(("size", "options"), [(48, {}), (0, {"offload_chunk_size": 48})])
 def test_an_offload_chunk_covers_the_blocks_before_its_hash(size, options):
     rig = Vllm(full(), stored([3, 6], [], block_size=size, medium="CPU"), removed(*HASHES), **options)
-    assert hits(rig) == [1, 2, 3, 4, 5, 6]
+    assert (hits(rig), rig.status.accuracy) == ([1, 2, 3, 4, 5, 6], "at_most")
     rig.send(removed(6, medium="CPU"))
     assert hits(rig) == [1, 2, 3, 3, 3, 3]
 
@@ -167,3 +167,23 @@ def test_with_no_version_a_short_array_gives_an_old_release_away():
         "salts or media"
         in Vllm(["BlockStored", [1], None, A, 16, None, "GPU"], eagle=False).status.reasons[0]
     )
+
+
+def test_a_disk_tier_may_over_claim_until_it_shows_that_it_announces_evictions():
+    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium="STORAGE"))
+    assert rig.status.accuracy == "at_most"
+    rig.send(removed(9, medium="STORAGE"))
+    assert rig.status.accuracy == "exact"
+
+
+@pytest.mark.parametrize(
+    "odd", [stored([], C, block_size=0), stored([], C, block_size=999), stored([9], [], None, 5)]
+)
+def test_a_store_that_names_nothing_does_not_change_its_group(odd):
+    assert Vllm(stored([1], A), odd).match(A + END) == 16
+
+
+def test_a_reused_hash_does_not_send_a_chunk_round_in_circles():
+    rig = Vllm(stored([1, 2], A + B), removed(1), stored([1], C, parent=2), offload_chunk_size=48)
+    rig.send(stored([1], [], block_size=0, medium="CPU"))
+    assert rig.match(A + B + C + END) == 0
