@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
+
+import msgspec
 
 from kvbus import _native
 from kvbus.hashing import CanonicalHash, Media
@@ -77,7 +79,7 @@ class Ledger:
         """A prefix of n tokens counts only in a prompt of at least n + reserve."""
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical = canonical
-        self._skipped = 0
+        self._cap, self._skipped = MOST_HELD, 0
         self._caveats: dict[str, Errs] = {}
         self._history: dict[str, str] = {}  # why blocks may be missing, until the engine next clears
 
@@ -152,7 +154,7 @@ class Ledger:
 
     def limit(self, blocks: int) -> None:
         """The worker cannot hold more than this. Beyond it the oldest leaves are taken to be gone."""
-        self._native.limit(min(max(blocks, 1), MOST_HELD))
+        self._native.limit(min(max(blocks, 1), self._cap))
 
     def lost(self, reason: str) -> None:
         """Events were lost. Every hold is dropped; names stay, so that later stores bring prefixes back."""
@@ -188,6 +190,13 @@ class Ledger:
         return self._native.descendants(block, most)
 
 
+class SavedLedger(msgspec.Struct):
+    native: bytes  # see kvbus/native/ledger/storing.cpp
+    reserve: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+    caveats: dict[str, Errs]
+    history: dict[str, str]
+
+
 class Books(Ledger):
     """The bridge's side of a ledger. Plugins see only the operations above."""
 
@@ -212,3 +221,20 @@ class Books(Ledger):
         names = ("held", "names", "orphans", "unplaced", "unscoped", "forgotten")
         tiers = {tier.name.lower(): native.entries_marked(tier + 1) for tier in Tier}
         return {"skipped": self._skipped, **{name: getattr(native, name) for name in names}, **tiers}
+
+    def cap(self, blocks: int) -> None:
+        """The operator's limit, which a plugin's cannot raise."""
+        self._cap = blocks
+        self.limit(blocks)
+
+    def clear_adapter(self, adapter: str) -> None:
+        self._native.clear_adapter(self._resolve(Scope(adapter))[1])
+
+    def save(self) -> SavedLedger:
+        return SavedLedger(self._native.save(), self.reserve, dict(self._caveats), dict(self._history))
+
+    def restore(self, saved: SavedLedger, *, with_caveats: bool) -> None:
+        self._native.load(saved.native)
+        self._native.flush()
+        self.reserve, self._history = saved.reserve, saved.history
+        self._caveats |= saved.caveats if with_caveats else {}

@@ -7,6 +7,7 @@
 //   holding.cpp   groups and copies
 //   resuming.cpp  from holds to entries
 //   bounds.cpp    what is forgotten, and when
+//   storing.cpp   checkpoints
 #pragma once
 
 #include <deque>
@@ -39,6 +40,7 @@ struct Naming {
 class Ledger {
 public:
     static constexpr size_t kMostGroups = 64, kMostNames = 16;
+    static constexpr uint32_t kLongestPrefix = 1u << 30;
 
     struct Counts {
         size_t held = 0;       // blocks with a copy anywhere
@@ -67,6 +69,10 @@ public:
     void limit(size_t most_held) { most_held_ = most_held; }
 
     Changes flush();
+
+    std::vector<uint8_t> save() const;
+    // Into a new ledger, which is of no use if the bytes are refused.
+    void load(const uint8_t* data, size_t size);
 
     // A name of this native hash, or 0.
     Id find(uint64_t native) const;

@@ -5,8 +5,6 @@
 namespace kvbus {
 namespace {
 
-constexpr uint32_t kLongestPrefix = 1u << 30;
-
 [[noreturn]] void refuse(const char* why) { throw std::invalid_argument(why); }
 
 void inherit(Block& block, const Block& from) {

@@ -102,6 +102,11 @@ void bind_ledger(nb::module_& module) {
         .def("limit", &Ledger::limit)
         .def("flush", [](Ledger& self) { return to_tuple(self.flush()); })
         .def("snapshot", [](const Ledger& self) { return to_tuple(self.entries().snapshot()); })
+        .def("save", [](const Ledger& self) { return to_bytes(self.save()); })
+        .def("load", [](Ledger& self, nb::handle saved) {
+            const Buffer buffer(saved);
+            self.load(buffer.data(), buffer.size());
+        })
         .def("describe", &describe)
         .def("descendants", &descendants)
         .def("entries_marked", [](const Ledger& self, uint8_t mark) {
