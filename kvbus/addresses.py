@@ -63,4 +63,4 @@ def reachable(endpoint: str, url: str) -> str:
 
 def is_loopback(address: str) -> bool:
     host = urlsplit(address).hostname or ""
-    return host in ("localhost", "::1") or host.startswith("127.")
+    return address.startswith("ipc://") or host in ("localhost", "::1") or host.startswith("127.")

@@ -50,7 +50,7 @@ class CanonicalHash:
     def marks(self, media: Iterable[Media]) -> list[tuple[int, int]]:
         """Each item's position, and what it adds to the token there."""
         marks: dict[int, int] = {}
-        for item in media:
+        for item in media or ():
             if not 0 <= item.offset < 2**32:
                 raise ValueError("a media offset must be a position in the prompt, counted from 0")
             mark = self.digest("media", item.id)

@@ -17,14 +17,23 @@ LARGEST_FILE = 16 << 20
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_file(path), path)
+
+
+def read_file(path: Path) -> bytes:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(LARGEST_FILE + 1)
-        if len(text) > LARGEST_FILE:
-            raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
-        return tomllib.loads(text)
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise KvbusError(f"{path}: {error.strerror}; check the path") from None
+    if len(content) > LARGEST_FILE:
+        raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
+    return content
+
+
+def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise KvbusError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """ZMQ sockets on an asyncio loop, without zmq.asyncio, which costs six times as much for each message."""
 
 import asyncio
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -10,17 +11,23 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
+Context: TypeAlias = "zmq.Context[Socket]"
 
-LARGEST_MESSAGE = 256 << 20
-_RECONNECT = 0.1
-_TURN = 512  # messages read before other sockets get their turn
+LARGEST_MESSAGE = 128 << 20
+_RECONNECT = 0.1  # and up to twice as long again, so that many do not come back at once
+_TURN = 0.002  # seconds of reading before other sockets get theirs
 
 _NOBLOCK = int(zmq.NOBLOCK)
+_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
 
 
-def open_socket(kind: int, address: str, **options: Any) -> Socket:
+def open_socket(kind: int, address: str, context: "Context | None" = None, **options: Any) -> Socket:
     """A socket that never holds up an exit, and that notices a peer that has vanished. Not yet attached."""
-    context: zmq.Context[Socket] = zmq.Context.instance()
+    context = context or zmq.Context.instance()
     context.set(zmq.MAX_SOCKETS, 1 << 16)  # the default of 1,023 is a few hundred workers
     socket = context.socket(kind)
     defaults = {
@@ -58,23 +65,38 @@ class Reader:
         self._handle, self._first = handle, first
         self._loop = asyncio.get_running_loop()
         self._fd = socket.fileno()
+        self._busy_since: float | None = None
+        self._next_turn: asyncio.Handle | None = None
         self._loop.add_reader(self._fd, self.drain)
-        self._loop.call_soon(self.drain)
+        self._drain_soon()
+
+    @property
+    def backlog(self) -> float:
+        """For how many seconds there have been more messages than could be read."""
+        return 0.0 if self._busy_since is None else self._loop.time() - self._busy_since
 
     def drain(self) -> None:
-        # The descriptor signals an edge, so only an empty socket may be left without a further turn.
+        if self._next_turn:
+            self._next_turn.cancel()
+            self._next_turn = None
         if self._first and not self.socket.closed:
             self._first()
+        started = self._loop.time()
+        # The descriptor signals an edge, so only an empty socket may be left without a further turn.
         try:
-            for _ in range(_TURN):
-                frames = self._receive()
-                if frames is None:
-                    return
+            while frames := self._receive():
                 self._handle(frames)
+                if self._loop.time() - started > _TURN:
+                    self._busy_since = self._busy_since or started
+                    self._drain_soon()
+                    return
+            self._busy_since = None
         except Exception:
-            self._loop.call_soon(self.drain)
+            self._drain_soon()
             raise
-        self._loop.call_soon(self.drain)
+
+    def _drain_soon(self) -> None:
+        self._next_turn = self._next_turn or self._loop.call_soon(self.drain)
 
     def _receive(self) -> list[bytes] | None:
         if self.socket.closed:
@@ -98,7 +120,7 @@ class Reader:
         """Send, or drop if the queue is full. Every protocol here survives a lost message."""
         with suppress(zmq.Again):
             self.socket.send_multipart(frames, _NOBLOCK)
-        self._loop.call_soon(self.drain)  # sending can swallow the signal of an arrival
+        self._drain_soon()  # sending can swallow the signal of an arrival
 
     def close(self) -> None:
         if not self.socket.closed:
@@ -121,6 +143,7 @@ class Subscriber:
     ) -> None:
         self._address, self._topics, self._bind, self._options = address, topics, bind, options
         self._on_message, self._on_connection = on_message, on_connection
+        self.refused = False  # whether the other end answered and then broke off the handshake
         self._accepted = 0
         self._reopening: asyncio.TimerHandle | None = None
         self._open()
@@ -129,7 +152,7 @@ class Subscriber:
         socket = open_socket(zmq.SUB, self._address, **self._options)
         for topic in self._topics:
             socket.subscribe(topic)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | _FAILED
         self._monitor = Reader(socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._notice)
         self._reader = Reader(socket, self._on_message, first=self._monitor.drain)
         try:
@@ -142,17 +165,30 @@ class Subscriber:
         event = parse_monitor_message(frames)["event"]
         if event == zmq.EVENT_ACCEPTED:
             self._accepted += 1
+        elif event & _FAILED:
+            self.refused = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.refused = False
             self._on_connection(True)
-        elif self._bind:
-            self._accepted -= 1
+        else:
+            self._accepted -= self._bind
+            self.start_over()
+
+    @property
+    def backlog(self) -> float:
+        return 0.0 if self._reader.socket.closed else self._reader.backlog
+
+    def start_over(self) -> None:
+        """Drop all that is queued, as at a break in the connection."""
+        if self._bind:
             self._reader.discard()
             self._on_connection(False)
             if self._accepted:
                 self._on_connection(True)
         else:  # a new socket, as libzmq does not reconnect after an oversize message
             self.close()
-            self._reopening = asyncio.get_running_loop().call_later(_RECONNECT, self._open)
+            delay = _RECONNECT * random.uniform(1, 3) * (4 if self.refused else 1)
+            self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
             self._on_connection(False)
 
     def close(self) -> None:

@@ -1,17 +1,22 @@
 """A bridge's settings, from a TOML file or from arguments, checked before anything starts."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from kvbus import addresses, bus, settings
+from kvbus import access, addresses, bus, dns, settings
+from kvbus.access import Access
 from kvbus.errors import KvbusError
 from kvbus.plugin import Engine, PollSource, Source, ZmqSource
+from kvbus.plugin.ledger import MOST_HELD
 from kvbus.plugin.registry import installed
+
+MOST_ENGINES = 4096
 
 Text = Annotated[str, Meta(min_length=1, max_length=512)]
 
@@ -31,13 +36,20 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
     role: Literal["aggregated", "prefill", "decode"] = "aggregated"
     instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    follow_dns: bool = False
+    max_blocks: Annotated[int, Meta(ge=1, le=2**30)] = MOST_HELD
+    api_key_file: Text | None = None
+    ca_file: Text | None = None
     options: dict[str, Any] = {}
 
 
 class _File(msgspec.Struct, kw_only=True):
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
-    worker: list[dict[str, Any]] = []
+    checkpoint: Text | None = None
+    secret_file: Text | None = None
+    access: dict[str, Any] = {}
+    worker: Annotated[list[dict[str, Any]], Meta(max_length=MOST_ENGINES)] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,19 @@ class InstanceConfig:
     sources: tuple[Source, ...] = ()  # none if they are to be discovered
     role: str = "aggregated"
     instance_id: int | None = None
+    max_blocks: int = MOST_HELD
+    dns_name: str | None = None  # there is an engine at each of its addresses
+    api_key: str = field(default="", repr=False)
+    ca_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The file that a config came from, what it held, and how to read it again."""
+
+    path: Path
+    content: bytes
+    reload: Callable[[], "BridgeConfig"]
 
 
 @dataclass(frozen=True)
@@ -60,34 +85,50 @@ class BridgeConfig:
     bus: str
     instances: tuple[InstanceConfig, ...]
     heartbeat: float = 1.0
-    secret: bytes = b""
+    secret: bytes = field(default=b"", repr=False)
+    checkpoint: Path | None = None
+    access: Access = field(default_factory=Access)
+    origin: Origin | None = field(default=None, compare=False)
 
 
-def load(path: Path | None, arguments: Iterable[str] = (), address: str | None = None) -> BridgeConfig:
+def load(
+    path: Path | None, arguments: Iterable[str] = (), address: str | None = None, *, running: bool = False
+) -> BridgeConfig:
     """Join a file's workers with those given as ENGINE=URL. `address` overrides the file's bus."""
-    file = settings.convert(settings.read_toml(path), _File, str(path)) if path else _File()
-    tables = [(f"{path}: worker {number}", table) for number, table in enumerate(file.worker, 1)]
+    arguments, content = list(arguments), settings.read_file(path) if path else b""
+    table = settings.parse_toml(content, path) if path else {}
+    file = settings.convert(table, _File, str(path))
+    tables = [(f"{path}: worker {number}", table) for number, table in enumerate(file.worker or (), 1)]
     tables += [(f"argument {number}", _from_argument(text)) for number, text in enumerate(arguments, 1)]
-    if not tables:
-        remedy = (
-            "add a [[worker]] table with `engine` and `url`" if path else "give ENGINE=URL or --config FILE"
-        )
-        raise KvbusError(f"{f'{path}: ' if path else ''}there are no workers; {remedy}")
+    # A fleet may be empty on purpose, or become so. An empty file is more likely a mistake.
+    if not tables and file.worker is None and not (running and table):
+        if path:
+            raise KvbusError(f"{path}: there are no workers; add a [[worker]] table with `engine` and `url`")
+        raise KvbusError("there are no workers; give ENGINE=URL or --config FILE")
     instances = {where: instance_config(table, where) for where, table in tables}
     _check_distinct(instances)
-    where = "--bus" if address else f"{path}: `bus`"
+
+    keys = msgspec.structs.asdict(Access.from_environment()) | {k.lower(): v for k, v in file.access.items()}
+    bus_access = settings.convert(keys, Access, f"{path}: access")
+    with _under(str(path) if path else "the environment"):
+        access.check(bus_access, bridge=True)
+        secret = file.secret_file and access.read_secret("secret_file", file.secret_file)
     return BridgeConfig(
-        _checked(bus.parse_address, address or file.bus, where), (*instances.values(),), file.heartbeat
+        bus=_checked(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
+        instances=tuple(instances.values()),
+        heartbeat=file.heartbeat,
+        secret=secret or access.secret_from_environment("KVBUS_SECRET"),
+        checkpoint=Path(file.checkpoint) if file.checkpoint else None,
+        access=bus_access,
+        origin=Origin(path, content, lambda: load(path, arguments, address, running=True)) if path else None,
     )
 
 
 def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     worded = {key: str(value).lower() for key, value in raw.items() if key.lower() == "role"}
     table = settings.convert({**raw, **worded}, WorkerTable, where)
-    try:
+    with _under(f"{where}: `engine`"):
         engine = installed().engine(table.engine)
-    except KvbusError as error:
-        raise KvbusError(f"{where}: `engine`: {error}") from None
     if not table.url and not (table.model and table.events):
         missing = "`url`" if not (table.model or table.events) else "`events`" if table.model else "`model`"
         raise KvbusError(f"{where}: {missing} is missing; give the engine's `url`, or `model` and `events`")
@@ -99,10 +140,16 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     advertised = advertised or url
     sources = _sources(table, where)
     options = settings.convert(table.options, engine.options, f"{where}: options")
-    try:
-        options = engine.reload(options)
-    except KvbusError as error:
-        raise KvbusError(f"{where}: options: {error}") from None
+    with _under(f"{where}: options"):
+        engine.reload(options)
+    with _under(where):
+        access.tls_context(table.ca_file)
+        api_key = table.api_key_file and access.read_secret("api_key_file", table.api_key_file)
+        api_key = api_key or access.secret_from_environment("KVBUS_API_KEY")
+    dns_name = dns.host_of(url or sources[0].events) if table.follow_dns else None
+    if dns_name is not None and (table.bind or table.advertise_url or table.instance_id is not None):
+        remedy = "remove `bind`, `advertise_url` and `instance_id`"
+        raise KvbusError(f"{where}: `follow_dns` stands for many engines, each at its own address; {remedy}")
     return InstanceConfig(
         name=table.name or addresses.host_and_port(advertised or sources[0].events),
         engine=engine,
@@ -113,6 +160,10 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         sources=sources,
         role=table.role,
         instance_id=table.instance_id,
+        max_blocks=table.max_blocks,
+        dns_name=dns_name,
+        api_key=api_key.decode(errors="replace").strip(),
+        ca_file=table.ca_file,
     )
 
 
@@ -152,6 +203,14 @@ def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
         )
         for rank in range(table.ranks)
     )
+
+
+@contextmanager
+def _under(where: str) -> Iterator[None]:
+    try:
+        yield
+    except KvbusError as error:
+        raise KvbusError(f"{where}: {error}") from None
 
 
 def _checked(parse: Callable[[str], str], text: str, where: str) -> str:

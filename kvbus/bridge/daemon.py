@@ -7,22 +7,27 @@ from contextlib import AsyncExitStack
 
 from kvbus import addresses, bus
 from kvbus.bridge.config import BridgeConfig
-from kvbus.bridge.http import EngineHttp, open_session
-from kvbus.bridge.instance import Instance
+from kvbus.bridge.fleet import Fleet
+from kvbus.bridge.http import open_session
+from kvbus.bridge.instance import Instance, Shared
 from kvbus.bridge.publisher import Publisher
+from kvbus.bridge.store import Store
 from kvbus.hashing import canonical_hash
 from kvbus.plugin import Scope
 
 log = logging.getLogger("kvbus")
 
 _TICK = 0.1
+_STALL = 1.5
+_OPENING = 1.0
 _COALESCE = 0.001  # the shortest time between flushes
 
 
 class Bridge:
     def __init__(self, config: BridgeConfig) -> None:
         self._config = config
-        self._instances: list[Instance] = []
+        self.instances: dict[str, Instance] = {}
+        self._ran_at = time.monotonic()
         self._flushing: asyncio.TimerHandle | None = None
         self._flushed_at = 0.0
         self.publisher = Publisher(
@@ -38,19 +43,25 @@ class Bridge:
         """Serve until cancelled. A KvbusError means that it could not start."""
         config = self._config
         async with AsyncExitStack() as stack:
-            self._bus = bus.serve(config.bus, self.publisher)
+            store = Store(config.checkpoint) if config.checkpoint else None
+            self._bus = bus.serve(config.bus, self.publisher, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
-            session = await stack.enter_async_context(open_session())
-            owners: dict[str, str] = {}
-            for entry in config.instances:
-                instance = Instance(entry, self.publisher, EngineHttp(session, entry.url or ""), owners)
-                stack.callback(instance.close)
-                instance.start()
-                self._instances.append(instance)
+            fleet = Fleet(
+                config, Shared(self.publisher, await stack.enter_async_context(open_session()), store)
+            )
+            stack.callback(fleet.close)
+            self.instances = fleet.instances
+            fleet.start()
             self._announce()
             async with asyncio.TaskGroup() as tasks:
-                for coroutine in (self._beat(), self._tick(), *(each.run() for each in self._instances)):
+                for coroutine in (
+                    self._open(),
+                    self._beat(),
+                    self._tick(),
+                    fleet.run(),
+                    *([store.run()] if store else []),
+                ):
                     tasks.create_task(coroutine)
 
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
@@ -62,23 +73,46 @@ class Bridge:
     def _announce(self) -> None:
         address = self._config.bus
         log.info("publishing on %s", addresses.without_login(address))
-        if not self._config.secret and not all(map(addresses.is_loopback, address.split(","))):
+        if all(map(addresses.is_loopback, address.split(","))):
+            return
+        if address.startswith("tcp://") and not self._config.access.curve_key:
+            log.warning(
+                "the bus listens beyond loopback with no authentication, so anyone who can reach it can "
+                "read the stream and reset workers; set `curve_key` and `curve_consumers`"
+            )
+        if not self._config.secret:
             log.warning(
                 "the stream leaves this machine with no hash secret, so a listener can test guesses at "
                 "unsalted prompts, and at a block size of 1 can read them; set KVBUS_SECRET"
             )
 
+    async def _open(self) -> None:
+        """Hold greetings back for a moment, or a consumer would be ready before there is anything to match."""
+        deadline = time.monotonic() + _OPENING
+        while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
+            await asyncio.sleep(0.005)
+        self.publisher.open()
+
     async def _beat(self) -> None:
         while True:
+            self._notice_stall()
             self.publisher.beat(self._bus.largest)
             await asyncio.sleep(self._config.heartbeat)
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
-            now = time.monotonic()
-            for instance in self._instances:
-                instance.tick(now)
+            self._notice_stall()
+            for instance in self.instances.values():
+                instance.tick(self._ran_at)
+
+    def _notice_stall(self) -> None:
+        before, self._ran_at = self._ran_at, time.monotonic()
+        if self._ran_at - before > _STALL:
+            log.warning("the bridge did not run for %.1f seconds", self._ran_at - before)
+            for instance in self.instances.values():
+                for feed in instance.feeds:
+                    feed.stalled(self._ran_at)
 
     def _flush_soon(self) -> None:
         if self._flushing is None:

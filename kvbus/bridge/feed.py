@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
+
+from kvbus.bridge.checkpoint import Checkpoint, Owner, SavedRank, digest_of
 from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.sequencer import Numbered, Sequencer
 from kvbus.bridge.worker import UNDECODABLE, Profile, Seat, Worker
@@ -34,18 +37,43 @@ class Feed:
         self._first = self._open(seat, ask)  # stands for whichever rank speaks first
         self._ranks: dict[int, _Rank] = {}
         self._all = [self._first]
+        self.connections = 0
+        self._confirmed: int | None = None
+        self.owner = Owner(seat.name, profile.engine.name, profile.model, publisher.fingerprint)
 
     @property
     def workers(self) -> list[Worker]:
         return [rank.worker for rank in self._all]
 
     def connection(self, connected: bool, now: float) -> None:
+        self.connections += connected
         for rank in self._all:
             if connected:
                 rank.sequencer.connected(now)
             else:
                 rank.sequencer.disconnected()
             self._note(rank)
+
+    def confirm(self, connection: int) -> None:
+        """The model was right on this connection. On a later one the workers hide until this is said again."""
+        self._confirmed = max(connection, 1)
+        for rank in self._all:
+            self._note(rank)
+
+    def frozen(self, frozen: bool) -> None:
+        for rank in self._all:
+            rank.sequencer.frozen(frozen)
+            self._note(rank)
+
+    def behind(self, behind: bool) -> None:
+        """Messages have been arriving faster than they are read, or no longer do."""
+        for rank in self._all:
+            rank.sequencer.behind = behind
+            self._note(rank)
+
+    def stalled(self, now: float) -> None:
+        self._first.sequencer.stalled(now)
+        self._note(self._first)
 
     def frames(self, frames: list[bytes], now: float) -> None:
         """A ZMQ message: topic, sequence number and payload."""
@@ -83,6 +111,39 @@ class Feed:
             rank.worker.configure(profile)
             self._note(rank)
 
+    @property
+    def progress(self) -> object:
+        """Differs whenever there is something new to save."""
+        return [(worker.epoch, worker.sequence, sequencer.last) for worker, sequencer in self._all]
+
+    def save(self) -> Checkpoint:
+        ranks = self._ranks.items() or [(None, self._first)]
+        saved = [
+            SavedRank(n, r.sequencer.last, r.worker.ledger.save(), r.worker.translator.save())
+            for n, r in ranks
+        ]
+        return Checkpoint(self.owner, digest_of(self._profile.options), saved)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Before anything else. Raises ValueError, with the cause, and then goes on as if it were new."""
+        for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
+            if theirs != getattr(self.owner, key):
+                raise ValueError(f"was made for another {key}")
+        same_options = checkpoint.options == digest_of(self._profile.options)
+        try:
+            ranks = {self._rank_of(Batch(None, saved.rank)): saved for saved in checkpoint.ranks}
+            for rank, saved in ranks.items():
+                rank.worker.restore(saved.ledger, saved.translator, same_options=same_options)
+        except ValueError:
+            for rank in self._all:
+                rank.worker.restart()
+                rank.sequencer.resume(None)
+                self._note(rank)
+            raise
+        for rank, saved in ranks.items():
+            rank.sequencer.resume(saved.last if same_options else None)
+            self._note(rank)
+
     def close(self) -> None:
         for rank in self._all:
             self._publisher.remove(rank.worker)
@@ -95,7 +156,9 @@ class Feed:
                 number = sequence if batch.sequence is None else batch.sequence
                 if number is None or number < 0:
                     raise ValueError("a batch has no sequence number")
-                found.append((self._rank_of(batch), Numbered(number, fingerprint, batch.events)))
+                found.append(
+                    (self._rank_of(batch), Numbered(number, fingerprint, batch.events, len(payload)))
+                )
             return found
         except Exception:
             if sequence is not None and len(self._all) == 1:  # it takes its turn, so it makes no gap too
@@ -135,5 +198,7 @@ class Feed:
     def _note(self, rank: _Rank) -> None:
         worker, sequencer = rank
         worker.state = sequencer.state
+        if self._confirmed and self._confirmed < self.connections and worker.state == "live":
+            worker.state = "syncing"
         worker.counters["gaps"] = sequencer.gaps
         self._publisher.changed(worker)

@@ -5,6 +5,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from kvbus.access import tls_context
 from kvbus.addresses import without_login
 from kvbus.errors import KvbusError
 
@@ -21,9 +22,23 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class EngineHttp:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        api_key: str = "",
+        ca_file: str | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        """`server_name` is the name on the certificate, where `url` has one of that name's addresses."""
         self.url = url
         self._session = session
+        self._options: dict[str, Any] = {
+            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "ssl": tls_context(ca_file) or True,
+            "server_hostname": server_name if url.startswith("https") else None,
+            "allow_redirects": False,
+        }
 
     async def text(self, path: str) -> str | None:
         body = await self._request("GET", self.url + path)
@@ -46,17 +61,26 @@ class EngineHttp:
     async def _request(self, method: str, url: str) -> bytes | None:
         shown = without_login(url)
         try:
-            async with self._session.request(method, url, allow_redirects=False) as response:
+            async with self._session.request(method, url, **self._options) as response:
                 if response.status in (404, 405):
                     return None
+                if response.status in (401, 403):
+                    cause = "refuses the API key" if self._options["headers"] else "wants an API key"
+                    raise KvbusError(f"{shown} {cause}; give the engine's in `api_key_file` or KVBUS_API_KEY")
                 if response.status != 200:
-                    raise KvbusError(f"{shown} answers with status {response.status}")
+                    raise KvbusError(
+                        f"{shown} answers with status {response.status}; it may still be loading"
+                    )
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > LARGEST_BODY:
                         raise KvbusError(f"{shown} gives an answer of over {LARGEST_BODY >> 20} MiB")
                 return bytes(body)
+        except aiohttp.ClientConnectorCertificateError:
+            raise KvbusError(
+                f"{shown} has a certificate that is not trusted; give its CA as `ca_file`"
+            ) from None
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise KvbusError(f"cannot reach {shown} ({cause}); check that the engine runs there") from None

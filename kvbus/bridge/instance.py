@@ -4,15 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvbus.addresses import without_login
+import aiohttp
+
+from kvbus.addresses import is_loopback, without_login
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.feed import Feed
 from kvbus.bridge.http import EngineHttp
 from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.sources.poll import PollReader
 from kvbus.bridge.sources.zmq import ZmqReader
+from kvbus.bridge.store import Store
 from kvbus.bridge.worker import Profile, Seat
 from kvbus.errors import KvbusError
 from kvbus.plugin import Deployment, Source, ZmqSource
@@ -23,56 +27,96 @@ _STEP = 1.0
 _REDISCOVER = 10.0  # adapters come and go while an engine runs
 
 
+@dataclass(frozen=True)
+class Shared:
+    """What all the instances of a bridge use."""
+
+    publisher: Publisher
+    session: aiohttp.ClientSession
+    store: Store | None
+    owners: dict[str, str] = field(default_factory=dict)  # which instance reads each endpoint
+
+
 class Instance:
-    def __init__(
-        self, config: InstanceConfig, publisher: Publisher, http: EngineHttp, owners: dict[str, str]
-    ) -> None:
-        """`owners` is shared by all instances: which of them reads each discovered endpoint."""
+    def __init__(self, config: InstanceConfig, shared: Shared) -> None:
         self.config = config
-        self._publisher, self._http, self._owners = publisher, http, owners
+        self._publisher, self._store, self._owners = shared.publisher, shared.store, shared.owners
+        self._http = EngineHttp(
+            shared.session, config.url or "", config.api_key, config.ca_file, config.dns_name
+        )
         self._deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self._profile: Profile | None = None
         self._sources: Sequence[Source] = ()
         self._readers: list[ZmqReader | PollReader] = []
-        self._problem = ""
+        self.problem, self._tried = "", False
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return [reader.feed for reader in self._readers]
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has had its first chance to find its workers and bring them up to date."""
+        return self._tried and all(worker.state == "live" for feed in self.feeds for worker in feed.workers)
 
     def start(self) -> None:
-        """Open what needs no discovery. A KvbusError here is a fault in the config."""
-        if self.config.sources and self.config.model:
+        """Open what needs no discovery, without waiting for the first step."""
+        if self.config.sources and self.config.model and not self.config.url:
             self._follow()
-
-    async def run(self) -> None:
-        while True:
-            try:
-                await self._step()
-                self._problem = ""
-            except KvbusError as error:
-                if self._problem != (problem := str(error)):
-                    log.warning("%s: %s", self.config.name, problem)
-                    self._problem = problem
-            await asyncio.sleep(_STEP)
 
     def tick(self, now: float) -> None:
         for reader in self._readers:
             reader.feed.tick(now)
+            if isinstance(reader, ZmqReader):
+                reader.tick()
 
-    def close(self) -> None:
+    def close(self, *, for_good: bool = False) -> None:
+        self._task.cancel()
+        self._close_readers(for_good=for_good)
+
+    def _close_readers(self, *, for_good: bool = False) -> None:
         for reader in self._readers:
+            if self._store:
+                self._store.release(reader.feed, keep=not for_good)
             reader.close()
         for source in self._sources:
             self._owners.pop(source.events, None)
         self._readers, self._sources, self._profile = [], (), None
 
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._step()
+                self.problem = ""
+            except Exception as error:  # one engine's plugin must not stop the others
+                problem = str(error) if isinstance(error, KvbusError) else f"its plugin failed: {error!r}"
+                if problem != self.problem:
+                    log.warning("%s: %s", self.config.name, problem)
+                self.problem = problem
+            self._tried = True
+            await asyncio.sleep(_STEP)
+
     async def _step(self) -> None:
-        down = any(worker.state != "live" for reader in self._readers for worker in reader.feed.workers)
-        try:
-            if self.config.url and (down or not self._readers or time.monotonic() >= self._discover_at):
+        config = self.config
+        if not self._readers or any(worker.state != "live" for feed in self.feeds for worker in feed.workers):
+            self._discover_at = 0.0  # it may come back with another model
+        failure, connections = None, {feed: feed.connections for feed in self.feeds}
+        discovered = False
+        if config.url and time.monotonic() >= self._discover_at:
+            try:
                 self._deployment = await self._discover()
                 self._discover_at = time.monotonic() + _REDISCOVER
-        finally:
-            if self._deployment or self._readers:
-                self._follow()
+                discovered = True
+            except KvbusError as error:
+                failure = error
+        if self._deployment or (config.sources and config.model):
+            self._follow()
+        for feed in self.feeds if discovered and not config.model else ():
+            feed.confirm(connections.get(feed, 0))
+        if failure:
+            raise failure
 
     async def _discover(self) -> Deployment[Any]:
         engine = self.config.engine
@@ -90,7 +134,7 @@ class Instance:
         found = self._deployment or Deployment(config.options, ())
         sources = self._addressed(config.sources, found.sources) or found.sources
         if not sources:
-            self.close()
+            self._close_readers()
             raise KvbusError(found.no_sources)
         model = config.model or next(iter(found.models), None)
         if not model:
@@ -105,6 +149,7 @@ class Instance:
             url=config.advertised_url,
             role=config.role,
             instance_id=config.instance_id,
+            max_blocks=config.max_blocks,
         )
         if not self._profile or (model, list(sources)) != (self._profile.model, list(self._sources)):
             self._open(profile, sources)
@@ -121,7 +166,7 @@ class Instance:
         return [replace(source, headers=other.headers) for source, other in zip(given, found, strict=True)]
 
     def _open(self, profile: Profile, sources: Sequence[Source]) -> None:
-        self.close()
+        self._close_readers()
         for source in () if self.config.sources else sources:
             if (owner := self._owners.get(source.events)) is not None:
                 raise KvbusError(f"{source.events} belongs to {owner}; set `events` to this engine's own")
@@ -136,6 +181,10 @@ class Instance:
                 else:
                     self._readers.append(PollReader(source, self._publisher, profile, seat, self._http))
                 log.info("%s: reading %s for the model %s", name, without_login(source.events), profile.model)
+                if isinstance(source, ZmqSource) and source.bind and not is_loopback(source.events):
+                    log.warning("%s: anyone who can reach %s can send it events", name, source.events)
+                if self._store:
+                    self._store.adopt(self._readers[-1].feed)
         except KvbusError:
-            self.close()
+            self._close_readers()
             raise

@@ -8,7 +8,7 @@ from kvbus.bridge.worker import Profile, Seat, Worker
 from kvbus.errors import KvbusError
 from kvbus.hashing import CanonicalHash
 from kvbus.stream import codec
-from kvbus.stream.messages import Fetch, Heartbeat, Message, Snapshot
+from kvbus.stream.messages import Fetch, Heartbeat, Message, Reset, Snapshot
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
 _SNAPSHOT_IDLE = 5.0
@@ -36,10 +36,12 @@ class Publisher:
     ) -> None:
         """`send` takes a model and a payload. `on_change` says that a `flush` has become due."""
         self.workers: dict[str, Worker] = {}
+        self.fingerprint = canonical.fingerprint
         self._canonical, self._clock, self._send, self._on_change = canonical, clock, send, on_change
         self._epochs = itertools.count(first_epoch)
         self._timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._changed: dict[Worker, None] = {}
+        self._greetings: list[Callable[[], None]] | None = []  # those that wait for `open`
         self._goodbyes: list[tuple[str, Message]] = []
         self._snapshots: dict[str, list[_Frozen]] = {}
 
@@ -81,6 +83,17 @@ class Publisher:
         for kept in self._snapshots.values():
             kept[:] = [frozen for frozen in kept if frozen.used_at > oldest]
 
+    def when_open(self, greet: Callable[[], None]) -> None:
+        if self._greetings is None:
+            greet()
+        else:
+            self._greetings.append(greet)
+
+    def open(self) -> None:
+        greetings, self._greetings = self._greetings or [], None
+        for greet in greetings:
+            greet()
+
     def greet(self, largest: int) -> list[bytes]:
         self.flush(largest)
         return list(
@@ -92,10 +105,15 @@ class Publisher:
             messages = codec.decode(request)
         except codec.UnreadableError:
             return []
-        fetch = messages[0] if messages else None
-        if not isinstance(fetch, Fetch) or not (worker := self.workers.get(fetch.worker)):
+        asked = messages[0] if messages else None
+        if not isinstance(asked, Fetch | Reset) or not (worker := self.workers.get(asked.worker)):
             return []
-        frozen, start = self._snapshot_for(worker, fetch, largest)
+        if isinstance(asked, Reset):
+            worker.reset(asked.adapter)
+            self.changed(worker)
+            self.flush(largest)
+            return [codec.encode_one(worker.heartbeat(self._timeout))]
+        frozen, start = self._snapshot_for(worker, asked, largest)
         frozen.used_at = self._clock()
         beat, stop = frozen.beat, start + _entries_in(largest)
         page = Snapshot(

@@ -20,8 +20,9 @@ REPLAY_TIMEOUT = 2.0
 QUIET = 1.0
 _STRAGGLING = 5.0
 _REMEMBERED = 1024  # batches by which a repeat can be told from a new life
-_MOST_PENDING = 10_000
+_MOST_PENDING = 64 << 20  # bytes of live batches that wait for a replay
 _LAST_NUMBER = 2**64 - 2
+_UNSEEN = "the engine's events from before the bridge connected have not been seen"
 
 
 class Sink(Protocol):
@@ -37,6 +38,7 @@ class Numbered(NamedTuple):
     sequence: int
     fingerprint: int  # of the content, in 32 bits; 0 where a batch is never repeated
     events: Any
+    size: int = 0  # of its message, in bytes
 
 
 class _Live(NamedTuple):
@@ -62,12 +64,12 @@ class Sequencer:
         self._fingerprints = array("I", bytes(4 * _REMEMBERED))
         self._remembered_from = 0
         self._connected: bool | None = None
-        self._unproven = self._frozen = self._replay_works = False
+        self._unproven = self._frozen = self._replay_works = self.behind = False
         self._request: _Request | None = None
         self._pending: deque[_Live] = deque()  # while a replay is awaited
-        self._last_live = -1
+        self._pending_bytes, self._last_live = 0, -1
         self._heard_at = self._stragglers_until = 0.0
-        sink.lose("the engine's events from before the bridge connected have not been seen")
+        sink.lose(_UNSEEN)
 
     @property
     def state(self) -> str:
@@ -75,7 +77,31 @@ class Sequencer:
             return "connecting"
         if not self._connected or self._frozen:
             return "down"
-        return "syncing" if self._pending or (self._request and self._request.urgent) else "live"
+        return (
+            "syncing" if self._pending or self.behind or (self._request and self._request.urgent) else "live"
+        )
+
+    @property
+    def last(self) -> tuple[int, int] | None:
+        """The number and fingerprint of the last batch applied, if the ledger is true as of that one."""
+        return (self._due - 1, self._fingerprints[(self._due - 1) % _REMEMBERED]) if self._due else None
+
+    def resume(self, last: tuple[int, int] | None) -> None:
+        """The sink has been restored to an earlier state. It counts only if replay proves the same life."""
+        if last and self.ask:
+            self._remembered_from, self._due, self._unproven = last[0], last[0] + 1, True
+            self._fingerprints[last[0] % _REMEMBERED] = last[1]
+        else:
+            self._sink.lose(_UNSEEN)
+
+    def frozen(self, frozen: bool) -> None:
+        """The engine's process has stopped answering, or answers again, on a connection that still stands."""
+        self._frozen = frozen
+
+    def stalled(self, now: float) -> None:
+        """The bridge itself did not run for a while, which is no fault of the engine's."""
+        if self.ask and self._connected:
+            self._replay(now, urgent=True)
 
     def connected(self, now: float) -> None:
         if not self._connected:
@@ -86,7 +112,7 @@ class Sequencer:
     def disconnected(self) -> None:
         if self._connected:
             self._connected, self._request, self._last_live = False, None, -1
-            self._pending.clear()
+            self._pending, self._pending_bytes, self.behind = deque(), 0, False
             self._unproven = bool(self._due)
             if not self.ask:
                 self._doubt("the connection to the engine broke, and without replay it may have restarted")
@@ -146,7 +172,7 @@ class Sequencer:
             if request.progressed:  # the end of a long answer can be dropped
                 self._replay(now, urgent=True)
                 return
-            self._frozen = self._replay_works and now - self._heard_at >= REPLAY_TIMEOUT
+            self._frozen |= self._replay_works and now - self._heard_at >= REPLAY_TIMEOUT
             self._heard_at = now
             self._finish(now, failed=True)
 
@@ -155,7 +181,8 @@ class Sequencer:
         if self._request:
             if self._unproven or not self._is_repeat(batch):
                 self._pending.append(live)
-            if len(self._pending) > _MOST_PENDING:
+                self._pending_bytes += batch.size + 1024  # decoded, even a small one takes room
+            if self._pending_bytes > _MOST_PENDING:
                 self._finish(now, failed=True)
             return
         if self._due is not None and batch.sequence < self._due:
@@ -213,5 +240,6 @@ class Sequencer:
         if self._unproven:
             self._doubt("the connection to the engine broke, and its replay socket does not answer")
         pending, self._pending, self._request = self._pending, deque(), None
+        self._pending_bytes = 0
         for live in pending:
             self._offer(live._replace(asked=True) if failed else live, now)

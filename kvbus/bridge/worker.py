@@ -9,7 +9,7 @@ import msgspec
 
 from kvbus.hashing import CanonicalHash
 from kvbus.plugin import Engine
-from kvbus.plugin.ledger import Books
+from kvbus.plugin.ledger import MOST_HELD, Books, SavedLedger
 from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import Description, Goodbye, Heartbeat, Update
 
@@ -39,6 +39,7 @@ class Profile:
     url: str | None = None
     role: str = "aggregated"
     instance_id: int | None = None
+    max_blocks: int = MOST_HELD
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,13 @@ class Worker:
     ) -> None:
         self.profile, self.seat = profile, seat
         self.state = "connecting"
-        self.counters = dict.fromkeys(("batches", "gaps", "losses", "undecodable"), 0)
+        self.counters = dict.fromkeys(("batches", "gaps", "losses", "undecodable", "resets"), 0)
         self._canonical, self._new_epoch = canonical, new_epoch
         self.restart()
 
     def restart(self) -> None:
         self.ledger = Books(self._canonical, self.profile.model)
+        self.ledger.cap(self.profile.max_blocks)
         self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
         self.begin_epoch()
 
@@ -90,6 +92,27 @@ class Worker:
     def lose(self, reason: str) -> None:
         self.counters["losses"] += self.counters["batches"] > 0
         self.ledger.lost(reason)
+
+    def reset(self, adapter: str | None) -> None:
+        """An operator says that the cache is empty, or has nothing of this adapter."""
+        log.info(
+            "%s: reset by an operator%s", self.seat.name, f", of the adapter {adapter!r}" if adapter else ""
+        )
+        self.counters["resets"] += 1
+        if adapter:
+            self.ledger.clear_adapter(adapter)
+        else:
+            self.ledger.clear()
+
+    def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
+        """Raises ValueError if they cannot be used."""
+        self.restart()
+        try:
+            self.ledger.restore(ledger, with_caveats=same_options)
+            self.translator.restore(translator)
+        except Exception:
+            raise ValueError("holds a state that this kvbus or its plugin cannot use") from None
+        self.begin_epoch()
 
     def configure(self, profile: Profile) -> None:
         if profile.options != self.profile.options:

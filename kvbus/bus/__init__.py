@@ -1,6 +1,7 @@
 """Carries payloads between bridges and consumers, over ZMQ or NATS. It may lose any of them."""
 
 from kvbus import addresses
+from kvbus.access import Access
 from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
@@ -19,23 +20,23 @@ def parse_address(address: str) -> str:
 # Each transport is imported on use, so that a command starts fast.
 
 
-def serve(address: str, responder: Responder) -> BridgeEnd:
+def serve(address: str, responder: Responder, access: Access) -> BridgeEnd:
     """Call on a running loop, with a parsed address."""
     if address.startswith("tcp://"):
         from kvbus.bus.zmq import ZmqBridgeEnd
 
-        return ZmqBridgeEnd(address, responder)
+        return ZmqBridgeEnd(address, responder, access)
     from kvbus.bus.nats import NatsBridgeEnd
 
-    return NatsBridgeEnd(address, responder)
+    return NatsBridgeEnd(address, responder, access)
 
 
-def follow(address: str, listener: Listener) -> ConsumerEnd:
+def follow(address: str, listener: Listener, access: Access) -> ConsumerEnd:
     """Call on a running loop, with a parsed address."""
     if address.startswith("tcp://"):
         from kvbus.bus.zmq import ZmqConsumerEnd
 
-        return ZmqConsumerEnd(address, listener)
+        return ZmqConsumerEnd(address, listener, access)
     from kvbus.bus.nats import NatsConsumerEnd
 
-    return NatsConsumerEnd(address, listener)
+    return NatsConsumerEnd(address, listener, access)

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from nats.aio.msg import Msg
 
+from kvbus.access import Access
 from kvbus.bus.nats_link import NatsLink
 from kvbus.bus.seam import Listener, Responder, model_tag
 
@@ -19,11 +20,11 @@ _FIRST_GREETING, _NEXT_GREETING = 2.0, 0.25
 
 
 class NatsBridgeEnd:
-    def __init__(self, address: str, responder: Responder) -> None:
+    def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._id = uuid4().hex[:16]
         self._responder = responder
         handlers = {_HELLO: self._on_hello, f"kvbus.ask.{self._id}": self._on_request}
-        self._link = NatsLink(address, handlers, self._on_connection)
+        self._link = NatsLink(address, access, handlers, self._on_connection)
 
     @property
     def largest(self) -> int:
@@ -38,7 +39,7 @@ class NatsBridgeEnd:
             self._responder.beat(self.largest)
 
     def _on_hello(self, message: Msg) -> None:
-        self._reply(message, [*self._responder.greet(self.largest), b""])
+        self._responder.when_open(lambda: self._reply(message, [*self._responder.greet(self.largest), b""]))
 
     def _on_request(self, message: Msg) -> None:
         self._reply(message, self._responder.answer(message.data, self.largest))
@@ -61,7 +62,7 @@ class _Bridge:
 
 
 class NatsConsumerEnd:
-    def __init__(self, address: str, listener: Listener) -> None:
+    def __init__(self, address: str, listener: Listener, access: Access) -> None:
         self._listener = listener
         self._inbox = f"_INBOX.{uuid4().hex}"
         self._bridges: dict[str, _Bridge] = {}
@@ -72,11 +73,11 @@ class NatsConsumerEnd:
             f"{self._inbox}.*": self._on_message,
             self._inbox: self._on_status,
         }
-        self._link = NatsLink(address, handlers, self._on_connection)
+        self._link = NatsLink(address, access, handlers, self._on_connection)
 
     def waiting_for(self) -> str | None:
-        if not self._link.connected:
-            return f"cannot reach NATS at {self._link.name} ({self._link.problem}); check the address"
+        if not self._link.connected or self._link.denied:
+            return self._link.problem
         return "waiting for the bridges on NATS to answer" if self._time() < self._settled_at else None
 
     def _on_connection(self, connected: bool) -> None:

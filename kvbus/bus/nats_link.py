@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
@@ -9,28 +10,39 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
+from kvbus.access import Access, nats_login, tls_context
 from kvbus.addresses import without_login
 
 log = logging.getLogger("kvbus")
 
-_RETRY = 0.25
-_QUEUED = 10_000
+_RETRY = 0.25  # and up to twice as long again, so that many do not come back at once
+_QUEUED_BYTES = 64 << 20
+_MOST_REPORTED = 100
+_REMEDIES = {
+    "authorization": "it refuses the login, so check `nats_credentials`",
+    "permissions": "allow this user the subjects kvbus.> and _INBOX.>",
+    "certificate": "check `ca_file`, `cert_file` and `key_file`",
+    "": "check the address, and that the server runs",
+}
 
 
 class NatsLink:
     def __init__(
         self,
         address: str,
+        access: Access,
         handlers: Mapping[str, Callable[[Msg], None]],
         on_connection: Callable[[bool], None],
     ) -> None:
         self._servers = address.split(",")
         self.name = ",".join(map(without_login, self._servers))
-        self.problem = "no answer yet"
-        self.connected = False
+        self.problem = f"NATS at {self.name} has not answered yet"
+        self.connected = self.denied = False
+        self._access, self._queued_bytes = access, 0
+        self._reported: set[str] = set()
         self._handlers, self._on_connection = handlers, on_connection
         self._client = Client()
-        self._outbox: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue(_QUEUED)
+        self._outbox: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue()
         self._tasks = [asyncio.create_task(self._stay_connected()), asyncio.create_task(self._send_queued())]
 
     @property
@@ -39,12 +51,14 @@ class NatsLink:
 
     def send(self, subject: str, payload: bytes, reply: str = "") -> None:
         """Dropped while the link is down or the queue is full: sent late, it would only be stale."""
-        if self.connected and not self._outbox.full():
+        if self.connected and self._queued_bytes < _QUEUED_BYTES:
+            self._queued_bytes += len(payload)
             self._outbox.put_nowait((subject, payload, reply))
 
     async def _send_queued(self) -> None:
         while True:
             subject, payload, reply = await self._outbox.get()
+            self._queued_bytes -= len(payload)
             try:
                 await self._client.publish(subject, payload, reply)
             except (NatsError, OSError) as error:
@@ -57,7 +71,7 @@ class NatsLink:
             self._client = Client()
             try:
                 await self._serve_until_closed(self._client)
-            except (NatsError, OSError, ValueError) as error:
+            except Exception as error:
                 await self._on_error(error)
                 await self._close_client()
             await self._set_connected(False)
@@ -75,6 +89,7 @@ class NatsLink:
         async def on_reconnected() -> None:
             await self._set_connected(True)
 
+        self.denied = False
         await client.connect(
             self._servers,
             name="kvbus",
@@ -83,8 +98,10 @@ class NatsLink:
             disconnected_cb=on_disconnected,
             reconnected_cb=on_reconnected,
             max_reconnect_attempts=-1,
-            reconnect_time_wait=_RETRY,  # type: ignore[arg-type]
-            ping_interval=2,
+            reconnect_time_wait=_RETRY * random.uniform(1, 3),  # type: ignore[arg-type]
+            ping_interval=1,
+            tls=tls_context(self._access.ca_file, self._access.cert_file, self._access.key_file),
+            **nats_login(self._access),  # type: ignore[arg-type]
         )
         for subject, handler in self._handlers.items():
             await client.subscribe(subject, cb=_as_coroutine(handler))
@@ -95,14 +112,19 @@ class NatsLink:
     async def _set_connected(self, connected: bool) -> None:
         if connected != self.connected:
             self.connected = connected
-            self.problem = "" if connected else "the connection broke"
+            if not self.denied:
+                self.problem = "" if connected else f"the connection to NATS at {self.name} broke"
             self._on_connection(connected)
 
     async def _on_error(self, error: Exception) -> None:
-        problem = str(error) or type(error).__name__
-        if problem != self.problem:
-            self.problem = problem
-            log.info("NATS at %s: %s", self.name, problem)
+        cause = str(error) or type(error).__name__
+        word = next((word for word in _REMEDIES if word in cause.lower()), "")
+        self.denied |= word == "permissions"
+        problem = f"NATS at {self.name}: {cause}; {_REMEDIES[word]}"
+        if problem != self.problem and len(self._reported) < _MOST_REPORTED and problem not in self._reported:
+            self._reported.add(problem)
+            log.log(logging.WARNING if word else logging.INFO, "%s", problem)
+        self.problem = problem
 
     async def _close_client(self) -> None:
         with suppress(Exception):  # a client that never connected fails in many ways

@@ -1,5 +1,6 @@
 """What a transport offers to each side, and what it needs from it."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Protocol
 
@@ -8,6 +9,9 @@ from blake3 import blake3
 
 class Responder(Protocol):
     """A bridge, as the bus sees it. `largest` is the size of payload to aim for."""
+
+    def when_open(self, greet: Callable[[], None]) -> None:
+        """Call this at once, or when a bridge that is starting has found its workers."""
 
     def greet(self, largest: int) -> list[bytes]:
         """Payloads for a consumer that has just arrived."""

@@ -1,11 +1,17 @@
 """The bus with no server: a bridge publishes on its port, and answers requests on the next."""
 
+import asyncio
+import time
+from typing import Any
 from uuid import uuid4
 
 import zmq
 
+from kvbus import dns
+from kvbus.access import Access
 from kvbus.addresses import offset_port
 from kvbus.bus.seam import Listener, Responder, model_tag
+from kvbus.bus.zmq_curve import Doorkeeper, consumer_options
 from kvbus.errors import KvbusError
 from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
 
@@ -13,18 +19,23 @@ _STREAM = b"stream/"
 _HELLO = b"hello/"
 _SUBSCRIBE = b"\x01"
 _LARGEST_REQUEST = 64 << 10
-_QUEUED = 10_000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
+_LARGEST_PAYLOAD = 16 << 20
+_LONGEST_BACKLOG = 3.0  # seconds; a consumer that is further behind starts over from snapshots
+_QUEUED = 2000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
 
 
 class ZmqBridgeEnd:
     largest = 1 << 20
 
-    def __init__(self, address: str, responder: Responder) -> None:
+    def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._responder = responder
-        publisher = open_socket(
-            zmq.XPUB, address, xpub_verbose=1, sndhwm=_QUEUED, maxmsgsize=_LARGEST_REQUEST
-        )
-        router = open_socket(zmq.ROUTER, address, sndhwm=64, maxmsgsize=_LARGEST_REQUEST)
+        self._doorkeeper = Doorkeeper(access) if access.curve_key else None
+        options: dict[str, Any] = {
+            "maxmsgsize": _LARGEST_REQUEST,
+            **(self._doorkeeper.options if self._doorkeeper else {}),
+        }
+        publisher = open_socket(zmq.XPUB, address, xpub_verbose=1, sndhwm=_QUEUED, **options)
+        router = open_socket(zmq.ROUTER, address, sndhwm=64, **options)
         for socket, endpoint in ((publisher, address), (router, offset_port(address, 1))):
             try:
                 attach(socket, endpoint, bind=True)
@@ -44,8 +55,11 @@ class ZmqBridgeEnd:
     def _on_subscription(self, frames: list[bytes]) -> None:
         # The greeting goes the way of the stream, so its arrival proves that the stream's will.
         if frames[0].startswith(_SUBSCRIBE + _HELLO):
-            for payload in (*self._responder.greet(self.largest), b""):
-                self._publisher.send([frames[0][1:], payload])
+            self._responder.when_open(lambda: self._greet(frames[0][1:]))
+
+    def _greet(self, topic: bytes) -> None:
+        for payload in (*self._responder.greet(self.largest), b""):
+            self._publisher.send([topic, payload])
 
     def _on_request(self, frames: list[bytes]) -> None:
         for payload in self._responder.answer(frames[-1], self.largest):
@@ -54,34 +68,93 @@ class ZmqBridgeEnd:
     async def close(self) -> None:
         self._publisher.close()
         self._router.close()
+        if self._doorkeeper:
+            self._doorkeeper.close()
 
 
 class ZmqConsumerEnd:
-    """It is its own peer, as one address is one bridge."""
+    """Follows the bridge at an IP address, or one at each address of a name."""
 
-    def __init__(self, address: str, listener: Listener) -> None:
+    def __init__(self, address: str, listener: Listener, access: Access) -> None:
+        self._address, self._listener = address, listener
+        self._options = {"maxmsgsize": _LARGEST_PAYLOAD, **consumer_options(access)}
+        self._bridges: dict[str, _Bridge] = {}
+        self._tasks = [asyncio.create_task(self._watch_backlogs())]
+        if dns.is_name(host := dns.host_of(address)):
+            self._tasks.append(asyncio.create_task(self._follow_name(host)))
+        else:
+            self._follow([address])
+
+    def waiting_for(self) -> str | None:
+        bridges = self._bridges.values()
+        if not bridges:
+            return f"the host of {self._address} has no address; check the name"
+        # One dead address among a name's must not hold up the rest for long.
+        waits = [wait for bridge in bridges if (wait := bridge.waiting_for())]
+        patient = len(waits) == len(bridges) or any(
+            b.waiting_for() and b.age < _LONGEST_BACKLOG for b in bridges
+        )
+        return "; ".join(waits) if waits and patient else None
+
+    async def _follow_name(self, host: str) -> None:
+        while True:
+            if (ips := await dns.resolve(host)) is not None:
+                self._follow([dns.with_host(self._address, ip) for ip in ips])
+            await asyncio.sleep(dns.INTERVAL)
+
+    def _follow(self, addresses: list[str]) -> None:
+        for address in self._bridges.keys() - addresses:
+            self._bridges.pop(address).close()
+        for address in [address for address in addresses if address not in self._bridges]:
+            self._bridges[address] = _Bridge(address, self._listener, self._options)
+
+    async def _watch_backlogs(self) -> None:
+        while True:
+            await asyncio.sleep(_LONGEST_BACKLOG / 10)
+            for bridge in self._bridges.values():
+                if bridge.subscriber.backlog > _LONGEST_BACKLOG:
+                    bridge.subscriber.start_over()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._follow([])
+
+
+class _Bridge:
+    def __init__(self, address: str, listener: Listener, options: dict[str, Any]) -> None:
         self.name = address
-        self._listener = listener
+        self._listener, self._options = listener, options
         self._connected = self._greeted = False
+        self._opened_at = time.monotonic()
         self._dealer: Reader | None = None
-        self._subscriber = Subscriber(
+        self.subscriber = Subscriber(
             address,
             [_STREAM, b"%s%s/" % (_HELLO, uuid4().hex.encode())],
             on_message=self._on_message,
             on_connection=self._on_connection,
             rcvhwm=_QUEUED,
+            **options,
         )
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._opened_at
 
     def waiting_for(self) -> str | None:
         if self._greeted:
             return None
         if self._connected:
             return f"{self.name} does not answer as a kvbus bridge; give the bridge's --bus address"
-        return f"nothing answers at {self.name}; start `kvbus bridge` there, or check the address"
+        if not self.subscriber.refused:
+            return f"nothing answers at {self.name}; start `kvbus bridge` there, or check the address"
+        if "curve_secretkey" in self._options:
+            return f"{self.name} refuses the CURVE keys; check `curve_bridge` and its `curve_consumers`"
+        return f"{self.name} refuses the connection; it wants CURVE keys, or it is not a bridge's first port"
 
     def ask(self, request: bytes) -> None:
         if self._dealer is None:
-            socket = open_socket(zmq.DEALER, self.name, sndhwm=64)
+            socket = open_socket(zmq.DEALER, self.name, sndhwm=64, **self._options)
             attach(socket, offset_port(self.name, 1), bind=False)
             self._dealer = Reader(socket, self._on_message)
         self._dealer.send([request])
@@ -95,15 +168,11 @@ class ZmqConsumerEnd:
     def _on_connection(self, connected: bool) -> None:
         self._connected = connected
         if not connected:
-            self._greeted = False
-            self._close_dealer()
+            if self._dealer:
+                self._dealer.close()
+            self._dealer, self._greeted = None, False
             self._listener.gone(self)
 
-    def _close_dealer(self) -> None:
-        if self._dealer:
-            self._dealer.close()
-            self._dealer = None
-
-    async def close(self) -> None:
-        self._subscriber.close()
-        self._close_dealer()
+    def close(self) -> None:
+        self.subscriber.close()
+        self._on_connection(False)

@@ -2,16 +2,32 @@
 
 import asyncio
 import logging
-import os
 import resource
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
+from kvbus import access, addresses, bus
+from kvbus.errors import KvbusError
+
 
 def hash_secret() -> bytes:
-    return os.environb.get(b"KVBUS_SECRET", b"")
+    return access.secret_from_environment("KVBUS_SECRET")
+
+
+def bus_access() -> access.Access:
+    """For a command that consumes the stream."""
+    keys = access.Access.from_environment()
+    access.check(keys, bridge=False)
+    return keys
+
+
+def bus_address(given: str) -> str:
+    try:
+        return bus.parse_address(given)
+    except ValueError as error:
+        raise KvbusError(f"--bus {addresses.without_login(given)!r} {error}") from None
 
 
 def serve(work: Coroutine[Any, Any, None]) -> None:

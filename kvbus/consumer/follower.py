@@ -6,7 +6,7 @@ from random import Random
 
 from kvbus import _native
 from kvbus.bus.seam import Peer
-from kvbus.consumer.replica import Replica
+from kvbus.consumer.replica import Replica, Room
 from kvbus.hashing import CanonicalHash
 from kvbus.stream import codec
 from kvbus.stream.messages import Goodbye, Heartbeat, Message, Snapshot, Update
@@ -15,13 +15,23 @@ log = logging.getLogger("kvbus")
 
 _LOADS_AT_ONCE = 8
 _PAGE_TIMEOUT, _LONGEST_WAIT = 0.5, 8.0
+_FIRST_BACKOFF, _CALM = 0.05, 30.0
 _MOST_WARNINGS = 1024
+MOST_WORKERS = 65_536
+MAX_MEMORY = 8 << 30
+STALL = 2.0  # seconds without a tick, after which nothing is claimed
 
 
 class Follower:
     """Driven by one thread. Others may read `replicas` and `scopes`, and query `index`."""
 
-    def __init__(self, canonical: CanonicalHash, clock: Callable[[], float], random: Random) -> None:
+    def __init__(
+        self,
+        canonical: CanonicalHash,
+        clock: Callable[[], float],
+        random: Random,
+        max_memory: int = MAX_MEMORY,
+    ) -> None:
         self.canonical = canonical
         self.index = _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
@@ -29,6 +39,12 @@ class Follower:
         self._clock, self._random = clock, random
         self._loading: dict[str, Replica] = {}  # oldest first
         self._warned: set[str] = set()
+        self._room = Room(max_memory)
+        self._ticked_at: float | None = None
+
+    @property
+    def stalled(self) -> bool:
+        return self._ticked_at is not None and self._clock() - self._ticked_at > STALL
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         try:
@@ -44,6 +60,8 @@ class Follower:
                 renamed |= self._deliver(replica, message)
         if renamed:
             self._list_scopes()
+        if self._room.used > self._room.limit:
+            self._shed()
         if self._loading:
             self._ask(now)
 
@@ -55,9 +73,13 @@ class Follower:
 
     def tick(self) -> None:
         now = self._clock()
-        self._drop(
-            [replica for replica in self.replicas.values() if now - replica.heard_at > replica.timeout]
-        )
+        if self.stalled:
+            for replica in self.replicas.values():
+                replica.doubt()
+                replica.heard_at = now  # the silence was ours
+                self._track(replica)
+        self._ticked_at = now
+        self._drop([each for each in self.replicas.values() if now - each.heard_at > each.timeout])
         self._ask(now)
 
     def waiting_for(self) -> str | None:
@@ -75,18 +97,26 @@ class Follower:
         replica = self.replicas.get(message.worker)
         if replica and replica.peer is not peer:
             if replica.epoch != message.epoch:  # or it is one bridge, heard by two ways
-                self.warn_once(
-                    f"{peer.name} also publishes a worker named {message.worker!r}, and is ignored while "
-                    f"{replica.peer.name} does; give each worker its own name"
-                )
+                replica.rival = peer
             return None
+        if replica and replica.rival:  # both still speak, so this is not one bridge that has restarted
+            self.warn_once(
+                f"{replica.rival.name} also publishes a worker named {message.worker!r}, and is ignored while "
+                f"{peer.name} does; give each worker its own name"
+            )
+            replica.rival = None
         if replica and replica.epoch >= message.epoch:
             return replica if replica.epoch == message.epoch else None
         if not isinstance(message, Update | Heartbeat):
             return None
         if replica:
             replica.close()
-        replica = Replica(self.index, self.canonical.fingerprint, peer, message.worker, message.epoch)
+        elif len(self.replicas) >= MOST_WORKERS:
+            self.warn_once(f"a consumer follows {MOST_WORKERS} workers at most, and ignores the rest")
+            return None
+        replica = Replica(
+            self.index, self._room, self.canonical.fingerprint, peer, message.worker, message.epoch
+        )
         self.replicas[replica.name] = replica
         return replica
 
@@ -103,16 +133,37 @@ class Follower:
             self._drop([replica])
             return False
 
-        if replica.load:
-            self._loading[replica.name] = replica
-        elif self._loading:
-            self._loading.pop(replica.name, None)
+        self._track(replica)
         after = replica.description
         if after is before or after is None:
             return False
         if replica.state == "wrong_secret":
             self.warn_once(f"{replica.peer.name} hashes with another secret, so its workers never match")
         return before is None or (before.model, before.aliases) != (after.model, after.aliases)
+
+    def _track(self, replica: Replica) -> None:
+        if replica.load:
+            self._loading[replica.name] = replica
+            return
+        self._loading.pop(replica.name, None)
+        if replica.is_shed:
+            self.warn_once(
+                f"the index is at its max_memory, so {replica.name} matches nothing until there is room"
+            )
+
+    def _shed(self) -> None:
+        while self._room.used > self._room.limit:
+            largest = max(self.replicas.values(), key=lambda replica: replica.bytes)
+            largest.shed()
+            self._track(largest)
+
+    def _backoff(self, replica: Replica, now: float) -> float:
+        """A gap strikes every consumer at once, and may strike again. Only a new worker is loaded at once."""
+        replica.loads = replica.loads + 1 if now - replica.loaded_at < _CALM else 1
+        replica.loaded_at = now
+        if replica.loads == 1 and not replica.sequence:
+            return 0.0
+        return self._random.uniform(0, min(_FIRST_BACKOFF * 2 ** min(replica.loads, 8), _LONGEST_WAIT / 4))
 
     def _ask(self, now: float) -> None:
         # A load whose requests go unanswered gives up its place, so that a dead bridge holds up no other.
@@ -121,6 +172,8 @@ class Follower:
             load = replica.load
             if not load or not places:
                 break
+            if load.ask_at is None:
+                load.ask_at = now + self._backoff(replica, now)
             if now >= load.ask_at:
                 wait = min(_PAGE_TIMEOUT * 2 ** min(load.tries, 8), _LONGEST_WAIT)
                 load.ask_at = now + wait * self._random.uniform(1, 1.5)

@@ -10,8 +10,9 @@ from random import Random
 from typing import Self
 
 from kvbus import bus
+from kvbus.access import Access, check
 from kvbus.addresses import without_login
-from kvbus.consumer.follower import Follower
+from kvbus.consumer.follower import MAX_MEMORY, Follower
 from kvbus.consumer.view import View
 from kvbus.hashing import canonical_hash
 
@@ -21,8 +22,18 @@ _CLOSED = "the index is closed"
 _open: "weakref.WeakSet[Index]" = weakref.WeakSet()
 
 
-def connect(address: str | Iterable[str] = bus.DEFAULT_ADDRESS, *, secret: bytes | str = b"") -> "Index":
+def connect(
+    address: str | Iterable[str] = bus.DEFAULT_ADDRESS,
+    *,
+    secret: bytes | str = b"",
+    access: Access | None = None,
+    max_memory: int = MAX_MEMORY,
+) -> "Index":
     """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
+    if max_memory < 1:
+        raise ValueError("max_memory is in bytes, and must be positive")
+    access = access or Access()
+    check(access, bridge=False)
     given = [address] if isinstance(address, str) else list(address)
     if not given:
         raise ValueError(f"give at least one bus address, such as {bus.DEFAULT_ADDRESS}")
@@ -32,15 +43,16 @@ def connect(address: str | Iterable[str] = bus.DEFAULT_ADDRESS, *, secret: bytes
             addresses.append(bus.parse_address(text))
         except ValueError as error:
             raise ValueError(f"{without_login(text)!r} {error}") from None
-    return Index(list(dict.fromkeys(addresses)), secret)
+    follower = Follower(canonical_hash(secret), time.monotonic, Random(), max_memory)
+    return Index(list(dict.fromkeys(addresses)), access, follower)
 
 
 class Index(View):
     """Made by `kvbus.connect`. Its methods are safe from any thread or event loop."""
 
-    def __init__(self, addresses: list[str], secret: bytes | str) -> None:
-        super().__init__(Follower(canonical_hash(secret), time.monotonic, Random()))
-        self._ingest = _Ingest(addresses, self._follower)
+    def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
+        super().__init__(follower)
+        self._ingest = _Ingest(addresses, access, follower)
         self._ingest.start()
         weakref.finalize(self, self._ingest.stopping.set)
         _open.add(self)
@@ -88,6 +100,10 @@ class Index(View):
             raise TimeoutError(f"the kvbus index is not ready: {self._ingest.problem}")
         return True
 
+    def _scopes(self, model: str) -> tuple[str, ...]:
+        scopes = super()._scopes(model)
+        return ("",) if self._follower.stalled else scopes  # no model has that name
+
     def _why_unknown(self) -> str:
         return self._ingest.problem or super()._why_unknown()
 
@@ -95,11 +111,11 @@ class Index(View):
 class _Ingest(threading.Thread):
     """The only writer. It does not refer to its index, so that an abandoned one is collected and stops it."""
 
-    def __init__(self, addresses: list[str], follower: Follower) -> None:
+    def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
         super().__init__(name="kvbus", daemon=True)
         self.ready, self.stopping = threading.Event(), threading.Event()
         self.problem: str | None = "it has only just begun to connect"
-        self._addresses, self._follower = addresses, follower
+        self._addresses, self._access, self._follower = addresses, access, follower
 
     def run(self) -> None:
         try:
@@ -110,7 +126,7 @@ class _Ingest(threading.Thread):
             self._follower.close()
 
     async def _follow(self) -> None:
-        ends = [bus.follow(address, self._follower) for address in self._addresses]
+        ends = [bus.follow(address, self._follower, self._access) for address in self._addresses]
         started = time.monotonic()
         try:
             while not self.stopping.is_set():

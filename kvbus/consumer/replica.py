@@ -2,7 +2,8 @@
 
 A replica is either following or loading. Following, it applies each update in turn and checks itself
 against each heartbeat. On a gap or a wrong digest it hides, and loads a snapshot page by page while it
-keeps the updates that arrive meanwhile.
+keeps the updates that arrive meanwhile. To save memory it can also be shed: it is then empty, and goes by
+heartbeats alone until there is room.
 """
 
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from kvbus.stream.messages import LIVE, Description, Fetch, Heartbeat, Snapshot,
 
 _DEFAULT_TIMEOUT = 3.0
 _MOST_KEPT = 4 << 20  # entries in the updates that wait for a snapshot
+_BYTES_TO_LOAD = 16
 _MOST_RESERVED = 1 << 24  # entries to make room for on a page's word alone
 
 
@@ -24,7 +26,7 @@ class Load:
     kept_entries: int = 0
     snapshot: int | None = None  # the sequence number of the one in progress
     offset: int = 0
-    ask_at: float = 0.0
+    ask_at: float | None = None  # None until the follower has scheduled it
     tries: int = 0
 
     @property
@@ -32,16 +34,34 @@ class Load:
         return self.since + len(self.kept)
 
 
+@dataclass
+class Room:
+    """The memory that all of a consumer's replicas share, in bytes."""
+
+    limit: int
+    used: int = 0
+
+    def fits(self, entries: int) -> bool:
+        """With an eighth to spare, so that a worker at the edge is not loaded and shed by turns."""
+        return self.used + entries * _BYTES_TO_LOAD <= self.limit - self.limit // 8
+
+
 class Replica:
-    def __init__(self, index: _native.Index, fingerprint: str, peer: Peer, name: str, epoch: int) -> None:
+    def __init__(
+        self, index: _native.Index, room: Room, fingerprint: str, peer: Peer, name: str, epoch: int
+    ) -> None:
         self.peer, self.name, self.epoch = peer, name, epoch
         self.sequence = 0
         self.description: Description | None = None
         self.counters: dict[str, int] = {}
         self.load: Load | None = None
+        self.rival: Peer | None = None  # another bridge that has used this name
+        self.is_shed = False
+        self.bytes = 0
         self.heard_at = 0.0
+        self.loads, self.loaded_at = 0, 0.0  # in quick succession, and when the last began
         self.timeout = _DEFAULT_TIMEOUT
-        self._index, self._fingerprint = index, fingerprint
+        self._index, self._room, self._fingerprint = index, room, fingerprint
         self._slot = index.open(name, 0)
 
     @property
@@ -49,9 +69,13 @@ class Replica:
         description = self.description
         if description and description.fingerprint != self._fingerprint:
             return "wrong_secret"
+        if self.is_shed:
+            return "shed"
         return "syncing" if self.load or not description else description.state
 
     def update(self, update: Update) -> None:
+        if self.is_shed:
+            return
         if self.load:
             self._keep(self.load, update)
         elif update.sequence == self.sequence + 1:
@@ -64,7 +88,8 @@ class Replica:
         newest = self.load.newest if self.load else self.sequence
         if beat.sequence < newest:
             return
-        if not self.load and beat.sequence == newest and self._agrees(beat):
+        self.is_shed = self.is_shed and not self._room.fits(beat.count)
+        if self.is_shed or (not self.load and beat.sequence == newest and self._agrees(beat)):
             pass
         elif beat.count == 0:  # there is nothing to load
             self._empty(0)
@@ -79,11 +104,16 @@ class Replica:
         if not load or page.sequence < load.since:
             return
         if page.offset == 0 and (load.snapshot is None or page.sequence > load.snapshot):
+            self._empty(0)
+            if not self._room.fits(page.count):
+                self.description = page.description
+                self.shed()
+                return
             self._empty(min(page.count, _MOST_RESERVED))
             load.snapshot, load.offset = page.sequence, 0
         if (page.sequence, page.offset) != (load.snapshot, load.offset):
             return
-        self._index.apply(self._slot, page.hashes, page.marks)
+        self._write(page)
         load.offset += len(page.marks)
         if load.offset < page.count and page.marks:
             load.ask_at, load.tries = 0.0, 0
@@ -97,13 +127,29 @@ class Replica:
             self.name, self.epoch, load.since if load.snapshot is None else load.snapshot, load.offset
         )
 
+    def doubt(self) -> None:
+        """The consumer did not run for a while, so what it has, and what is queued for it, is stale."""
+        if not self.is_shed:
+            self._start_load(self.load.newest if self.load else self.sequence)
+
+    def shed(self) -> None:
+        self._empty(0)
+        self.load, self.is_shed = None, True
+
     def close(self) -> None:
         self._index.close(self._slot)
+        self._room.used -= self.bytes
+        self.bytes = 0
+
+    def _write(self, entries: Update | Snapshot) -> None:
+        self._index.apply(self._slot, entries.hashes, entries.marks)
+        before, self.bytes = self.bytes, self._index.bytes(self._slot)
+        self._room.used += self.bytes - before
 
     def _apply(self, update: Update) -> None:
         if update.description and update.description.state != LIVE:
             self._index.hide(self._slot)
-        self._index.apply(self._slot, update.hashes, update.marks)
+        self._write(update)
         self.sequence = update.sequence
         if update.description:
             self._describe(update.description)

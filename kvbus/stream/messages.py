@@ -87,4 +87,10 @@ class Fetch(_OfWorker):
     offset: Count
 
 
-Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch
+class Reset(_OfWorker):
+    """Asks the bridge to clear the worker, or one adapter's blocks. It answers with a heartbeat."""
+
+    adapter: str | None = None
+
+
+Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset

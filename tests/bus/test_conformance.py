@@ -3,13 +3,16 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from kvbus import bus
+from kvbus import Access, bus
 from support.waiting import until_async
 
 
 class Bridge:
     def greet(self, largest):
         return [b"hello 1", b"hello 2"]
+
+    def when_open(self, greet):
+        greet()
 
     def beat(self, largest):
         pass
@@ -40,15 +43,15 @@ async def closing(end):
 
 @asynccontextmanager
 async def serving(address):
-    async with closing(bus.serve(address, Bridge())) as end:
-        async with closing(bus.follow(address, probe := Consumer())):
+    async with closing(bus.serve(address, Bridge(), Access())) as end:
+        async with closing(bus.follow(address, probe := Consumer(), Access())):
             await until_async(lambda: end.publish("probe", b"up") or probe.payloads)
         yield end
 
 
 @asynccontextmanager
 async def following(address):
-    async with closing(bus.follow(address, consumer := Consumer())) as end:
+    async with closing(bus.follow(address, consumer := Consumer(), Access())) as end:
         await until_async(lambda: end.waiting_for() is None and consumer.payloads)
         consumer.greeting, consumer.payloads = [p for p in consumer.payloads if p != b"up"], []
         yield consumer
@@ -94,7 +97,10 @@ def test_an_answer_of_the_largest_size_reaches_only_the_one_who_asked(bus_addres
 
 def test_a_consumer_may_come_before_the_bridge(bus_address):
     async def scenario():
-        async with closing(bus.follow(bus_address, consumer := Consumer())), serving(bus_address) as bridge:
+        async with (
+            closing(bus.follow(bus_address, consumer := Consumer(), Access())),
+            serving(bus_address) as bridge,
+        ):
             await until_async(lambda: bridge.publish("m", b"late") or b"late" in consumer.payloads)
             assert len(consumer.peers) == 1
 
@@ -105,7 +111,7 @@ def test_a_dead_bus_is_reported_and_its_peers_are_gone(bus_address, request):
     async def scenario():
         async with (
             serving(bus_address) as bridge,
-            closing(bus.follow(bus_address, consumer := Consumer())) as end,
+            closing(bus.follow(bus_address, consumer := Consumer(), Access())) as end,
         ):
             await until_async(lambda: consumer.peers)
             if bus_address.startswith("nats"):

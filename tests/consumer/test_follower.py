@@ -22,9 +22,9 @@ PROMPT = list(range(101))
 class Wire:
     name = "the bridge"
 
-    def __init__(self):
+    def __init__(self, seed=0, **options):
         self.now, self.sent, self.asked, self.sequence = 0.0, [], [], 0
-        self.follower = Follower(canonical_hash(), lambda: self.now, Random(0))
+        self.follower = Follower(canonical_hash(), lambda: self.now, Random(seed), **options)
         self.publisher = Publisher(
             canonical_hash(),
             first_epoch=1,
@@ -54,6 +54,8 @@ class Wire:
             self.follower.receive(self, payload)
 
     def answer(self, pages=1000):
+        self.now += 0.2  # past the first back-off
+        self.follower.tick()
         while self.asked and pages:
             pages -= 1
             self.sent += self.publisher.answer(self.asked.pop(0), LARGEST)
@@ -112,15 +114,59 @@ def test_a_gap_during_a_snapshot_starts_it_again(wire):
     wire.answer()
     assert wire.match == 0
     wire.now += 1
-    wire.follower.tick()
     wire.answer()
     assert wire.match == 97
 
 
 def test_a_silent_worker_is_dropped(wire):
-    wire.now += 2.9
-    wire.follower.tick()
-    assert wire.match == 100
+    for wire.now in (1, 2, 2.9):
+        wire.follower.tick()
+        assert wire.match == 100
     wire.now += 0.2
     wire.follower.tick()
     assert View(wire.follower).workers() == {}
+
+
+def test_after_its_own_stall_a_consumer_trusts_nothing_until_it_has_a_snapshot(wire):
+    wire.follower.tick()
+    wire.engine_sends(removed(100), lose=True)
+    wire.now += 10
+    assert wire.follower.stalled
+    wire.follower.tick()
+    assert wire.match == 0
+    wire.answer()
+    assert wire.match == 99
+
+
+def test_consumers_that_see_one_gap_ask_at_different_times_and_ever_less_often():
+    first_asks = set()
+    for seed in range(20):
+        wire, asks = Wire(seed), []
+        wire.engine_sends(stored([1, 2], PROMPT[:2], block_size=1))
+        wire.engine_sends(removed(2), lose=True)
+        for step in range(2000):
+            wire.now = step / 100
+            if step % 100 == 0:
+                wire.beat()
+            wire.follower.tick()
+            asks += [step] * len(wire.asked)
+            wire.asked.clear()
+        first_asks.add(asks[0])
+        assert 4 <= len(asks) <= 7
+    assert len(first_asks) > 5
+
+
+def test_kind_16_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there_is_room(caplog):
+    wire = Wire(max_memory=5000)
+    wire.engine_sends(stored(list(range(1, 101)), PROMPT[:100], block_size=1))
+    assert wire.match == 100
+    extra = list(range(1000, 2000))
+    wire.engine_sends(stored(extra, extra, block_size=1))
+    wire.beat()
+    wire.answer()
+    assert (wire.match, View(wire.follower).workers()["w"].state) == (0, "shed")
+    assert caplog.text.count("max_memory") == 1
+    wire.engine_sends(removed(100, *extra))
+    wire.beat()
+    wire.answer()
+    assert wire.match == 99

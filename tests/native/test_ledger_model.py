@@ -127,6 +127,9 @@ class Run:
         assert native.digest == sum(value * (2 * (mark & 7) + 1) for value, mark in expected.items()) % 2**64
         assert native.held == len({block for block, _, _ in self.cache.copies})
         assert native.flush() == (b"", b"")
+        if self.rng.random() < 0.1:  # go on from a checkpoint
+            saved, self.ledger = self.ledger.save(), Books(canonical_hash(), "m")
+            self.ledger.restore(saved, with_caveats=True)
 
 
 @settings(max_examples=300)

@@ -1,9 +1,12 @@
 """Subscribes to an engine's publisher, and asks its replay socket."""
 
 import time
+from contextlib import suppress
+from typing import Any
 
 import zmq
 
+from kvbus.addresses import zmq_endpoint
 from kvbus.bridge.feed import Feed
 from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.worker import Profile, Seat
@@ -12,15 +15,26 @@ from kvbus.plugin import ZmqSource
 from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
 
 _QUEUED = 10_000  # messages; past that the engine's own queue takes over
+_PINGS = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
+_HIDE_AFTER, _DROP_AFTER = 3.0, 60.0  # seconds of backlog
 
 
 class ZmqReader:
     def __init__(self, source: ZmqSource, publisher: Publisher, profile: Profile, seat: Seat) -> None:
+        try:
+            for endpoint in filter(None, (source.events, source.replay)):
+                zmq_endpoint(endpoint)
+            self._topic = source.topic.encode()
+        except (ValueError, AttributeError):
+            raise KvbusError("the engine reports endpoints that cannot be used; set `events`") from None
         self.feed = Feed(publisher, profile, seat, ask=self._ask if source.replay else None)
         self._source = source
-        self._topic = source.topic.encode()
         self._dealer: Reader | None = None
-        self._answering = False
+        self._answering = self._behind = False
+        self._watch: Subscriber | None = None
+        # Only pings show a frozen engine, but libzmq aborts if a socket with pings stays full. So they go on
+        # a second connection that subscribes to nothing; or, when bound, on a socket with no limit.
+        options: dict[str, Any] = {**_PINGS, "rcvhwm": 0} if source.bind else {"rcvhwm": _QUEUED}
         try:
             self._subscriber = Subscriber(
                 source.events,
@@ -28,8 +42,17 @@ class ZmqReader:
                 on_message=self._on_message,
                 on_connection=self._on_connection,
                 bind=source.bind,
-                rcvhwm=_QUEUED,
+                **options,
             )
+            if not source.bind:
+                self._watch = Subscriber(
+                    source.events,
+                    [],
+                    on_message=lambda _: None,
+                    on_connection=self._on_watch,
+                    bind=False,
+                    **_PINGS,
+                )
         except OSError as error:
             self.feed.close()
             verb = "listen on" if source.bind else "connect to"
@@ -44,13 +67,25 @@ class ZmqReader:
             self._close_dealer()
         self.feed.connection(connected, time.monotonic())
 
+    def _on_watch(self, answers: bool) -> None:
+        self.feed.frozen(not answers)
+
+    def tick(self) -> None:
+        backlog = self._subscriber.backlog
+        if backlog > _DROP_AFTER:
+            self._subscriber.start_over()
+        elif self._behind != (backlog > _HIDE_AFTER):
+            self._behind = not self._behind
+            self.feed.behind(self._behind)
+
     def _ask(self, start: int) -> None:
         # Answers do not name their request, so an unfinished one must not share a socket with the next.
         if self._answering:
             self._close_dealer()
         if self._dealer is None and self._source.replay:
             socket = open_socket(zmq.DEALER, self._source.replay, rcvhwm=_QUEUED)
-            attach(socket, self._source.replay, bind=False)
+            with suppress(OSError):  # then the request goes unanswered, like any to a dead socket
+                attach(socket, self._source.replay, bind=False)
             self._dealer = Reader(socket, self._on_replay)
         if self._dealer:
             self._answering = True
@@ -67,5 +102,7 @@ class ZmqReader:
 
     def close(self) -> None:
         self._subscriber.close()
+        if self._watch:
+            self._watch.close()
         self._close_dealer()
         self.feed.close()

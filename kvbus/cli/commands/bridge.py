@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +24,6 @@ def run(
     """
     from kvbus.bridge.config import load
     from kvbus.bridge.daemon import Bridge
-    from kvbus.cli.process import hash_secret, serve
+    from kvbus.cli.process import serve
 
-    settings = replace(load(config, workers or (), bus), secret=hash_secret())
-    serve(Bridge(settings).run())
+    serve(Bridge(load(config, workers or (), bus)).run())

@@ -1,0 +1,57 @@
+"""CURVE on the ZMQ bus. Alone it admits anyone who knows the bridge's public key, so there is a list too."""
+
+import logging
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from kvbus import access
+from kvbus.access import Access
+from kvbus.errors import KvbusError
+from kvbus.zmq_io import Context, Reader, open_socket
+
+log = logging.getLogger("kvbus")
+
+_MOST_REPORTED = 100
+
+
+def consumer_options(keys: Access) -> dict[str, Any]:
+    if not keys.curve_key:
+        return {}
+    public, secret = access.own_keys(keys)
+    return {"curve_serverkey": access.bridge_key(keys), "curve_publickey": public, "curve_secretkey": secret}
+
+
+class Doorkeeper:
+    """Checks each consumer's key against the folder as it is then. A context can have only one."""
+
+    def __init__(self, keys: Access) -> None:
+        context: Context = zmq.Context()
+        self.options: dict[str, Any] = {
+            "context": context,
+            "curve_secretkey": access.own_keys(keys)[1],
+            "curve_server": 1,
+        }
+        self._keys, self._context = keys, context
+        self._reported: set[str] = set()
+        socket = open_socket(zmq.ROUTER, "", context=context)
+        socket.bind("inproc://zeromq.zap.01")
+        self._requests = Reader(socket, self._judge)
+
+    def _judge(self, frames: list[bytes]) -> None:
+        sender, _, version, request, _domain, address, _identity, _mechanism, key = frames
+        try:
+            admitted = z85.encode(key) in access.consumer_keys(self._keys)
+            problem = f"a consumer at {address.decode()} is refused: its key is not in `curve_consumers`"
+        except KvbusError as error:
+            admitted, problem = False, str(error)
+        if not admitted and problem not in self._reported and len(self._reported) < _MOST_REPORTED:
+            self._reported.add(problem)
+            log.warning("%s", problem)
+        self._requests.send([sender, b"", version, request, b"200" if admitted else b"400", b"", b"", b""])
+
+    def close(self) -> None:
+        """After the sockets that it guards."""
+        self._requests.close()
+        self._context.term()

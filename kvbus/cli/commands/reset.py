@@ -1,0 +1,23 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kvbus.cli.options import DEFAULT_BUS, Bus
+
+
+def run(
+    worker: Annotated[str, Argument(help="A worker's name, or an engine's for all its ranks.")],
+    adapter: Annotated[str | None, Option(help="Clear only this adapter's blocks.")] = None,
+    bus: Bus = DEFAULT_BUS,
+) -> None:
+    """Tell the bridge that a worker's cache is empty, when its engine has not said so.
+
+    Example: kvbus reset gpu-1:8000 --adapter sql-lora
+    """
+    import asyncio
+
+    from kvbus.cli.process import bus_access, bus_address
+    from kvbus.consumer.control import reset
+
+    for name in asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter)):
+        print(f"{name}: cleared{f' of the adapter {adapter}' if adapter else ''}")
