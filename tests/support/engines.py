@@ -14,10 +14,22 @@ from support.waiting import PATIENCE
 class ZmqEngine:
     """Publishes numbered payloads, and replays the last `keep` of them."""
 
-    def __init__(self, events=None, replay=None, *, keep=10_000, topic=b"", replay_topic=True, connect=False):
+    def __init__(
+        self,
+        events=None,
+        replay=None,
+        *,
+        keep=10_000,
+        topic=b"",
+        replay_topic=True,
+        connect=False,
+        history=(),
+    ):
         self.events, self.replay = events or free_endpoint(), replay or free_endpoint()
         self.sequence, self.requests = 0, []
         self._topic, self._replay_topic, self._kept = topic, replay_topic, deque(maxlen=keep)
+        for payload in history:  # from before anything could connect
+            self.publish(payload, lose=True)
         self._context = zmq.Context()
         self._context.linger = 0
         self._publisher = self._context.socket(zmq.XPUB)
@@ -71,14 +83,15 @@ class ZmqEngine:
 class HttpEngine:
     """Answers each path in `routes`: bytes or text as they are, anything else as JSON, or by a function."""
 
-    def __init__(self, routes, port=0):
+    def __init__(self, routes, port=0, host="127.0.0.1", api_key=None, tls=None):
         self.routes = routes
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(handler):
                 body = self.routes.get(handler.path)
                 body = body() if callable(body) else body
-                handler.send_response(404 if body is None else 200)
+                refused = api_key and handler.headers["Authorization"] != f"Bearer {api_key}"
+                handler.send_response(401 if refused else 404 if body is None else 200)
                 handler.end_headers()
                 body = body if isinstance(body, str | bytes) else json.dumps(body)
                 handler.wfile.write(body.encode() if isinstance(body, str) else body)
@@ -88,9 +101,11 @@ class HttpEngine:
             def log_message(*_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
-        self.name = f"127.0.0.1:{self._server.server_port}"
-        self.url = f"http://{self.name}"
+        self._server = ThreadingHTTPServer((host, port), Handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.name = f"{host}:{self._server.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{self.name}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def __enter__(self):

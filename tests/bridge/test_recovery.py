@@ -1,0 +1,240 @@
+"""Engines, bridges, buses and consumers that die, freeze and come back, as real processes."""
+
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvbus
+from kvbus.bridge import checkpoint
+from support.engines import HttpEngine, ZmqEngine
+from support.ports import free_endpoint
+from support.processes import caught_up
+from support.rig import MODEL
+from support.vllm import END, A, B, C, batch, removed, stored, worker
+from support.waiting import until
+
+
+def tokens(index, prompt, name="w"):
+    return index.match(prompt + END, model=MODEL).get(name, 0)
+
+
+def state(index, name="w"):
+    return getattr(index.workers().get(name), "state", None)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("missed", [0, 1, 3])
+def test_kind_1_an_engine_that_restarts_loses_its_old_blocks(processes, replay, missed):
+    """With 3 missed, the new life's first batch to arrive has the very number that was due."""
+    bus = free_endpoint()
+    with kvbus.connect(bus) as index:
+        with ZmqEngine() as old:
+            processes.bridge(bus, worker(old, replay=replay))
+            old.wait_for_subscriber()
+            for payload in (batch(stored([1, 2], A + B)), batch(), batch()):
+                old.publish(payload)
+            until(lambda: tokens(index, A + B) == 32)
+            caught_up(index, "w", 3)
+        until(lambda: state(index) == "down")
+        assert tokens(index, A + B) == 0
+
+        with ZmqEngine(old.events, old.replay, history=[batch()] * missed) as new:
+            new.wait_for_subscriber()
+            new.publish(batch(stored([3], C)))
+            until(lambda: tokens(index, C) == 16)
+            assert tokens(index, A + B) == 0
+            assert index.workers()["w"].accuracy == ("exact" if replay or not missed else "at_least")
+
+
+def test_an_engine_that_comes_back_with_another_model_is_not_claimed_under_the_old(processes):
+    bus, events = free_endpoint(), free_endpoint()
+    routes = {
+        "/v1/models": {"data": [{"id": MODEL}]},
+        "/kv_event_sources": {"0": {"endpoint": events.replace("127.0.0.1", "*")}},
+    }
+    with HttpEngine(routes) as server, kvbus.connect(bus) as index:
+        with ZmqEngine(events) as old:
+            processes.bridge(bus, {"name": "w", "engine": "vllm", "url": server.url})
+            old.wait_for_subscriber()
+            caught_up(index, "w", 0)
+            del routes["/v1/models"]
+        with ZmqEngine(events) as new:
+            new.wait_for_subscriber()
+            new.publish(batch(stored([1], A)))
+            until(lambda: index.workers()["w"].counters.get("batches") == 1)
+            assert (state(index), tokens(index, A)) == ("syncing", 0)
+            routes["/v1/models"] = {"data": [{"id": "other"}]}
+            until(lambda: [status.model for status in index.workers().values()] == ["other"])
+
+
+ENGINE = """
+import signal, sys
+from support.engines import ZmqEngine
+from support.vllm import A, batch, stored
+engine = ZmqEngine(sys.argv[1], connect=sys.argv[2] == "True")
+engine.wait_for_subscriber()
+engine.publish(batch(stored([1], A)))
+signal.pause()
+"""
+
+
+@pytest.mark.parametrize("bind", [False, True])
+def test_kind_2_a_frozen_or_dead_engine_scores_0_and_an_idle_one_keeps_its_blocks(processes, bind):
+    bus, events = free_endpoint(), free_endpoint()
+    engine = subprocess.Popen(
+        [sys.executable, "-c", ENGINE, events, str(bind)], cwd=Path(__file__).parents[1]
+    )
+    try:
+        with ZmqEngine() as idle, kvbus.connect(bus) as index:
+            processes.bridge(bus, worker(idle, events=events, bind=bind), worker(idle, "idle", replay=True))
+            idle.publish(batch(stored([1], A)))
+            until(lambda: index.match(A + END, model=MODEL) == {"w": 16, "idle": 16})
+            engine.send_signal(signal.SIGSTOP)
+            until(lambda: state(index) == "down")
+            assert index.match(A + END, model=MODEL) == {"idle": 16}
+            engine.send_signal(signal.SIGCONT)
+            until(lambda: state(index) == "live")
+            assert tokens(index, A) == (0 if bind else 16)  # when bound, the connection was cut
+            engine.kill()
+            until(lambda: state(index) == "down")
+    finally:
+        engine.kill()
+        engine.wait()
+
+
+def test_kind_5_replay_repairs_a_gap_once_and_a_lost_last_batch(processes):
+    bus = free_endpoint()
+    with ZmqEngine() as engine, kvbus.connect(bus) as index:
+        processes.bridge(bus, worker(engine, replay=True))
+        engine.wait_for_subscriber()
+        caught_up(index, "w", 0)
+        engine.publish(batch(stored([1, 2, 3], A + B + C)))
+        engine.publish(batch(removed(3)), lose=True)
+        engine.publish(batch())
+        caught_up(index, "w", 3)
+        assert (tokens(index, A + B + C), engine.requests.count(1)) == (32, 1)
+        engine.publish(batch(removed(2)), lose=True)
+        assert caught_up(index, "w", 4).accuracy == "exact"
+        assert tokens(index, A + B + C) == 16
+
+
+def test_a_silent_replay_socket_holds_up_no_other_worker_and_not_for_long(processes):
+    bus = free_endpoint()
+    with ZmqEngine() as mute, ZmqEngine() as other, kvbus.connect(bus) as index:
+        processes.bridge(bus, worker(mute) | {"replay": free_endpoint()}, worker(other, "other"))
+        for engine in (mute, other):
+            engine.wait_for_subscriber()
+        mute.publish(batch(stored([1, 2], A + B)))
+        caught_up(index, "w", 1)
+        mute.publish(batch(removed(2)), lose=True)
+        mute.publish(batch(stored([3], C, parent=1)))
+        until(lambda: state(index) == "syncing")
+        other.publish(batch(stored([1], A)))
+        caught_up(index, "other", 1)
+        assert caught_up(index, "w", 2).accuracy == "at_least"
+        assert (tokens(index, A + B), tokens(index, A + C)) == (16, 32)
+
+
+def test_consumers_heal_after_the_bridge_is_killed_or_stopped(bus_address, processes):
+    with ZmqEngine() as engine, kvbus.connect(bus_address) as index:
+        engine.publish(batch(stored([1, 2, 3], A + B + C)))
+        bridge = processes.bridge(bus_address, worker(engine, replay=True))
+        until(lambda: tokens(index, A + B + C) == 48)
+        bridge.send_signal(signal.SIGSTOP)
+        until(lambda: not index.workers())
+        engine.publish(batch(removed(3)))
+        bridge.send_signal(signal.SIGCONT)
+        until(lambda: tokens(index, A + B + C) == 32)
+        bridge.kill()
+        bridge.wait()
+        engine.publish(batch(removed(2)))
+        processes.bridge(bus_address, worker(engine, replay=True))
+        until(lambda: tokens(index, A + B + C) == 16)
+
+
+def test_consumers_heal_after_nats_restarts(nats, processes):
+    with ZmqEngine() as engine, kvbus.connect(nats.address) as index:
+        engine.publish(batch(stored([1, 2], A + B)))
+        processes.bridge(nats.address, worker(engine, replay=True))
+        until(lambda: tokens(index, A + B) == 32)
+        nats.stop()
+        until(lambda: not index.ready and not tokens(index, A + B))
+        engine.publish(batch(removed(2)))
+        nats.start()
+        until(lambda: index.ready and tokens(index, A + B) == 16)
+
+
+def test_a_second_bridge_with_the_same_worker_is_reported_and_waits_its_turn(nats, processes, caplog):
+    with ZmqEngine() as one, ZmqEngine() as two, kvbus.connect(nats.address) as index:
+        one.publish(batch(stored([1], A)))
+        two.publish(batch(stored([2], B)))
+        first = processes.bridge(nats.address, worker(one, replay=True))
+        until(lambda: tokens(index, A))
+        processes.bridge(nats.address, worker(two, replay=True))
+        until(lambda: "also publishes a worker named 'w'" in caplog.text)
+        assert (tokens(index, A), tokens(index, B)) == (16, 0)
+        first.kill()
+        until(lambda: (tokens(index, A), tokens(index, B)) == (0, 16))
+
+
+class TestCheckpoints:
+    @pytest.fixture
+    def killed(self, processes, tmp_path):
+        """A bridge that has saved A-B and been killed. The engine keeps two batches for replay."""
+        bus, folder = free_endpoint(), tmp_path / "state"
+        with ZmqEngine(keep=2) as engine, kvbus.connect(bus) as index:
+
+            def start(**settings):
+                return processes.bridge(bus, worker(engine, replay=True), checkpoint=str(folder), **settings)
+
+            bridge = start()
+            engine.wait_for_subscriber()
+            caught_up(index, "w", 0)
+            for payload in (batch(stored([1, 2], A + B)), batch(stored([2], B, parent=1)), batch(), batch()):
+                engine.publish(payload)
+            caught_up(index, "w", 4)
+            (self.path,) = until(lambda: [p for p in folder.glob("*.checkpoint") if saved_up_to(p) == 3])
+            bridge.kill()
+            until(lambda: not index.workers())
+            yield engine, index, start
+
+    def test_it_resumes_and_is_exact_if_replay_proves_the_same_life(self, killed):
+        engine, index, start = killed
+        assert stat.S_IMODE(self.path.stat().st_mode) == 0o600
+        engine.publish(batch(removed(2), stored([3], C, parent=2)))
+        start()
+        assert caught_up(index, "w", 1).accuracy == "exact"
+        assert tokens(index, A + B + C) == 48
+
+    def test_without_proof_it_keeps_only_the_names(self, killed):
+        engine, index, start = killed
+        for payload in (batch(removed(2), removed(2)), batch(), batch(stored([3], C, parent=1))):
+            engine.publish(payload)
+        start()
+        assert caught_up(index, "w", 2).accuracy == "at_least"
+        assert (tokens(index, A + B), tokens(index, A + C)) == (16, 32)
+
+    @pytest.mark.parametrize(
+        ("spoil", "env", "words"),
+        [
+            (lambda data: data[:-9], {}, "is damaged"),
+            (lambda data: b"{}", {}, "is not a kvbus checkpoint"),
+            (lambda data: data[:16] + b"\x09" + data[17:], {}, "has format version 9"),
+            (lambda data: data, {"KVBUS_SECRET": "new"}, "was made for another secret"),
+        ],
+    )
+    def test_a_damaged_or_foreign_one_is_set_aside(self, killed, spoil, env, words):
+        _, index, start = killed
+        self.path.write_bytes(spoilt := spoil(self.path.read_bytes()))
+        start(env=env).wait_for_log(words)
+        assert until(lambda: index.workers().get("w")).counters.get("held", 0) == 0
+        assert self.path.with_suffix(".unusable").read_bytes() == spoilt
+
+
+def saved_up_to(path):
+    last = checkpoint.decode(path.read_bytes()).ranks[0].last
+    return last and last[0]

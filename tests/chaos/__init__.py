@@ -1,0 +1,1 @@
+"""Real processes under load, killed and frozen in turn: make chaos"""

@@ -1,0 +1,136 @@
+"""Each round strikes one process, lifts the fault, and times the healing. The load then pauses, and every
+consumer must come to equal each engine that it calls `exact`, and to claim no more than any other."""
+
+import itertools
+import json
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from random import Random
+
+from support.nats import find_nats_server
+from support.ports import free_endpoint, free_ports
+from support.processes import KVBUS, toml
+from support.rig import MODEL
+from support.waiting import until
+
+HOLD = 7.0  # seconds that a fault lasts, past every timeout
+ACTOR = [sys.executable, "-m", "chaos.actors"]
+
+
+class Member:
+    def __init__(self, *command):
+        self._command = list(map(str, command))
+        self.start()
+
+    def start(self):
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, stderr=LOG, text=True)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def ask(self, command):
+        print(command, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def megabytes(self):
+        return int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]) * 4096 / 1e6
+
+
+def start_fleet(fleet, folder):
+    """Three engines, the last with no replay; a bridge for the first and one for the others; two consumers."""
+    ports = [free_ports() for _ in range(3)]
+    routes = ",".join(f"nats://127.0.0.1:{port + 1}" for port in ports)
+    for port in ports:
+        cluster = ["--cluster_name", "chaos", "--cluster", f"nats://127.0.0.1:{port + 1}", "--routes", routes]
+        fleet["nats"].append(Member(find_nats_server(), "-a", "127.0.0.1", "-p", port, *cluster))
+    bus, workers = ",".join(f"nats://127.0.0.1:{port}" for port in ports), []
+    for number in range(3):
+        sockets = {"events": free_endpoint(), "replay": free_endpoint()}
+        fleet["engine"].append(Member(*ACTOR, "engine", *sockets.values()))
+        sockets["replay"] = sockets["replay"] if number < 2 else None
+        workers.append({"name": str(number), "engine": "vllm", "model": MODEL, **sockets})
+    for number, share in enumerate((workers[:1], workers[1:])):
+        (path := folder / f"{number}.toml").write_text(toml({"bus": bus, "checkpoint": str(folder)}, share))
+        fleet["bridge"].append(Member(*KVBUS, "bridge", "--config", path))
+        fleet["consumer"].append(Member(*ACTOR, "consumer", bus))
+
+
+def all_live(fleet):
+    time.sleep(0.02)  # asking takes the processes' time too
+    return all(len(consumer.ask("live")[0]) == 3 for consumer in fleet["consumer"])
+
+
+def check(fleet):
+    """Gives the accuracies seen."""
+    truths = [engine.ask("pause") for engine in fleet["engine"]]
+
+    def agrees(consumer):
+        live, answers = consumer.ask("answers")
+        for name, truth in enumerate(truths):
+            found = [answer.get(str(name), 0) for answer in answers]
+            if not (found == truth if live.get(str(name)) == "exact" else all(map(int.__le__, found, truth))):
+                return None
+        return len(live) == 3 and live
+
+    seen = [
+        until(lambda c=consumer: agrees(c), "a consumer to agree with the engines")
+        for consumer in fleet["consumer"]
+    ]
+    for engine in fleet["engine"]:
+        engine.ask("work")
+    return seen[0]
+
+
+def main(minutes, folder):
+    fleet, rng, healed, memory, exact = defaultdict(list), Random(1), defaultdict(list), [], []
+    try:
+        start_fleet(fleet, folder)
+        until(lambda: all_live(fleet), "the fleet to start")
+        survivors = [
+            fleet["bridge"][0],
+            fleet["consumer"][0],
+        ]  # frozen but never killed, to show their memory
+        deadline = time.monotonic() + 60 * minutes
+        for kind, fault in itertools.cycle(itertools.product(list(fleet), ("kill -9", "SIGSTOP"))):
+            if time.monotonic() > deadline:
+                break
+            victim = rng.choice([m for m in fleet[kind] if fault == "SIGSTOP" or m not in survivors])
+            victim.kill() if fault == "kill -9" else victim.process.send_signal(signal.SIGSTOP)
+            time.sleep(HOLD)
+            if kind in ("engine", "bridge"):
+                assert not any(len(c.ask("live")[0]) == 3 for c in fleet["consumer"]), (
+                    f"{fault} went unnoticed"
+                )
+            victim.start() if fault == "kill -9" else victim.process.send_signal(signal.SIGCONT)
+            lifted = time.monotonic()
+            until(lambda: all_live(fleet), f"healing after {fault} of a {kind}")
+            accuracies = check(fleet)
+            healed[kind, fault].append(time.monotonic() - lifted)
+            exact += [accuracies[name] == "exact" for name in "01"]
+            memory.append([member.megabytes() for member in survivors])
+    finally:
+        for member in itertools.chain(*fleet.values()):
+            member.kill()
+
+    print("fault                 rounds   seconds to heal: median, worst")
+    for (kind, fault), times in healed.items():
+        print(f"{fault:8} {kind:12} {len(times):6}   {statistics.median(times):.2f}, {max(times):.2f}")
+    print(f"workers with replay were exact in {sum(exact)} of {len(exact)} checks; none over-claimed")
+    for name, sizes in zip(("bridge", "consumer"), zip(*memory, strict=True), strict=True):
+        third = max(len(sizes) // 3, 1)
+        early, late = max(sizes[:third]), max(sizes[-third:])
+        print(f"{name}: {early:.1f} MB at most in the first third, {late:.1f} MB in the last")
+        assert late < 1.1 * early, f"the {name}'s memory grows"
+
+
+with tempfile.TemporaryDirectory() as scratch, Path("../build/chaos.log").open("w") as LOG:
+    main(float(sys.argv[1]), Path(scratch))
+    assert "Traceback" not in Path(LOG.name).read_text(), "see build/chaos.log"

@@ -1,0 +1,173 @@
+"""Mutated input to everything that parses. `make fuzz` runs far more of it, under the sanitizers."""
+
+import os
+from array import array
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from random import Random
+from unittest.mock import Mock
+
+import msgspec
+import pytest
+
+from kvbus.bridge import checkpoint
+from kvbus.bridge.feed import Feed
+from kvbus.bridge.worker import Seat
+from kvbus.consumer.follower import Follower
+from kvbus.consumer.view import View
+from kvbus.hashing import canonical_hash
+from kvbus.plugin import Tokens
+from kvbus.recordings.format import Message, Probe, Recording
+from kvbus.recordings.verify import Pipeline, profile_of
+from kvbus.stream import codec
+from kvbus.stream.messages import Fetch, Reset
+from support.models import apply_changes
+
+ROUNDS = int(os.environ.get("ROUNDS", "10"))
+RECORDINGS = sorted(Path(__file__).parents[2].glob("plugins/**/*.jsonl.gz"))
+EXTREMES = [
+    0,
+    1,
+    -1,
+    2,
+    16,
+    2**16,
+    2**31,
+    2**32,
+    2**63 - 1,
+    2**64 - 1,
+    None,
+    "",
+    b"",
+    [],
+    {},
+    [[]],
+    1.5,
+    True,
+]
+
+pytestmark = pytest.mark.timeout(max(120, ROUNDS))
+
+
+def mutate_bytes(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, other, size = (
+            rng.randrange(len(data) + 1),
+            rng.randrange(len(data) + 1),
+            rng.choice([1, 1, 4, 8, 33]),
+        )
+        new = rng.choice([rng.randbytes(size), b"\xff" * size, bytes(size), data[other : other + size]])
+        data[at : at + rng.choice([size, size, size, 0, 9999])] = new
+    return bytes(data)
+
+
+def mutate_value(value, rng):
+    """Keeps the encoding valid, so that the change reaches the code behind the decoder."""
+    if isinstance(value, dict | list) and value and rng.random() < 0.95:
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        siblings = list(value.values()) if isinstance(value, dict) else value
+        value[key] = rng.choice(siblings) if rng.random() < 0.1 else mutate_value(value[key], rng)
+        return value
+    return (
+        mutate_bytes(value, rng) if isinstance(value, bytes) and rng.random() < 0.9 else rng.choice(EXTREMES)
+    )
+
+
+def mutate(data, rng):
+    for encoding in (msgspec.msgpack, msgspec.json) if rng.random() < 0.7 else ():
+        with suppress(ValueError, RecursionError):
+            return encoding.encode(mutate_value(encoding.decode(data), rng))
+    return mutate_bytes(data, rng)
+
+
+class Case:
+    def __init__(self, path):
+        self.recording = Recording.open(path)
+        records = list(islice(self.recording, 150))
+        self.messages = [record.frames for record in records if isinstance(record, Message)][:40]
+        self.prompts = [record.tokens for record in records if isinstance(record, Probe)][:3]
+
+    def feed(self):
+        pipeline = Pipeline()
+        return pipeline, Feed(pipeline.publisher, profile_of(self.recording, "w"), Seat("w"), one_rank=True)
+
+    def play(self, pipeline, feed, change=lambda payload: payload):
+        for *head, payload in self.messages:
+            feed.message(int.from_bytes(head[1]) if head else None, change(payload), 0)
+            pipeline.settle(beat=False)
+        native = feed.workers[0].ledger.native
+        entries = apply_changes({}, *native.snapshot())
+        assert native.count == len(entries)
+        assert native.digest == sum(value * (2 * (mark & 7) + 1) for value, mark in entries.items()) % 2**64
+
+
+@pytest.fixture(scope="module", params=RECORDINGS, ids=lambda path: path.name.split(".")[0])
+def case(request):
+    return Case(request.param)
+
+
+def test_token_parsers():
+    rng, parsed = Random(0), 0
+    for _ in range(ROUNDS * 500):
+        tokens = [rng.randrange(2 ** rng.choice([6, 15, 17, 17, 62])) for _ in range(rng.randrange(20))]
+        for parse, data in (
+            (Tokens.from_msgpack, msgspec.msgpack.encode(rng.choice([tokens, [[1, 2], [2, 3]]]))),
+            (
+                lambda raw: Tokens.from_json([raw], "id")[0],
+                msgspec.json.encode([{"a": "\\", "id": t} for t in tokens]),
+            ),
+        ):
+            with suppress(ValueError):
+                # With no terminator after it, so that a read past the end is seen.
+                assert all(
+                    0 <= token < 2**63 for token in parse(array("B", mutate_bytes(data, rng))).tolist()
+                )
+                parsed += 1
+    assert parsed > ROUNDS
+
+
+def test_engine_events(case):
+    for seed in range(ROUNDS):
+        rng = Random(seed)
+        case.play(
+            *case.feed(), lambda payload, rng=rng: mutate(payload, rng) if rng.random() < 0.3 else payload
+        )
+
+
+def test_checkpoints(case):
+    pipeline, feed = case.feed()
+    case.play(pipeline, feed)
+    body, rng = checkpoint.encode(feed.save())[1], Random(0)
+    for _ in range(ROUNDS):
+        saved = msgspec.msgpack.decode(body)
+        ledger = saved["ranks"][0]["ledger"]
+        ledger["native"] = mutate_bytes(ledger["native"], rng)
+        pipeline, feed = case.feed()
+        spoilt = rng.choice([msgspec.msgpack.encode(saved), mutate(body, rng)])
+        with suppress(ValueError):
+            feed.resume(checkpoint.decode(b"".join(checkpoint.seal(spoilt))))
+        case.play(pipeline, feed)
+
+
+def test_the_stream():
+    case, rng, sent = Case(RECORDINGS[-1]), Random(0), []
+    pipeline, feed = case.feed()
+    for *head, payload in case.messages:
+        feed.message(int.from_bytes(head[1]), payload, 0)
+        sent += codec.encode([*feed.workers[0].updates(50), feed.workers[0].heartbeat(3)], 0)
+    requests = [codec.encode_one(message) for message in (Fetch("w", 1, 0, 0), Fetch("w", 1, 0, 50))]
+    sent += [page for request in requests for page in pipeline.publisher.answer(request, 450)]
+    requests.append(codec.encode_one(Reset("w", 1, 0, "x")))
+    peer = Mock(name="peer")
+    for _ in range(ROUNDS * 10):
+        follower = Follower(canonical_hash(), float, rng, max_memory=1 << 24)
+        for payload in sent:
+            follower.receive(peer, mutate(payload, rng) if rng.random() < 0.1 else payload)
+        for prompt in case.prompts:
+            assert all(
+                why.tokens <= len(prompt) for why in View(follower).explain(prompt, feed.owner.model).values()
+            )
+        pipeline.publisher.answer(mutate(rng.choice(requests), rng), 450)
+        peer.reset_mock()

@@ -1,0 +1,50 @@
+import os
+from collections import Counter
+
+import pytest
+
+from kvbus.bridge.sequencer import Sequencer
+from kvbus.consumer.replica import Replica
+from kvbus.plugin import Ledger
+from support.simulation import World
+
+SEEDS = int(os.environ.get("SEEDS", "300"))
+
+
+@pytest.mark.timeout(max(SEEDS // 2, 120))
+def test_nothing_is_over_claimed_and_all_heals():
+    endings = Counter()
+    for seed in range(SEEDS):
+        try:
+            endings[World(seed).run()] += 1
+        except AssertionError as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
+    assert min(endings["exact"], endings["at_least"]) > SEEDS // 10, endings
+
+
+def trust_a_reconnected_engine(patch):
+    disconnected = Sequencer.disconnected
+    patch.setattr(
+        Sequencer, "disconnected", lambda self: (disconnected(self), setattr(self, "_unproven", False))
+    )
+
+
+def keep_holds_after_a_loss(patch):
+    patch.setattr(Ledger, "lost", lambda self, reason: self._history.update(lost=reason))
+
+
+def apply_updates_across_a_gap(patch):
+    update = Replica.update
+    patch.setattr(
+        Replica, "update", lambda self, message: update(self, message) if self.load else self._apply(message)
+    )
+
+
+@pytest.mark.parametrize(
+    "plant", [trust_a_reconnected_engine, keep_holds_after_a_loss, apply_updates_across_a_gap]
+)
+def test_a_planted_bug_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"over-claims|not exact"):
+        for seed in range(300):
+            World(seed).run()
