@@ -25,10 +25,10 @@ def pooled_reuse(spec: Spec, trace: Trace) -> float:
         if entry.at_ms > limit:
             break
         keys = trace.blocks(entry)[1][:capacity]
-        reused += cache.held(keys, 0, min((entry.prompt - 1) // block, len(keys))) * block
+        reused += cache.held(keys, min((entry.prompt - 1) // block, len(keys))) * block
         asked += entry.prompt
         cache.take(keys, 0, len(keys), 0)
-        cache.release(keys, 0, 0)
+        cache.release(keys, len(keys), 0, 0)
     return round(reused / asked, 5)
 
 

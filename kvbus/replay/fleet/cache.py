@@ -1,59 +1,96 @@
-"""A paged prefix cache that evicts its least recently used blocks, leaves first."""
+"""A paged prefix cache that evicts its least recently used blocks, leaves first.
+
+Blocks that have always been used together are kept as one run, so work follows requests and not blocks.
+"""
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Keys: TypeAlias = tuple[int, ...]  # each names a block together with all before it
 
 
-def _prefix_in(held: Container[int], keys: Sequence[int], start: int, stop: int) -> int:
-    return bisect_left(keys, True, start, stop, key=lambda key: key not in held)
+@dataclass(slots=True, eq=False)
+class _Run:
+    keys: Keys  # none for output, which no prompt names
+    size: int
+    users: int
 
 
 class Cache:
-    """A block is only ever held, or in use, together with its ancestors, so both can be bisected."""
-
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # next to go first
-        self._private = 0  # blocks in use that no prompt names: a partial block, or output
-        self._last_private = 0
+        self.room = capacity
+        """Blocks that are empty or idle."""
+        self._empty = capacity
+        self._runs: dict[int, _Run] = {}  # by first key
+        self._idle: OrderedDict[_Run, None] = OrderedDict()  # next to go first
 
-    @property
-    def room(self) -> int:
-        return self._capacity - len(self._users) - self._private
+    def held(self, keys: Keys, stop: int) -> int:
+        """How many of keys[:stop] are here."""
+        return sum(size for _, size in self._walk(keys, 0, stop))
 
-    def in_use(self, keys: Sequence[int], start: int, stop: int) -> int:
-        """Where the run of blocks in use ends."""
-        return _prefix_in(self._users, keys, start, stop)
+    def in_use(self, keys: Keys) -> int:
+        return sum(size for run, size in self._walk(keys, 0, len(keys)) if run.users)
 
-    def held(self, keys: Sequence[int], start: int, stop: int) -> int:
-        return _prefix_in(self._idle, keys, self.in_use(keys, start, stop), stop)
+    def take(self, keys: Keys, start: int, stop: int, private: int) -> tuple[int, list[int]] | None:
+        """Having taken keys[:start], use those up to `stop` and some unnamed blocks, if there is room.
 
-    def take(self, keys: Sequence[int], start: int, stop: int, private: int) -> tuple[int, list[int]] | None:
-        """Use keys[start:stop] and some private blocks. Gives where the new keys start, and those evicted."""
-        users, idle = self._users, self._idle
-        shared = self.in_use(keys, start, stop)
-        if stop - shared + private > self.room:
+        Gives where the keys that are new here start, and the keys evicted.
+        """
+        found = list(self._walk(keys, start, stop))
+        needed = stop - start + private - sum(size for run, size in found if run.users)
+        if needed > self.room:
             return None
-        held = _prefix_in(idle, keys, shared, stop)
-        for key in keys[start:shared]:
-            users[key] += 1
-        for key in keys[shared:held]:
-            del idle[key]
-        users.update(dict.fromkeys(keys[shared:stop], 1))
-        self._private += private
-        return held, [idle.popitem(False)[0] for _ in range(len(idle) - self.room)]
+        self.room -= needed
+        for run, size in found:
+            if size < run.size:  # the rest keeps its place among the idle
+                head = self._runs[run.keys[0]] = _Run(run.keys[:size], size, run.users)
+                run.keys, run.size = run.keys[size:], run.size - size
+                self._runs[run.keys[0]], run = run, head
+            self._idle.pop(run, None)
+            run.users += 1
+            start += size
+        if start < stop:
+            self._runs[keys[start]] = _Run(keys[start:stop], stop - start, 1)
+        self._empty -= stop - start + private
+        return start, self._evict()
 
-    def release(self, keys: Sequence[int], private: int, whole: int) -> None:
-        """Of the private blocks, the `whole` ones stay cached, and take up room that nobody reuses."""
-        users, idle = self._users, self._idle
-        self._private -= private
-        for _ in range(whole):
-            self._last_private -= 1
-            idle[self._last_private] = None
-        for key in reversed(keys):
-            if (count := users.pop(key)) > 1:
-                users[key] = count - 1
-            else:
-                idle[key] = None
+    def release(self, keys: Keys, stop: int, private: int, whole: int) -> None:
+        """Of the unnamed blocks, the `whole` ones stay cached, and take up room that nobody reuses."""
+        self.room += private
+        self._empty += private - whole
+        if whole:
+            self._idle[_Run((), whole, 0)] = None
+        for run, size in reversed(list(self._walk(keys, 0, stop))):
+            run.users -= 1
+            if not run.users:
+                self.room += size
+                self._idle[run] = None
+
+    def _walk(self, keys: Keys, at: int, stop: int) -> Iterator[tuple[_Run, int]]:
+        while at < stop and (run := self._runs.get(keys[at])):
+            size = min(run.size, stop - at)
+            if run.keys[size - 1] != keys[at + size - 1]:
+                size = _common(run.keys, keys[at : at + size])
+            yield run, size
+            at += size
+
+    def _evict(self) -> list[int]:
+        evicted: list[int] = []
+        while self._empty < 0:
+            run = next(iter(self._idle))
+            kept = max(run.size + self._empty, 0)
+            self._empty += run.size - kept
+            evicted += reversed(run.keys[kept:])
+            if not kept:
+                del self._idle[run]
+                if run.keys:
+                    del self._runs[run.keys[0]]
+            run.keys, run.size = run.keys[:kept], kept
+        return evicted
+
+
+def _common(longer: Keys, keys: Keys) -> int:
+    return bisect_left(range(len(keys)), True, key=lambda at: longer[at] != keys[at])

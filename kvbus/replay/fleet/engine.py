@@ -88,7 +88,7 @@ class Engine:
     def free(self, sequence: Sequence) -> None:
         """Give back its blocks, which a finished prefill keeps until they have been sent on."""
         whole = max(sequence.computed // self._block - sequence.shared, 0)
-        self._cache.release(sequence.job.keys[: sequence.shared], sequence.private, whole)
+        self._cache.release(sequence.job.keys, sequence.shared, sequence.private, whole)
         sequence.computed = sequence.shared = sequence.private = 0
         self._wake()
 
@@ -161,13 +161,13 @@ class Engine:
     def _admit(self, sequence: Sequence, budget: int) -> int:
         job, block = sequence.job, self._block
         length = job.entry.prompt + job.made
-        if -(-length // block) - self._cache.in_use(job.keys, 0, len(job.keys)) > self._cache.room:
+        if -(-length // block) - self._cache.in_use(job.keys) > self._cache.room:
             return 0
         if sequence.received:
             sequence.computed = job.entry.prompt - 1
         else:
             reusable = min((length - 1) // block, len(job.keys))
-            sequence.computed = self._cache.held(job.keys, 0, reusable) * block
+            sequence.computed = self._cache.held(job.keys, reusable) * block
             if job.cached_tokens is None:
                 job.cached_tokens = sequence.computed
         tokens = min(length - sequence.computed, budget)
