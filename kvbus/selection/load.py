@@ -8,7 +8,7 @@ Hashes: TypeAlias = tuple[int, ...]
 
 
 class Prefixes:
-    """A bag of prompts. In sorted order, the one that shares most with a prompt is its neighbour."""
+    """A bag of prompts. In sorted order, those that share most with a prompt are its neighbours."""
 
     def __init__(self) -> None:
         self._sorted: list[Hashes] = []
@@ -19,27 +19,33 @@ class Prefixes:
     def remove(self, hashes: Hashes) -> None:
         del self._sorted[bisect_left(self._sorted, hashes)]
 
-    def shared(self, hashes: Hashes) -> int:
-        """The most leading hashes that any prompt here has in common with these."""
+    def shared(self, hashes: Hashes, prompts: int = 1) -> int:
+        """The most leading hashes that this many prompts here have in common with these."""
+        if len(self._sorted) < prompts:
+            return 0
         at = bisect_left(self._sorted, hashes)
-        low = 0
-        for other in self._sorted[max(at - 1, 0) : at + 1]:
-            high = min(len(hashes), len(other))
-            while low < high:  # a hash names its whole prefix, so the first difference can be bisected
-                middle = (low + high) // 2
-                if hashes[middle] == other[middle]:
-                    low = middle + 1
-                else:
-                    high = middle
-        return low
+        near = self._sorted[max(at - prompts, 0) : at + prompts]
+        return sorted([_common(hashes, other) for other in near])[-prompts]
+
+
+def _common(one: Hashes, other: Hashes) -> int:
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # a hash names its whole prefix, so the first difference can be bisected
+        middle = (low + high) // 2
+        if one[middle] == other[middle]:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 class Account:
-    def __init__(self, hash_tokens: int, prefill_rate: float) -> None:
+    def __init__(self, hash_tokens: int, prefill_rate: float, fleet: Prefixes) -> None:
         self.requests = 0
         self.decode_tokens = 0
         self.guesses = Prefixes()
         self._active = Prefixes()
+        self._fleet = fleet  # the active prompts of every worker
         self._hash_tokens = hash_tokens
         self._rate = prefill_rate
         self._prefills: OrderedDict[str, float] = OrderedDict()  # tokens left, oldest first
@@ -53,6 +59,7 @@ class Account:
         self.requests += 1
         self.decode_tokens += self.added_tokens(tokens, hashes)
         self._active.add(hashes)
+        self._fleet.add(hashes)
         self._prefill_tokens = self.prefill_tokens(now) + prefill
         self._prefills[request] = prefill
 
@@ -64,6 +71,7 @@ class Account:
         self.end_prefill(request, now)
         self.requests -= 1
         self._active.remove(hashes)
+        self._fleet.remove(hashes)
         self.decode_tokens -= self.added_tokens(tokens, hashes)
 
     def prefill_tokens(self, now: float) -> float:

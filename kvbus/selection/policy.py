@@ -6,7 +6,7 @@ from typing import ClassVar
 from msgspec import Struct
 
 from kvbus.consumer.answers import TierMatch
-from kvbus.selection.terms import Amount, Positive, Worker
+from kvbus.selection.terms import Amount, Worker
 
 
 class Candidate(Struct, gc=False):
@@ -20,6 +20,7 @@ class Candidate(Struct, gc=False):
     decode_tokens: float  # in the prompts of its requests, with a shared prefix counted once
     added_tokens: float  # what this request would add to `decode_tokens`
     requests: float
+    hot_tokens: int = 0  # the start of the prompt that many requests in flight share, on any workers
 
 
 class Policy(Struct):
@@ -72,19 +73,20 @@ class Kv(Policy):
 
     name = "kv"
     guesses = True
-    overlap_credit: Amount = 4.0
-    decode_weight: Amount = 0.05
-    request_weight: Amount = 1.0
-    spill_requests: Positive = 32
+    overlap_credit: Amount = 5.0
+    hot_credit: Amount = 1.0  # a copy of a hot prefix serves many, so a miss costs only the wait
+    decode_weight: Amount = 0.13
+    request_weight: Amount = 0.15
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
         # Requests that share one cached prefix add almost no tokens, so only their number shows a herd.
-        hot = 2 * min(c.requests for c in candidates) + self.spill_requests
+        # It is weighed by the prompt, so a herd spills over at the same size whatever its prefix's length.
         return [
             c.prefill_tokens
-            + self.overlap_credit * (c.prompt_tokens - (c.cached_tokens if c.requests < hot else 0))
+            + self.hot_credit * max(c.hot_tokens - c.cached_tokens, 0)
+            + self.overlap_credit * (c.prompt_tokens - max(c.cached_tokens, c.hot_tokens))
             + self.decode_weight * c.decode_tokens
-            + self.request_weight * c.requests
+            + self.request_weight * c.requests * (c.prompt_tokens + 1)
             for c in candidates
         ]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvbus.errors import KvbusError
-from kvbus.selection.load import Account, Hashes
+from kvbus.selection.load import Account, Hashes, Prefixes
 from kvbus.selection.policy import Candidate, Kv, Policy
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
 from kvbus.selection.weighing import blur_ranks, guessed_tokens, weigh
@@ -36,6 +36,7 @@ class Selector:
         self._random = random.Random(seed)
         self._workers: dict[str, Worker] = {}
         self._accounts: dict[str, Account] = {}
+        self._in_flight = Prefixes()
         self._draining: set[str] = set()
         self._last_turn: dict[str, float] = {}
         self._turns = 0
@@ -53,7 +54,8 @@ class Selector:
         settings = self.settings
         for name in sorted(self._workers.keys() - self._last_turn.keys()):
             self._last_turn[name] = -self._random.random()  # so that routers do not all start on one worker
-            self._accounts.setdefault(name, Account(settings.hash_tokens, settings.prefill_tokens_per_second))
+            account = Account(settings.hash_tokens, settings.prefill_tokens_per_second, self._in_flight)
+            self._accounts.setdefault(name, account)
 
     def drain(self, name: str, draining: bool = True) -> None:
         """Send nothing new to this worker, or to any rank of this instance, until told otherwise."""
@@ -192,10 +194,13 @@ class Selector:
         ]
 
     def _candidates(self, request: Request, workers: Sequence[Worker], now: float) -> list[Candidate]:
-        hashes = tuple(request.hashes)
+        hashes, settings = tuple(request.hashes), self.settings
+        hot = min(
+            self._in_flight.shared(hashes, settings.hot_requests) * settings.hash_tokens, request.tokens
+        )
 
         def weighed(worker: Worker) -> Candidate:
-            return weigh(request, hashes, worker, self._accounts[worker.name], self.settings, now)
+            return weigh(request, hashes, hot, worker, self._accounts[worker.name], settings, now)
 
         candidates = [weighed(worker) for worker in workers]
         if blind := {worker.instance for worker in workers if not worker.addressable}:

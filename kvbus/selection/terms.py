@@ -62,6 +62,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     remote_credit: Fraction = 0.1
     doubt_credit: Fraction = 0.8  # and one claimed by a worker whose answers may be too high
     hash_tokens: Positive = 64
+    hot_requests: Positive = 8  # a prefix is hot while this many requests that share it are in flight
     guess_seconds: Amount = 5.0  # 0 turns guesses off
     prefill_tokens_per_second: Amount = 0.0  # booked prefill decays at this rate
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0

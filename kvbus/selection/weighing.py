@@ -14,7 +14,13 @@ _MAY_BE_HIGH = ("at_most", "estimate")
 
 
 def weigh(
-    request: Request, hashes: Hashes, worker: Worker, account: Account, settings: Settings, now: float
+    request: Request,
+    hashes: Hashes,
+    hot: int,
+    worker: Worker,
+    account: Account,
+    settings: Settings,
+    now: float,
 ) -> Candidate:
     if request.role == "decode":  # the prompt's cache arrives from the prefill worker
         return Candidate(worker, 0, _NOTHING, 0, 0, account.decode_tokens, request.tokens, 0)
@@ -36,6 +42,7 @@ def weigh(
         candidate.decode_tokens = account.decode_tokens
         candidate.added_tokens = account.added_tokens(request.tokens, hashes)
         candidate.requests = account.requests
+        candidate.hot_tokens = hot
     return candidate
 
 

@@ -62,8 +62,18 @@ def test_faster_tiers_and_surer_answers_are_worth_more():
 def test_a_herd_spills_over_from_the_worker_that_holds_its_prefix():
     made = selector()
     picks = Counter(made.reserve(prompt(n, [*SHARED, n], matches={"a": 4096}), 0).worker for n in range(100))
-    assert picks["a"] >= 32
-    assert picks["b"] + picks["c"] >= 30
+    assert picks["a"] >= picks["b"] >= 25
+    assert picks["a"] >= picks["c"] >= 25
+
+
+def test_a_hot_prefix_is_copied_but_what_follows_it_keeps_its_credit():
+    made = selector(workers="ab")
+    for n in range(8):
+        assert made.reserve(prompt(n, [*SHARED, n], matches={"a": 4096}), 0).worker == "a"
+    assert made.select(prompt("new", [*SHARED, 9], matches={"a": 4096}), 0).worker == "b"
+    assert made.select(prompt("turn", SHARED + [9] * 2049, matches={"a": 6144}), 0).worker == "a"
+    made.release("0", 0)
+    assert made.select(prompt("new", [*SHARED, 9], matches={"a": 4096}), 0).worker == "a"
 
 
 def test_siblings_stay_together_on_a_guess_that_expires():

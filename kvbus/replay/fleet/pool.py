@@ -11,6 +11,8 @@ from kvbus.replay.fleet.job import Job
 from kvbus.replay.spec import Spec
 from kvbus.selection import Choice, NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
 
+_RECHECK_MS = 50
+
 
 @dataclass(eq=False)
 class Instance:
@@ -52,6 +54,7 @@ class Pool:
         self._homes: dict[str, Instance] = {}
         self._placed: dict[str, tuple[Instance, Engine, Sequence]] = {}
         self._stranded: dict[str, Job] = {}  # while no worker is up
+        self._rechecking = False
         self._job_ms = self._job_ms_at = 0.0
         for blocks in spec.pools[role]:
             self.start(self.add(blocks))
@@ -124,6 +127,13 @@ class Pool:
             for choice in self._selector.admit(now, lambda request: self._match(self.jobs[request.id])):
                 self._place(choice)
 
+    def _recheck(self) -> None:
+        """Booked prefill decays with time alone, so a queue has to look again."""
+        self.admit()
+        self._rechecking = bool(self._selector.waiting)
+        if self._rechecking:
+            self.clock.after(_RECHECK_MS, self._recheck)
+
     def job_ms(self) -> float:
         """The number of jobs here, summed over all time so far."""
         self._job_ms += len(self.jobs) * (self.clock.now - self._job_ms_at)
@@ -140,7 +150,6 @@ class Pool:
         return {} if self.role == "decode" else self._bus.match(job)
 
     def _route(self, job: Job) -> None:
-        self.admit()  # booked prefill may have decayed
         request = Request(job.id, job.entry.prompt, self._match(job), self._bus.hashes(job), role=self.role)
         try:
             choice = self._selector.submit(request, self.clock.now / 1000)
@@ -151,6 +160,8 @@ class Pool:
         else:
             if choice:
                 self._place(choice)
+            elif self.spec.selection.prefill_tokens_per_second and not self._rechecking:
+                self._recheck()
 
     def _place(self, choice: Choice) -> None:
         job, worker = self.jobs[choice.request], choice.worker

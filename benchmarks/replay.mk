@@ -1,0 +1,12 @@
+.PHONY: bench-replay bench-policies
+
+bench-replay: setup build/dynamo/.replay
+	$(BIN)/python -m benchmarks.replay $(TRACE)
+
+bench-policies: setup
+	$(BIN)/python -m benchmarks.replay_policies $(TRACE) $(OTHER_TRACE)
+
+# Its replay needs none of the package's many dependencies.
+build/dynamo/.replay: build/dynamo/.installed
+	$(INSTALL) --target build/dynamo-replay --no-deps ai-dynamo==1.6.1
+	touch $@
