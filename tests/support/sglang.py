@@ -8,7 +8,7 @@ from support.rig import MODEL, Rig
 from support.vllm import batch
 
 RECORDINGS = {
-    path.name.split(".")[0]: path
+    path.name.removesuffix(".jsonl.gz"): path
     for path in Path(__file__).parents[2].glob("plugins/sglang/**/sglang-*.jsonl.gz")
 }
 

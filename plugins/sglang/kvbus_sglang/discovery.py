@@ -20,7 +20,7 @@ _ONE_PORT = (
 )
 
 # For what the server does not report: the starts of the names of such architectures.
-_WINDOWED = re.compile("Llama4|GptOss|MiMoV2|Step3p5|Gemma4|DeepseekV4|Laguna")
+_WINDOWED = re.compile("Llama4|GptOss|MiMoV2|Step3p|Gemma4|DeepseekV4|Laguna|Mellum")
 _RECURRENT = re.compile(
     "Qwen3Next|Qwen3_5|NemotronH|FalconH1|KimiLinear|JetNemotron|JetVLM|Lfm2|GraniteMoeHybrid"
     "|BailingMoeLinear|BailingMoeV2_5|Mamba"

@@ -9,7 +9,7 @@ from kvbus.plugin import Batch
 
 
 class Report(msgspec.Struct, gc=False):
-    """What the tap adds to each batch, inside a removal of no blocks. See `tap.outbox`."""
+    """What the tap adds to each batch, inside a removal of no blocks. See `tap.carrier`."""
 
     window: Annotated[int, msgspec.Meta(ge=0)] = 0  # in tokens
     page: Annotated[int, msgspec.Meta(ge=1)] = 1

@@ -1,0 +1,58 @@
+import argparse
+from functools import partial
+from pathlib import Path
+
+from .stand_ins import install_stand_ins
+from .workload import Case
+
+_SMALL = {"page_size": 1, "window": 31, "pool": 1200, "swa_pool": 420, "turn": 24, "chunk": 48}
+_SCOPED = {"scoped": True, "flushes": 1}
+UNIFIED = {
+    "rust": Case(flushes=1),
+    "rust-page1": Case(**_SMALL, **_SCOPED, requests=80, event_format="dynamo"),
+    "rust-eagle": Case(**_SCOPED, eagle=True, window=63, requests=80),
+    "python": Case(**_SCOPED, tree_core="python", window=65, requests=80),
+    "python-page1": Case(**_SMALL, tree_core="python", eagle=True, requests=80),
+}
+SWA = {"paged": Case(flushes=1, requests=50), "page1": Case(**_SMALL, eagle=True, requests=50)}
+SILENT_SWA = SWA | {"scopes": Case(**_SCOPED, eagle=True, window=65, requests=80)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run the window tap in the SGLang that is on the path.")
+    parser.add_argument("--out", type=Path, help="record into this folder")
+    parser.add_argument("--time", action="store_true", help="measure what the tap adds")
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+
+    install_stand_ins()
+    import sglang
+
+    from kvbus_sglang import tap
+    from kvbus_sglang.releases import release_of
+
+    from . import recording, timing
+
+    release = release_of(sglang.__version__)
+    if release < (0, 5, 11):
+        tap.install()
+    else:
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+    if release < (0, 5, 16):
+        from .swa import SwaEngine as Engine
+    else:
+        from .unified import UnifiedEngine as Engine
+
+    cases = SILENT_SWA if release < (0, 5, 12) else SWA if release < (0, 5, 16) else UNIFIED
+    for name, case in cases.items():
+        make, title = partial(Engine, case.seeded(args.seed)), f"sglang-tap-{sglang.__version__}-{name}"
+        if args.out:
+            args.out.mkdir(parents=True, exist_ok=True)
+            recording.record(make(), args.out / f"{title}.jsonl.gz")
+        if args.time:
+            timing.compare(make, title)
+
+
+main()

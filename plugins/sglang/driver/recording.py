@@ -1,0 +1,92 @@
+"""Records a tapped cache's messages, from SGLang's own publisher, with its answers to probes."""
+
+import base64
+import gzip
+import itertools
+import json
+from collections import Counter
+
+import msgspec
+import sglang
+import zmq
+from sglang.srt.disaggregation import kv_events
+
+from .workload import Workload
+
+_endpoints = (f"inproc://kv-events-{n}" for n in itertools.count())
+
+
+class Wire:
+    """SGLang's ZMQ publisher, and a consumer that takes nothing but the stock types."""
+
+    def __init__(self, cache):
+        endpoint = next(_endpoints)
+        config = json.dumps({"publisher": "zmq", "endpoint": endpoint})
+        self._cache, self._publisher = cache, kv_events.EventPublisherFactory.create(config, 0)
+        self._subscriber = zmq.Context.instance().socket(zmq.SUB)
+        self._subscriber.rcvtimeo = 30_000
+        self._subscriber.subscribe(b"")
+        self._subscriber.connect(endpoint)
+        self._clock = itertools.count(1_700_000_000.0, 0.25)  # keeps files repeatable
+        self.reports = []
+
+    def messages(self):
+        if not (events := self._cache.take_events()):
+            return
+        self._publisher.publish(kv_events.KVEventBatch(ts=next(self._clock), events=events))
+        frames = self._subscriber.recv_multipart()
+        self.reports.append(events[-1].kvbus)
+        if not any(isinstance(token, tuple) for e in events for token in getattr(e, "token_ids", ())[:1]):
+            msgspec.msgpack.decode(frames[2], type=kv_events.KVEventBatch)  # which refuses EAGLE's own pairs
+        yield {"type": "message", "frames": [base64.b64encode(frame).decode() for frame in frames]}
+
+    def close(self):
+        self._subscriber.close(linger=0)
+        self._publisher.shutdown()
+
+
+def _records(engine, wire):
+    case, workload = engine.case, Workload(engine.case)
+    stretch = case.requests // (case.flushes + 1)
+
+    def probe():
+        tokens, (adapter, salt) = workload.next_probe()
+        cached, _ = engine.match(tokens, adapter, salt)
+        yield from wire.messages()
+        yield {"type": "probe", "tokens": tokens, "adapter": adapter, "salt": salt, "cached_tokens": cached}
+
+    yield from wire.messages()
+    for number in range(case.requests):
+        if number % stretch == 0 and 0 < number // stretch <= case.flushes:
+            engine.flush()
+            for _ in range(8):
+                yield from probe()
+        for _ in engine.serve(*workload.next_served()):
+            yield from probe()
+
+
+def record(engine, path):
+    case, wire = engine.case, Wire(engine.cache)
+    records = list(_records(engine, wire))
+    wire.close()
+    engine.close()
+    if off := wire.reports[-1].get("off"):
+        raise SystemExit(f"{path.name}: the tap switched itself off: {off}")
+    config = {"page_size": case.page_size, "sliding_window_size": case.window, "enable_lora": case.scoped}
+    config |= {"kv_events_config": {"publisher": "zmq", "format": case.event_format}}
+    config |= {"speculative_algorithm": "EAGLE" if case.eagle else None}
+    header = {
+        "type": "header",
+        "engine": "sglang",
+        "version": sglang.__version__,
+        "model": "example/hybrid-swa-20b",
+        "block_size": case.page_size,
+        "about": "Sliding-window model under memory pressure, with the window tap.",
+        "origin": f"SGLang's own {engine.origin} and ZMQ publisher, run on a CPU. No model or server ran: "
+        f"a driver schedules one request at a time and makes up the tokens. {case}",
+        "config": config,
+    }
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *records))
+    path.write_bytes(gzip.compress(text.encode(), mtime=0))
+    probes, dead = Counter(r["type"] for r in records)["probe"], sum(len(r["dead"]) for r in wire.reports)
+    print(f"{path}: {probes} probes; {dead} pages lost their window KV")

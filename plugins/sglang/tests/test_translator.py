@@ -1,0 +1,152 @@
+import msgspec
+import pytest
+
+from kvbus.hashing import canonical_hash
+from kvbus.plugin import KvbusError, Media
+from kvbus.plugin.ledger import Books
+from kvbus_sglang.engine import Sglang as Engine
+from kvbus_sglang.options import Options
+from support import vllm
+from support.rig import MODEL, Rig
+from support.sglang import Sglang, hashes, removed, report, stored
+from support.vllm import CLEARED, END, batch
+
+PROMPT = list(range(100, 228))  # eight pages of 16
+PAGES = hashes(PROMPT)
+
+
+def as_array(event, *tail):
+    return [*event.values(), *tail]
+
+
+def test_one_match_ranks_vllm_and_sglang_workers_of_any_page_size():
+    fine = Sglang(stored(PROMPT[:77], page=1))
+    Rig("sglang", "coarse", fine.pipeline).publish(batch(stored(PROMPT, page=64)))
+    Rig("vllm", "vllm", fine.pipeline).publish(batch(vllm.stored([1, 2, 3, 4, 5], PROMPT[:80])))
+    assert fine.view.match(PROMPT + END, MODEL) == {"coarse": 128, "vllm": 80, "w": 77}
+    assert fine.view.match(PROMPT, MODEL) == {"coarse": 64, "vllm": 80, "w": 77}
+    assert fine.view.match(PROMPT[:63], MODEL) == {"vllm": 48, "w": 62}
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_array_events_of_one_page_each_with_a_salt(page):
+    pages = [stored(PROMPT[: page * (n + 1)], page, start=n, cache_salt="s") for n in range(4)]
+    sglang = Sglang(*([*as_array(event)[:7], {"cache_salt": "s"}] for event in pages), version="0.5.19")
+    assert (sglang.match(PROMPT, salt="s"), sglang.match(PROMPT)) == (4 * page, 0)
+    sglang.send(["BlockRemoved", pages[3]["block_hashes"]])
+    assert sglang.match(PROMPT, salt="s") == 3 * page
+
+
+def test_hicache_tiers():
+    sglang = Sglang(stored(PROMPT), stored(PROMPT, medium="CPU_PINNED"), removed(*PAGES))
+    assert (sglang.match(PROMPT + END), sglang.status.counters["gpu"]) == (128, 0)
+    sglang.send(stored(PROMPT[:32]), removed(*PAGES, medium="CPU_PINNED"))
+    assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (32, "exact")
+
+
+def test_a_storage_backends_events_change_nothing():
+    sglang = Sglang(stored(PROMPT[:32]), stored(PROMPT, ownership="kvcr"), removed(*PAGES, ownership="kvcr"))
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (32, "at_least")
+
+
+def test_a_hidden_scope_stays_out_of_the_base_scope_with_all_below_it():
+    sglang = Sglang(stored(PROMPT[:32], extra_key="k"), stored(PROMPT, start=2, extra_key="k"))
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (0, "at_least")
+
+
+def test_an_invisible_scope_is_counted_and_noticed():
+    sglang = Sglang(stored(PROMPT), stored(PROMPT), removed(*PAGES))
+    assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
+
+
+def test_matching_stops_at_a_media_block():
+    pads = [2**62 + 5] * 20
+    sglang = Sglang(stored(PROMPT[:40] + pads + PROMPT[60:]), multimodal=True)
+    query = PROMPT[:40] + [5] * 20 + PROMPT[60:]
+    assert sglang.match(query) == sglang.match(query, media=[Media("image", 40)]) == 32
+    assert sglang.status.accuracy == "at_least"
+
+
+def test_a_salt_that_is_spelt_like_the_engines_own():
+    salt = "sglang-mm-v1:abc"
+    assert Sglang(stored(PROMPT, cache_salt=salt)).match(PROMPT, salt=salt) == 0
+    assert Sglang(stored(PROMPT, cache_salt=f"sglang-mm-page-v1:user:{salt}")).match(PROMPT, salt=salt) == 112
+
+
+@pytest.mark.parametrize(
+    ("options", "accuracy"),
+    [
+        ({"version": "0.5.17"}, "at_most"),
+        ({"version": "0.5.22"}, "at_most"),
+        ({"version": "0.5.22", "lora": False}, "exact"),
+        ({"version": "0.5.22", "format": "dynamo"}, "exact"),
+        ({"version": "0.5.6.post2"}, "estimate"),
+        ({"version": "0.5.9", "sliding_window": True}, "at_least"),
+        ({"version": "1.0.1", "recurrent": True}, "at_most"),
+        ({"version": "0.0.0"}, "exact"),
+    ],
+)
+def test_what_a_release_hides(options, accuracy):
+    assert Sglang(CLEARED, **options).status.accuracy == accuracy
+
+
+def test_a_release_with_unchained_hashes_is_refused_by_name():
+    with pytest.raises(KvbusError, match=r"SGLang 0\.5\.5\.post3 cannot be indexed"):
+        Options(version="0.5.5.post3")
+    sglang = Sglang(as_array(stored(PROMPT[:16], block_hashes=[hash(tuple(PROMPT[:16]))])))
+    assert sglang.match(PROMPT) == 0
+    assert "0.5.5 or earlier" in str(sglang.status.reasons)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"type": "New"}, stored(PROMPT, token_ids=[1]), stored(PROMPT, block_size=None), stored(PROMPT, 4)],
+)
+def test_a_bad_event_spoils_no_other(bad):
+    sglang = Sglang(stored(PROMPT[:32]), bad, stored(PROMPT[:48], start=2))
+    assert (sglang.match(PROMPT), sglang.status.counters["skipped"]) == (48, 1)
+
+
+def test_a_removal_that_cannot_be_read_is_a_loss():
+    sglang = Sglang(stored(PROMPT), removed(None))
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (0, "at_least")
+
+
+def test_a_prefix_counts_only_if_its_last_window_is_live():
+    sglang = Sglang(stored(PROMPT), report(live=PAGES[:1] + PAGES[5:]), sliding_window=True)
+    assert [sglang.match(PROMPT[:n] + END) for n in (16, 96, 112, 128)] == [16, 16, 112, 128]
+    assert sglang.status.accuracy == "exact"
+    sglang.send(report(dead=PAGES[6:7]))
+    assert sglang.match(PROMPT + END) == 16
+
+
+def test_a_free_that_is_reported_after_the_revival_leaves_the_page_live():
+    sglang = Sglang(stored(PROMPT), report(live=PAGES))
+    sglang.send(report(live=PAGES))
+    sglang.send(report(dead=PAGES))
+    assert sglang.match(PROMPT + END) == 128
+
+
+def test_a_bridge_that_joins_late_learns_of_the_tap():
+    sglang = Sglang(sliding_window=True)
+    sglang.send(stored(PROMPT), report(live=PAGES[6:]), sequence=500)
+    assert (sglang.match(PROMPT + END), sglang.match(PROMPT), sglang.status.accuracy) == (128, 0, "at_least")
+
+
+@pytest.mark.parametrize("last", [report(off="it met an error"), removed(12345)])
+def test_when_the_tap_stops_the_worker_falls_back_to_the_upper_bound(last):
+    sglang = Sglang(stored(PROMPT), report(live=PAGES[:1]))
+    sglang.send(last)
+    assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
+    sglang.send(removed(*PAGES))
+    assert sglang.status.counters["held"] == 0
+
+
+def test_a_restored_translator_knows_the_tap_and_the_reserve():
+    engine, options, books = Engine(), Options(sliding_window=True), Books(canonical_hash(b""), MODEL)
+    first = engine.translator(options, books)
+    first.apply(engine.decode(batch(stored(PROMPT, paired=True), report()))[0].events)
+    second = engine.translator(options, books)
+    assert books.caveats()
+    second.restore(msgspec.msgpack.decode(msgspec.msgpack.encode(first.save())))
+    assert (books.caveats(), books.reserve) == ({}, 2)
