@@ -53,11 +53,8 @@ class Solver:
         self._adapter_ids = adapter_ids
         self._rules = [options.salt_rule] if options.salt_rule else list(RULES)
         self._widths: list[int] = [options.token_bytes] if options.token_bytes else [4, 8]
-        self._alone = lru_cache(256)(lambda salt: Salts([salt]))
 
     def first_block(self, block: Evidence, candidates: Salts) -> Solution | None:
-        if block.salt:
-            candidates = self._alone(block.salt)
         if isinstance(block.hash, bytes):
             return self._by_sha256(block, block.hash, candidates)
         reported = block.hash & v1_hash.MASK  # the ZMQ stream's are signed
@@ -83,10 +80,15 @@ class Solver:
         ]
 
     def _by_block_key(self, block: Evidence, reported: int, candidates: Salts) -> Solution | None:
-        if not block.salt:
-            state = v1_hash.after_tokens(0, block.tokens)
-            if found := self._with_adapter(state, reported, block.media, None):
-                return found
+        if block.salt:
+            for rule in self._rules:
+                state = v1_hash.block_hash(0, block.tokens, None, salt_id(block.salt, rule))
+                if found := self._with_adapter(state, reported, block.media, block.salt):
+                    _prefer(self._rules, rule)
+                    return found
+            return None
+        if found := self._with_adapter(v1_hash.after_tokens(0, block.tokens), reported, block.media, None):
+            return found
         for rule in self._rules if candidates.salts else ():
             states, solved = candidates.under(rule)[1].solve(block.tokens, reported)
             for salt, state, number in zip(candidates.salts, states, solved, strict=True):
@@ -114,6 +116,8 @@ class Solver:
     def _by_sha256(self, block: Evidence, reported: bytes, candidates: Salts) -> Solution | None:
         if len(reported) not in (8, 32):
             return None
+        if block.salt:
+            candidates = Salts([block.salt])
         for width in self._widths:
             if width == 4 and max(block.tokens) >> 32:
                 continue

@@ -1,7 +1,6 @@
 """Names the blocks of a `stored` event: their tokens, their parents and their scope."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -94,12 +93,15 @@ class Stores:
             return self._scopes.solver.breaks(
                 hashes, store.tokens.slice(0, len(hashes) * store.size).tolist()
             )
-        known = list(map(ledger.block, hashes))
-        return [
-            number
-            for number, (above, block) in enumerate(pairwise(known), 1)
-            if above and above.has_children and not (block and block.parent == hashes[number - 1])
-        ]
+        doubtful, above = [], ledger.block(hashes[0])
+        for number in range(1, len(hashes)):
+            if not above:  # it is new, so nothing below it was skipped
+                break
+            block = ledger.block(hashes[number])
+            if above.has_children and not (block and block.parent == hashes[number - 1]):
+                doubtful.append(number)
+            above = block
+        return doubtful
 
     def _find_parent(self, store: _Store, number: int) -> int | None:
         known = self._ledger.block(store.hashes[number])
