@@ -35,7 +35,7 @@ class TrtllmTranslator(Translator[Options]):
         super().__init__(options, ledger)
         self._groups, self._scopes = Groups(options, ledger), Scopes(options, ledger)
         self._stores = Stores(ledger, self._groups, self._scopes)
-        self._offloads = False
+        self._offloads = self._is_v1 = self._is_streamed = False
 
     def apply(self, events: Event | list[StreamEvent]) -> None:
         if isinstance(events, list):
@@ -48,17 +48,27 @@ class TrtllmTranslator(Translator[Options]):
         self.options = options
         self._groups.configure(options)
         self._scopes.configure(options)
+        self._say_what_is_hidden()
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         self._scopes.learn(scope, adapter_id)
 
     def save(self) -> Any:
-        return [self._groups.save(), self._scopes.save(), self._offloads]
+        return [self._groups.save(), self._scopes.save(), self._offloads, self._is_v1, self._is_streamed]
 
     def restore(self, saved: Any) -> None:
-        groups, scopes, self._offloads = saved
+        groups, scopes, self._offloads, self._is_v1, self._is_streamed = saved
         self._groups.restore(groups)
         self._scopes.restore(scopes, self.options)
+        self._say_what_is_hidden()
+
+    def _say_what_is_hidden(self) -> None:
+        if self._is_v1:
+            self.ledger.caveat("high", _HIDES_EVICTIONS)
+        if self._is_streamed and self.options.sliding_windows:
+            self.ledger.caveat("high", _HIDES_WINDOWS)
+        else:
+            self.ledger.lift(_HIDES_WINDOWS)
 
     def _polled(self, event: Event) -> None:
         data, group = event.data, self._groups.key(event)
@@ -82,8 +92,9 @@ class TrtllmTranslator(Translator[Options]):
             self._groups.created(group, data.num_blocks_per_cache_level)
         else:
             self._unreadable(data)
-        if is_v1:
-            self.ledger.caveat("high", _HIDES_EVICTIONS)
+        if is_v1 and not self._is_v1:
+            self._is_v1 = True
+            self._say_what_is_hidden()
 
     def _store(self, event: Stored, group: int, algo: str | None, is_v1: bool) -> None:
         hashes = self._stores.name(event, algo, is_v1=is_v1)
@@ -100,8 +111,9 @@ class TrtllmTranslator(Translator[Options]):
 
     def _streamed(self, event: StreamEvent) -> None:
         group = self._groups.stream_key()
-        if self.options.sliding_windows:
-            self.ledger.caveat("high", _HIDES_WINDOWS)
+        if not self._is_streamed:
+            self._is_streamed = True
+            self._say_what_is_hidden()
         if type(event) is StreamRemoved:
             self.ledger.drop(event.block_hashes, group, None, counted=False)
         elif type(event) is StreamStored:

@@ -155,6 +155,12 @@ def test_a_restored_translator_goes_on_where_it_was(manager):
     assert (worker.match([9, 9, 9]), worker.status.accuracy) == (0, "exact")
 
 
+def test_v1_is_still_at_most_after_a_restore_under_other_options():
+    inner = Trtllm(V1.stored(PROMPT)).feed.workers[0]
+    inner.restore(inner.ledger.save(), inner.translator.save(), same_options=False)
+    assert list(inner.ledger.caveats().values()) == ["high"]
+
+
 def read(tmp_path, content, **options):
     path = tmp_path / "scopes.toml"
     if content is not None:
