@@ -67,7 +67,7 @@ def measure(prompts: list[list[int]], page: int) -> tuple[float, ...]:
         sum(len(message[2]) for message in frames) / stored,
         sum(map(len, payloads)) / stored,
         (consumed - bridged) * 1e9 / stored,
-        view.workers()["w"].bytes / held,
+        follower.index.bytes(0) / held,  # the only worker
     )
 
 

@@ -51,6 +51,7 @@ class _StandInFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def install_stand_ins():
     """Call once, before the first `import sglang`."""
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # makes torch.compile a no-op
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are tiny, and idle threads spin
     # These look for optional packages and must find the truth, so they go first.
     import torch._dynamo
     import torch.utils.flop_counter  # noqa: F401

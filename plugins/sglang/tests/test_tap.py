@@ -119,3 +119,18 @@ def test_the_tap_imports_nothing_but_the_standard_library():
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["kvbus_sglang"]
+
+
+def test_the_launcher_loads_the_tap_in_a_spawned_scheduler_too(tmp_path):
+    package = tmp_path / "sglang"
+    package.mkdir()
+    (package / "__init__.py").write_text('__version__ = "7.0.0"')
+    (package / "launch_server.py").write_text(
+        "import multiprocessing, sys\n"
+        "scheduler = multiprocessing.get_context('spawn').Process(target=print, args=sys.argv[1:])\n"
+        "scheduler.start()\n"
+        "scheduler.join()\n"
+    )
+    command = [sys.executable, "-m", "kvbus_sglang.launch", "--model-path", "m"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr.count("does not know SGLang 7.0.0")) == ("--model-path m\n", 2)
