@@ -14,6 +14,7 @@ from kvbus.bridge.worker import UNDECODABLE, Profile, Seat, Worker
 from kvbus.plugin import Batch
 
 _MOST_RANKS = 1024
+_LONGEST_LAG = 3.0
 _FINGERPRINTED = 512  # leading bytes, which hold the batch's time
 
 
@@ -65,11 +66,13 @@ class Feed:
             rank.sequencer.frozen(frozen)
             self._note(rank)
 
-    def behind(self, behind: bool) -> None:
-        """Messages have been arriving faster than they are read, or no longer do."""
+    def backlog(self, seconds: float) -> None:
+        """For this long, messages have been arriving faster than they are read."""
         for rank in self._all:
-            rank.sequencer.behind = behind
-            self._note(rank)
+            rank.worker.counters["lag_ms"] = int(1000 * seconds)
+            if rank.sequencer.behind != (seconds > _LONGEST_LAG):
+                rank.sequencer.behind = seconds > _LONGEST_LAG
+                self._note(rank)
 
     def stalled(self, now: float) -> None:
         self._first.sequencer.stalled(now)
@@ -99,6 +102,8 @@ class Feed:
         self._note(self._first)
 
     def tick(self, now: float) -> None:
+        for rank in self._all:
+            rank.worker.tick(now)
         sequencer = self._first.sequencer  # no other has a replay
         before = sequencer.state
         sequencer.tick(now)

@@ -18,6 +18,7 @@ log = logging.getLogger("kvbus")
 # What stands for the events of a message that could not be decoded.
 UNDECODABLE = object()
 
+_COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "idle_ms", "lag_ms")
 _ACCURACY = {
     frozenset(): "exact",
     frozenset({"low"}): "at_least",
@@ -57,7 +58,8 @@ class Worker:
     ) -> None:
         self.profile, self.seat = profile, seat
         self.state = "connecting"
-        self.counters = dict.fromkeys(("batches", "gaps", "losses", "undecodable", "resets"), 0)
+        self.counters = dict.fromkeys(_COUNTERS, 0)
+        self._active = (-1, 0.0)  # the count of batches at the last tick that saw it change, and when
         self._canonical, self._new_epoch = canonical, new_epoch
         self.restart()
 
@@ -84,6 +86,11 @@ class Worker:
             # Its text might quote a token or a salt.
             log.debug("%s: %s in the translator", self.seat.name, type(error).__name__)
             self.garbled()
+
+    def tick(self, now: float) -> None:
+        if self._active[0] != self.counters["batches"]:
+            self._active = (self.counters["batches"], now)
+        self.counters["idle_ms"] = int(1000 * (now - self._active[1]))
 
     def garbled(self) -> None:
         self.counters["undecodable"] += 1

@@ -16,7 +16,7 @@ from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
 
 _QUEUED = 10_000  # messages; past that the engine's own queue takes over
 _PINGS = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
-_HIDE_AFTER, _DROP_AFTER = 3.0, 60.0  # seconds of backlog
+_DROP_AFTER = 60.0  # seconds of backlog
 
 
 class ZmqReader:
@@ -30,7 +30,7 @@ class ZmqReader:
         self.feed = Feed(publisher, profile, seat, ask=self._ask if source.replay else None)
         self._source = source
         self._dealer: Reader | None = None
-        self._answering = self._behind = False
+        self._answering = False
         self._watch: Subscriber | None = None
         # Only pings show a frozen engine, but libzmq aborts if a socket with pings stays full. So they go on
         # a second connection that subscribes to nothing; or, when bound, on a socket with no limit.
@@ -71,12 +71,9 @@ class ZmqReader:
         self.feed.frozen(not answers)
 
     def tick(self) -> None:
-        backlog = self._subscriber.backlog
-        if backlog > _DROP_AFTER:
+        if self._subscriber.backlog > _DROP_AFTER:
             self._subscriber.start_over()
-        elif self._behind != (backlog > _HIDE_AFTER):
-            self._behind = not self._behind
-            self.feed.behind(self._behind)
+        self.feed.backlog(self._subscriber.backlog)
 
     def _ask(self, start: int) -> None:
         # Answers do not name their request, so an unfinished one must not share a socket with the next.
