@@ -6,12 +6,14 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 option(KVBUS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS kvbus/native/*.cpp)
 # No STABLE_ABI: reading a list through it is five times slower.
 nanobind_add_module(_native NOMINSIZE LTO ${sources})
 target_include_directories(_native PRIVATE kvbus/native)
+target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 
 if(KVBUS_SANITIZE)

@@ -4,13 +4,14 @@ This module and `kvbus.plugin` are the public interface. Every other module may 
 """
 
 from kvbus.access import Access
-from kvbus.consumer.answers import Explanation, TierMatch, WorkerStatus
+from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
 from kvbus.consumer.index import Index, connect
 from kvbus.errors import KvbusError
 from kvbus.hashing import Media, block_hashes
 
 __all__ = [
     "Access",
+    "BatchMatch",
     "Explanation",
     "Index",
     "KvbusError",

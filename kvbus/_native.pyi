@@ -112,3 +112,19 @@ class Index:
         self, hashes: Any, step: int, length: int, reserve: bool, /
     ) -> dict[str, tuple[int, int, int, int, int]]:
         """The same, from a buffer with the hash of every `step` tokens of a prompt of `length`."""
+
+    def match_batch(
+        self,
+        tokens: Any,
+        offsets: Any,
+        states: Any,
+        media: Any,
+        columns: dict[str, int],
+        out: Any,
+        threads: int,
+        /,
+    ) -> None:
+        """Fill the zeroed int32 matrix `out`. The first four are the fields of a `consumer.batch.Batch`."""
+
+def flatten(prompts: Sequence[Any], /) -> tuple[bytes, bytes]:
+    """Every prompt's tokens as uint32, and their offsets as uint64."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class TierMatch(NamedTuple):
@@ -12,6 +12,12 @@ class TierMatch(NamedTuple):
     cpu: int
     disk: int
     remote: int
+
+
+@dataclass(frozen=True, eq=False)
+class BatchMatch:
+    workers: tuple[str, ...]  # every worker heard of, in order of name
+    tokens: Any  # int32, prompts by workers: a NumPy array, or a CuPy one if the prompts were on the GPU
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,10 @@
 """Questions about the workers that a follower knows. Safe from any thread."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 
-from kvbus.consumer.answers import Explanation, TierMatch, WorkerStatus
+from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.replica import Replica
 from kvbus.hashing import Media, TokenIds
@@ -42,6 +42,31 @@ class View:
             found = self._follower.index.match(tokens, state, marks, _SLOWEST_TIER)
             answer = answer | found if answer else found
         return answer
+
+    def match_batch(
+        self,
+        prompts: Iterable[TokenIds] | TokenIds,
+        model: str | Sequence[str],
+        adapter: str | Sequence[str | None] | None = None,
+        salt: str | Sequence[str | None] | None = None,
+        media: Sequence[Iterable[Media]] | None = None,
+        *,
+        offsets: TokenIds | None = None,
+        threads: int | None = None,
+    ) -> BatchMatch:
+        """As `match`, for many prompts. With `offsets`, prompt i is `prompts[offsets[i]:offsets[i + 1]]`.
+
+        `model`, `adapter` and `salt` are each one for all, or a list with one for each prompt.
+        """
+        from kvbus.consumer import batch  # only a process that asks in batches loads NumPy
+
+        self._check_process()
+        tokens, bounds = batch.read_prompts(prompts, offsets)
+        count = len(tokens) if bounds is None else len(bounds) - 1
+        states = batch.first_states(self._canonical, self._scopes, count, model, adapter, salt)
+        asked = batch.Batch(tokens, bounds, states, batch.media_marks(self._canonical, count, media))
+        workers = tuple(sorted(self._follower.replicas))
+        return BatchMatch(workers, batch.match(self._follower.index, asked, workers, threads))
 
     def match_by_tier(
         self,

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <numeric>
 #include <stdexcept>
+#include <thread>
 
 namespace kvbus {
 
@@ -11,11 +12,23 @@ Index::Worker& Index::at(uint32_t worker) const {
     return *workers_[worker];
 }
 
+std::unique_lock<std::shared_mutex> Index::lock_to_write() {
+    if (std::unique_lock lock(mutex_, std::try_to_lock); lock) return lock;
+    writer_waits_ = true;
+    std::unique_lock lock(mutex_);
+    writer_waits_ = false;
+    return lock;
+}
+
+void Index::give_way() const {
+    while (writer_waits_) std::this_thread::yield();
+}
+
 void Index::open(uint32_t number, size_t expected) {
     close(number);
     auto worker = std::make_unique<Worker>();
     worker->entries.fit(expected);
-    std::unique_lock lock(mutex_);
+    auto lock = lock_to_write();
     if (number >= workers_.size()) workers_.resize(number + 1);
     workers_[number] = std::move(worker);
 }
@@ -23,14 +36,14 @@ void Index::open(uint32_t number, size_t expected) {
 void Index::close(uint32_t number) {
     if (number >= workers_.size() || !workers_[number]) return;
     std::unique_ptr<Worker> gone;  // freed once the lock is released
-    std::unique_lock lock(mutex_);
+    auto lock = lock_to_write();
     gone = std::move(workers_[number]);
     set_shape(*gone, {});
     gone->firsts.each([&](uint64_t key) { remove_first(number, key); });
 }
 
 void Index::show(uint32_t worker, Shape shape) {
-    std::unique_lock lock(mutex_);
+    auto lock = lock_to_write();
     set_shape(at(worker), shape);
 }
 
@@ -52,7 +65,7 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
     const size_t removals = std::count_if(marks, marks + count, [](uint8_t mark) { return !(mark & kMarkBits); });
     if (worker.entries.crowded(count - removals)) refit(worker.entries, count - removals);
 
-    std::unique_lock lock(mutex_);
+    auto lock = lock_to_write();
     for (size_t i = 0; i < count; ++i) {
         if (i + kPrefetchAhead < count) worker.entries.prefetch(hash_at(i + kPrefetchAhead));
         const uint64_t hash = hash_at(i), key = first_key(hash);
@@ -80,7 +93,7 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
 // Only this thread writes, so a table is copied to its new size while readers go on.
 void Index::refit(Table& table, size_t more) {
     Table other = table.fitted(more);
-    std::unique_lock lock(mutex_);
+    auto lock = lock_to_write();
     std::swap(table, other);
 }
 

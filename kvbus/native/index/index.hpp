@@ -4,6 +4,7 @@
 // blocks finds the workers worth asking. One thread writes, and any number read.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -63,6 +64,9 @@ public:
     // Each worker answers at those of its blocks' ends that have a hash.
     void match(const GivenPrefixes& prefixes, Question question, std::vector<Hit>& hits) const;
 
+    // Readers whose matches overlap without end call this between them, or the writer would never get a turn.
+    void give_way() const;
+
 private:
     using Grid = std::pair<uint32_t, uint32_t>;  // block size and lookahead: where a worker has hashes
 
@@ -82,6 +86,7 @@ private:
     class Search;
 
     Worker& at(uint32_t worker) const;
+    std::unique_lock<std::shared_mutex> lock_to_write();
     void set_shape(Worker& worker, Shape shape);
     void refit(Table& table, size_t more);
     void remove_first(uint32_t worker, uint64_t key);
@@ -91,6 +96,7 @@ private:
     std::unordered_map<uint64_t, std::vector<uint32_t>> starters_;  // who has this first block
     std::map<Grid, size_t> grids_;                                  // how many shown workers have each
     mutable std::shared_mutex mutex_;
+    std::atomic<bool> writer_waits_{false};
 };
 
 // One prompt against the workers of one grid.

@@ -1,5 +1,6 @@
 #include "index/index.hpp"
 
+#include "python/batch.hpp"
 #include "python/convert.hpp"
 
 namespace kvbus {
@@ -11,13 +12,14 @@ struct NamedIndex {
     Index index;
     std::vector<nb::object> names;  // null for a free number
     uint64_t closures = 0;
+    std::vector<uint64_t> closed_at;  // `closures`, just after each number was last closed
 
     explicit NamedIndex(const Hasher& hasher) : hasher(hasher) {}
 
     uint32_t open(nb::str name, size_t expected) {
         const size_t number = std::find_if(names.begin(), names.end(), [](auto& n) { return !n; }) - names.begin();
         index.open(uint32_t(number), expected);
-        if (number == names.size()) names.emplace_back();
+        if (number == names.size()) names.emplace_back(), closed_at.emplace_back();
         names[number] = name;
         return uint32_t(number);
     }
@@ -25,7 +27,7 @@ struct NamedIndex {
     void close(uint32_t worker) {
         index.close(worker);
         names.at(worker).reset();
-        ++closures;
+        closed_at[worker] = ++closures;
     }
 
     void apply(uint32_t worker, nb::handle hashes, nb::handle marks) {
@@ -82,6 +84,27 @@ struct NamedIndex {
         return by_name(search(prefixes, {0, kTiers - 1, reserve}));
     }
 
+    void match_batch(nb::handle tokens, nb::handle offsets, nb::handle states, nb::handle media, nb::dict columns,
+                     nb::handle out, size_t threads) const {
+        const BatchArguments arguments(tokens, offsets, states, media);
+        const Buffer cells(out, PyBUF_CONTIG);
+        Answers answers{static_cast<int32_t*>(cells.view.buf), arguments.batch.prompts.size(), columns.size()};
+        if (cells.size() != sizeof(int32_t) * answers.rows * answers.width)
+            throw nb::value_error("there is not one cell for each prompt and worker");
+        for (const nb::object& name : names) {
+            const size_t column = name && columns.contains(name) ? nb::cast<size_t>(columns[name]) : answers.width;
+            answers.columns.push_back(column);
+        }
+        const uint64_t before = closures;
+        {
+            nb::gil_scoped_release released;
+            kvbus::match_batch(index, hasher, arguments.batch, answers, threads);
+        }
+        for (uint32_t number = 0; number < answers.columns.size(); ++number)
+            if (closed_at[number] > before)  // the number may have passed to another worker meanwhile
+                for (size_t row = 0; row < answers.rows; ++row) answers.set(row, number, 0);
+    }
+
     nb::dict by_name(const std::vector<Hit>& hits) const {
         std::vector<std::pair<nb::object, Hit>> named;  // first, as making a tuple can let another thread run
         for (const Hit& hit : hits) named.emplace_back(names[hit.worker], hit);
@@ -110,7 +133,9 @@ void bind_index(nb::module_& module) {
         .def("bytes", [](const NamedIndex& self, uint32_t worker) { return self.index.bytes(worker); })
         .def("match", &NamedIndex::match, arg().none(), arg(), arg(), arg())
         .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg())
-        .def("survey_hashes", &NamedIndex::survey_hashes);
+        .def("survey_hashes", &NamedIndex::survey_hashes)
+        .def("match_batch", &NamedIndex::match_batch, arg(), arg().none(), arg(), arg(), arg(), arg(), arg());
+    module.def("flatten", &flatten);
 }
 
 }  // namespace kvbus
