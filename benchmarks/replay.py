@@ -9,11 +9,15 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+ROUNDS = 2  # the best of each is compared
+PEERS = {"round_robin": ["round_robin"], "kv_router": ["least_loaded", "baseline", "kv"]}
 _DYNAMO = """
-import json, sys
+import json, os, sys
+os.environ["DYN_LOG"] = "error"  # or it spends CPU on a log line for each request
 sys.path += ["build/dynamo", "build/dynamo-replay"]
 from dynamo.replay import run_trace_replay
 engine = {"engine": {"block_size": 64, "num_gpu_blocks": 16384, "worker_type": "aggregated"}}
@@ -75,14 +79,18 @@ def main() -> None:
         trace.write_bytes(
             gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes()
         )
-        for mode, policies in (
-            ("round_robin", ["round_robin"]),
-            ("kv_router", ["least_loaded", "baseline", "kv"]),
-        ):
-            theirs, _ = measure(f"Dynamo {mode}", "-c", _DYNAMO, str(trace), mode)
+        runs: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        for _ in range(ROUNDS):
+            for mode, policies in PEERS.items():
+                runs[f"Dynamo {mode}"].append(measure(f"Dynamo {mode}", "-c", _DYNAMO, str(trace), mode))
+                for policy in policies:
+                    runs[policy].append(ours(f"kvbus {policy}", trace, policy))
+        for mode, policies in PEERS.items():
             for policy in policies:
-                cpu, memory = ours(f"kvbus {policy}", trace, policy)
-                print(f"  {cpu / theirs:.2f} of Dynamo's CPU")
+                print(
+                    f"{policy}: {min(runs[policy])[0] / min(runs[f'Dynamo {mode}'])[0]:.2f} of Dynamo's CPU"
+                )
+        cpu, memory = min(runs["kv"])
         lengthen(trace, longer, 10)
         long_cpu, long_memory = ours("kvbus kv, 10x as long", longer, "kv")
         print(f"  {long_cpu / cpu:.1f}x the CPU, {long_memory / memory:.1f}x the memory")

@@ -24,7 +24,9 @@ def load(spec: Spec) -> trace.Trace:
     return trace.Trace(lines, chunk, spec.engine.block_size, traffic.speedup)
 
 
-def replay(spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: None) -> dict[str, Result]:
+def replay(
+    spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: None, *, records: bool = True
+) -> dict[str, Result]:
     """`progress` is told the policy, how many requests there are, and how many have ended."""
     requests = load(spec)
     pooled = report.pooled_reuse(spec, requests)
@@ -32,6 +34,6 @@ def replay(spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: No
     for name, policy in spec.policies.items():
         run = Simulation(spec, requests, policy).run(partial(progress, name, len(requests.entries)))
         results[name] = Result(
-            report.summary(run, pooled), list(report.records(run)), report.fleet_sizes(run)
+            report.summary(run, pooled), list(report.records(run)) if records else [], report.fleet_sizes(run)
         )
     return results

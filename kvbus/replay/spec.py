@@ -13,6 +13,7 @@ from kvbus.selection.terms import Amount, Fraction
 Count = Annotated[int, Meta(ge=1, le=10**12)]
 Workers = Annotated[int, Meta(ge=1, le=1024)]
 Size = Annotated[float, Meta(ge=0.001, le=1e12)]
+Delay = Annotated[float, Meta(ge=0, le=86_400)]
 Period = Annotated[float, Meta(ge=0.1, le=1e9)]
 
 
@@ -72,7 +73,7 @@ class Transfer(Struct, frozen=True):
 class Scaling(Struct, frozen=True):
     provider: str = "none"
     interval_s: Period = 10.0
-    startup_s: Amount = 30.0
+    startup_s: Delay = 30.0
     min_workers: Workers = 1  # in each pool
     max_workers: Workers = 64
 
@@ -81,7 +82,7 @@ class Faults(Struct, frozen=True):
     event_loss: Fraction = 0.0
     event_lag_ms: Amount = 0.0
     restart_every_s: Period | None = None
-    restart_down_s: Amount = 30.0
+    restart_down_s: Delay = 30.0
     ignore_scopes: bool = False
 
 

@@ -33,26 +33,32 @@ class Entry(Struct, gc=False):
     at_ms: float
     prompt: int
     output: int
-    chunks: list[int]  # each number stands for a chunk together with all before it
+    spans: list[range]  # the numbers of its blocks
     scope: Scope
 
 
 class Trace:
     def __init__(self, lines: Iterable[Line], chunk_tokens: int, block_size: int, speedup: float) -> None:
-        self._chunk, self._block = chunk_tokens, block_size
-        self._stride = chunk_tokens // block_size + 1
+        self._block = block_size
+        stride = -(-chunk_tokens // block_size)  # the most blocks that end in one chunk
         self._scopes = {Scope(): 0}
         self.entries: list[Entry] = []
         numbers: dict[tuple[int, int | str], int] = {}
         for line in lines:
-            chunks, parent = [], 0
-            for name in line.hash_ids:  # an id that recurs after another prefix is another chunk
-                chunks.append(parent := numbers.setdefault((parent, name), len(numbers) + 1))
+            spans, chunk, start, stop = [], 0, 0, 0
+            for at, name in enumerate(line.hash_ids):
+                # An id that recurs after another prefix is another chunk.
+                chunk = numbers.setdefault((chunk, name), len(numbers) + 1)
+                if chunk * stride != stop:
+                    spans.append(range(start, stop))
+                    start = stop = chunk * stride
+                stop += (at + 1) * chunk_tokens // block_size - at * chunk_tokens // block_size
+            spans.append(range(start, stop))
             scope = Scope(line.adapter or None, line.salt or None)
             self._scopes.setdefault(scope, len(self._scopes))
             output = max(line.output_length, 1)
-            self.entries.append(Entry(line.timestamp, line.input_length, output, chunks, scope))
-        if (len(numbers) + 1) * self._stride >> 32:
+            self.entries.append(Entry(line.timestamp, line.input_length, output, spans, scope))
+        if (len(numbers) + 1) * stride >> 32:
             raise KvbusError("the trace has over 2^32 distinct blocks; raise the block size, or split it")
         self.entries.sort(key=lambda entry: entry.at_ms)
         first = self.entries[0].at_ms
@@ -63,13 +69,7 @@ class Trace:
 
     def blocks(self, entry: Entry) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A number for each whole block of the prompt, that names its prefix: without its scope, and with."""
-        chunk, block, stride = self._chunk, self._block, self._stride
-        content = tuple(
-            chain.from_iterable(
-                range(n * stride, n * stride + (at + 1) * chunk // block - at * chunk // block)
-                for at, n in enumerate(entry.chunks)
-            )
-        )[: entry.prompt // block]
+        content = tuple(chain.from_iterable(entry.spans))[: entry.prompt // self._block]
         scope = self._scopes[entry.scope] << 32
         return content, tuple([scope + number for number in content]) if scope else content
 

@@ -36,7 +36,7 @@ class Selector:
         self._random = random.Random(seed)
         self._workers: dict[str, Worker] = {}
         self._accounts: dict[str, Account] = {}
-        self._in_flight = Prefixes()
+        self._in_flight, self._guessed = Prefixes(), Prefixes()  # on any worker
         self._draining: set[str] = set()
         self._last_turn: dict[str, float] = {}
         self._turns = 0
@@ -51,11 +51,9 @@ class Selector:
         self._workers = {worker.name: worker for worker in workers}
         self._accounts = {n: a for n, a in self._accounts.items() if n in self._workers or a.requests}
         self._last_turn = {n: turn for n, turn in self._last_turn.items() if n in self._workers}
-        settings = self.settings
         for name in sorted(self._workers.keys() - self._last_turn.keys()):
             self._last_turn[name] = -self._random.random()  # so that routers do not all start on one worker
-            account = Account(settings.hash_tokens, settings.prefill_tokens_per_second, self._in_flight)
-            self._accounts.setdefault(name, account)
+            self._accounts.setdefault(name, Account(self.settings, self._in_flight, self._guessed))
 
     def drain(self, name: str, draining: bool = True) -> None:
         """Send nothing new to this worker, or to any rank of this instance, until told otherwise."""
@@ -195,6 +193,8 @@ class Selector:
 
     def _candidates(self, request: Request, workers: Sequence[Worker], now: float) -> list[Candidate]:
         hashes, settings = tuple(request.hashes), self.settings
+        # No worker shares more than the fleet does, and short prefixes are quick to look up.
+        hashes = hashes[: max(self._in_flight.shared(hashes), self._guessed.shared(hashes))]
         hot = min(
             self._in_flight.shared(hashes, settings.hot_requests) * settings.hash_tokens, request.tokens
         )
@@ -236,7 +236,8 @@ class Selector:
         booking = _Booking(account, request.tokens, hashes, now + settings.reservation_seconds)
         self._reservations[request.id] = booking
         worker = self._workers[choice.worker]
-        alone = worker.addressable or sum(w.instance == worker.instance for w in self._workers.values()) == 1
+        ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
+        alone = worker.addressable or all(other is worker for other in ranks)
         if self.policy.guesses and settings.guess_seconds and hashes and alone:
             self._forget_guess(request.id)
             self._guesses[request.id] = booking._replace(until=now + settings.guess_seconds)

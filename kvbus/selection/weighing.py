@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean
 
 from kvbus.consumer.answers import TierMatch
@@ -11,6 +12,11 @@ from kvbus.selection.terms import Request, Settings, Worker
 
 _NOTHING = TierMatch(0, 0, 0, 0)
 _MAY_BE_HIGH = ("at_most", "estimate")
+
+
+@lru_cache(1024)
+def _on_gpu(tokens: int) -> TierMatch:
+    return TierMatch(tokens, tokens, tokens, tokens)
 
 
 def weigh(
@@ -26,7 +32,7 @@ def weigh(
         return Candidate(worker, 0, _NOTHING, 0, 0, account.decode_tokens, request.tokens, 0)
     match = request.matches.get(worker.name, _NOTHING)
     if isinstance(match, int):
-        match = TierMatch(match, match, match, match)
+        match = _on_gpu(match)
     gpu, cpu, disk, remote = match
     cached = (
         gpu
@@ -47,8 +53,10 @@ def weigh(
 
 
 def guessed_tokens(request: Request, hashes: Hashes, account: Account, settings: Settings) -> int:
+    if not (shared := account.guesses.shared(hashes)):
+        return 0
     most = max(request.tokens - 1, 0) // settings.hash_tokens  # an engine always computes the last token
-    return min(account.guesses.shared(hashes), most) * settings.hash_tokens
+    return min(shared, most) * settings.hash_tokens
 
 
 def blur_ranks(candidates: Sequence[Candidate]) -> None:

@@ -102,6 +102,7 @@ def test_limits_on_sequences_flight_rate_and_time(play):
     assert column(play(requests, traffic__speedup=10), "sent_ms") == [0, 1, 100]
     cut = play(requests, timing=ROUND, traffic__duration_s=0.04)
     assert column(cut, "outcome") == ["completed", "unfinished"]
+    assert column(play([(0, [1], 500)], timing=ROUND, traffic__duration_s=1), "output_tokens") == [99]
 
 
 def test_the_router_queues_least_work_first(play):

@@ -1,3 +1,4 @@
+import gc
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -97,7 +98,7 @@ def run(
             raise KvbusError("--plot needs matplotlib; in a kvbus checkout: pip install '.[plot]'") from None
         picture.check(plot)
 
-    results = _replay(spec)
+    results = _replay(spec, bool(records or plot))
     summaries = {name: result.summary for name, result in results.items()}
     print(json.dumps(summaries, indent=2) if as_json else table.render(spec, summaries))
     try:
@@ -123,13 +124,18 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         taken.append(path.resolve())
 
 
-def _replay(spec: "Spec") -> "dict[str, Result]":
+def _replay(spec: "Spec", records: bool) -> "dict[str, Result]":
     from rich.console import Console
     from rich.progress import Progress
 
     from kvbus.replay.runner import replay
 
+    gc.set_threshold(100_000)  # a run makes many objects, and next to no cycles
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         tasks = {name: bar.add_task(f"Simulating {name}", total=None) for name in spec.policies}
-        return replay(spec, lambda name, total, ended: bar.update(tasks[name], total=total, completed=ended))
+
+        def show(policy: str, total: int, ended: int) -> None:
+            bar.update(tasks[policy], total=total, completed=ended)
+
+        return replay(spec, show, records=records)

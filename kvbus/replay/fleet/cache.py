@@ -83,7 +83,7 @@ class Cache:
             run = next(iter(self._idle))
             kept = max(run.size + self._empty, 0)
             self._empty += run.size - kept
-            evicted += reversed(run.keys[kept:])
+            evicted += run.keys[kept:][::-1]
             if not kept:
                 del self._idle[run]
                 if run.keys:

@@ -74,13 +74,13 @@ class Engine:
         self._events: list[Event] = []
         self._run: _Run | None = None
         self._awake = False
-        self._stopped = False
+        self.stopped = False
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
         self._wake()
         if (run := self._run) and run.passes > 1:  # cut the stretch short, after the pass that is under way
-            passes = bisect_left(range(run.passes), self._clock.now, 1, key=lambda n: self._end_ms(run, n))
+            passes = self._passes_to(run, self._clock.now)
             if passes < run.passes:
                 run.passes = passes
                 self._clock.at(self._end_ms(run, passes), self._end, run)
@@ -93,13 +93,9 @@ class Engine:
         self._wake()
 
     def stop(self) -> None:
-        self._stopped, self._run, self._cache = True, None, Cache(0)
+        self.stopped, self._run, self._cache = True, None, Cache(0)
         if self._feed:
             self._feed.close()
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopped
 
     def _wake(self) -> None:
         if not self._awake:  # through the clock, so that requests of one instant share a pass
@@ -107,7 +103,7 @@ class Engine:
             self._clock.after(0, self._start)
 
     def _start(self) -> None:
-        if self._stopped:
+        if self.stopped:
             return
         batch, preempted = self._schedule()
         if not batch:
@@ -129,11 +125,17 @@ class Engine:
                 1 + self._cache.room // len(batch) * self._block,
                 self.longest_stretch,
             )
+            if (limit_s := self._owner.spec.traffic.duration_s) and run.passes > 1:
+                run.passes = max(self._passes_to(run, limit_s * 1000) - 1, 1)  # so that its tokens count
         self._run = run
         self._clock.at(self._end_ms(run, run.passes), self._end, run)
 
     def _end_ms(self, run: _Run, passes: int) -> float:
         return run.start_ms + run.prefill_ms + self._timing.decode(run.decoding, run.context, passes)
+
+    def _passes_to(self, run: _Run, ms: float) -> int:
+        """The first of its passes to end at or after this time, or one more than it has."""
+        return bisect_left(range(run.passes + 1), ms, 1, key=lambda passes: self._end_ms(run, passes))
 
     def _schedule(self) -> tuple[list[tuple[Sequence, int]], bool]:
         running, budget = self._running, self._limits.batch_tokens

@@ -34,6 +34,7 @@ class Bus:
         self.random = Random(f"loss {spec.seed}")
         self.canonical = canonical_hash()
         self.index = _native.Index(self.canonical.native)
+        self.unread: dict[Feed, None] = {}
         self._block_size = spec.engine.block_size
 
     def scope(self, scope: Scope) -> Scope:
@@ -43,6 +44,8 @@ class Bus:
         return job.content if self.faults.ignore_scopes else job.keys
 
     def match(self, job: Job) -> dict[str, int]:
+        while self.unread:  # taking events in only when asked gives the same answers, in fewer steps
+            self.unread.popitem()[0].read()
         reusable = job.content[: (job.entry.prompt - 1) // self._block_size]
         state = self.canonical.first_state(_MODEL, *self.scope(job.entry.scope))
         found = self.index.match(reusable, state, (), Tier.GPU)
@@ -59,6 +62,7 @@ class Feed:
         self._slot: int | None = bus.index.open(name, 0)
         bus.index.show(self._slot, 1, 0, 0)
         self._gap = False
+        self._batches: list[tuple[list[Event], bool]] = []
 
     def publish(self, events: list[Event]) -> None:
         bus = self._bus
@@ -76,17 +80,22 @@ class Feed:
             self._bus.index.close(self._slot)
             self._slot = None
 
-    def _deliver(self, events: list[Event], gap: bool) -> None:
+    def read(self) -> None:
+        batches, self._batches, books = self._batches, [], self._books
         if self._slot is None:
             return
-        books = self._books
-        if gap:
-            books.lost("a batch was lost")
-        for event in events:
-            if isinstance(event, Stored):
-                scope = self._bus.scope(event.scope)
-                books.name(event.keys, _native.Tokens(event.content), 1, parent=event.parent, scope=scope)
-                books.hold(event.keys)
-            else:
-                books.drop(event)
+        for events, gap in batches:
+            if gap:
+                books.lost("a batch was lost")
+            for event in events:
+                if isinstance(event, Stored):
+                    scope = self._bus.scope(event.scope)
+                    books.name(event.keys, _native.Tokens(event.content), 1, parent=event.parent, scope=scope)
+                    books.hold(event.keys)
+                else:
+                    books.drop(event)
         self._bus.index.apply(self._slot, *books.native.flush())
+
+    def _deliver(self, events: list[Event], gap: bool) -> None:
+        self._batches.append((events, gap))
+        self._bus.unread[self] = None
