@@ -34,12 +34,8 @@ class Dialect:
         """The list of token ids in that route's answer."""
         return answer["tokens"]
 
-    def salt(self, body: Body) -> str | None:
-        """The salt that the engine would use."""
-        return body.get("cache_salt")
-
     def reads_cache(self, body: Body) -> bool:
-        """Whether the hit follows from the tokens, adapter and salt. If not, it is routed by load."""
+        """Whether the hit follows from the tokens, adapter and `cache_salt`. If not, it is routed by load."""
         return True
 
     def cached_tokens(self, usage: Body) -> Any:

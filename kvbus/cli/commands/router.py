@@ -1,0 +1,109 @@
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from kvbus.addresses import reachable
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.errors import KvbusError
+
+if TYPE_CHECKING:
+    from kvbus.selection import Selector
+
+
+def run(
+    workers: Annotated[
+        list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines for a bridge in this process.")
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="The same, as a bridge's TOML file.")] = None,
+    bus: Annotated[
+        list[str] | None,
+        Option(metavar="ADDRESS", help=f"A bus to follow; repeat it for more. [default: {DEFAULT_ADDRESS}]"),
+    ] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, metavar="NUMBER", help="The port to listen on.")] = 8090,
+    policy: Annotated[
+        str, Option(metavar="NAME", help="kv, baseline, least_loaded, round_robin, or a plugin's.")
+    ] = "kv",
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A setting of selection or of the policy."),
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="NUMBER", help="Makes selection repeatable.")] = None,
+    tokenizer: Annotated[
+        list[str] | None,
+        Option(metavar="[MODEL=]NAME", help="A Hugging Face tokenizer, for when an engine cannot tokenize."),
+    ] = None,
+    prefer_local: Annotated[bool, Option("--prefer-local", help="Use --tokenizer even when it can.")] = False,
+    tokenize_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="After this, a request is routed by load.")
+    ] = 2.0,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
+    grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after SIGTERM.")] = 30.0,
+) -> None:
+    """Answer queries over HTTP, and proxy OpenAI requests to the best worker.
+
+    Example: kvbus router ENGINE=http://gpu-1:8000 ENGINE=http://gpu-2:8000
+    """
+    import asyncio
+
+    from msgspec.structs import replace
+
+    from kvbus.access import secret_from_environment
+    from kvbus.bridge.config import load
+    from kvbus.cli.process import bus_access, bus_address, hash_secret, serve
+    from kvbus.router import service
+    from kvbus.router.proxy import local_tokenizer
+
+    for flag, seconds in (("tokenize-timeout", tokenize_timeout), ("timeout", timeout), ("grace", grace)):
+        if not 0 < seconds <= 1e6:
+            raise KvbusError(f"--{flag} must be above 0 and at most a million seconds")
+    if prefer_local and not tokenizer:
+        raise KvbusError("--prefer-local needs a tokenizer; give --tokenizer NAME")
+    buses = [bus_address(text) for text in bus or ()]
+    bridge = load(config, workers or (), next(iter(buses), None)) if workers or config else None
+    if bridge:
+        buses[:1] = [reachable(bridge.bus, "http://127.0.0.1")]
+        # The router follows its own bridge with that bridge's own key.
+        access = replace(bridge.access, curve_bridge=bridge.access.curve_key)
+    else:
+        access = bus_access()
+    router = service.RouterConfig(
+        buses=buses or [DEFAULT_ADDRESS],
+        access=access,
+        bridge=bridge,
+        host=host,
+        port=port,
+        selector=_selector(policy, settings or [], seed),
+        tokenizers=local_tokenizer.load(tokenizer or ()),
+        prefer_local=prefer_local,
+        tokenize_timeout=tokenize_timeout,
+        timeout=timeout,
+        grace=grace,
+        secret=bridge.secret if bridge else hash_secret(),
+        token=secret_from_environment("KVBUS_ROUTER_TOKEN").strip(),
+    )
+    with suppress(ImportError):
+        import uvloop
+
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    serve(service.run(router))
+
+
+def _selector(policy: str, pairs: list[str], seed: int | None) -> "Selector":
+    from kvbus.selection import Selector, Settings, make_policy
+    from kvbus.settings import convert, suggest
+
+    options = make_policy(policy).__struct_fields__
+    known = (*options, *Settings.__struct_fields__)
+    given = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise KvbusError(f"--set {pair!r} is not KEY=VALUE; write it like --set guess_seconds=2")
+        if (key := key.lower().replace("-", "_")) not in known:
+            raise KvbusError(f"--set: unknown key `{key}`; {suggest(key, known)}")
+        given[key] = value
+    settings = convert({key: value for key, value in given.items() if key not in options}, Settings, "--set")
+    return Selector(make_policy(policy, {key: given[key] for key in given if key in options}), settings, seed)

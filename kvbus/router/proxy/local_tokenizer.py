@@ -1,0 +1,73 @@
+"""Hugging Face tokenizers, run in the router."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from kvbus.errors import KvbusError
+from kvbus.plugin import Body
+
+ANY_MODEL = ""
+
+
+class LocalTokenizer:
+    def __init__(self, name: str) -> None:
+        try:
+            from transformers import AutoTokenizer
+        except ImportError:
+            raise KvbusError(
+                "--tokenizer needs an extra; in a kvbus checkout, run: pip install '.[tokenizer]'"
+            ) from None
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            cause = " ".join(str(error).split())[:200]
+            raise KvbusError(
+                f"--tokenizer: cannot load {name!r}; give a model's folder or its hub name ({cause})"
+            ) from None
+
+    def encode(self, body: Body) -> list[int] | None:
+        """None if it cannot. It may take long, so call it on a thread."""
+        try:
+            if "messages" not in body:
+                return self._ids(body["prompt"], body.get("add_special_tokens", True))
+            if body.get("chat_template"):  # a client's template is code, and is not run here
+                return None
+            continues = body.get("continue_final_message", False)
+            text = self._tokenizer.apply_chat_template(
+                [_for_template(message) for message in body["messages"]],
+                tools=body.get("tools"),
+                documents=body.get("documents"),
+                add_generation_prompt=body.get("add_generation_prompt", not continues),
+                continue_final_message=continues,
+                chat_template=None,
+                tokenize=False,
+                **(body.get("chat_template_kwargs") or {}),
+            )
+            return self._ids(text, body.get("add_special_tokens", False))
+        except Exception:  # a template can raise anything; the engine will tell the client what is wrong
+            return None
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+
+def load(given: Iterable[str]) -> dict[str, LocalTokenizer]:
+    """From NAME or MODEL=NAME."""
+    return {model: LocalTokenizer(name) for model, _, name in (text.rpartition("=") for text in given)}
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates expect one text, and a tool call's arguments as an object."""
+    content = message.get("content") or ""
+    plain = message | {
+        "content": content if isinstance(content, str) else "\n".join(p["text"] for p in content)
+    }
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [call | {"function": _with_arguments(call["function"])} for call in calls]
+    return plain
+
+
+def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    return function | {"arguments": json.loads(arguments) if isinstance(arguments, str) else arguments}

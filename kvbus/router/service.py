@@ -1,0 +1,167 @@
+"""Puts the router together, and runs it on an asyncio loop."""
+
+import asyncio
+import logging
+import ssl
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import aiohttp
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvbus import addresses
+from kvbus.access import Access
+from kvbus.bridge.config import BridgeConfig
+from kvbus.bridge.daemon import Bridge
+from kvbus.consumer.index import connect
+from kvbus.errors import KvbusError
+from kvbus.plugin import Scope
+from kvbus.router.api.app import make_app
+from kvbus.router.api.operations import Operations
+from kvbus.router.api.queries import Queries
+from kvbus.router.api.reservations import Reservations
+from kvbus.router.dispatch import Dispatcher
+from kvbus.router.metrics import Metrics
+from kvbus.router.proxy import relay
+from kvbus.router.proxy.local_tokenizer import LocalTokenizer
+from kvbus.router.proxy.routes import Proxy
+from kvbus.router.proxy.tokenizing import Tokenizing
+from kvbus.router.watch import Watch
+from kvbus.selection import Selector
+
+log = logging.getLogger("kvbus")
+
+_SYNC_EVERY = 0.1
+_SCOPES_A_SECOND, _LONGEST_NAME = 256, 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    buses: Sequence[str]
+    access: Access
+    bridge: BridgeConfig | None  # one to run in this process
+    host: str
+    port: int
+    selector: Selector
+    tokenizers: Mapping[str, LocalTokenizer]
+    prefer_local: bool
+    tokenize_timeout: float
+    timeout: float
+    grace: float
+    secret: bytes
+    token: bytes
+
+
+class Scopes:
+    """Tells a bridge the scopes that requests show, at a rate that no client can raise.
+
+    Each is told again every second that it is in use, since an engine's new life begins knowing none.
+    """
+
+    def __init__(self, tell: Callable[[Scope, int | None], None], clock: Callable[[], float]) -> None:
+        self._tell, self._clock = tell, clock
+        self._told: set[tuple[Scope, int | None]] = set()
+        self._second = 0
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        if self._second != (second := int(self._clock())):
+            self._second, self._told = second, set()
+        fits = all(len(text or "") <= _LONGEST_NAME for text in scope)
+        if fits and len(self._told) < _SCOPES_A_SECOND and (scope, adapter_id) not in self._told:
+            self._told.add((scope, adapter_id))
+            self._tell(scope, adapter_id)
+
+
+async def run(config: RouterConfig) -> None:
+    """Serve until cancelled, and then finish the requests in hand. A KvbusError means it could not start."""
+    async with AsyncExitStack() as stack:
+        chores: list[asyncio.Task[None]] = []
+        index = await stack.enter_async_context(
+            connect(config.buses, secret=config.secret, access=config.access)
+        )
+        trusted = _trusted(config.bridge)
+        session = await stack.enter_async_context(_open_session(trusted))
+        upstream = relay.Relay(await stack.enter_async_context(relay.open_session(trusted)), config.timeout)
+        stack.push_async_callback(_stop, chores)
+
+        bridge = Bridge(config.bridge) if config.bridge else None
+        watch = Watch(index, session, bridge)
+        scopes = Scopes(bridge.learn if bridge else lambda *_: None, time.monotonic)
+        dispatcher, metrics = Dispatcher(watch, config.selector), Metrics(watch, config.selector)
+        tokenizing = Tokenizing(
+            session, watch.fleet, metrics, config.tokenizers, config.prefer_local, config.tokenize_timeout
+        )
+        routes = [
+            *Queries(watch).routes,
+            *Reservations(watch, dispatcher, config.secret).routes,
+            *Proxy(watch, dispatcher, tokenizing, upstream, metrics, config.secret, scopes.learn).routes,
+            *Operations(watch, dispatcher, metrics).routes,
+        ]
+        logging.getLogger("aiohttp.server").addFilter(_not_the_clients_fault)
+        runner = web.AppRunner(
+            make_app(routes, metrics, config.token),
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=config.grace / 2,  # aiohttp waits this long twice
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await _listen(runner, config)
+
+        chores += map(
+            asyncio.create_task, [_sync(watch), watch.check_health(), *([bridge.run()] if bridge else [])]
+        )
+        # Cancelling this wait leaves the chores running, so they last while requests drain.
+        ended, _ = await asyncio.wait(chores, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+
+
+def _not_the_clients_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers broken HTTP with a 400, but would also log a traceback that quotes the request."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
+
+
+def _trusted(bridge: BridgeConfig | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    for path in {each.ca_file for each in bridge.instances if each.ca_file} if bridge else ():
+        context.load_verify_locations(path)
+    return context
+
+
+def _open_session(trusted: ssl.SSLContext) -> aiohttp.ClientSession:
+    """For tokenizing and health checks, which are safe to repeat. Engines keep a connection for 5 s."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=trusted),
+        timeout=aiohttp.ClientTimeout(total=60, sock_connect=2),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+async def _listen(runner: web.AppRunner, config: RouterConfig) -> None:
+    site = web.TCPSite(runner, config.host, config.port, backlog=4096)
+    try:
+        await site.start()
+    except (OSError, UnicodeError) as error:
+        raise KvbusError(
+            f"cannot listen on {config.host} port {config.port} ({error}); give another --host or --port"
+        ) from None
+    log.info("listening on %s", site.name)
+    if not config.token and not addresses.is_loopback(site.name):
+        log.warning("anyone who reaches this port can query caches and drain workers; set KVBUS_ROUTER_TOKEN")
+
+
+async def _sync(watch: Watch) -> None:
+    while True:
+        watch.sync()
+        await asyncio.sleep(_SYNC_EVERY)
+
+
+async def _stop(chores: Sequence[asyncio.Task[None]]) -> None:
+    for chore in chores:
+        chore.cancel()
+    await asyncio.gather(*chores, return_exceptions=True)

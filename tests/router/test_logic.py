@@ -1,0 +1,78 @@
+"""The parts with no I/O."""
+
+import json
+
+import pytest
+
+from kvbus.plugin import Scope
+from kvbus.router.fleet import Fleet, Heard
+from kvbus.router.proxy.proof import Comparison, Tail
+from kvbus.router.service import Scopes
+from kvbus.stream.messages import Description
+
+
+def heard(name, bridge="one", model="m", state="live", **fields):
+    fixed = {"engine": "e", "fingerprint": "", "accuracy": "exact", "block_size": 16}
+    return {name: Heard(Description(model=model, state=state, url=name, **fixed, **fields), state, bridge)}
+
+
+def test_a_worker_outlives_its_bridge_while_its_engine_answers():
+    fleet, other = Fleet(), heard("c", bridge="two")
+    fleet.sync(heard("a") | heard("b") | other, 0)
+    assert (fleet.sync(other, 1), fleet.in_doubt(1)) == ([], {"a", "b"})
+    fleet.checked("a", True, 50)
+    fleet.checked("b", False, 50)
+    assert fleet.sync(other, 100) == ["b"]
+    assert [member.name for member in fleet.serving("m")] == ["a", "c"]
+
+
+def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
+    fleet = Fleet()
+    fleet.sync(heard("a") | heard("b"), 0)
+    assert [fleet.sync(heard("a"), now) for now in (1, 2, 7)] == [[], [], ["b"]]
+
+
+def test_a_failing_engine_rests_and_then_needs_a_health_check():
+    fleet = Fleet()
+    fleet.sync(heard("a"), 0)
+    member = fleet.members["a"]
+    for _ in range(3):
+        assert member.healthy
+        fleet.failed(member, 0)
+    fleet.checked("a", True, 1)
+    assert (member.healthy, fleet.in_doubt(1), fleet.in_doubt(5)) == (False, set(), {"a"})
+    fleet.checked("a", True, 5)
+    assert member.healthy
+
+
+def test_a_model_may_have_colons_of_its_own():
+    fleet = Fleet()
+    fleet.sync(heard("a", model="s3://m", aliases=("s3://m:8b",), adapters=("sql",)), 0)
+    names = ("s3://m:8b", "s3://m:8b:sql", "sql", "other:sql")
+    expected = [("s3://m:8b", None), ("s3://m:8b", "sql"), ("s3://m", "sql"), ("other:sql", None)]
+    assert [fleet.split(name) for name in names] == expected
+
+
+@pytest.mark.parametrize("step", [1, 7, 100_000])
+def test_usage_is_found_however_the_response_is_cut(step):
+    usage = {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
+    parts = [{"text": "x" * 20_000, "usage": None}, {"usage": usage, "text": '"usage": {"é": 1}'}]
+    data, tail = "".join(f"data: {json.dumps(part)}\n\n" for part in parts).encode(), Tail()
+    for start in range(0, len(data), step):
+        tail.add(data[start : start + step])
+    assert tail.usage() == usage
+
+
+def test_a_part_block_is_no_drift():
+    verdicts = [Comparison(100, 32, 32, 100, cached).verdict for cached in (0, 32, 63, 64)]
+    assert verdicts == ["too_high", "agrees", "agrees", "too_low"]
+
+
+def test_scopes_are_passed_on_within_a_bound_and_again_later():
+    told, now = [], 0
+    scopes = Scopes(lambda scope, _: told.append(scope.salt), lambda: now)
+    for salt in ("x" * 2000, "0", *map(str, range(1000))):
+        scopes.learn(Scope(salt=salt), None)
+    now = 1
+    scopes.learn(Scope(salt="0"), None)
+    assert told == [*map(str, range(256)), "0"]
