@@ -32,7 +32,8 @@ class CanonicalHash:
         seed, key0, key1 = struct.unpack_from("<3Q", material)
         self._digest_key = material[24:56]
         self.fingerprint = material[56:].hex()
-        self.native = _native.Hasher(2 + seed % (_PRIME - 3), key0, key1, path or _native.Hasher.paths()[-1])
+        self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)  # the base, and SipHash's
+        self.native = _native.Hasher(*self.keys, path or _native.Hasher.paths()[-1])
         self.first_state = lru_cache(4096)(self._first_state)
 
     def digest(self, *texts: str) -> int:

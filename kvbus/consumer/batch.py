@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 from kvbus import _native
 from kvbus.hashing import CanonicalHash, Media
 
+if TYPE_CHECKING:
+    from kvbus.consumer.replica import AnyIndex
+
 Words: TypeAlias = NDArray[np.uint64]
 
 TOKEN_TYPES = tuple(map(np.dtype, (np.uint32, np.int32, np.uint64, np.int64)))
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 _LONGEST = 2**31 - 1  # answers are int32
+_NOT_FLAT = "with offsets, the tokens must be one flat array of integers"
 
 
 class Batch(NamedTuple):
@@ -41,17 +45,18 @@ def read_prompts(prompts: Any, offsets: Any) -> tuple[Any, Words | None]:
         return prompts, None
     if not on_gpu(prompts):
         prompts = _flat(prompts)
-    elif len(prompts.shape) != 1:
-        raise TypeError("with offsets, the tokens must be one flat array of integers")
-    return prompts, _offsets(offsets, len(prompts))
+    shape = prompts.shape if hasattr(prompts, "shape") else prompts.__cuda_array_interface__["shape"]
+    if len(shape) != 1:
+        raise TypeError(_NOT_FLAT)
+    return prompts, _offsets(offsets, shape[0])
 
 
 def _flat(tokens: Any) -> NDArray[Any]:
     if isinstance(tokens, list | tuple | range | str | bytes | bytearray):
         return np.frombuffer(_native.flatten([tokens])[0], np.uint32)
     flat = np.asarray(tokens)
-    if flat.ndim != 1 or flat.dtype.kind not in "iu":
-        raise TypeError("with offsets, the tokens must be one flat array of integers")
+    if flat.dtype.kind not in "iu":
+        raise TypeError(_NOT_FLAT)
     return np.require(flat, flat.dtype if flat.dtype in TOKEN_TYPES else np.int64, ["C", "A"])
 
 
@@ -111,9 +116,11 @@ def _one_each(name: str, values: Any, count: int) -> list[Any]:
     return listed
 
 
-def match(index: _native.Index, batch: Batch, workers: Sequence[str], threads: int | None) -> Any:
+def match(index: "AnyIndex", batch: Batch, workers: Sequence[str], threads: int | None) -> Any:
     if threads is not None and threads < 1:
         raise ValueError("threads must be at least 1")
+    if not isinstance(index, _native.Index):
+        return index.match_batch(batch, workers)
     if on_gpu(batch.tokens):
         raise TypeError('the tokens are on a GPU, and the index is not; connect with device="cuda"')
     tokens = np.zeros((len(batch.states), len(workers)), np.int32)

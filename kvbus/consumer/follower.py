@@ -3,13 +3,17 @@
 import logging
 from collections.abc import Callable
 from random import Random
+from typing import TYPE_CHECKING
 
 from kvbus import _native
 from kvbus.bus.seam import Peer
-from kvbus.consumer.replica import Replica, Room
+from kvbus.consumer.replica import AnyIndex, Replica, Room
 from kvbus.hashing import CanonicalHash
 from kvbus.stream import codec
 from kvbus.stream.messages import Goodbye, Heartbeat, Message, Snapshot, Update
+
+if TYPE_CHECKING:
+    from kvbus.cuda.index import DeviceIndex
 
 log = logging.getLogger("kvbus")
 
@@ -31,15 +35,18 @@ class Follower:
         clock: Callable[[], float],
         random: Random,
         max_memory: int = MAX_MEMORY,
+        on_device: "DeviceIndex | None" = None,
     ) -> None:
         self.canonical = canonical
-        self.index = _native.Index(canonical.native)
+        self.index: AnyIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
         self.scopes: dict[str, tuple[str, ...]] = {}  # a model's name or alias, to the scopes that it means
         self._clock, self._random = clock, random
         self._loading: dict[str, Replica] = {}  # oldest first
         self._warned: set[str] = set()
-        self._room = Room(max_memory)
+        self._room = (
+            Room(on_device.room, entry_bytes=on_device.entry_bytes) if on_device else Room(max_memory)
+        )
         self._ticked_at: float | None = None
 
     @property

@@ -28,6 +28,7 @@ def connect(
     secret: bytes | str = b"",
     access: Access | None = None,
     max_memory: int = MAX_MEMORY,
+    device: str = "cpu",
 ) -> "Index":
     """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
     if max_memory < 1:
@@ -43,7 +44,13 @@ def connect(
             addresses.append(bus.parse_address(text))
         except ValueError as error:
             raise ValueError(f"{without_login(text)!r} {error}") from None
-    follower = Follower(canonical_hash(secret), time.monotonic, Random(), max_memory)
+    canonical, on_device = canonical_hash(secret), None
+    if device != "cpu":
+        from kvbus.cuda.gpu import open_gpu
+        from kvbus.cuda.index import DeviceIndex
+
+        on_device = DeviceIndex(canonical, open_gpu(str(device)), max_memory)
+    follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device)
     return Index(list(dict.fromkeys(addresses)), access, follower)
 
 

@@ -7,11 +7,17 @@ heartbeats alone until there is room.
 """
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
 
 from kvbus import _native
 from kvbus.bus.seam import Peer
 from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import LIVE, Description, Fetch, Heartbeat, Snapshot, Update
+
+if TYPE_CHECKING:
+    from kvbus.cuda.index import DeviceIndex
+
+AnyIndex: TypeAlias = "_native.Index | DeviceIndex"
 
 _DEFAULT_TIMEOUT = 3.0
 _MOST_KEPT = 4 << 20  # entries in the updates that wait for a snapshot
@@ -40,15 +46,16 @@ class Room:
 
     limit: int
     used: int = 0
+    entry_bytes: int = _BYTES_TO_LOAD
 
     def fits(self, entries: int) -> bool:
         """With an eighth to spare, so that a worker at the edge is not loaded and shed by turns."""
-        return self.used + entries * _BYTES_TO_LOAD <= self.limit - self.limit // 8
+        return self.used + entries * self.entry_bytes <= self.limit - self.limit // 8
 
 
 class Replica:
     def __init__(
-        self, index: _native.Index, room: Room, fingerprint: str, peer: Peer, name: str, epoch: int
+        self, index: AnyIndex, room: Room, fingerprint: str, peer: Peer, name: str, epoch: int
     ) -> None:
         self.peer, self.name, self.epoch = peer, name, epoch
         self.sequence = 0

@@ -1,15 +1,17 @@
-"""The index against a scan of plain dicts."""
+"""The conformance suite of every kind of index, against a scan of plain dicts."""
 
 import random
 import threading
 from array import array
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvbus
-from kvbus import _native
+from kvbus.consumer import batch
 from kvbus.hashing import canonical_hash
+from support.indexes import kind as kind
 from support.models import FIRST, LEADS
 
 CANONICAL = canonical_hash()
@@ -18,6 +20,12 @@ STATE = CANONICAL.first_state("m", None, None)
 
 def apply(index, slot, changes):
     index.apply(slot, array("Q", changes).tobytes(), bytes(changes.values()))
+
+
+def match_batch(index, prompts, names, media=None):
+    states = np.full((len(prompts), 1), STATE, np.uint64)
+    asked = batch.Batch(prompts, None, states, batch.media_marks(CANONICAL, len(prompts), media))
+    return batch.match(index, asked, names, threads=2).tolist()
 
 
 class Worker:
@@ -39,23 +47,28 @@ class Worker:
         apply(index, self.slot, dict.fromkeys(self.entries, 0) | new)
         self.entries = new
 
-    def answer(self, hashes):
+    def answer(self, hashes, step=1, reserve=True):
+        kept = self.reserve if reserve else self.lookahead
         tokens, reach = [0] * 4, 0
         for depth, value in enumerate(self.chain(hashes), 1):
-            if self.shown and value in self.entries and depth * self.size + self.reserve <= len(hashes):
+            if depth * self.size % step or self.lookahead % step:
+                continue
+            if self.shown and value in self.entries and depth * self.size + kept <= len(hashes):
                 reach = depth * self.size
                 for tier in range((self.entries[value] & 7) - 1, 4):
                     tokens[tier] = reach
         return (*tokens, reach)
 
 
-@settings(max_examples=60)
-@given(st.randoms(use_true_random=True))
-def test_answers_equal_a_scan(rng):
-    index, workers = _native.Index(CANONICAL.native), {}
+@settings(max_examples=40)
+@given(rng=st.randoms(use_true_random=True))
+def test_answers_equal_a_scan(kind, rng):
+    index, workers = kind(), {}
     trunk = [rng.randrange(2**32) for _ in range(rng.choice([40, 700]))]
     prompts = [trunk[: rng.randrange(len(trunk))] + [rng.randrange(9) for _ in range(50)] for _ in range(5)]
-    hashes = [kvbus.block_hashes(prompt, 1, model="m") for prompt in prompts]
+    items = [kvbus.Media(f"item {at}", at) for at in rng.sample(range(len(trunk) + 60), 4)]
+    media = [items[: rng.choice([0, 3, 4])] for _ in prompts]
+    hashes = [kvbus.block_hashes(p, 1, model="m", media=m) for p, m in zip(prompts, media, strict=True)]
     for _ in range(40):
         name = f"w{rng.randrange(12)}"
         worker = workers[name] = workers.get(name) or Worker(index, name, rng)
@@ -75,28 +88,68 @@ def test_answers_equal_a_scan(rng):
         number, tier = rng.randrange(5), rng.randrange(4)
         length = rng.choice([len(prompts[number]), rng.randrange(len(prompts[number]))])
         expected = {name: worker.answer(hashes[number][:length]) for name, worker in workers.items()}
-        prompt = prompts[number][:length]
-        assert index.survey(prompt, STATE, (), True) == {
+        prompt, marks = prompts[number][:length], CANONICAL.marks(media[number])
+        assert index.survey(prompt, STATE, marks, True) == {
             name: hit for name, hit in expected.items() if hit[4]
         }
-        assert index.match(prompt, STATE, (), tier) == {
+        assert index.match(prompt, STATE, marks, tier) == {
             name: hit[tier] for name, hit in expected.items() if hit[tier]
         }
 
+        step, reserve = rng.choice([1, 2, 3, 16]), rng.random() < 0.5
+        known = hashes[number][:length]
+        expected = {name: worker.answer(known, step, reserve) for name, worker in workers.items()}
+        assert index.survey_hashes(array("Q", known[step - 1 :: step]), step, length, reserve) == {
+            name: hit for name, hit in expected.items() if hit[4]
+        }
 
-def test_a_broken_closure_never_over_claims():
+    cuts = [(n, rng.choice([None, rng.randrange(len(prompts[n]))])) for n in rng.choices(range(5), k=40)]
+    asked = [prompts[n][:cut] for n, cut in cuts]
+    assert match_batch(index, asked, ["absent", *workers], [media[n] for n, _ in cuts]) == [
+        [0] + [worker.answer(hashes[n][:cut])[3] for worker in workers.values()] for n, cut in cuts
+    ]
+
+
+def test_the_last_change_to_a_hash_wins(kind):
+    rng, index, prompt = random.Random(2), kind(), list(range(301))
+    hashes = kvbus.block_hashes(prompt[:-1], 1, model="m")
+    workers = {index.open(name, 0): {} for name in "abc"}
+    for _ in range(20):
+        for slot in rng.choices(list(workers), k=5):
+            changes = [
+                (rng.choice(hashes), rng.choice([0, 0, 1, 2, LEADS])) for _ in range(rng.choice([3, 2000]))
+            ]
+            index.apply(slot, array("Q", (value for value, _ in changes)), bytes(mark for _, mark in changes))
+            workers[slot].update(changes)
+        for slot, entries in workers.items():
+            assert index.count(slot) == sum(map(bool, entries.values()))
+            assert index.digest(slot) == sum(h * (2 * m + 1) for h, m in entries.items() if m) % 2**64
+
+
+def test_long_prompts_match_wherever_they_start_in_a_batch(kind):
+    index, prompt = kind(), np.random.default_rng(3).integers(2**32, size=70_000)
+    hashes = kvbus.block_hashes(prompt, 7, model="m")
+    slot = index.open("w", len(hashes))
+    apply(index, slot, dict.fromkeys(hashes, 1) | {hashes[0]: 1 + FIRST})
+    index.show(slot, 7, 0, 1)
+    lengths = [16**power + more for power in (4, 3, 2, 1) for more in (0, -1, 1, 9)] + [70_000]
+    assert match_batch(index, [prompt[:n] for n in lengths], ["w"]) == [[(n - 1) // 7 * 7] for n in lengths]
+
+
+def test_a_broken_closure_never_over_claims(kind):
     rng, prompt = random.Random(1), list(range(200))
     hashes = kvbus.block_hashes(prompt, 1, model="m")
+    index = kind()
     for _ in range(100):
-        index = _native.Index(CANONICAL.native)
         slot, present = index.open("w", 0), {0, *rng.sample(range(200), 120)}
         apply(index, slot, {hashes[depth]: 1 + FIRST * (depth == 0) for depth in present})
         index.show(slot, 1, 0, 1)
         assert index.match(prompt, STATE, (), 3)["w"] - 1 in present
+        index.close(slot)
 
 
-def test_readers_see_whole_updates_while_the_table_grows_and_shrinks():
-    index, prompt = _native.Index(CANONICAL.native), list(range(20_001))
+def test_readers_see_whole_updates_while_the_table_grows_and_shrinks(kind):
+    index, prompt = kind(), list(range(20_001))
     hashes = kvbus.block_hashes(prompt[:-1], 1, model="m")
     slot, seen, done = index.open("w", 0), set(), threading.Event()
     apply(index, slot, {hashes[0]: 1 + FIRST})
@@ -106,6 +159,7 @@ def test_readers_see_whole_updates_while_the_table_grows_and_shrinks():
     def read():
         while not done.is_set() or not seen:
             seen.add(index.match(prompt, STATE, (), 3).get("w"))
+            seen.update(row[0] for row in match_batch(index, [prompt] * 2, ["w"]))
 
     reader = threading.Thread(target=read)
     reader.start()
@@ -114,4 +168,25 @@ def test_readers_see_whole_updates_while_the_table_grows_and_shrinks():
     done.set()
     reader.join()
     assert seen <= {1, 20_000}
-    assert index.bytes(slot) == small
+    assert (index.count(slot), index.bytes(slot)) == (1, small)
+
+
+def test_a_batch_never_credits_a_worker_with_the_entries_of_its_successor(kind):
+    index, prompt = kind(), np.arange(2001)
+    hashes, seen, done = kvbus.block_hashes(prompt, 1000, model="m"), set(), threading.Event()
+
+    def read():
+        while not done.is_set() or not seen:
+            seen.update(map(tuple, match_batch(index, [prompt] * 64, ["1", "2"])))
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    for depth in [1, 2] * 30:
+        slot = index.open(str(depth), 0)
+        index.show(slot, 1000, 0, 1)
+        apply(index, slot, dict.fromkeys(hashes[:depth], 1) | {hashes[0]: 1 + FIRST})
+        index.match(prompt, STATE, (), 3)  # lets the reader run
+        index.close(slot)
+    done.set()
+    reader.join()
+    assert seen <= {(0, 0), (1000, 0), (0, 2000)}

@@ -1,5 +1,6 @@
 """Every kind of index, and a consumer on one of them."""
 
+import importlib
 from array import array
 from random import Random
 
@@ -10,15 +11,43 @@ import kvbus
 from kvbus import _native
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
+from kvbus.cuda.gpu import Gpu, open_gpu
+from kvbus.cuda.index import DeviceIndex
 from kvbus.hashing import canonical_hash
 from kvbus.stream import codec
 from kvbus.stream.messages import LIVE, Description, Update
 from support.models import FIRST
+from support.stand_in import StandIn
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["cpu"])
+def cupy_for(name):
+    if name == "stand-in":
+        return StandIn()
+    try:
+        open_gpu("cuda")
+    except kvbus.KvbusError as error:
+        pytest.skip(str(error))
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture(params=["stand-in", GPU])
+def cupy(request):
+    return cupy_for(request.param)
+
+
+@pytest.fixture(params=["cpu", "stand-in", GPU])
 def kind(request):
-    return lambda: _native.Index(canonical_hash().native)
+    """Makes empty indexes."""
+    if request.param == "cpu":
+        return lambda: _native.Index(canonical_hash().native)
+    module = cupy_for(request.param)
+    return lambda: device_index(module)
+
+
+def device_index(cupy, max_memory=1 << 30):
+    return DeviceIndex(canonical_hash(), Gpu(cupy, 0), max_memory)
 
 
 def flat(prompts, dtype=np.uint32):
@@ -31,8 +60,9 @@ class Fleet:
     name = "the fleet"
 
     def __init__(self, kind):
-        self.follower = Follower(canonical_hash(), float, Random(0))
-        self.follower.index = kind()
+        index = kind()
+        on_device = index if isinstance(index, DeviceIndex) else None
+        self.follower = Follower(canonical_hash(), float, Random(0), on_device=on_device)
         self.view = View(self.follower)
 
     def add(self, name, prompt, block_size, model="m", aliases=(), **scope):

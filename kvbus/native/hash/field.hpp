@@ -1,4 +1,5 @@
 // The canonical hash's arithmetic: integers modulo 2^61 - 1, and SipHash-1-3 of one word.
+// The GPU's kernels are compiled with this same text (see kvbus/cuda/device.py), so it can include nothing more.
 #pragma once
 
 #include <cstdint>

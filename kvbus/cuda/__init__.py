@@ -1,0 +1,1 @@
+"""The index in GPU memory. Only `gpu.py` knows CuPy; the rest runs on any `Device`."""
