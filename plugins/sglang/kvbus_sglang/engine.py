@@ -17,6 +17,7 @@ from kvbus.plugin import (
     hookimpl,
 )
 from kvbus_sglang import discovery, events, native_hash
+from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.options import Options
 from kvbus_sglang.translator import SglangTranslator
 
@@ -24,6 +25,7 @@ from kvbus_sglang.translator import SglangTranslator
 class Sglang(Engine[Options]):
     name = "sglang"
     options = Options
+    dialect = SglangDialect()
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)

@@ -7,6 +7,7 @@ import msgspec
 
 from kvbus.plugin import Batch, Deployment, Engine, Http, Ledger, Prompt, RecordingHeader, hookimpl
 from kvbus_trtllm import discovery, events, native_hash
+from kvbus_trtllm.dialect import TrtllmDialect
 from kvbus_trtllm.options import Options, with_scopes_file
 from kvbus_trtllm.translator import TrtllmTranslator
 
@@ -14,6 +15,7 @@ from kvbus_trtllm.translator import TrtllmTranslator
 class Trtllm(Engine[Options]):
     name = "trtllm"
     options = Options
+    dialect = TrtllmDialect()
     gap_cause = (
         "the engine's queue overflowed (raise `event_buffer_max_size`), or a second poller took them; "
         "over ZMQ, the socket dropped them"

@@ -1,0 +1,28 @@
+import pytest
+
+from kvbus.plugin import KvbusError
+from kvbus.plugin.registry import installed
+
+dialect = installed().engine("sglang").dialect
+
+
+def test_an_adapter_follows_the_model_and_must_be_listed():
+    assert dialect.spell({}, "base", None, ()) == {"model": "base"}
+    assert dialect.spell({}, "base", "sql", ("sql",)) == {"model": "base:sql"}
+    assert dialect.spell({"lora_path": "sql"}, "base", "sql", ()) is None
+
+
+def test_lora_path_names_one_adapter():
+    assert dialect.adapter("sql") == ("sql", None)
+    with pytest.raises(KvbusError):
+        dialect.adapter(["sql", "chat"])
+
+
+def test_tokenize_gets_only_what_chat_would_heed():
+    body = {"model": "m", "messages": [], "tools": [], "tool_choice": "none"}
+    assert dialect.tokenize(body | {"add_generation_prompt": False, "cache_salt": "s"}) == ("/tokenize", body)
+
+
+def test_an_extra_key_hides_the_scope():
+    assert dialect.reads_cache({"prompt": "hi", "cache_salt": "s"})
+    assert not dialect.reads_cache({"prompt": "hi", "extra_key": "k"})

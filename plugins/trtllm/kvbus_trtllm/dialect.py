@@ -1,0 +1,33 @@
+"""TensorRT-LLM's HTTP habits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvbus.plugin import Body, Dialect, KvbusError
+
+
+class TrtllmDialect(Dialect):
+    adapter_field = "lora_request"
+
+    def adapter(self, value: Any) -> tuple[str, int]:
+        fields = value if isinstance(value, dict) else {}
+        name, number = fields.get("lora_name"), fields.get("lora_int_id")
+        if not (isinstance(name, str) and name and type(number) is int and 0 <= number < 2**63):
+            raise KvbusError("needs a `lora_name`, and a whole number as its `lora_int_id`")
+        return name, number
+
+    def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
+        if not adapter:
+            return {"model": model}
+        # The engine loads an adapter by the id and path in the request, which only the client knows.
+        given = body.get("lora_request")
+        return None if given is None else {"model": model, "lora_request": given}
+
+    def tokenize(self, body: Body) -> tuple[str, Body] | None:
+        if "messages" in body or body.get("add_special_tokens") is False:
+            return None
+        return "/_internal/tokenize", {"prompt": body["prompt"]}
+
+    def reads_cache(self, body: Body) -> bool:
+        # Some releases drop the salt of a plain completion, so its scope is not known.
+        return "messages" in body or not body.get("cache_salt")
