@@ -2,9 +2,12 @@
 
 import ctypes
 import re
+import zipfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
+from scikit_build_core.build import build_wheel
 
 from kvbus.cuda.device import KERNELS, OPTIONS, source
 
@@ -39,3 +42,10 @@ def test_every_kernel_compiles_to_machine_code_with_no_warning(nvrtc, architectu
     assert sorted(re.findall(r"\.entry (\w+)", output(nvrtc, program, "PTX").decode())) == sorted(KERNELS)
     assert output(nvrtc, program, "CUBIN").startswith(b"\x7fELF")
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def test_the_wheel_ships_every_file_of_the_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    with zipfile.ZipFile(tmp_path / build_wheel(str(tmp_path), {"wheel.cmake": "false"})) as wheel:
+        shipped = {name for name in wheel.namelist() if name.endswith((".cu", ".hpp", ".cpp"))}
+    assert shipped == {f"kvbus/{name}" for name in re.findall(r'#line 1 "(.+)"', source())}
