@@ -115,7 +115,8 @@ class Selector:
         """
         self._expire(now)
         choices = []
-        free = self._free(self._workers.values(), now) if self._waiting else []
+        serving = (worker for worker in self._workers.values() if not self._drains(worker))
+        free = self._free(serving, now) if self._waiting else []
         for place in list(self._queue) if free else ():
             request = self._waiting[place[1]]
             if suited := [worker for worker in free if self._suits(worker, request)]:
@@ -214,8 +215,8 @@ class Selector:
         candidates = self._candidates(request, workers, now)
         costs = self.policy.costs(candidates)
         places = range(len(candidates))
-        low, high = min(costs), max(costs)
-        if self.settings.temperature and high > low:
+        sampled = [cost for cost in costs if cost < math.inf] if self.settings.temperature else []
+        if sampled and (high := max(sampled)) > (low := min(sampled)):
             odds = [math.exp((low - cost) / (high - low) / self.settings.temperature) for cost in costs]
             (best,) = self._random.choices(places, odds)
         else:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, convert
+from msgspec.structs import fields
 
 from kvbus.consumer.answers import TierMatch
 from kvbus.errors import KvbusError
@@ -74,6 +75,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     busy_decode_tokens: Positive | None = None
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # a struct that is built directly checks no bounds
+            try:
+                convert(getattr(self, field.name), field.type)
+            except ValidationError as error:
+                raise ValueError(f"`{field.name}`: {error}; correct its value") from None
         names = ("busy_requests", "busy_prefill_tokens", "busy_decode_tokens")
         given = [name for name in names if getattr(self, name) is not None]
         if self.queue == "none" and given:

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from kvbus.plugin import KvbusError, hookimpl, registry
@@ -53,3 +55,21 @@ def test_unknown_names_and_unused_settings_are_refused():
         convert({"queue": "first_come"}, Settings, "selection")
     with pytest.raises(KvbusError, match="used only by a queue"):
         convert({"busy_requests": 3}, Settings, "selection")
+
+
+@pytest.mark.parametrize(
+    "bad", [{"hash_tokens": 0}, {"temperature": -1}, {"queue": "fifo", "busy_requests": 1}]
+)
+def test_settings_that_are_built_directly_are_checked(bad):
+    with pytest.raises(ValueError, match=f"`{next(iter(bad))}`"):
+        Settings(**bad)
+
+
+def test_an_infinite_cost_is_never_sampled():
+    class Never(Policy):
+        def costs(self, candidates):
+            return [0.0, 1.0, math.inf]
+
+    selector = Selector(Never(), Settings(temperature=1), seed=1)
+    selector.set_workers(map(Worker, "abc"))
+    assert {selector.select(Request("r", 1), 0).worker for _ in range(50)} == {"a", "b"}
