@@ -20,10 +20,11 @@ _NOT_SIMULATED = (
     *("cpu_credit", "disk_credit", "remote_credit", "doubt_credit"),
     *("hash_tokens", "reservation_seconds"),
 )
+_AGGREGATED_ONLY = (("kv", "hot_credit"), ("kv", "request_weight"), ("baseline", "request_weight"))
 
 
 class _File(Struct):
-    trace: str | None = None
+    trace: Annotated[str, Meta(min_length=1)] | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
     policies: list[str] | str = "round_robin,kv"
     topology: Literal["aggregated", "disaggregated"] | None = None
@@ -89,14 +90,17 @@ def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
     return made
 
 
-def _lowered(table: Mapping[str, Any]) -> Table:
+def _lowered(table: Mapping[str, Any], levels: int = 3) -> Table:
+    """Below `policy.NAME.option`, keys are a plugin's own data."""
     lowered: Table = {}
     for key, value in table.items():
         if key.lower() in lowered:
             raise KvbusError(f"`{key.lower()}` is given twice; keep one")
         if isinstance(value, str) and key.lower() in ("topology", "queue", "provider"):
             value = value.strip().lower()
-        lowered[key.lower()] = _lowered(value) if isinstance(value, dict) else value
+        lowered[key.lower()] = (
+            _lowered(value, levels - 1) if isinstance(value, dict) and levels > 1 else value
+        )
     return lowered
 
 
@@ -137,6 +141,12 @@ def _refuse_unused(file: _File, made: Spec) -> None:
         refuse("traffic", ["trace_block_size"], "without a trace")
     if "aggregated" in made.pools:
         refuse("transfer", file.transfer, "by the aggregated topology")
+    else:
+        why = "by the disaggregated topology"
+        refuse("selection", ["hot_requests"], why)
+        for name, key in _AGGREGATED_ONLY:
+            if key in file.policy.get(name, ()):
+                raise KvbusError(f"`policy.{name}.{key}` is not used {why}; remove it")
     if not made.scaler:
         refuse("scaling", [key for key in file.scaling if key != "provider"], "without a scaler")
     if not made.faults.restart_every_s:
@@ -148,6 +158,8 @@ def _refuse_unused(file: _File, made: Spec) -> None:
     chosen = f"by the policies chosen ({', '.join(made.policies)})"
     if not any(policy.guesses for policy in made.policies.values()) and made.selection.guess_seconds:
         refuse("selection", ["guess_seconds"], chosen)
+    if made.policies.keys() <= {"round_robin", "least_loaded", "baseline"}:
+        refuse("selection", ["hot_requests"], chosen)
     if list(made.policies) == ["round_robin"]:
         refuse("selection", ["temperature"], chosen)
         if not made.selection.busy_prefill_tokens:

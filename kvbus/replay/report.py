@@ -24,12 +24,14 @@ def pooled_reuse(spec: Spec, trace: Trace) -> float:
     for entry in trace.entries:
         if entry.at_ms > limit:
             break
-        keys = trace.blocks(entry)[1][:capacity]
+        if not entry.fits(spec.longest):  # the fleet's reuse leaves it out too
+            continue
+        keys = trace.blocks(entry)[1]
         reused += cache.held(keys, min((entry.prompt - 1) // block, len(keys))) * block
         asked += entry.prompt
         cache.take(keys, 0, len(keys), 0)
         cache.release(keys, len(keys), 0, 0)
-    return round(reused / asked, 5)
+    return round(reused / max(asked, 1), 5)
 
 
 def summary(run: Simulation, pooled: float) -> dict[str, Any]:
@@ -139,7 +141,6 @@ def _imbalance(pool: Pool) -> float:
     """The busiest worker's computed tokens a second, over the pool's."""
     lives = _lives_ms(pool)
     tokens = {name: count for instance in pool.instances for name, count in instance.tokens().items()}
-    if not any(tokens.values()):
+    if not (rates := [count / lives[name] for name, count in tokens.items() if count and lives[name]]):
         return 1.0
-    busiest = max(count / lives[name] for name, count in tokens.items() if count)
-    return busiest * sum(lives.values()) / sum(tokens.values())
+    return max(rates) * sum(lives.values()) / sum(tokens.values())

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from kvbus.errors import KvbusError
 from kvbus.replay import report, trace, workload
 from kvbus.replay.fleet.simulation import Simulation
 from kvbus.replay.spec import Spec
+
+_MOST_PERIODS = 1_000_000
 
 
 class Result(NamedTuple):
@@ -29,6 +32,7 @@ def replay(
 ) -> dict[str, Result]:
     """`progress` is told the policy, how many requests there are, and how many have ended."""
     requests = load(spec)
+    _check_periods(spec, requests.entries[-1].at_ms / 1000)
     pooled = report.pooled_reuse(spec, requests)
     results = {}
     for name, policy in spec.policies.items():
@@ -37,3 +41,18 @@ def replay(
             report.summary(run, pooled), list(report.records(run)) if records else [], report.fleet_sizes(run)
         )
     return results
+
+
+def _check_periods(spec: Spec, span_s: float) -> None:
+    """A scaler and restarts take their steps however idle the fleet is."""
+    span_s = min(span_s, spec.traffic.duration_s or span_s)
+    periods = {
+        "scaling.interval_s": spec.scaling.interval_s if spec.scaler else None,
+        "faults.restart_every_s": spec.faults.restart_every_s,
+    }
+    for key, period in periods.items():
+        if period and span_s / period > _MOST_PERIODS:
+            raise KvbusError(
+                f"the requests span {span_s:,.0f} s, which is over {_MOST_PERIODS:,} times `{key}`; "
+                "raise that, or check that every `timestamp` is in milliseconds"
+            )

@@ -1,6 +1,7 @@
 """Everything that decides a run. Each struct is a table of the TOML file."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
@@ -116,3 +117,11 @@ class Spec:
     transfer: Transfer
     faults: Faults
     sla: Sla
+
+    @cached_property
+    def longest(self) -> int:
+        """The most tokens that every worker's cache can hold."""
+        sizes = [blocks for engines in self.pools.values() for ranks in engines for blocks in ranks]
+        if self.scaler:
+            sizes.append(self.engine.blocks)
+        return min(sizes) * self.engine.block_size

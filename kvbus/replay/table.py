@@ -42,7 +42,12 @@ def render(spec: Spec, summaries: Mapping[str, Mapping[str, Any]]) -> str:
     if sla.e2e_ms:
         limits += f", end to end within {sla.e2e_ms:g} ms"
     pooled = f"One pooled cache of the same size would reuse {columns[0]['pooled_reuse']:.1%}."
-    return "\n".join([title(spec), "", *lines, "", pooled, f"Goodput: {limits}."])
+    notes = [pooled, f"Goodput: {limits}."]
+    if any(c["completed"] < c["requests"] for c in columns):
+        notes.append(
+            "Some requests did not complete, so the latencies, which leave them out, may be too low."
+        )
+    return "\n".join([title(spec), "", *lines, "", *notes])
 
 
 def title(spec: Spec) -> str:

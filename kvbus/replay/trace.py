@@ -36,10 +36,12 @@ class Entry(Struct, gc=False):
     spans: list[range]  # the numbers of its blocks
     scope: Scope
 
+    def fits(self, tokens: int) -> bool:
+        return self.prompt + self.output - 1 <= tokens  # the last token is never cached
+
 
 class Trace:
     def __init__(self, lines: Iterable[Line], chunk_tokens: int, block_size: int, speedup: float) -> None:
-        self._block = block_size
         stride = -(-chunk_tokens // block_size)  # the most blocks that end in one chunk
         self._scopes = {Scope(): 0}
         self.entries: list[Entry] = []
@@ -52,7 +54,8 @@ class Trace:
                 if chunk * stride != stop:
                     spans.append(range(start, stop))
                     start = stop = chunk * stride
-                stop += (at + 1) * chunk_tokens // block_size - at * chunk_tokens // block_size
+                end = min((at + 1) * chunk_tokens, line.input_length)
+                stop += end // block_size - at * chunk_tokens // block_size
             spans.append(range(start, stop))
             scope = Scope(line.adapter or None, line.salt or None)
             self._scopes.setdefault(scope, len(self._scopes))
@@ -69,7 +72,7 @@ class Trace:
 
     def blocks(self, entry: Entry) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """A number for each whole block of the prompt, that names its prefix: without its scope, and with."""
-        content = tuple(chain.from_iterable(entry.spans))[: entry.prompt // self._block]
+        content = tuple(chain.from_iterable(entry.spans))
         scope = self._scopes[entry.scope] << 32
         return content, tuple([scope + number for number in content]) if scope else content
 

@@ -2,12 +2,13 @@ import gzip
 import json
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from kvbus import KvbusError
 from kvbus.replay.config import make_spec
-from kvbus.replay.trace import Trace, read
+from kvbus.replay.trace import Line, Trace, read
 
 LINE = '{"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]}'
 
@@ -59,6 +60,13 @@ def seats(*places):
             | {"workers": None, "prefill_workers": 2, "decode_workers": 2},
             "engine 0 is in both pools",
         ),
+        ({"trace": ""}, "`trace`: expected `str` of length"),
+        ({"policies": "baseline", "selection": {"hot_requests": 2}}, "`selection.hot_requests` is not used"),
+        (
+            {"prefill_workers": 1, "decode_workers": 1, "policy": {"kv": {"hot_credit": 2}}},
+            "`policy.kv.hot_credit` is not used by the disaggregated",
+        ),
+        (tomllib.loads("a." * 1200 + "a = 1"), "unknown key `a`"),
         ({"traffic": {"speedup": 0}}, "`speedup`: expected `float` >="),
         ({"faults": {"event_loss": float("nan")}}, "`event_loss`"),
         ({"engine": {"block": 5}}, "unknown key `block`; did you mean `blocks`"),
@@ -105,6 +113,30 @@ def test_prompts_share_the_blocks_that_lie_within_their_shared_ids(tmp_path, blo
     trace = Trace(read(path, 512), 512, block, 1)
     first, second, third = (set(trace.blocks(entry)[1]) for entry in trace.entries)
     assert (len(first), len(first & second), len(first & third)) == (1536 // block, 1024 // block, 0)
+
+
+def test_a_short_last_id_has_only_the_prompts_blocks():
+    trace = Trace([Line(0, 600, 1, [1])], 10**10, 64, 1)
+    assert sum(map(len, trace.entries[0].spans)) == 9
+
+
+@pytest.mark.parametrize("periodic", [{"scaling__provider": "planner"}, {"faults__restart_every_s": 10}])
+def test_a_stray_timestamp_is_refused_before_months_of_idle_steps(play, periodic):
+    requests = [(0, [1], 1), (3e10, [1], 1)]
+    with pytest.raises(KvbusError, match="over 1,000,000 times"):
+        play(requests, **periodic)
+    assert play(requests, traffic__duration_s=5, **periodic).summary["completed"] == 1
+
+
+def test_pooled_reuse_leaves_out_the_requests_that_the_fleet_does(play):
+    requests = [(0, [1, 2], 1), (1000, list(range(10, 30)), 1), (2000, [1, 2], 1)]
+    summary = play(requests, workers=1, engine__blocks=4).summary
+    assert (summary["too_long"], summary["reuse"], summary["pooled_reuse"]) == (1, 0.25, 0.25)
+
+
+def test_a_run_that_takes_no_time_has_a_report(play):
+    free = {f"timing__prefill{part}_ms": 0 for part in ("", "_token", "_square")}
+    assert play([(0, [1, 2], 1)], **free).summary["load_imbalance"] == 1
 
 
 def command(*arguments):

@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -115,13 +116,14 @@ def run(
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = [path.resolve() for path in inputs if path]
+    taken = [os.path.realpath(path) for path in inputs if path]
     for path in filter(None, outputs):
-        if path.is_dir() or not path.parent.is_dir():
-            raise KvbusError(f"{path}: cannot be written; name a file in a folder that exists")
-        if path.resolve() in taken:
+        target = path if os.path.exists(path) else path.parent
+        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
+            raise KvbusError(f"{path}: cannot be written; name a file in a folder that you may write")
+        if (real := os.path.realpath(path)) in taken:
             raise KvbusError(f"{path}: this run already uses that file; give another name")
-        taken.append(path.resolve())
+        taken.append(real)
 
 
 def _replay(spec: "Spec", records: bool) -> "dict[str, Result]":

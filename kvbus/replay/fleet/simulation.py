@@ -25,10 +25,6 @@ class Simulation:
         self._ended = 0
         self._held_back = False  # by the cap on requests in flight
         self._random = Random(f"restarts {spec.seed}")
-        sizes = [blocks for engines in spec.pools.values() for ranks in engines for blocks in ranks]
-        if spec.scaler:
-            sizes.append(spec.engine.blocks)
-        self._longest = min(sizes) * spec.engine.block_size
         bus = Bus(spec, self.clock)
         self.pools = [Pool(spec, role, policy, self.clock, bus) for role in spec.pools]
         for pool in self.pools:
@@ -61,10 +57,10 @@ class Simulation:
                 return
             job = Job(str(len(self.jobs)), entry, self.clock.now, *self._trace.blocks(entry))
             self.jobs.append(job)
-            if entry.prompt + entry.output - 1 > self._longest:
-                self._end(job, "too_long")
-            else:
+            if entry.fits(self.spec.longest):
                 self.pools[0].submit(job)
+            else:
+                self._end(job, "too_long")
 
     def _begin(self, choice: Choice, worker: str, engine: Engine, sequence: Sequence) -> None:
         job = sequence.job
