@@ -7,8 +7,8 @@ GPU_NEEDS := aiohttp blake3 msgspec nats-py pluggy prometheus-client pyzmq rich 
 	hypothesis pytest pytest-timeout hatchling nanobind scikit-build-core
 GPU_TESTS := tests/cuda tests/native/test_index.py tests/consumer/test_batch.py
 GPU_PLATFORMS := manylinux2014 manylinux_2_26 manylinux_2_27 manylinux_2_28
-# -P, so that the built package is imported and not its source.
-GPU_RUN := PYTHONUNBUFFERED=1 PYTHONPATH=$(CURDIR)/build/gpu/kvbus:$(CURDIR)/build/gpu/needs:$(CURDIR) $(PYTHON) -P
+# A safe path, so that every process imports the built package and not its source.
+GPU_RUN := PYTHONUNBUFFERED=1 PYTHONSAFEPATH=1 PYTHONPATH=$(CURDIR)/build/gpu/kvbus:$(CURDIR)/build/gpu/needs:$(CURDIR) $(PYTHON)
 GPU_INSTALL := $(GPU_RUN) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile
 
 # Needs the network, so it is run before the tree is copied to the GPU machine.
