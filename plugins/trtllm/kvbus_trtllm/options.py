@@ -79,7 +79,7 @@ def _read(path: str) -> Listing:
     try:
         return _parse(text)
     except (ValueError, RecursionError) as error:
-        remedy = 'write salts = ["..."], and below it [adapters] with a line name = id for each'
+        remedy = 'write salts = ["..."], and below it [adapters] with a line "name" = id for each'
         raise KvbusError(f"{path}: {error}; {remedy}") from None
 
 

@@ -25,6 +25,7 @@ class _Saved(msgspec.Struct):
     names: dict[int, str]
     salts: list[str]
     waiting: list[_Waiting]
+    numbered: bool
 
 
 class Scopes:
@@ -35,6 +36,7 @@ class Scopes:
         self._listed: dict[str, None] = {}
         self._waiting: dict[int | bytes, _Waiting] = {}
         self._prune_at = 0
+        self._numbered = False  # some blocks match by their adapter's number, and do even once it has a name
         self.configure(options)
 
     def of_first_block(self, block: Evidence) -> Sequence[Scope | None]:
@@ -47,6 +49,7 @@ class Scopes:
         self._wait(_Waiting(block, solution))
         # Only an unknown scope can be changed later, so a second name lets it match by its number meanwhile.
         if solution and (number := str(solution.adapter_id)) not in self._names.values():
+            self._numbered = True
             return None, Scope(number, solution.salt)
         return (None,)
 
@@ -71,14 +74,14 @@ class Scopes:
             self._retry(self._salts)
 
     def save(self) -> Any:
-        saved = _Saved(self._names, list(self._learned), list(self._waiting.values()))
+        saved = _Saved(self._names, list(self._learned), list(self._waiting.values()), self._numbered)
         return msgspec.msgpack.encode(saved)
 
     def restore(self, saved: Any, options: Options) -> None:
         state = msgspec.msgpack.decode(saved, type=_Saved)
         self._names, self._learned = state.names, dict.fromkeys(state.salts)
         self._waiting = {waiting.evidence.hash: waiting for waiting in state.waiting}
-        self._listed = {}
+        self._listed, self._numbered = {}, state.numbered
         self.configure(options)
 
     def _learn_salt(self, salt: str) -> None:
@@ -99,9 +102,8 @@ class Scopes:
         )
 
     def _is_taken(self, name: str, number: int) -> bool:
-        """Whether another adapter's blocks go by this name, which is its number."""
-        others = (waiting.solution.adapter_id for waiting in self._waiting.values() if waiting.solution)
-        return name.isdigit() and name != str(number) and name in map(str, others)
+        """Whether another adapter's blocks may go by this name, as their number."""
+        return self._numbered and name.isdigit() and name != str(number)
 
     def _rename(self, number: int, name: str) -> None:
         if self._names.get(number) == name:
@@ -111,6 +113,7 @@ class Scopes:
             self._ledger.clear()
             self._ledger.lost(_RENAMED)
             self._waiting.clear()
+            self._numbered = False
         for old in stale:
             del self._names[old]
         self._names[number] = name

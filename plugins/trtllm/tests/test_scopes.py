@@ -94,6 +94,22 @@ def test_an_id_is_not_credited_to_an_adapter_that_is_named_like_it():
     assert worker.match(PROMPT, adapter="7") == 0
 
 
+@pytest.mark.parametrize("adapters", [{"sql": 7}, {"sql": 7, "7": 9}])
+def test_nor_is_it_once_the_id_has_a_name_of_its_own(adapters):
+    worker = Trtllm(V2_KEY.created(), V2_KEY.stored(PROMPT, adapter=7))
+    configure(worker, adapters=adapters)
+    configure(worker, adapters={"sql": 7, "7": 9})
+    assert worker.match(PROMPT, adapter="7") == 0
+
+
+def test_an_id_can_be_made_its_own_name():
+    worker = Trtllm(V2_KEY.created(), V2_KEY.stored(PROMPT, adapter=7))
+    configure(worker, adapters={"7": 7})
+    assert (worker.match(PROMPT, adapter="7"), worker.status.accuracy) == (28, "exact")
+    worker.send(V2_KEY.removed(*V2_KEY.hashes(PROMPT, 7)))
+    assert (worker.match(PROMPT, adapter="7"), worker.status.counters["held"]) == (0, 0)
+
+
 @pytest.mark.parametrize("later", [{"sql": 8}, {"chat": 7}])
 def test_a_changed_id_gives_up_the_old_blocks_but_an_emptied_list_does_not(later):
     worker = Trtllm(V2.stored(PROMPT, adapter=7), adapters={"sql": 7})
