@@ -31,7 +31,7 @@ def main():
     from kvbus_sglang import tap
     from kvbus_sglang.releases import release_of
 
-    from . import recording, timing
+    from . import limits, recording, timing
 
     release = release_of(sglang.__version__)
     if release < (0, 5, 11):
@@ -53,6 +53,8 @@ def main():
             recording.record(make(), args.out / f"{title}.jsonl.gz")
         if args.time:
             timing.compare(make, title)
+    if args.out:
+        limits.check(Engine, release)
 
 
 main()

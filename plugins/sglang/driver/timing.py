@@ -9,7 +9,7 @@ _CALLS = (
     "match_prefix", "insert", "evict", "evict_for_alloc", "checkpoint", "lock", "unlock", "inc_lock_ref",
     "dec_lock_ref", "take_events",
 )  # fmt: skip
-_WARM_UP, _REQUESTS = 20, 150
+_WARM_UP, _REQUESTS, _ROUNDS = 20, 150, 3
 
 
 class _Timed:
@@ -17,6 +17,7 @@ class _Timed:
 
     def __init__(self, engine):
         self.engine, self.seconds, self._inside = engine, 0.0, False
+        self.tap = engine.cache.take_events.__self__  # or the cache itself, if it has none
         for name in _CALLS:
             if hasattr(engine.cache, name):
                 setattr(engine.cache, name, self._timed(getattr(engine.cache, name)))
@@ -33,11 +34,13 @@ class _Timed:
         return call
 
     def serve(self, request):
+        self.seconds = 0.0
         for _ in self.engine.serve(*request):
             self.engine.cache.take_events()
+        return self.seconds
 
 
-def compare(make_engine, name):
+def _round(make_engine):
     """The two take each request in turn, so that other work on the machine slows both alike."""
     tapped = _Timed(make_engine())
     kind, case = type(tapped.engine.cache), tapped.engine.case
@@ -45,17 +48,24 @@ def compare(make_engine, name):
     plain = _Timed(make_engine())
     kind.__init__ = tapping
 
-    workload, pair = Workload(case), [plain, tapped]
+    workload, pair, seconds = Workload(case), [plain, tapped], {plain: [], tapped: []}
     gc.disable()  # a collection would land on whichever happened to be running
-    for number in range(_WARM_UP + _REQUESTS):
-        if number == _WARM_UP:
-            plain.seconds = tapped.seconds = 0.0
+    for _ in range(_WARM_UP + _REQUESTS):
         request = workload.next_served()
         pair.reverse()
         for timed in pair:
-            timed.serve(request)
+            seconds[timed].append(timed.serve(request))
     gc.enable()
+    if tapped.tap.off:
+        raise SystemExit(f"the tap switched itself off: {tapped.tap.off}")
     plain.engine.close()
     tapped.engine.close()
-    without, added = plain.seconds / _REQUESTS * 1e6, tapped.seconds / plain.seconds - 1
-    print(f"{name}: {without:.0f} µs a request; the tap adds {added * without:.0f} µs, or {added:.0%}")
+    return seconds[plain][_WARM_UP:], seconds[tapped][_WARM_UP:]
+
+
+def compare(make_engine, name):
+    """Each request counts with its least time in any round, as one interruption outweighs the tap."""
+    rounds = [_round(make_engine) for _ in range(_ROUNDS)]
+    without, tapped = (sum(map(min, *times)) / _REQUESTS * 1e6 for times in zip(*rounds, strict=True))
+    added = tapped - without
+    print(f"{name}: {without:.0f} µs a request; the tap adds {added:.0f} µs, or {added / without:.0%}")

@@ -16,10 +16,7 @@ from sglang.srt.mem_cache.common import (
     release_kv_cache,
 )
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.mem_cache.static_kv_storage import (
-    StaticPoolShape,
-    kv_storage_of,
-)
+from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
@@ -42,8 +39,7 @@ class UnifiedEngine:
 
     origin = "Req, UnifiedRadixCache, KV pools, allocators"
 
-    def __init__(self, case):
-
+    def __init__(self, case, change=lambda params: None):
         self.case = case
         self.settings = get_context().override_server_args(
             device="cpu", page_size=case.page_size, chunked_prefill_size=case.chunk
@@ -71,6 +67,7 @@ class UnifiedEngine:
             tree_slots=storage.tree_slots(),
             tree_core_backend=case.tree_core,
         )
+        change(params)
         self.lora_names = params.kv_event_lora_names
         for adapter in ADAPTERS:
             self.lora_names.register(lora_id=lora_id(adapter), lora_name=adapter)
@@ -80,7 +77,6 @@ class UnifiedEngine:
         self.request_ids = itertools.count()
 
     def request(self, tokens, adapter=None, salt=None):
-
         return Req(
             rid=str(next(self.request_ids)),
             origin_input_text="",
@@ -95,14 +91,12 @@ class UnifiedEngine:
 
         Like any lookup in SGLang, this refreshes the LRU order and may split a node.
         """
-
         req = self.request(tokens, adapter, salt)
         result = match_kv_cache(req, self.cache, max_prefix_len=len(tokens) - 1)
         return result.device_prefix_len, result.full_kv_hit_length
 
     def serve(self, prompt, output, adapter=None, salt=None):
         """Run one request, yielding after each prefill chunk and at its end."""
-
         req = self.request(prompt, adapter, salt)
         self.lora_names.register(req, adapter)
         req.init_next_round_input(self.cache)
@@ -133,7 +127,6 @@ class UnifiedEngine:
 
     def _grow(self, req, start, end):
         """Give positions [start, end) KV slots; SGLang evicts to make room."""
-
         page = self.case.page_size
         if page == 1:
             evict_from_tree_cache(self.cache, end - start)

@@ -27,7 +27,7 @@ class Seen(msgspec.Struct, frozen=True):
     arrays: bool = False
     offloads: bool = False
     media: bool = False
-    twins: bool = False  # one first block stored twice, so under two scopes
+    twins: bool = False  # one first block was stored twice, so under two scopes, or the tap saw a hidden one
     unchained: bool = False
     window: int = 0  # while the tap works
     tap_writes: bool = False  # the release sends nothing, so every event is the tap's
@@ -39,14 +39,16 @@ def caveats(options: Options, seen: Seen) -> dict[str, Errs]:
     hides_scopes = older(18) or (older(18) is None and seen.arrays)
     hides_adapters = older(22 if options.format == "dynamo" else 23) and options.lora is not False
     untapped = options.sliding_window and not seen.window and not seen.tap_off
-    silent = older(12) and (untapped or options.recurrent)
+    # `sliding_window` and `recurrent` may be guesses, which a store proves wrong.
+    silent = older(12) and (untapped or options.recurrent or seen.tap_off) and not seen.page
+    off: Errs = "low" if seen.tap_writes or silent else "high"
     table: tuple[tuple[object, Errs, str], ...] = (
         (hides_scopes and not seen.tap_writes and not silent, "high", _HIDES_SCOPES),
         (hides_adapters and not hides_scopes, "high", _HIDES_ADAPTERS),
         (seen.twins and not hides_scopes and not hides_adapters, "high", _HIDES_KEYS),
         (untapped and not silent, "high", _HIDES_WINDOWS),
         (options.recurrent and not silent, "high", _HIDES_STATES),
-        (seen.tap_off, "low" if seen.tap_writes else "high", f"the window tap is off: {seen.tap_off}"),
+        (seen.tap_off, off, f"the window tap is off: {seen.tap_off}"),
         (silent, "low", _SILENT),
         (older(7), "low", _HIDES_SPLITS),
         (older(11) and options.hicache, "low", _HIDES_HOST),

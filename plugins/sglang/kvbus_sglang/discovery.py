@@ -20,7 +20,10 @@ _ONE_PORT = (
 )
 
 # For what the server does not report: the starts of the names of such architectures.
-_WINDOWED = re.compile("Llama4|GptOss|MiMoV2|Step3p|Gemma4|DeepseekV4|Laguna|Mellum")
+_WINDOWED = re.compile(
+    "Llama4|GptOss|MiMoV2|Step3p|Gemma[234]|DiffusionGemma|DeepseekV4|Laguna|Mellum|Beam|Ergo|Inkling"
+    "|Granite(Moe)?SWA|IQuestQ1|MuseGlimmer|UnlimitedOCR"
+)
 _RECURRENT = re.compile(
     "Qwen3Next|Qwen3_5|NemotronH|FalconH1|KimiLinear|JetNemotron|JetVLM|Lfm2|GraniteMoeHybrid"
     "|BailingMoeLinear|BailingMoeV2_5|Mamba"

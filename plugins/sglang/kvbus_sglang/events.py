@@ -17,6 +17,7 @@ class Report(msgspec.Struct, gc=False):
     dead: list[int] = []  # and those that lost one
     # Where the tap writes the stock events too: the first block, adapter and salt of each scoped prompt.
     scopes: list[tuple[int, str | None, str | None]] | None = None
+    keyed: bool = False  # a prompt was stored under an `extra_key` that its events hide
     off: str | None = None  # why the tap has stopped
 
 

@@ -1,6 +1,8 @@
 """SGLang's own block hash, from 0.5.6. The tap uses it too, so it needs only the standard library."""
 
 import struct
+import sys
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from itertools import chain, pairwise
@@ -38,5 +40,17 @@ def namespace(extra_key: str | None, salt: str | None) -> bytes | None:
 
 def on_the_wire(chained: Iterable[bytes], space: bytes | None = None) -> list[int]:
     if space:
-        chained = (sha256(space + digest[:8]).digest() for digest in chained)
-    return [int.from_bytes(digest[:8], "big", signed=True) for digest in chained]
+        chained = [sha256(space + digest[:8]).digest() for digest in chained]
+    return _heads(b"".join(chained))
+
+
+def from_hex(chained: Iterable[str]) -> list[int]:
+    """The same, from the digests that a tree node keeps."""
+    return _heads(bytes.fromhex("".join(chained)))
+
+
+def _heads(joined: bytes) -> list[int]:
+    hashes = array("q", joined)[::4]
+    if sys.byteorder == "little":
+        hashes.byteswap()
+    return hashes.tolist()

@@ -55,6 +55,8 @@ class SglangTranslator(Translator[Options]):
             self._note(arrays=True)
         if report:
             self._meet_tap(report)
+            if report.keyed:
+                self._note(twins=True)
         told = {first: Scope(*scope) for first, *scope in report.scopes} if report and report.scopes else {}
         for event in events.stock:
             if type(event) is Stored:
@@ -138,9 +140,10 @@ class SglangTranslator(Translator[Options]):
             self._note(unchained=seen.unchained or scope is Unnamed.UNCHAINED)
             return None, None
         # The ledger does not say which group or tier holds a block, so this needs there to be only one.
-        if _TIERS[event.medium] is Tier.GPU and not (seen.offloads or seen.window or seen.tap_off):
+        others = seen.offloads or self.options.hicache or seen.window or seen.tap_off
+        if _TIERS[event.medium] is Tier.GPU and not others:
             block = self.ledger.block(event.block_hashes[0])
-            if block and block.held and self.ledger.complete:
+            if block and block.held:
                 self._note(twins=True)
         return scope, None
 

@@ -59,6 +59,29 @@ def test_an_invisible_scope_is_counted_and_noticed():
     assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
 
 
+def test_it_is_noticed_after_a_late_join_too():
+    sglang = Sglang()
+    sglang.send(stored(PROMPT), stored(PROMPT), sequence=500)
+    assert sglang.status.accuracy == "estimate"
+
+
+def test_the_tap_tells_of_an_invisible_scope():
+    sglang = Sglang(stored(PROMPT), report(live=PAGES, keyed=True))
+    sglang.send(report())
+    assert sglang.status.accuracy == "at_most"
+    sglang.send(CLEARED, report())
+    assert sglang.status.accuracy == "exact"
+
+
+def test_a_release_that_was_taken_for_silent_still_hides_scopes():
+    sglang = Sglang(as_array(stored(PROMPT)), version="0.5.9", sliding_window=True)
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (112, "at_most")
+
+
+def test_a_silent_release_that_the_tap_does_not_know_errs_low():
+    assert Sglang(report(off="unknown"), version="0.5.8").status.accuracy == "at_least"
+
+
 def test_matching_stops_at_a_media_block():
     pads = [2**62 + 5] * 20
     sglang = Sglang(stored(PROMPT[:40] + pads + PROMPT[60:]), multimodal=True)

@@ -117,8 +117,14 @@ class Tap:
                 self.settle()
         except Exception as error:
             self.stop(error)
-        report: dict[str, Any] = {"window": self.window, "page": self.page}
-        report = {"off": self.off} if self.off else report | {"live": self.live, "dead": self.dead}
+        report: dict[str, Any] = {
+            "window": self.window,
+            "page": self.page,
+            "live": self.live,
+            "dead": self.dead,
+        }
+        if self.off:
+            report = {"off": self.off}
         try:
             events = self.events(stock, report)
             if not (events or self.live or self.dead or self._news):

@@ -10,7 +10,6 @@ from typing import Any
 from kvbus_sglang import native_hash
 from kvbus_sglang.tap import adapters
 from kvbus_sglang.tap.base import Tap
-from kvbus_sglang.tap.pages import from_hex
 
 
 class SwaTap(Tap):
@@ -40,7 +39,7 @@ class SwaTap(Tap):
             self.live += node.kvbus_hashes
 
     def _name(self, node: Any) -> Any:
-        return from_hex(node.hash_value)
+        return native_hash.from_hex(node.hash_value)
 
     def _split(self, head: Any, key: Any, child: Any, split_len: int) -> None:
         self._reshaping = False

@@ -8,12 +8,14 @@ from typing import Any
 
 from kvbus_sglang import native_hash
 from kvbus_sglang.tap.base import Tap, Uncovered
-from kvbus_sglang.tap.pages import from_hex
 from kvbus_sglang.tap.slots import Slots
+
+_NO_SCOPE = None, None
 
 
 class UnifiedTap(Tap):
     _slots: Any = None
+    _keyed = False  # the cache has had a prompt whose events hide its `extra_key`
 
     def attach(self) -> None:
         import torch
@@ -35,7 +37,8 @@ class UnifiedTap(Tap):
                 raise Uncovered(f"it does not cover {feature}")
 
         self.window, self.page = component.sliding_window_size, self._core.page_size
-        self._scoped, self._changed, self._in_python = False, False, cache._tree_core_backend == "python"
+        self._changed, self._in_python = False, cache._tree_core_backend == "python"
+        self._scope: tuple[str | None, str | None] = _NO_SCOPE  # of the insert that is under way
         self._slots = Slots(self.page, torch)
         self.watch(cache, "insert", before=self._inserting)
         self.watch(component, "apply_component_action", before=self._acting)
@@ -44,11 +47,15 @@ class UnifiedTap(Tap):
 
     def forget(self) -> None:
         super().forget()
+        self._keyed = False
         if self._slots:
             self._slots.clear()
 
     def _inserting(self, params: Any) -> None:
-        self._scoped = params.key.extra_key is not None or params.key.cache_salt is not None
+        key, recorder = params.key.extra_key, self._core.kv_events
+        self._scope = key, params.key.cache_salt
+        if key is not None and not self._keyed and not recorder.dynamo_format:
+            self._keyed = recorder.namespace_seed(*self._scope) is None
 
     def _acting(self, action: Any) -> None:
         kind, self._changed = type(action).__name__, True
@@ -61,17 +68,29 @@ class UnifiedTap(Tap):
             self._filled(action.node_id, action.kept_full)
 
     def _filled(self, node: Any, slots: Any) -> None:
-        hashes = self._scoped_hashes(node) if self._scoped else from_hex(self._core.get_hash_values(node))
+        if self._scope == _NO_SCOPE:
+            hashes = native_hash.from_hex(self._core.get_hash_values(node))
+        else:
+            hashes = self._scoped_hashes(node)
         self.live += hashes
         self._slots.filled(slots, hashes)
 
-    def _scoped_hashes(self, node_id: Any) -> list[int]:
+    def _scoped_hashes(self, node: Any) -> list[int]:
         """In a scope, a node's plain digests are those of storage, and not those of its events."""
-        if not self._in_python:
-            return [store.block_hashes[0] for store in self._core.storage_event_metadata(node_id).values()]
-        node = self._core.node_by_id(node_id)
-        space = self._core.kv_events.namespace_seed(node.key.extra_key, node.key.cache_salt)
-        return native_hash.on_the_wire(map(bytes.fromhex, node.event_hash_value), space)
+        core, recorder = self._core, self._core.kv_events
+        if self._in_python:
+            digests = map(bytes.fromhex, core.node_by_id(node).event_hash_value)
+            return native_hash.on_the_wire(digests, recorder.namespace_seed(*self._scope))
+        # The core's own method would build an event for each page. Rust namespaces the dynamo format alone.
+        hashes = [store[1][0] for store in core._binding.storage_event_metadata(node)[1]]
+        if recorder.dynamo_format or not (space := recorder.namespace_seed(*self._scope)):
+            return hashes
+        return native_hash.on_the_wire([plain.to_bytes(8, "big", signed=True) for plain in hashes], space)
+
+    def events(self, stock: list[Any], report: dict[str, Any]) -> list[Any]:
+        if self._keyed:
+            report["keyed"] = True
+        return stock
 
     def settle(self) -> None:
         # Both are attached after the cache is made, and bring window KV back with no insert.
@@ -79,8 +98,7 @@ class UnifiedTap(Tap):
             raise Uncovered("it does not cover HiCache or an external cache")
         if self._changed:
             core, slot, self._changed = self._core, self._slot, False
-            if self._slots.tokens != core.component_evictable_size(slot) + core.component_protected_size(
-                slot
-            ):
+            held = core.component_evictable_size(slot) + core.component_protected_size(slot)
+            if self._slots.tokens != held:
                 raise Uncovered("its count of window KV is not the engine's")
         self.dead += self._slots.take_freed()

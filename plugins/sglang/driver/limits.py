@@ -1,0 +1,97 @@
+"""Meets the tap with what it does not cover. It must say so, and the cache must go on working."""
+
+import os
+from array import array
+from unittest.mock import patch
+
+import msgspec
+import torch
+
+from .workload import Case, Workload
+
+
+def _last_report(engine, requests=20):
+    workload, report = Workload(engine.case), None
+    for _ in range(requests):
+        for _ in engine.serve(*workload.next_served()):
+            if events := engine.cache.take_events():
+                report = events[-1].kvbus
+    engine.close()
+    return report
+
+
+def _set(**fields):
+    return lambda params: vars(params).update(fields)
+
+
+def _second_window(params):
+    params.tree_slots += (msgspec.structs.replace(params.tree_slots[1], component="SWA_2", window=32),)
+
+
+def _unified(make):
+    """Yields the words that the tap must give as its reason, and its report."""
+    from sglang.srt.mem_cache import unified_radix_cache
+    from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+    from sglang.srt.mem_cache.radix_cache import RadixKey
+
+    def first_report(engine):
+        report = engine.cache.take_events()[-1].kvbus
+        engine.settings.restore()
+        return report
+
+    case = Case()
+    yield "keeps for itself", _last_report(make(case, _set(swa_gates_prefix_match=False)))
+    yield "keeps for itself", _last_report(make(case, _set(decoder_swa_bounded_replay=True)))
+    yield "several window sizes", first_report(make(Case(tree_core="python"), _second_window))
+
+    engine = make(case)
+    with engine.cache.defer_device_frees([]):
+        pass
+    yield "deferred frees", _last_report(engine)
+
+    engine = make(case)
+    del engine.cache.components[engine.cache.window_slots()[0]].apply_component_action  # the tap's hook
+    engine.cache.take_events.__self__._changed = True
+    for _ in engine.serve(*Workload(case).next_served()):
+        pass
+    yield "its count", _last_report(engine)
+
+    # These need a device, so only the marks that they leave on the real cache are made.
+    for field in ("cache_controller", "linker"):
+        engine = make(case)
+        with patch.object(engine.cache, field, object()):
+            yield "HiCache or an external cache", first_report(engine)
+    yield "unified memory pool", first_report(make(case, _virtual_ids))
+    with patch.object(unified_radix_cache, "page_interleave_shard_size", return_value=2):
+        yield "sharded by page", first_report(make(Case(tree_core="python")))
+
+    for event_format, hidden in (("default", True), ("dynamo", False)):
+        engine = make(Case(event_format=event_format, scoped=True))
+        if _last_report(engine).get("keyed"):
+            raise SystemExit("the tap took an adapter for a hidden extra_key")
+        engine = make(Case(event_format=event_format))
+        key = RadixKey(array("q", range(16)), "a request's own")
+        engine.cache.insert(InsertParams(key=key, value=torch.arange(16, 32)))
+        if first_report(engine).get("keyed", False) != hidden:
+            raise SystemExit(f"the tap is wrong on whether the {event_format} format hides an extra_key")
+
+
+def _virtual_ids(params):
+    params.token_to_kv_pool_allocator.hands_out_virtual_ids = True
+
+
+def _swa(make):
+    engine = make(Case())
+    if hasattr(engine.cache, "_compact_single_child_chain"):
+        with patch.dict(os.environ, SGLANG_OPT_SWA_RADIX_CACHE_COMPACT="1"):
+            yield "COMPACT", _last_report(engine, 5)
+    engine = make(Case())
+    with patch.object(engine.cache.take_events.__self__, "_name", side_effect=KeyError):
+        yield "met an error", _last_report(engine)
+
+
+def check(make, release):
+    for words, report in (_swa if release < (0, 5, 16) else _unified)(make):
+        if words not in (report or {}).get("off", ""):
+            raise SystemExit(f"the tap did not switch itself off, saying {words!r}")
+        print(f"switched off: {report['off']}")
