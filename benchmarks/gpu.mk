@@ -3,8 +3,11 @@
 # The version of the GPU machine's Python. That one has CuPy and NumPy, and the machine a C++ compiler and CMake.
 GPU_PYTHON_VERSION ?= 3.12
 GPU_WHEELS := build/gpu-wheels
-GPU_NEEDS := aiohttp blake3 msgspec nats-py pluggy prometheus-client pyzmq rich typer uvloop \
-	hypothesis pytest pytest-timeout hatchling nanobind scikit-build-core
+# Whatever the core and the plugins need, to build and to run.
+GPU_NEEDS = pytest pytest-timeout hypothesis $(filter-out kvbus% numpy,$(shell $(PYTHON) -c 'import re, sys, tomllib; \
+	files = [tomllib.load(open(path, "rb")) for path in sys.argv[1:]]; \
+	needs = sum((file["project"]["dependencies"] + file["build-system"]["requires"] for file in files), []); \
+	print(*{re.match("[A-Za-z0-9_-]+", need)[0] for need in needs})' pyproject.toml $(PLUGINS:%=%/pyproject.toml)))
 GPU_TESTS := tests/cuda tests/native/test_index.py tests/consumer/test_batch.py
 GPU_PLATFORMS := manylinux2014 manylinux_2_26 manylinux_2_27 manylinux_2_28
 # A safe path, so that every process imports the built package and not its source.
