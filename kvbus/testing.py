@@ -1,0 +1,172 @@
+"""The conformance kit: pytest tests that any engine plugin should pass. See docs/plugins.md."""
+
+import ast
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points, version
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+import pytest
+from packaging.requirements import Requirement
+
+from kvbus.bridge.feed import Feed
+from kvbus.bridge.worker import Seat
+from kvbus.errors import KvbusError
+from kvbus.plugin.registry import installed
+from kvbus.recordings.format import Message, Probe, Recording
+from kvbus.recordings.score import Score
+from kvbus.recordings.verify import Pipeline, profile_of
+
+__all__ = ["Conformance"]
+
+_WORKER = "worker"
+
+
+class Conformance:
+    """Subclass it as `TestSomething`, and set both members."""
+
+    engine: ClassVar[str]  # the plugin's name, which is also that of its entry point
+    recordings: ClassVar[Iterable[Path]]  # each has probes, with the engine's own answers
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "path" in metafunc.fixturenames:
+            paths = type(self).recordings = sorted(self.recordings)
+            assert paths, "`recordings` is empty; give the path of at least one"
+            metafunc.parametrize("path", paths, ids=[path.name.split(".")[0] for path in paths])
+
+    def test_it_states_the_core_versions_that_it_works_with(self) -> None:
+        package = self._entry_point().dist
+        needs = [Requirement(text) for text in (package and package.requires) or ()]
+        ranges = [need.specifier for need in needs if need.name == "kvbus"]
+        assert ranges, "add kvbus to the package's dependencies"
+        for allowed in ranges:
+            assert allowed.contains(version("kvbus"), prereleases=True), f"this kvbus is not {allowed}"
+            assert not allowed.contains("1000"), "give the dependency on kvbus an upper bound"
+
+    def test_it_imports_only_the_plugin_interface(self) -> None:
+        top = Path(import_module(self._entry_point().module.partition(".")[0]).__file__ or "")
+        for file in top.parent.rglob("*.py") if top.stem == "__init__" else [top]:
+            ours = {name for name in _imports(file) if name.partition(".")[0] == "kvbus"}
+            private = ours - {"kvbus.plugin", "kvbus.selection", "kvbus.replay", "kvbus.testing"}
+            assert not private, f"{file} imports {sorted(private)}; use kvbus.plugin"
+
+    def test_discovery_copes_with_a_server_that_has_no_routes(self) -> None:
+        engine = installed().engine(self.engine)
+        with suppress(KvbusError):
+            found = asyncio.run(engine.discover(_NoRoutes(), engine.options()))
+            assert not found.models, "it found a model on a server that names none"
+
+    def test_answers_are_as_accurate_as_the_worker_says(self, path: Path) -> None:
+        run = _Run(path)
+        assert run.engine is installed().engine(self.engine), "the recording is of another engine"
+        run.play(run.records)
+        assert any(run.score.answers), "no probe matched anything"
+        assert not run.worker.counters["undecodable"], "`decode` or `apply` raised an exception"
+
+    def test_a_bridge_that_starts_late_does_not_overclaim(self, path: Path) -> None:
+        run = _Run(path)
+        run.play(run.records[run.middle :])
+
+    def test_a_lost_message_does_not_lead_to_overclaiming(self, path: Path) -> None:
+        run = _Run(path)
+        run.play(run.records[: run.middle])
+        run.play(run.records[run.next_message(run.middle + 1) :])  # nothing shows the loss until then
+        assert run.worker.counters["gaps"], "the gap went unnoticed; give each batch the engine's own number"
+
+    def test_a_damaged_message_counts_as_a_loss(self, path: Path) -> None:
+        run = _Run(path)
+        run.play(run.records[: run.middle])
+        message = run.records[run.middle]
+        assert isinstance(message, Message)
+        *envelope, payload = message.frames
+        run.play([Message([*envelope, payload[: len(payload) // 2]]), *run.records[run.middle + 1 :]])
+        assert run.worker.counters["undecodable"], "half a message was taken for a whole one; raise an error"
+
+    def test_a_checkpoint_changes_no_answer(self, path: Path) -> None:
+        steady, restored = _Run(path), _Run(path)
+        steady.play(steady.records)
+        restored.play(restored.records[: restored.middle])
+        restored.restore_from_checkpoint()
+        restored.play(restored.records[restored.middle :])
+        assert restored.score.answers == steady.score.answers, "keep the translator's state in `save`"
+
+    def _entry_point(self) -> EntryPoint:
+        installed().engine(self.engine)  # says why, if it is missing or refused
+        found = list(entry_points(group="kvbus", name=self.engine))
+        assert found, f"name the entry point {self.engine!r}, like the engine"
+        return found[0]
+
+
+class _Run:
+    """A recording on its way through a bridge's and a consumer's logic. Each probe checks the promise."""
+
+    def __init__(self, path: Path) -> None:
+        recording = Recording.open(path)
+        profile = profile_of(recording, _WORKER)
+        self.engine, self.records, self.score = profile.engine, list(recording), Score(recording)
+        self._pipeline = Pipeline()
+        self._feed = Feed(self._pipeline.publisher, profile, Seat(_WORKER), one_rank=True)
+        self._feed.connection(True, 0.0)
+        [self.worker] = self._feed.workers
+
+    @property
+    def middle(self) -> int:
+        return self.next_message(len(self.records) // 2)
+
+    def next_message(self, start: int) -> int:
+        """The first one from `start` that holds a batch."""
+        for number, record in enumerate(self.records[start:], start):
+            if isinstance(record, Message) and list(self.engine.decode(record.frames[-1])):
+                return number
+        pytest.fail("the recording needs at least two messages with events in its second half")
+
+    def play(self, records: Iterable[Message | Probe]) -> None:
+        for record in records:
+            if isinstance(record, Probe):
+                self._ask(record)
+            else:
+                self._send(record)
+
+    def _send(self, message: Message) -> None:
+        if len(message.frames) == 1:
+            self._feed.message(None, message.frames[0], 0.0)
+        else:
+            self._feed.frames(message.frames, 0.0)
+
+    def restore_from_checkpoint(self) -> None:
+        saved = msgspec.msgpack.decode(msgspec.msgpack.encode(self.worker.translator.save()))
+        self.worker.restore(self.worker.ledger.save(), saved, same_options=True)
+        self._pipeline.publisher.changed(self.worker)
+
+    def _ask(self, probe: Probe) -> None:
+        score = self.score
+        self._pipeline.settle()
+        score.ask(self._pipeline.view, _WORKER, probe)
+        ours, theirs = score.answers[-1], probe.cached_tokens
+        wrong = f"probe {len(score.answers)}: kvbus gives {ours}, as {score.accuracy}; the engine, {theirs}"
+        assert ours <= theirs or score.accuracy in ("at_most", "estimate"), wrong
+        assert ours >= theirs or score.accuracy in ("at_least", "estimate"), wrong
+        assert not (probe.salt and probe.salt in " ".join(score.reasons)), "a reason gives a salt away"
+
+
+class _NoRoutes:
+    url = "http://engine.invalid"
+
+    async def text(self, path: str) -> None:
+        return None
+
+    async def json(self, path: str) -> Any:
+        return None
+
+
+def _imports(file: Path) -> Iterable[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            whole = node.module == "kvbus"  # `from kvbus import plugin`
+            yield from (f"kvbus.{alias.name}" if whole else node.module or "" for alias in node.names)
