@@ -13,7 +13,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
-BLOCK_SIZE, CAPACITY = 4, 32
+BLOCK_SIZE, CAPACITY = 4, 16
 INFO = {"model": "toy/model", "block_size": BLOCK_SIZE}
 
 

@@ -87,4 +87,5 @@ def test_the_demo_runs_and_a_bridge_feeds_a_consumer_that_has_only_the_core(sour
                 found = core.run("python", "-c", CONSUMER, bus, json.dumps(A + B + END), MODEL)
             finally:
                 bridge.terminate()
-    assert (json.loads(found), bridge.returncode) == ({"w": 32}, 0)
+                log = bridge.communicate()
+    assert (json.loads(found), bridge.returncode) == ({"w": 32}, 0), log
