@@ -1,10 +1,11 @@
 """A bridge's settings, from a TOML file or from arguments, checked before anything starts."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +19,7 @@ from kvbus.plugin.registry import installed
 
 MOST_ENGINES = 4096
 
+_Parsed = TypeVar("_Parsed")
 Text = Annotated[str, Meta(min_length=1, max_length=512)]
 
 
@@ -47,6 +49,7 @@ class _File(msgspec.Struct, kw_only=True):
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
     checkpoint: Text | None = None
+    metrics: Text | int | None = None
     secret_file: Text | None = None
     access: dict[str, Any] = {}
     worker: Annotated[list[dict[str, Any]], Meta(max_length=MOST_ENGINES)] | None = None
@@ -88,13 +91,19 @@ class BridgeConfig:
     secret: bytes = field(default=b"", repr=False)
     checkpoint: Path | None = None
     access: Access = field(default_factory=Access)
+    metrics: tuple[str, int] | None = None  # the host and port of the HTTP routes
     origin: Origin | None = field(default=None, compare=False)
 
 
 def load(
-    path: Path | None, arguments: Iterable[str] = (), address: str | None = None, *, running: bool = False
+    path: Path | None,
+    arguments: Iterable[str] = (),
+    address: str | None = None,
+    *,
+    metrics: str | None = None,
+    running: bool = False,
 ) -> BridgeConfig:
-    """Join a file's workers with those given as ENGINE=URL. `address` overrides the file's bus."""
+    """Join a file's workers with those given as ENGINE=URL. `address` and `metrics` override the file's."""
     arguments, content = list(arguments), settings.read_file(path) if path else b""
     table = settings.parse_toml(content, path) if path else {}
     file = settings.convert(table, _File, str(path))
@@ -113,6 +122,12 @@ def load(
     with _under(str(path) if path else "the environment"):
         access.check(bus_access, bridge=True)
         secret = file.secret_file and access.read_secret("secret_file", file.secret_file)
+    listen = metrics or file.metrics
+    named = "--metrics" if metrics else f"{path}: `metrics`"
+
+    def reload() -> BridgeConfig:
+        return load(path, arguments, address, metrics=metrics, running=True)
+
     return BridgeConfig(
         bus=_checked(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
         instances=tuple(instances.values()),
@@ -120,7 +135,8 @@ def load(
         secret=secret or access.secret_from_environment("KVBUS_SECRET"),
         checkpoint=Path(file.checkpoint) if file.checkpoint else None,
         access=bus_access,
-        origin=Origin(path, content, lambda: load(path, arguments, address, running=True)) if path else None,
+        metrics=None if listen is None else _checked(_host_and_port, str(listen), named),
+        origin=Origin(path, content, reload) if path else None,
     )
 
 
@@ -176,6 +192,13 @@ def _from_argument(text: str) -> dict[str, str]:
     return {"engine": engine, "url": url}
 
 
+def _host_and_port(text: str) -> tuple[str, int]:
+    parts = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", text.strip())
+    if not parts or not 0 < int(parts[3]) < 65536:
+        raise ValueError("is not PORT or HOST:PORT; write it like 7610 or 0.0.0.0:7610")
+    return parts[1] or parts[2] or "127.0.0.1", int(parts[3])
+
+
 def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
     events = table.events
     if not events or events.lower().startswith("http"):
@@ -213,7 +236,7 @@ def _under(where: str) -> Iterator[None]:
         raise KvbusError(f"{where}: {error}") from None
 
 
-def _checked(parse: Callable[[str], str], text: str, where: str) -> str:
+def _checked(parse: Callable[[str], _Parsed], text: str, where: str) -> _Parsed:
     try:
         return parse(text)
     except ValueError as error:

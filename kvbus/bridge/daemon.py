@@ -10,7 +10,9 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.fleet import Fleet
 from kvbus.bridge.http import open_session
 from kvbus.bridge.instance import Instance, Shared
+from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.publisher import Publisher
+from kvbus.bridge.routes import serve_routes
 from kvbus.bridge.store import Store
 from kvbus.hashing import canonical_hash
 from kvbus.plugin import Scope
@@ -30,6 +32,7 @@ class Bridge:
         self._ran_at = time.monotonic()
         self._flushing: asyncio.TimerHandle | None = None
         self._flushed_at = 0.0
+        self._opened = False
         self.publisher = Publisher(
             canonical_hash(config.secret),
             first_epoch=time.time_ns() // 1000,  # higher than any that an earlier process used
@@ -52,6 +55,9 @@ class Bridge:
             )
             stack.callback(fleet.close)
             self.instances = fleet.instances
+            if config.metrics:
+                metrics = BridgeMetrics(self.publisher.workers, self.instances)
+                await stack.enter_async_context(serve_routes(*config.metrics, metrics, lambda: self._opened))
             fleet.start()
             self._announce()
             async with asyncio.TaskGroup() as tasks:
@@ -92,6 +98,7 @@ class Bridge:
         while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
             await asyncio.sleep(0.005)
         self.publisher.open()
+        self._opened = True
 
     async def _beat(self) -> None:
         while True:

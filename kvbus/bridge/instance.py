@@ -4,20 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
 from kvbus.addresses import is_loopback, without_login
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.discovery import discover, http_of, profile_of, seat_of, sources_of
 from kvbus.bridge.feed import Feed
-from kvbus.bridge.http import EngineHttp
 from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.sources.poll import PollReader
 from kvbus.bridge.sources.zmq import ZmqReader
 from kvbus.bridge.store import Store
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.bridge.worker import Profile
 from kvbus.errors import KvbusError
 from kvbus.plugin import Deployment, Source, ZmqSource
 
@@ -41,9 +41,7 @@ class Instance:
     def __init__(self, config: InstanceConfig, shared: Shared) -> None:
         self.config = config
         self._publisher, self._store, self._owners = shared.publisher, shared.store, shared.owners
-        self._http = EngineHttp(
-            shared.session, config.url or "", config.api_key, config.ca_file, config.dns_name
-        )
+        self._http = http_of(config, shared.session)
         self._deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self._profile: Profile | None = None
@@ -106,7 +104,7 @@ class Instance:
         discovered = False
         if config.url and time.monotonic() >= self._discover_at:
             try:
-                self._deployment = await self._discover()
+                self._deployment = await discover(config, self._http)
                 self._discover_at = time.monotonic() + _REDISCOVER
                 discovered = True
             except KvbusError as error:
@@ -118,52 +116,21 @@ class Instance:
         if failure:
             raise failure
 
-    async def _discover(self) -> Deployment[Any]:
-        engine = self.config.engine
-        try:
-            return await engine.discover(self._http, self.config.options)
-        except (LookupError, TypeError, ValueError, AttributeError):
-            url = without_login(self._http.url)
-            raise KvbusError(
-                f"{url} does not answer as {engine.name} does; check `engine` and `url`"
-            ) from None
-
     def _follow(self) -> None:
         """Make the readers agree with the config and the last discovery."""
         config = self.config
         found = self._deployment or Deployment(config.options, ())
-        sources = self._addressed(config.sources, found.sources) or found.sources
+        sources = sources_of(config, found)
         if not sources:
             self._close_readers()
             raise KvbusError(found.no_sources)
-        model = config.model or next(iter(found.models), None)
-        if not model:
-            raise KvbusError("the engine names no model; set `model`")
-        profile = Profile(
-            instance=config.name,
-            engine=config.engine,
-            options=config.engine.reload(found.options),
-            model=model,
-            aliases=tuple(found.models),
-            adapters=tuple(found.adapters),
-            url=config.advertised_url,
-            role=config.role,
-            instance_id=config.instance_id,
-            max_blocks=config.max_blocks,
-        )
-        if not self._profile or (model, list(sources)) != (self._profile.model, list(self._sources)):
+        profile = profile_of(config, found)
+        if not self._profile or (profile.model, list(sources)) != (self._profile.model, list(self._sources)):
             self._open(profile, sources)
         elif profile != self._profile:
             for reader in self._readers:
                 reader.feed.configure(profile)
         self._profile = profile
-
-    @staticmethod
-    def _addressed(given: Sequence[Source], found: Sequence[Source]) -> Sequence[Source]:
-        """Configured sources, with what discovery knows of how to send a request to each rank."""
-        if len(given) != len(found):
-            return given
-        return [replace(source, headers=other.headers) for source, other in zip(given, found, strict=True)]
 
     def _open(self, profile: Profile, sources: Sequence[Source]) -> None:
         self._close_readers()
@@ -174,8 +141,8 @@ class Instance:
         try:
             for source in sources:
                 self._owners[source.events] = profile.instance
-                name = profile.instance if len(sources) == 1 else f"{profile.instance}/{source.rank}"
-                seat = Seat(name, source.rank, dict(source.headers))
+                seat = seat_of(profile.instance, source, len(sources))
+                name = seat.name
                 if isinstance(source, ZmqSource):
                     self._readers.append(ZmqReader(source, self._publisher, profile, seat))
                 else:

@@ -1,13 +1,21 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from kvbus.bus import DEFAULT_ADDRESS as DEFAULT_BUS
 
-__all__ = ["DEFAULT_BUS", "Bus"]
+__all__ = ["DEFAULT_BUS", "Bus", "Config", "Engines", "LogFormat", "Poll"]
 
-Bus = Annotated[
-    str, Option(metavar="ADDRESS", envvar="KVBUS_BUS", help="The bus: tcp://HOST:PORT or nats://HOST:PORT.")
+Bus = Annotated[str, Option(metavar="ADDRESS", help="The bus: tcp://HOST:PORT or nats://HOST:PORT.")]
+Engines = Annotated[list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines, by their URLs.")]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]
+LogFormat = Annotated[str, Option(metavar="text|json", help="With json, each log line is one object.")]
+Poll = Annotated[
+    bool,
+    Option(
+        "--poll", help="Read an engine that is polled. This takes its events away from any running bridge."
+    ),
 ]

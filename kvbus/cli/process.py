@@ -1,11 +1,14 @@
 """What the long-running commands share: logs, signals and the hash secret."""
 
 import asyncio
+import json
 import logging
 import resource
 import signal
+import sys
 from collections.abc import Coroutine
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from kvbus import access, addresses, bus
@@ -30,10 +33,43 @@ def bus_address(given: str) -> str:
         raise KvbusError(f"--bus {addresses.without_login(given)!r} {error}") from None
 
 
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logs(log_format: str) -> None:
+    formatters = {
+        "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"),
+        "json": _JsonLines(),
+    }
+    if log_format.lower() not in formatters:
+        raise KvbusError(f"--log-format {log_format!r} is unknown; use text or json")
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatters[log_format.lower()])
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("kvbus").setLevel(logging.INFO)
+
+
+def complain(error: KvbusError) -> None:
+    """A command's last words, in the form of its logs."""
+    if any(isinstance(handler.formatter, _JsonLines) for handler in logging.root.handlers):
+        logging.getLogger("kvbus").error("%s", error)
+    else:
+        print(f"kvbus: {error}", file=sys.stderr)
+
+
 def serve(work: Coroutine[Any, Any, None]) -> None:
     """Run until SIGINT or SIGTERM, which cancel `work` so that it can tidy up."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("kvbus").setLevel(logging.INFO)
     with suppress(ValueError, OSError):  # each worker takes several descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -21,7 +21,7 @@ _U32 = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Header(RecordingHeader, tag="header"):
-    pass
+    options: dict[str, Any] | None = None  # the plugin's, which then stand in place of `config`
 
 
 class Message(msgspec.Struct, tag="message"):

@@ -2,6 +2,7 @@
 
 from random import Random
 
+from kvbus import settings
 from kvbus.bridge.feed import Feed
 from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.worker import Profile, Seat
@@ -51,6 +52,10 @@ def profile_of(recording: Recording, name: str) -> Profile:
     header = recording.header
     try:
         engine = installed().engine(header.engine)
+        if header.options is not None:
+            return Profile(
+                name, engine, settings.convert(header.options, engine.options, "options"), header.model
+            )
         return Profile(name, engine, engine.recorded_options(header), header.model)
     except KvbusError as error:
         raise KvbusError(f"{recording.path}: {error}") from None

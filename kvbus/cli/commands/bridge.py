@@ -1,22 +1,25 @@
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Config, Engines, LogFormat
 
 
 def run(
-    workers: Annotated[
-        list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines to follow.")
-    ] = None,
-    config: Annotated[
-        Path | None, Option(metavar="FILE", help="A TOML file of workers and settings.")
-    ] = None,
+    workers: Engines = None,
+    config: Config = None,
     bus: Annotated[
         str | None,
         Option(metavar="ADDRESS", help=f"tcp://HOST:PORT or nats://HOST:PORT. [default: {DEFAULT_ADDRESS}]"),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        Option(
+            metavar="[HOST:]PORT", help="Serve /metrics, /health and /ready. A port alone is on loopback."
+        ),
+    ] = None,
+    log_format: LogFormat = "text",
 ) -> None:
     """Turn engines' KV events into the canonical stream.
 
@@ -24,6 +27,7 @@ def run(
     """
     from kvbus.bridge.config import load
     from kvbus.bridge.daemon import Bridge
-    from kvbus.cli.process import serve
+    from kvbus.cli.process import serve, start_logs
 
-    serve(Bridge(load(config, workers or (), bus)).run())
+    start_logs(log_format)
+    serve(Bridge(load(config, workers or (), bus, metrics=metrics)).run())

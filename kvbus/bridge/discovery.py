@@ -1,0 +1,61 @@
+"""Asks an engine about itself, and joins the answer with its config."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+
+from kvbus.addresses import without_login
+from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.http import EngineHttp
+from kvbus.bridge.worker import Profile, Seat
+from kvbus.errors import KvbusError
+from kvbus.plugin import Deployment, Source
+
+
+def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHttp:
+    return EngineHttp(session, config.url or "", config.api_key, config.ca_file, config.dns_name)
+
+
+async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
+    """An engine with no URL says nothing."""
+    if not config.url:
+        return Deployment(config.options, ())
+    try:
+        return await config.engine.discover(http, config.options)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        url = without_login(http.url)
+        raise KvbusError(
+            f"{url} does not answer as {config.engine.name} does; check `engine` and `url`"
+        ) from None
+
+
+def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:
+    """Configured sources lead, with what discovery knows of how to send a request to each rank."""
+    if len(config.sources) != len(found.sources):
+        return config.sources or found.sources
+    pairs = zip(config.sources, found.sources, strict=True)
+    return [replace(source, headers=other.headers) for source, other in pairs]
+
+
+def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
+    model = config.model or next(iter(found.models), None)
+    if not model:
+        raise KvbusError("the engine names no model; set `model`")
+    return Profile(
+        instance=config.name,
+        engine=config.engine,
+        options=config.engine.reload(found.options),
+        model=model,
+        aliases=tuple(found.models),
+        adapters=tuple(found.adapters),
+        url=config.advertised_url,
+        role=config.role,
+        instance_id=config.instance_id,
+        max_blocks=config.max_blocks,
+    )
+
+
+def seat_of(instance: str, source: Source, ranks: int) -> Seat:
+    return Seat(instance if ranks == 1 else f"{instance}/{source.rank}", source.rank, dict(source.headers))

@@ -1,0 +1,86 @@
+"""A bridge's figures for Prometheus, read when it is scraped. No label comes from an event."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvbus.bridge.instance import Instance
+from kvbus.bridge.worker import Worker
+from kvbus.plugin import Tier
+from kvbus.stream.messages import LIVE, Heartbeat
+
+_PREFIX = "kvbus_bridge_"
+_ACCURACIES = ("exact", "at_least", "at_most", "estimate")
+
+# By their keys in a heartbeat's counters.
+_COUNTERS = {
+    "batches": "Batches of events applied.",
+    "gaps": "Gaps in the engine's numbering, whether or not replay filled them.",
+    "losses": "Times that the worker's claims were dropped, as events were lost.",
+    "undecodable": "Messages that could not be decoded.",
+    "skipped": "Events that were passed over.",
+    "orphans": "Stores that came with an unknown parent.",
+    "forgotten": "Blocks that were forgotten to stay within bounds.",
+    "resets": "Resets by an operator.",
+}
+_GAUGES = {
+    "held": ("held_blocks", 1, "Blocks that the engine holds."),
+    "names": ("named_blocks", 1, "Blocks that the ledger can name, held or not."),
+    "unplaced": ("unplaced_blocks", 1, "Blocks whose parent or tokens were never announced."),
+    "unscoped": ("unscoped_blocks", 1, "Blocks of an unknown adapter or salt."),
+    "idle_ms": ("idle_seconds", 1000, "Since the worker's last batch."),
+    "lag_ms": ("lag_seconds", 1000, "For how long the engine's socket has had a backlog."),
+}
+
+
+class BridgeMetrics(Collector):
+    def __init__(self, workers: Mapping[str, Worker], instances: Mapping[str, Instance]) -> None:
+        self._workers, self._instances = workers, instances
+
+    def collect(self) -> Iterator[Metric]:
+        # Prometheus keeps the label `instance` for itself.
+        up = _gauge("engine_up", "Whether the engine has been found, with its events on.", "name")
+        for name, instance in self._instances.items():
+            up.add_metric([name], bool(instance.feeds) and not instance.problem)
+        yield up
+        beats = [worker.heartbeat(0) for worker in self._workers.values()]
+        yield from _described(beats)
+        yield from _counted(beats)
+
+
+def _described(beats: list[Heartbeat]) -> Iterator[Metric]:
+    info = _gauge("worker_info", "Always 1.", "worker", "engine", "model")
+    live = _gauge("worker_live", "Whether the worker can match.", "worker")
+    accuracy = _gauge("worker_accuracy", "1 for the worker's accuracy.", "worker", "accuracy")
+    for beat in beats:
+        described = beat.description
+        info.add_metric([beat.worker, described.engine, described.model], 1)
+        live.add_metric([beat.worker], described.state == LIVE)
+        for each in _ACCURACIES:
+            accuracy.add_metric([beat.worker, each], described.accuracy == each)
+    yield from (info, live, accuracy)
+
+
+def _counted(beats: list[Heartbeat]) -> Iterator[Metric]:
+    blocks = _gauge("blocks", "Blocks at which a prompt can resume, by their fastest tier.", "worker", "tier")
+    for beat in beats:
+        for tier in (tier.name.lower() for tier in Tier):
+            blocks.add_metric([beat.worker, tier], beat.counters[tier])
+    yield blocks
+    for key, about in _COUNTERS.items():
+        counter = CounterMetricFamily(_PREFIX + key, about, labels=["worker"])
+        for beat in beats:
+            counter.add_metric([beat.worker], beat.counters[key])
+        yield counter
+    for key, (name, per_unit, about) in _GAUGES.items():
+        gauge = _gauge(name, about, "worker")
+        for beat in beats:
+            if key in beat.counters:
+                gauge.add_metric([beat.worker], beat.counters[key] / per_unit)
+        yield gauge
+
+
+def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(_PREFIX + name, about, labels=labels)

@@ -1,0 +1,49 @@
+"""The bridge's HTTP routes: /health, /ready and /metrics."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+
+from kvbus.errors import KvbusError
+
+log = logging.getLogger("kvbus")
+
+
+@asynccontextmanager
+async def serve_routes(
+    host: str, port: int, collector: Collector, is_ready: Callable[[], bool]
+) -> AsyncIterator[None]:
+    registry = CollectorRegistry()
+    registry.register(collector)
+    ProcessCollector(registry=registry)
+
+    async def health(_: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def ready(request: web.Request) -> web.Response:
+        # An engine that is down does not count: the bridge is still right about it, and about the others.
+        return await health(request) if is_ready() else web.json_response({"status": "starting"}, status=503)
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/health", health), web.get("/ready", ready), web.get("/metrics", metrics)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, host, port)
+        try:
+            await site.start()
+        except (OSError, UnicodeError) as error:
+            raise KvbusError(
+                f"cannot listen on {host} port {port} ({error}); give another --metrics"
+            ) from None
+        log.info("serving /metrics, /health and /ready on %s", site.name)
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,78 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from kvbus.cli.options import DEFAULT_BUS, Config, Engines, Poll
+from kvbus.errors import KvbusError
+
+
+def run(
+    workers: Engines = None,
+    config: Config = None,
+    bus: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help=f"A bus to examine. With no engines, the default is {DEFAULT_BUS}."),
+    ] = None,
+    probe: Annotated[
+        bool, Option("--probe", help="Send each worker a short prompt twice, and check the prediction.")
+    ] = False,
+    poll: Poll = False,
+    model: Annotated[str | None, Option(metavar="NAME", help="The model that your router asks for.")] = None,
+    tokens: Annotated[
+        str | None, Option(metavar="IDS", help="A prompt to explain: token ids, or - for standard input.")
+    ] = None,
+    request: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="An OpenAI request to explain, or to compare with --tokens."),
+    ] = None,
+    adapter: Annotated[str | None, Option(metavar="NAME", help="The prompt's LoRA adapter.")] = None,
+    salt: Annotated[str | None, Option(help="The prompt's cache salt.")] = None,
+    media: Annotated[
+        list[str] | None, Option(metavar="ID@OFFSET", help="A media item in the prompt.")
+    ] = None,
+    wait: Annotated[
+        float, Option(min=0.1, max=3600, metavar="SECONDS", help="For a connection, and for events.")
+    ] = 3.0,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object for each finding.")] = False,
+) -> None:
+    """Say what is wrong with an engine, a config or a bus, and how to fix it.
+
+    Exits with 1 if it finds a fault.
+
+    Example: kvbus doctor ENGINE=http://gpu-1:8000 --probe
+    """
+    import asyncio
+    import logging
+
+    import msgspec
+
+    from kvbus.bridge.config import load
+    from kvbus.cli.process import bus_access, bus_address, hash_secret
+    from kvbus.cli.prompts import read_prompt
+    from kvbus.doctor.examine import Questions, examine_bus, examine_engines
+    from kvbus.doctor.findings import render
+    from kvbus.doctor.prompts import read_request
+
+    logging.getLogger("kvbus").setLevel(logging.ERROR)  # a consumer's warnings come back as findings
+    logging.getLogger("kvbus.doctor").setLevel(logging.WARNING)
+    body = read_request(request) if request else None
+    if body and not salt and isinstance(body.get("cache_salt"), str):
+        salt = body["cache_salt"]
+    prompt = read_prompt([tokens or ""], adapter, salt, media or ())
+    if not (prompt.tokens or body) and (tokens is not None or adapter or salt or media):
+        raise KvbusError("there is no prompt to explain; give token ids as --tokens, or a --request")
+    asked = Questions(model=model, prompt=prompt, request=body, probe=probe, poll=poll, wait=wait)
+
+    bridge = load(config, workers or ()) if workers or config else None
+    address = bus_address(bus or DEFAULT_BUS) if bus or not bridge else None
+    findings = asyncio.run(examine_engines(bridge.instances, asked)) if bridge else []
+    if address:
+        secret = hash_secret() or (bridge.secret if bridge else b"")
+        findings += asyncio.run(examine_bus(address, bus_access(), secret, asked))
+    findings = list(dict.fromkeys(findings))
+    if as_json:
+        print(msgspec.json.Encoder().encode_lines(findings).decode(), end="")
+    else:
+        print(render(findings))
+    raise Exit(int(any(finding.level == "fault" for finding in findings)))

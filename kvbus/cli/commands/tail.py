@@ -1,0 +1,30 @@
+from typing import Annotated
+
+from typer import Option
+
+from kvbus.cli.options import DEFAULT_BUS, Bus
+
+
+def run(
+    bus: Bus = DEFAULT_BUS,
+    worker: Annotated[
+        str | None, Option(metavar="NAME", help="Only this worker, or this engine's ranks.")
+    ] = None,
+    heartbeats: Annotated[
+        bool, Option("--heartbeats", help="Show them all, and not just each worker's first.")
+    ] = False,
+    count: Annotated[int | None, Option(min=1, metavar="NUMBER", help="Stop after this many lines.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON Lines, with the hashes.")] = False,
+) -> None:
+    """Print the stream as it comes.
+
+    Example: kvbus tail --worker gpu-1:8000 --json
+    """
+    from kvbus.cli.process import bus_access, bus_address, serve
+    from kvbus.monitor.tail import tail
+
+    serve(
+        tail(
+            bus_address(bus), bus_access(), worker=worker, heartbeats=heartbeats, count=count, as_json=as_json
+        )
+    )

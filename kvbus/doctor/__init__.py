@@ -1,0 +1,1 @@
+"""`kvbus doctor`: says why nothing matches. It knows no engine; their remedies come from the plugins."""

@@ -1,0 +1,60 @@
+"""What every command has: help, flags from the environment, and completion."""
+
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from kvbus.cli import app, commands
+from support.processes import kvbus
+
+COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+HEAVY = {
+    "aiohttp",
+    "matplotlib",
+    "nats",
+    "numpy",
+    "pluggy",
+    "prometheus_client",
+    "rich",
+    "transformers",
+    "uvloop",
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command):
+    assert f"Example: kvbus {command}" in CliRunner().invoke(app, [command, "--help"]).stdout
+
+
+@pytest.mark.parametrize("words", [["--help"], ["doctor", "--help"]])
+def test_help_imports_nothing_heavy(words):
+    command = [sys.executable, "-X", "importtime", "-m", "kvbus", *words]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.split("|")[-1].strip() for line in lines}
+    assert "typer" in imported
+    assert not imported & {*HEAVY, "kvbus.bridge", "kvbus.plugin", "kvbus.replay", "kvbus.router"}
+
+
+def test_version():
+    assert kvbus("--version").stdout == f"kvbus {version('kvbus')}\n"
+
+
+def test_a_flag_beats_the_commands_variable_which_beats_the_general_one():
+    def sizes(*flags, **variables):
+        env = os.environ | {"KVBUS_MODEL": "m", "KVBUS_JSON": "1", "KVBUS_VERSION": "1"} | variables
+        return json.loads(kvbus("hash", *flags, 1, 2, 3, 4, env=env).stdout)["tokens"]
+
+    assert sizes(KVBUS_BLOCK_SIZE="4") == [4]
+    assert sizes(KVBUS_BLOCK_SIZE="4", KVBUS_HASH_BLOCK_SIZE="3") == [3]
+    assert sizes("--block-size", 2, KVBUS_HASH_BLOCK_SIZE="3") == [2, 4]
+
+
+def test_completion():
+    asking = {"_KVBUS_COMPLETE": "complete_bash", "COMP_WORDS": "kvbus doctor --pr", "COMP_CWORD": "2"}
+    assert kvbus(env=os.environ | asking).stdout.split() == ["--probe"]
