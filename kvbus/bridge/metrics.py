@@ -77,8 +77,7 @@ def _counted(beats: list[Heartbeat]) -> Iterator[Metric]:
     for key, (name, per_unit, about) in _GAUGES.items():
         gauge = _gauge(name, about, "worker")
         for beat in beats:
-            if key in beat.counters:
-                gauge.add_metric([beat.worker], beat.counters[key] / per_unit)
+            gauge.add_metric([beat.worker], beat.counters[key] / per_unit)
         yield gauge
 
 

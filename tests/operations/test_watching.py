@@ -32,7 +32,7 @@ def test_top(processes):
         engine.wait_for_subscriber()
         engine.publish(vllm.batch(vllm.stored([9], C)))
         engine.publish(b"", lose=True)
-        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), vllm.stored([3], C, 2, medium="CPU")))
+        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), vllm.stored([3], B, medium="CPU")))
         caught_up(index, NAME, 2)
         (row,) = json.loads(kvbus("top", "--bus", bus, "--json").stdout)
         table = kvbus("top", "--bus", bus).stdout

@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from kvbus.addresses import reachable
 from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import LogFormat
 from kvbus.errors import KvbusError
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def run(
     ] = 2.0,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
     grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after SIGTERM.")] = 30.0,
+    log_format: LogFormat = "text",
 ) -> None:
     """Answer queries over HTTP, and proxy OpenAI requests to the best worker.
 
@@ -52,10 +54,11 @@ def run(
 
     from kvbus.access import secret_from_environment
     from kvbus.bridge.config import load
-    from kvbus.cli.process import bus_access, bus_address, hash_secret, serve
+    from kvbus.cli.process import bus_access, bus_address, hash_secret, serve, start_logs
     from kvbus.router import service
     from kvbus.router.proxy import local_tokenizer
 
+    start_logs(log_format)
     for flag, seconds in (("tokenize-timeout", tokenize_timeout), ("timeout", timeout), ("grace", grace)):
         if not 0 < seconds <= 1e6:
             raise KvbusError(f"--{flag} must be above 0 and at most a million seconds")

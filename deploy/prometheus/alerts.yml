@@ -1,0 +1,52 @@
+# `kvbus doctor` finds the cause of each. See docs/operations.md.
+groups:
+  - name: kvbus
+    rules:
+      - alert: KvbusEngineNotFound
+        expr: kvbus_bridge_engine_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} cannot be reached, or has its events off."
+      - alert: KvbusWorkerNotLive
+        expr: kvbus_bridge_worker_live == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} matches nothing, as it is not live."
+      - alert: KvbusCannotDecode
+        expr: increase(kvbus_bridge_undecodable_total[10m]) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} sends events that its plugin cannot decode."
+      - alert: KvbusLosingEvents
+        expr: increase(kvbus_bridge_losses_total[30m]) > 2
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} keeps losing events."
+      - alert: KvbusBridgeBehind
+        expr: kvbus_bridge_lag_seconds > 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The bridge cannot keep up with {{ $labels.worker }}."
+      - alert: KvbusUnknownScopes
+        expr: kvbus_bridge_unscoped_blocks > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.worker }} holds blocks of an unknown adapter or salt."
+      - alert: KvbusRouterHasNoBus
+        expr: kvbus_router_index_ready == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot follow the bus."
+      - alert: KvbusPredictionsWrong
+        expr: sum by (worker) (rate(kvbus_router_comparisons_total{verdict!="agrees"}[10m])) / sum by (worker) (rate(kvbus_router_comparisons_total[10m])) > 0.2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a fifth of the predictions for {{ $labels.worker }} differ from its reports."
