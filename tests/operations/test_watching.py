@@ -32,7 +32,8 @@ def test_top(processes):
         engine.wait_for_subscriber()
         engine.publish(vllm.batch(vllm.stored([9], C)))
         engine.publish(b"", lose=True)
-        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), vllm.stored([3], B, medium="CPU")))
+        offloaded = vllm.stored([3], B), vllm.stored([3], [], block_size=0, medium="CPU"), vllm.removed(3)
+        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), *offloaded))
         caught_up(index, NAME, 2)
         (row,) = json.loads(kvbus("top", "--bus", bus, "--json").stdout)
         table = kvbus("top", "--bus", bus).stdout
