@@ -56,7 +56,7 @@ def _judge(name: str, length: int, pairs: list[Pair], status: WorkerStatus) -> F
     predicted = f"for a new prompt of {length} tokens, kvbus predicted {cold} cached and then {warm}"
     page = f"docs/{status.engine}.md"
     if said_warm is None:
-        fix = f"start the engine with its flag for reporting cached tokens, which docs/router.md gives"
+        fix = "start the engine with its flag for reporting cached tokens, which docs/router.md gives"
         return Finding("warning", name, "no_cached_tokens", f"{predicted}; the engine reports none", fix)
     text = f"{predicted}; the engine reported {said_cold or 0} and {said_warm}"  # some leave a 0 out
     # Some engines count part blocks too.
