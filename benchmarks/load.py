@@ -4,9 +4,11 @@ import gzip
 import itertools
 import json
 import random
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -27,6 +29,14 @@ class Frame:
     stored: list[int]
     removed: list[int]
 
+    @property
+    def parent_hash(self) -> int | None:
+        return None if self.parent is None else hashes_of([self.parent])[-1]
+
+    @property
+    def removed_hashes(self) -> list[int]:
+        return hashes_of(self.removed[::-1])[::-1]  # leaves first
+
 
 def requests(trace: Path | None) -> list[list[int]]:
     """Each prompt's whole chunks. An id stands for a chunk together with all before it."""
@@ -42,9 +52,7 @@ def requests(trace: Path | None) -> list[list[int]]:
 
 
 def tokens_of(chunks: list[int]) -> list[int]:
-    return [
-        t for chunk in chunks for t in np.random.default_rng(chunk).integers(128_000, size=CHUNK).tolist()
-    ]
+    return np.concatenate([np.random.default_rng(c).integers(128_000, size=CHUNK) for c in chunks]).tolist()
 
 
 def hashes_of(chunks: list[int]) -> list[int]:
@@ -68,27 +76,79 @@ class Fleet:
     def serve(self, prompts: list[list[int]]) -> Iterator[Frame]:
         for number, chunks in enumerate(prompts):
             worker = number % len(self.caches)
-            cache, hit = self.caches[worker], self.cached(worker, chunks)
+            held, hit = self.caches[worker], self.cached(worker, chunks)
             for chunk in reversed(chunks):  # so that a parent is younger than its children
-                cache[chunk] = None
-                cache.move_to_end(chunk)
+                held[chunk] = None
+                held.move_to_end(chunk)
             for start in range(hit, len(chunks), _CHUNKS_IN_A_FRAME):
                 stored = chunks[start : start + _CHUNKS_IN_A_FRAME]
-                excess = min(len(cache) - self._capacity, len(stored))
-                removed = [cache.popitem(last=False)[0] for _ in range(excess)]
+                excess = min(len(held) - self._capacity, len(stored))
+                removed = [held.popitem(last=False)[0] for _ in range(excess)]
                 yield Frame(worker, chunks[start - 1] if start else None, stored, removed)
 
 
-def vllm_payload(frame: Frame) -> bytes:
-    store = {
-        "type": "BlockStored",
-        "block_hashes": hashes_of(frame.stored),
-        "parent_block_hash": None if frame.parent is None else hashes_of([frame.parent])[-1],
-        "token_ids": tokens_of(frame.stored),
-        "block_size": BLOCK,
+def store_event(hashes: list[int], parent: int | None, tokens: list[int]) -> dict[str, object]:
+    head = {"type": "BlockStored", "block_hashes": hashes, "parent_block_hash": parent, "token_ids": tokens}
+    return head | {
+        "block_size": len(tokens) // len(hashes),
         "lora_id": None,
         "medium": "GPU",
         "lora_name": None,
     }
-    removal = {"type": "BlockRemoved", "block_hashes": hashes_of(frame.removed), "medium": "GPU"}
-    return msgspec.msgpack.encode([0.0, [removal, store] if frame.removed else [store], 0])
+
+
+def batch(*events: object) -> bytes:
+    return msgspec.msgpack.encode([0.0, events, 0])
+
+
+def vllm_payload(frame: Frame) -> bytes:
+    store = store_event(hashes_of(frame.stored), frame.parent_hash, tokens_of(frame.stored))
+    removal = {"type": "BlockRemoved", "block_hashes": frame.removed_hashes, "medium": "GPU"}
+    return batch(removal, store) if frame.removed else batch(store)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a fleet sent, and what it holds at the end."""
+
+    requests: list[list[int]]
+    fleet: Fleet
+    frames: list[Frame]
+    payloads: list[bytes]
+
+    @property
+    def stored(self) -> int:
+        return sum(len(frame.stored) for frame in self.frames) * CHUNK // BLOCK
+
+    def prompts(self, length: int, most: int) -> list[tuple[list[int], dict[int, int]]]:
+        """The last prompts of this length that a worker still holds, each with every worker's cached tokens.
+
+        No prompt may be as long as 128k tokens; the longest are then filled up with tokens that no one has.
+        """
+        count, workers = length // CHUNK, range(len(self.fleet.caches))
+        held = [
+            c[:count] for n, c in enumerate(self.requests) if self.fleet.cached(n % len(workers), c) == len(c)
+        ]
+        chosen = sorted(held, key=len)[-most:]
+        return [
+            (
+                tokens_of(chunks + [2**40] * (count - len(chunks))),
+                {n: cached * CHUNK for n in workers if (cached := self.fleet.cached(n, chunks))},
+            )
+            for chunks in chosen
+        ]
+
+
+@cache
+def build(trace: Path | None, workers: int) -> Load:
+    prompts, fleet = requests(trace), Fleet(workers)
+    frames = list(fleet.serve(prompts))
+    # Encoding 120 million tokens takes longer than any measurement, so it is kept between runs.
+    kept = Path(f"build/bench/{zlib.crc32(repr(frames).encode()):08x}.msgpack")
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.with_suffix(".partial").write_bytes(
+            msgspec.msgpack.encode([vllm_payload(frame) for frame in frames])
+        )
+        kept.with_suffix(".partial").replace(kept)
+    return Load(prompts, fleet, frames, msgspec.msgpack.decode(kept.read_bytes()))

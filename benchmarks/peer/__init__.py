@@ -1,0 +1,1 @@
+"""kvbus and Dynamo's indexer side by side: make bench"""

@@ -1,0 +1,34 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.peer import accuracy, growth, in_process, scale_out, services
+from benchmarks.peer.report import Report
+
+PARTS = {
+    "match": in_process.measure,
+    "ingest": services.ingest,
+    "decode": services.one_block_frames,
+    "delay": services.delay,
+    "growth": growth.measure,
+    "scale": scale_out.measure,
+    "accuracy": accuracy.measure,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.peer")
+parser.add_argument("trace", nargs="?", type=Path, help="Mooncake JSON Lines; without one, a generated load")
+parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+if arguments.trace and not arguments.trace.is_file():
+    parser.error(f"{arguments.trace} is not a file")
+if len(Path("/proc/net/route").read_text().splitlines()) > 1:
+    parser.error("Dynamo's indexer listens on every interface, so use `make bench`, which has no network")
+
+sys.path.append(os.environ.setdefault("DYNAMO", "build/dynamo"))
+report = Report(arguments.trace, arguments.rounds)
+for name in arguments.only:
+    print(f"measuring {name}", file=sys.stderr)
+    PARTS[name](report)
+report.show()

@@ -1,0 +1,64 @@
+"""Both systems' answers to the vLLM and SGLang recordings, against the engines' own."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.peer.report import Report
+from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body, until
+from kvbus.recordings.format import Probe, Recording
+from kvbus.recordings.verify import verify
+
+
+def measure(report: Report) -> None:
+    report.note("\n| recording | Dynamo: exact / over / under | kvbus |\n|---|--:|--:|")
+    totals = [[0, 0, 0], [0, 0, 0]]
+    for path in sorted(Path("plugins").glob("**/*.jsonl.gz"), key=lambda path: path.name):
+        recording = Recording.open(path)
+        if recording.header.engine not in ("vllm", "sglang"):
+            continue
+        score = verify(recording)
+        truth = [probe.cached_tokens for probe in score.probes]
+        counts = [max(_count(answers, truth) for answers in _dynamo(recording)), _count(score.answers, truth)]
+        totals = [[a + b for a, b in zip(*pair, strict=True)] for pair in zip(totals, counts, strict=True)]
+        report.note(_row(path.name.split(".")[0], counts))
+    report.note(_row("all", totals))
+
+
+def _dynamo(recording: Recording) -> list[tuple[int, ...]]:
+    """Its answers by each way of asking: with the salt and without, by tokens and by EAGLE's hashes."""
+    from dynamo._core import compute_block_hash_for_seq
+
+    size, answers = recording.header.block_size, []
+    with Engines(1) as engines, Dynamo(engines, block_size=size) as dynamo:
+        engines.wait_for_subscribers()
+        behind = True
+        for record in recording:
+            if not isinstance(record, Probe):
+                stamp, events, *_ = msgspec.msgpack.decode(record.frames[2], type=list[msgspec.Raw])
+                engines.send(0, msgspec.msgpack.encode([stamp, events, 0]))
+                behind = True
+                continue
+            if behind:
+                marker, behind = engines.mark([0], size), False
+                until(lambda marker=marker: dynamo.query(marker), pause=0.0002)
+            tokens, asked = record.tokens[:-1], []  # it holds nothing back for the last token
+            for salt in (record.salt, None):
+                asked.append(
+                    dynamo.post("/query", query_body(tokens, lora_name=record.adapter, cache_salt=salt))
+                )
+                pairs = compute_block_hash_for_seq(tokens, size, None, record.adapter, True, salt)
+                body = {"model_name": MODEL, "block_hashes": [value - (value >> 63 << 64) for value in pairs]}
+                asked.append(dynamo.post("/query_by_hash", json.dumps(body).encode()))
+            answers.append([answer["scores"].get("0", {}).get("0", 0) for answer in asked])
+    return list(zip(*answers, strict=True))
+
+
+def _count(answers: list[int] | tuple[int, ...], truth: list[int]) -> list[int]:
+    signs = [(ours > theirs) - (ours < theirs) for ours, theirs in zip(answers, truth, strict=True)]
+    return [signs.count(sign) for sign in (0, 1, -1)]
+
+
+def _row(name: str, counts: list[list[int]]) -> str:
+    return f"| {name} | " + " | ".join(" / ".join(f"{n:,}" for n in side) for side in counts) + " |"

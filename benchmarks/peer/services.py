@@ -1,0 +1,186 @@
+"""Ingest, memory, queries, catching up and delay, through real sockets."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from benchmarks import load
+from benchmarks.peer import systems
+from benchmarks.peer.in_process import LENGTHS
+from benchmarks.peer.report import Report
+from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, Service, until
+
+WORKERS = 8
+IN_FLIGHT = 100  # frames
+_System = TypeVar("_System", Dynamo, Kvbus)
+
+
+class Costs(NamedTuple):
+    ingest: float  # CPU seconds
+    server_bytes: int
+    queries: dict[str, float]
+
+
+@contextmanager
+def running(kind: type[_System]) -> Iterator[tuple[Engines, _System]]:
+    with Engines(WORKERS) as engines, kind(engines) as system:
+        engines.wait_for_subscribers()
+        system.catch_up(engines, range(WORKERS))
+        yield engines, system
+
+
+def pump(engines: Engines, system: Service, frames: list[tuple[int, bytes]], window: int) -> list[int]:
+    """Send the frames as fast as the system takes them. Gives a prompt that all the workers then match."""
+    for start in range(0, len(frames), window):
+        for worker, payload in frames[start : start + window]:
+            engines.send(worker, payload)
+        last = system.catch_up(engines, range(WORKERS))
+    return last
+
+
+def frames_of(work: load.Load) -> list[tuple[int, bytes]]:
+    return [(frame.worker, payload) for frame, payload in zip(work.frames, work.payloads, strict=True)]
+
+
+def ingest(report: Report) -> None:
+    work = load.build(report.trace, WORKERS)
+    stored, held = work.stored, work.fleet.blocks
+    for number in range(report.rounds):
+        with running(Dynamo) as (engines, dynamo):
+            theirs, _ = _fill(engines, dynamo, work)
+            their_catch_up = _dynamo_catches_up(engines, dynamo, work) if number == 0 else None
+        with running(Kvbus) as (engines, kvbus), systems.start_consumer(kvbus.bus) as further:
+            further.ask("connect")
+            before = further.cpu(), further.memory(), kvbus.bridge.memory(), further.received()
+            ours, last = _fill(engines, kvbus, work)
+            until(lambda further=further, last=last: len(further.ask("match", last, MODEL)) == WORKERS)
+            after = further.cpu(), further.memory(), kvbus.bridge.memory(), further.received()
+            further_cpu, consumer_bytes, bridge_bytes, received = np.subtract(after, before)
+            if their_catch_up:
+                _report_catch_up(report, their_catch_up, kvbus, last)
+
+        unit = "CPU ns a stored block"
+        report.add(
+            "ingest, bridge and router", unit, theirs.ingest / stored * 1e9, ours.ingest / stored * 1e9
+        )
+        report.add("each further consumer", unit, theirs.ingest / stored * 1e9, further_cpu / stored * 1e9)
+        report.add("consumer memory", "bytes a held block", theirs.server_bytes / held, consumer_bytes / held)
+        report.add("bridge memory", "bytes a held block", theirs.server_bytes / held, bridge_bytes / held)
+        sent = sum(map(len, work.payloads))
+        report.add("what a consumer receives", "bytes a stored block", sent / stored, received / stored)
+        for name in LENGTHS:
+            report.add(
+                f"`POST /query`, {name} tokens", "server CPU µs", theirs.queries[name], ours.queries[name]
+            )
+    report.note(
+        f"Load: {stored:,} blocks stored and {held:,} held at the end, in {len(work.frames):,} frames."
+    )
+
+
+def _fill(engines: Engines, system: Service, work: load.Load) -> tuple[Costs, list[int]]:
+    cpu, memory = system.cpu(), system.server.memory()
+    last = pump(engines, system, frames_of(work), IN_FLIGHT)
+    costs = Costs(system.cpu() - cpu, system.server.memory() - memory, {})
+    for name, length in LENGTHS.items():
+        prompts = work.prompts(length, 8)
+        assert all(system.query(tokens) == truth for tokens, truth in prompts), f"{system.name} is wrong"
+        bodies = [systems.query_body(tokens) for tokens, _ in prompts] * min(2_000_000 // length, 200)
+        cpu = system.server.cpu()
+        for body in bodies:
+            system.post("/query", body)
+        costs.queries[name] = (system.server.cpu() - cpu) / len(bodies) * 1e6
+    return costs, last
+
+
+def _dynamo_catches_up(engines: Engines, old: Dynamo, work: load.Load) -> tuple[float, float]:
+    """The CPU of both replicas, less a start with nothing to load, and the old one's extra memory."""
+    with Engines(1) as idle, Dynamo(idle) as empty:
+        until(lambda: empty.query([0]) == {})
+        start_up = empty.cpu()
+    (tokens, truth), cpu, memory = work.prompts(12_288, 1)[0], old.cpu(), old.server.memory()
+    old.server.reset_peak()
+    with Dynamo(engines, "--peers", f"http://127.0.0.1:{old.port}") as new:
+        until(lambda: new.query(tokens) == truth, pause=0.1)
+        return old.cpu() - cpu + new.cpu() - start_up, old.server.memory("VmHWM") / memory - 1
+
+
+def _report_catch_up(report: Report, theirs: tuple[float, float], kvbus: Kvbus, last: list[int]) -> None:
+    with systems.start_consumer(kvbus.bus) as new:
+        cpu, memory = kvbus.bridge.cpu() + new.cpu(), kvbus.bridge.memory()
+        kvbus.bridge.reset_peak()
+        new.ask("connect")
+        assert len(new.ask("match", last, MODEL)) == WORKERS
+        report.add(
+            "a new consumer catches up", "CPU s, both ends", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu
+        )
+        report.note(
+            f"Extra memory at the peak of catching up: Dynamo's old replica {theirs[1]:.0%}; "
+            f"the bridge {kvbus.bridge.memory('VmHWM') / memory - 1:.0%}, "
+            f"the new consumer {new.memory('VmHWM') / new.memory() - 1:.0%}."
+        )
+
+
+def one_block_frames(report: Report) -> None:
+    rng, frames = np.random.default_rng(0), []
+    for number in range(WORKERS, 160_000):  # each worker decodes replies of 100 blocks
+        parent = (number - WORKERS) * 0x9E3779B97F4A7C15 % 2**63 if number // WORKERS % 100 != 1 else None
+        tokens = rng.integers(128_000, size=load.BLOCK).tolist()
+        store = load.store_event([number * 0x9E3779B97F4A7C15 % 2**63], parent, tokens)
+        frames.append((number % WORKERS, load.batch(store)))
+    for _ in range(report.rounds):
+        costs = []
+        for kind in (Dynamo, Kvbus):
+            with running(kind) as (engines, system):
+                cpu = system.cpu()
+                pump(engines, system, frames, 4000)
+                costs.append((system.cpu() - cpu) / len(frames) * 1e6)
+        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs)
+
+
+def delay(report: Report) -> None:
+    """At half of Dynamo's peak rate for both, and at half of its own for kvbus."""
+    frames = frames_of(load.build(report.trace, WORKERS))
+    halves = {}
+    for kind in (Dynamo, Kvbus):
+        with running(kind) as (engines, system):
+            start = time.monotonic()
+            pump(engines, system, frames[:6000], IN_FLIGHT)
+            halves[kind] = 6000 / (time.monotonic() - start) / 2
+    for kind, rate in ((Dynamo, halves[Dynamo]), (Kvbus, halves[Dynamo]), (Kvbus, halves[Kvbus])):
+        with running(kind) as (engines, system):
+            delays = _delays(engines, system, frames[: int(5 * rate)], rate)
+        middle, high = np.percentile(delays, [50, 99]) * 1e3
+        report.note(
+            f"Delay for {kind.name} at {rate:,.0f} frames a second: median {middle:.1f} ms, p99 {high:.1f} ms."
+        )
+
+    with running(Kvbus) as (engines, system), systems.start_consumer(system.bus) as consumer:
+        consumer.ask("connect")
+        consumer.ask("time", load.build(report.trace, WORKERS).prompts(12_288, 1)[0][0], MODEL)
+        _delays(engines, system, frames, halves[Kvbus])
+        middle, high, worst = np.percentile(consumer.ask("times"), [50, 99, 100]) * 1e6
+    report.note(
+        f"`match` of 12k tokens at that rate, as the tables grow from empty: median {middle:.0f} µs, "
+        f"p99 {high:.0f} µs, worst {worst:,.0f} µs."
+    )
+
+
+def _delays(engines: Engines, system: Service, frames: list[tuple[int, bytes]], rate: float) -> list[float]:
+    """Every 10 ms a marker is sent, and asked for between frames until it shows."""
+    start, sent, delays, marker = time.monotonic(), 0, [], None
+    marked_at = start
+    while sent < len(frames):
+        now = time.monotonic()
+        for worker, payload in frames[sent : int((now - start) * rate)]:
+            engines.send(worker, payload)
+            sent += 1
+        if marker is None and now > marked_at + 0.01:
+            marked_at, marker = time.monotonic(), engines.mark([len(delays) % WORKERS])
+        if marker and system.query(marker):
+            delays.append(time.monotonic() - marked_at)
+            marker = None
+        time.sleep(0.0001)
+    return delays
