@@ -27,9 +27,9 @@ format: setup
 schemas: setup
 	$(BIN)/python -m kvbus.stream.schemas schemas
 
-# The tests of the native code and the plugins, under AddressSanitizer and UBSan.
+# The tests of the native code, and a little fuzzing, under AddressSanitizer and UBSan.
 sanitize: setup
-	scripts/sanitized -m pytest -q -p no:cacheprovider --capture=sys tests/native plugins
+	scripts/sanitized -m pytest -q -p no:cacheprovider --capture=sys tests/native tests/fuzz
 
 clean:
 	rm -rf .venv build dist

@@ -18,6 +18,9 @@ class Hasher:
 
     def block_hashes(self, tokens: Any, block_size: int, state: int, marks: _Marks, /) -> bytes: ...
 
+def lift_json(text: Buffer, key: str, /) -> tuple[bytes, int, int]:
+    """The integers under `key` of a JSON object as uint32, and where they start and stop; or 0 and 0."""
+
 @final
 class Tokens:
     """An engine's tokens, of up to 63 bits, held outside Python. Bad input is a ValueError."""
@@ -30,6 +33,13 @@ class Tokens:
     @staticmethod
     def from_json(arrays: Iterable[Buffer], field: str, /) -> tuple[Tokens, list[int]]:
         """Join the integer `field` of every object in these JSON arrays. Also gives each array's length."""
+
+    @staticmethod
+    def pack_msgpack(message: Buffer, key: str, /) -> bytes:
+        """The message, with each long array of tokens under `key` in a form that a decoder skips at once.
+
+        Keep those as `msgspec.Raw`, and read them with `from_msgpack`.
+        """
 
     @property
     def paired(self) -> bool: ...

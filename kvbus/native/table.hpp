@@ -21,6 +21,9 @@ public:
         if (bytes() >= kMapped) {
             void* pages = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
             data_ = pages == MAP_FAILED ? nullptr : static_cast<T*>(pages);
+#ifdef MADV_HUGEPAGE
+            if (data_) madvise(pages, bytes(), MADV_HUGEPAGE);  // a table is touched all over, and at random
+#endif
         } else {
             data_ = static_cast<T*>(std::calloc(count + 1, sizeof(T)));
         }
@@ -69,13 +72,18 @@ public:
         return find(word, [word](uint64_t held) { return held == word; });
     }
 
-    // The caller has made room: see `fit`.
-    void insert(uint64_t word) {
-        size_t i = home(word);
-        while (slots_[i]) i = after(i);
-        slots_[i] = word;
-        ++size_;
+    // Visits every word from `like`'s home onward, and gives the free slot after them.
+    template <class Visit>
+    const uint64_t* scan(uint64_t like, Visit visit) const {
+        size_t i = home(like);
+        for (; slots_[i]; i = after(i)) visit(slots_[i]);
+        return &slots_[i];
     }
+
+    // The caller has made room: see `fit`.
+    void insert(uint64_t word) { fill(scan(word, [](uint64_t) {}), word); }
+    // The same, into the slot that `scan` gave. The length of a probe cannot be predicted, so a second is costly.
+    void fill(const uint64_t* free, uint64_t word) { replace(free, word), ++size_; }
 
     // `word` must have the home of the one that it replaces.
     void replace(const uint64_t* slot, uint64_t word) { slots_[slot - &slots_[0]] = word; }
@@ -98,7 +106,13 @@ public:
     Table fitted(size_t more) const {
         Table table;
         table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 2));
-        each([&](uint64_t word) { table.insert(word); });
+        // Whether a slot is full is unpredictable too, so the words are first gathered without a branch.
+        uint64_t words[256];
+        for (size_t start = 0; start < slots_.size(); start += 256) {
+            size_t count = 0;
+            for (size_t i = start; i < std::min(start + 256, slots_.size()); ++i) count += (words[count] = slots_[i]) != 0;
+            for (size_t i = 0; i < count; ++i) table.insert(words[i]);
+        }
         return table;
     }
     void fit(size_t more) {

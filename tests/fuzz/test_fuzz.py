@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
+from kvbus import _native
 from kvbus.bridge import checkpoint
 from kvbus.bridge.feed import Feed
 from kvbus.bridge.worker import Seat
@@ -125,6 +126,10 @@ def test_token_parsers():
                     0 <= token < 2**63 for token in parse(array("B", mutate_bytes(data, rng))).tolist()
                 )
                 parsed += 1
+        Tokens.pack_msgpack(array("B", mutate_bytes(msgspec.msgpack.encode({"id": tokens * 4}), rng)), "id")
+        text = mutate_bytes(msgspec.json.encode({"a": '\\"', "id": [t % 2**32 for t in tokens]}), rng)
+        packed, start, stop = _native.lift_json(array("B", text), "id")
+        assert not stop or array("I", packed).tolist() == msgspec.json.decode(b"[%s]" % text[start:stop])
     assert parsed > ROUNDS
 
 

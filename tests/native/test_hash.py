@@ -122,3 +122,46 @@ def test_a_cut_token_list_is_refused():
     for length in range(len(whole)):
         with pytest.raises(ValueError, match="token"):
             Tokens.from_msgpack(whole[:length])
+
+
+VALUES = st.recursive(
+    st.one_of(
+        st.none(), st.integers(-(2**63), 2**64 - 1), st.floats(allow_nan=False), st.text(), st.just("ids")
+    ),
+    lambda inner: st.one_of(
+        st.lists(inner), st.dictionaries(st.sampled_from(["ids", "a", '"ids":[1]']), inner)
+    ),
+    max_leaves=10,
+)
+IDS = st.lists(st.one_of(*(st.integers(0, 2**bits - 1) for bits in (3, 8, 16, 17, 24, 32))), max_size=40)
+
+
+@given(VALUES, st.binary(), IDS, st.sampled_from([[], [2**40], [-1], [None]]), VALUES)
+def test_packing_changes_only_the_form_of_token_arrays(before, blob, ids, odd, after):
+    message = [before, blob, msgspec.msgpack.Ext(1, blob), {"ids": ids + odd, "z": after}]
+
+    def unpack(code, data):
+        return array("I", bytes(data)).tolist() if code != 1 else msgspec.msgpack.Ext(1, bytes(data))
+
+    packed = Tokens.pack_msgpack(msgspec.msgpack.encode(message), "ids")
+    assert msgspec.msgpack.decode(packed, ext_hook=unpack) == message
+    raw = msgspec.msgpack.decode(packed, type=tuple[object, object, object, dict[str, msgspec.Raw]])[3]["ids"]
+    assert (bytes(raw)[0] == 0xC9) == (len(ids) >= 16 and not odd)
+    assert odd or Tokens.from_msgpack(raw).tolist() == ids
+
+
+@given(VALUES, IDS.filter(len), st.sampled_from([None, 1]), st.sampled_from([(",", ":"), (", ", " : ")]))
+def test_tokens_are_lifted_from_the_top_of_a_json_object(other, ids, indent, separators):
+    text = json.dumps({"a": [other], "ids": ids, "z": [other]}, indent=indent, separators=separators).encode()
+    packed, start, stop = _native.lift_json(text, "ids")
+    assert array("I", packed).tolist() == ids
+    assert json.loads(text[:start] + text[stop:]) == {"a": [other], "ids": [], "z": [other]}
+
+
+@pytest.mark.parametrize(
+    "items",
+    ["]", "1,]", "01]", "-1]", "1.0]", "1e3]", "4294967296]", "1 2]", "1", '1],"ids":[2]', "1/2]", "1:2]"],
+)
+@pytest.mark.parametrize("tail", ["", "}          "])
+def test_what_is_not_plainly_tokens_is_left_to_the_decoder(items, tail):
+    assert _native.lift_json(f'{{"ids":[{items}{tail}'.encode(), "ids") == (b"", 0, 0)

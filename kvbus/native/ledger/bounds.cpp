@@ -58,6 +58,7 @@ void Ledger::shed() {
 }
 
 void Ledger::sweep() {
+    for (Id id : expired_) tree_.prefetch(tree_[id].native);
     for (Id id : expired_) {
         while (id && tree_[id].expired && !tree_[id].child) {
             const Id parent = tree_[id].parent;

@@ -33,17 +33,20 @@ void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
     Table& table = tables_[first];
     table.fit(1);
     const uint64_t bare = word(state, 0);
-    const uint8_t before = best(table, bare);
+    const uint64_t* words[kMarkBits + 1] = {};  // the entry's, by mark
+    unsigned marks = 0;
+    const uint64_t* free = table.scan(bare, [&](const uint64_t& held) {
+        if ((held ^ bare) <= kMarkBits) words[held & kMarkBits] = &held, marks |= 1 << (held & kMarkBits);
+    });
+    const uint8_t before = marks ? __builtin_ctz(marks) : kRemoved;
+    if (words[to]) ++twins_[bare | to];
+    else if (to) table.fill(free, bare | to), marks |= 1 << to;
     if (from) {
         auto twin = twins_.empty() ? twins_.end() : twins_.find(bare | from);
-        if (twin == twins_.end()) table.erase(table.find(bare | from));
+        if (twin == twins_.end()) table.erase(words[from]), marks &= ~(1 << from);
         else if (--twin->second == 0) twins_.erase(twin);
     }
-    if (to) {
-        if (before && table.find(bare | to)) ++twins_[bare | to];
-        else table.insert(bare | to);
-    }
-    const uint8_t after = before ? best(table, bare) : to;
+    const uint8_t after = marks ? __builtin_ctz(marks) : kRemoved;
     if (after == before) return;
 
     const uint64_t hash = hasher_.finish(state);

@@ -42,7 +42,12 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
         if (tree_[id].unplaced) wait(id);
         else tree_[id].stamp = clock_;
     };
+    auto next = just_added_.begin();  // a hold nearly always follows its naming, and then needs no look-up
     for (uint64_t native : natives) {
+        if (next != just_added_.end() && tree_[*next].native == native) {
+            add_copy(*next++);
+            continue;
+        }
         bool known = false;
         tree_.each_named(native, [&](Id id) { known = true, add_copy(id); });
         if (!known) add_copy(add_unnamed(native));
@@ -67,8 +72,11 @@ void Ledger::heal(Id id, Group& group) {
 template <class Change>
 void Ledger::each_block(const Natives& natives, Change change) {
     tick();
+    // Look all up first: the look-ups do not depend on one another, so their cache misses overlap.
     for (uint64_t native : natives) tree_.prefetch(native);
-    for (uint64_t native : natives) tree_.each_named(native, change);
+    scratch_.clear();
+    for (uint64_t native : natives) tree_.each_named(native, [&](Id id) { scratch_.push_back(id); });
+    for (Id id : scratch_) change(id);
 }
 
 void Ledger::drop(const Natives& natives, int64_t key, std::optional<uint8_t> only, bool counted) {
@@ -104,6 +112,7 @@ void Ledger::clear_tier(uint8_t tier) {
 
 void Ledger::clear_adapter(uint16_t adapter) {
     tick();
+    just_added_.clear();
     tree_.each([&](Id id) {
         if (tree_[id].adapter != adapter && !tree_[id].unplaced) return;
         drop_all(id);
@@ -117,7 +126,7 @@ void Ledger::clear() {
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
     cover(0);
-    waiting_ = {}, dirty_ = {}, touched_ = {}, expired_ = {};
+    waiting_ = {}, dirty_ = {}, touched_ = {}, expired_ = {}, just_added_ = {};
     counts_ = {0, counts_.orphans};
     checked_ = held_when_lost_ = 0, history_missing_ = false;
 }

@@ -98,7 +98,7 @@ private:
     Id place(const Block& wanted, Id parent);
     void adopt(Id id, const Block& wanted, Id parent);
     void rebase(Id top, const Block& wanted);
-    Id add(const Block& block, Id parent);
+    Id add(const Block& block, Id parent, const uint64_t* slot = nullptr);
     Id add_unnamed(uint64_t native);
 
     // holding.cpp
@@ -146,6 +146,7 @@ private:
     Counts counts_;
 
     std::vector<Id> dirty_, touched_, expired_;
+    std::vector<Id> just_added_;  // by the last naming, each the only name of its hash
     std::vector<Id> scratch_, parents_;  // kept between calls for their capacity
 };
 

@@ -68,6 +68,8 @@ void Ledger::check(const Naming& naming) {
 void Ledger::name_under(Id parent, const Naming& naming) {
     const Block origin = parent ? tree_[parent] : origin_of(naming.scope);
     if (origin.end + naming.prompt.size > kLongestPrefix) refuse("a prefix is too long");
+    tree_.make_room(naming.natives.size());
+    just_added_.clear();
     Block block{};
     inherit(block, origin);
     block.state = origin.state, block.end = origin.end;
@@ -92,7 +94,8 @@ void Ledger::name_under(Id parent, const Naming& naming) {
 Id Ledger::place(const Block& wanted, Id parent) {
     Id names[kMostNames];
     size_t count = 0;
-    tree_.each_named(wanted.native, [&](Id id) { names[count++] = id; });
+    const uint64_t* slot = tree_.each_named(wanted.native, [&](Id id) { names[count++] = id; });
+    if (!count) return just_added_.emplace_back(add(wanted, parent, slot));
 
     Id same = 0;
     for (size_t i = 0; i < count && !same; ++i) {
@@ -169,8 +172,8 @@ void Ledger::rescope(uint64_t root, Scope scope) {
     rebase(found, wanted);
 }
 
-Id Ledger::add(const Block& block, Id parent) {
-    const Id id = tree_.add(block);
+Id Ledger::add(const Block& block, Id parent, const uint64_t* slot) {
+    const Id id = tree_.add(block, slot);
     tree_.link(id, parent);
     cover(id);
     wait(id);

@@ -19,7 +19,7 @@ Changes Ledger::flush() {
     settle();
     publish();
     sweep();
-    for (auto* ids : {&dirty_, &touched_, &expired_, &scratch_}) reset(*ids);
+    for (auto* ids : {&dirty_, &touched_, &expired_, &scratch_, &just_added_}) reset(*ids);
     if (tree_.last_id() > 4096 && tree_.size() < tree_.last_id() / 4) compact();
     return entries_.take_changes();
 }

@@ -66,12 +66,12 @@ public:
     void prefetch(uint64_t native) const { by_native_.prefetch(word(native, 0)); }
 
     // Visits every block that has this native hash. `visit` must not add, retire or remove one.
+    // Gives the slot for a further one, which `add` can take if the tree does not change in between.
     template <class Visit>
-    void each_named(uint64_t native, Visit visit) const {
+    const uint64_t* each_named(uint64_t native, Visit visit) const {
         const uint64_t like = word(native, 0);
-        by_native_.find(like, [&](uint64_t held) {
+        return by_native_.scan(like, [&](uint64_t held) {
             if ((held ^ like) >> 32 == 0 && blocks_[Id(held)].native == native) visit(Id(held));
-            return false;
         });
     }
 
@@ -95,13 +95,15 @@ public:
         }
     }
 
-    Id add(const Block& block) {
-        by_native_.fit(1);
+    void make_room(size_t blocks) { by_native_.fit(blocks); }
+
+    Id add(const Block& block, const uint64_t* slot = nullptr) {
         Id id = unused_;
         if (id) unused_ = blocks_[id].next;
         else blocks_.cover(id = ++last_);
         blocks_[id] = block;
-        if (!block.retired) by_native_.insert(word(block.native, id));
+        if (slot) by_native_.fill(slot, word(block.native, id));
+        else if (!block.retired) make_room(1), by_native_.insert(word(block.native, id));
         ++size_;
         return id;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
@@ -31,6 +32,7 @@ struct Buffer {
 
     const uint8_t* data() const { return static_cast<const uint8_t*>(view.buf); }
     size_t size() const { return size_t(view.len); }
+    std::string_view text() const { return {static_cast<const char*>(view.buf), size()}; }
 };
 
 // A query's tokens, from a sequence or an integer buffer. A uint32 or int32 buffer is not copied.

@@ -1,3 +1,4 @@
+#include "hash/lift.hpp"
 #include "hash/tokens.hpp"
 #include "python/convert.hpp"
 
@@ -46,6 +47,12 @@ void bind_hash(nb::module_& module) {
         .def_static("paths", &Hasher::paths)
         .def("block_hashes", &block_hashes, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 
+    module.def("lift_json", [](nb::handle raw, const std::string& key) {
+        const Buffer buffer(raw);
+        const Lifted found = lift_json(buffer.text(), key);
+        return nb::make_tuple(to_bytes(found.tokens), found.from, found.to);
+    });
+
     nb::class_<Tokens>(module, "Tokens")
         .def("__init__", [](Tokens* self, nb::iterable items) {
             Tokens tokens;
@@ -57,6 +64,11 @@ void bind_hash(nb::module_& module) {
             return Tokens::from_msgpack(buffer.data(), buffer.size());
         })
         .def_static("from_json", &from_json)
+        .def_static("pack_msgpack", [](nb::handle raw, const std::string& key) {
+            const Buffer buffer(raw);
+            const std::string packed = pack_msgpack(buffer.text(), key);
+            return nb::bytes(packed.data(), packed.size());
+        })
         .def_ro("paired", &Tokens::paired)
         .def("__len__", &Tokens::size)
         .def("extend", &extend)

@@ -5,7 +5,9 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 from msgspec import Raw
 
-from kvbus.plugin import Batch
+from kvbus.plugin import Batch, Tokens
+
+_WORTH_PACKING = 512  # bytes
 
 Hash: TypeAlias = int | bytes
 _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
@@ -109,6 +111,8 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 
 def decode(payload: bytes) -> Batch:
     """A whole batch in one pass if it can be; else event by event, so that a bad one spoils no other."""
+    if len(payload) > _WORTH_PACKING:
+        payload = Tokens.pack_msgpack(payload, "token_ids")
     try:
         batch = _map_batch.decode(payload)
         return Batch(batch.events, batch.rank)
