@@ -68,8 +68,9 @@ class NatsConsumerEnd:
         self._bridges: dict[str, _Bridge] = {}
         self._time = asyncio.get_running_loop().time
         self._settled_at = 0.0
+        tags = map(model_tag, listener.models) if listener.models else ["*"]
         handlers = {
-            "kvbus.stream.>": self._on_message,
+            **{f"kvbus.stream.{tag}.*": self._on_message for tag in tags},
             f"{self._inbox}.*": self._on_message,
             self._inbox: self._on_status,
         }

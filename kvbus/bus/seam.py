@@ -43,6 +43,8 @@ class Peer(Protocol):
 class Listener(Protocol):
     """A consumer, as the bus sees it."""
 
+    models: frozenset[str] | None  # whose streams it wants; None for all
+
     def receive(self, peer: Peer, payload: bytes) -> None: ...
 
     def gone(self, peer: Peer) -> None: ...

@@ -24,6 +24,10 @@ _LONGEST_BACKLOG = 3.0  # seconds; a consumer that is further behind starts over
 _QUEUED = 2000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
 
 
+def _topic(model: str) -> bytes:
+    return b"%s%s/" % (_STREAM, model_tag(model).encode())
+
+
 class ZmqBridgeEnd:
     largest = 1 << 20
 
@@ -50,7 +54,7 @@ class ZmqBridgeEnd:
         self._router = Reader(router, self._on_request)
 
     def publish(self, model: str, payload: bytes) -> None:
-        self._publisher.send([b"%s%s/" % (_STREAM, model_tag(model).encode()), payload])
+        self._publisher.send([_topic(model), payload])
 
     def _on_subscription(self, frames: list[bytes]) -> None:
         # The greeting goes the way of the stream, so its arrival proves that the stream's will.
@@ -130,7 +134,10 @@ class _Bridge:
         self._dealer: Reader | None = None
         self.subscriber = Subscriber(
             address,
-            [_STREAM, b"%s%s/" % (_HELLO, uuid4().hex.encode())],
+            [
+                *(map(_topic, listener.models) if listener.models else [_STREAM]),
+                b"%s%s/" % (_HELLO, uuid4().hex.encode()),
+            ],
             on_message=self._on_message,
             on_connection=self._on_connection,
             rcvhwm=_QUEUED,

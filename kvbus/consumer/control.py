@@ -17,6 +17,8 @@ _PATIENCE = 5.0
 class _Heartbeats:
     """The latest of each worker."""
 
+    models: frozenset[str] | None = None
+
     def __init__(self) -> None:
         self.latest: dict[str, tuple[Peer, Heartbeat]] = {}
 

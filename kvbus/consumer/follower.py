@@ -36,7 +36,9 @@ class Follower:
         random: Random,
         max_memory: int = MAX_MEMORY,
         on_device: "DeviceIndex | None" = None,
+        models: frozenset[str] | None = None,
     ) -> None:
+        self.models = models
         self.canonical = canonical
         self.index: AnyIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
@@ -116,6 +118,8 @@ class Follower:
             return replica if replica.epoch == message.epoch else None
         if not isinstance(message, Update | Heartbeat):
             return None
+        if self.models and message.description and message.description.model not in self.models:
+            return None  # a greeting has every model's workers
         if replica:
             replica.close()
         elif len(self.replicas) >= MOST_WORKERS:

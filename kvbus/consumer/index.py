@@ -28,11 +28,15 @@ def connect(
     secret: bytes | str = b"",
     access: Access | None = None,
     max_memory: int = MAX_MEMORY,
+    models: str | Iterable[str] | None = None,
     device: str = "cpu",
 ) -> "Index":
     """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
     if max_memory < 1:
         raise ValueError("max_memory is in bytes, and must be positive")
+    wanted = None if models is None else frozenset([models] if isinstance(models, str) else models)
+    if wanted is not None and not wanted:
+        raise ValueError("give at least one model, or None for all")
     access = access or Access()
     check(access, bridge=False)
     given = [address] if isinstance(address, str) else list(address)
@@ -50,7 +54,7 @@ def connect(
         from kvbus.cuda.index import DeviceIndex
 
         on_device = DeviceIndex(canonical, open_gpu(str(device)), max_memory)
-    follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device)
+    follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device, wanted)
     return Index(list(dict.fromkeys(addresses)), access, follower)
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from aiohttp import web
 
+from kvbus._native import lift_json
+
 LARGEST_BODY = 32 << 20  # a million token ids take at most 12 MB
 TOKEN_HEADER = "X-Kvbus-Token"
 
@@ -33,7 +35,15 @@ class Refusal(Exception):
 
 
 async def read(request: web.Request, shape: type[Shape]) -> Shape:
-    return parse(await read_bytes(request), shape)
+    body = await read_bytes(request)
+    if not hasattr(shape, "token_ids"):
+        return parse(body, shape)
+    # Most of the body is tokens. If they are plainly so, the decoder need not see them.
+    tokens, start, stop = lift_json(body, "token_ids")
+    value: Any = parse(body[:start] + body[stop:], shape)
+    if stop and value.token_ids == []:
+        value.token_ids = memoryview(tokens).cast("I")
+    return value  # type: ignore[no-any-return]
 
 
 async def read_bytes(request: web.Request) -> bytes:

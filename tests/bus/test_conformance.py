@@ -22,7 +22,8 @@ class Bridge:
 
 
 class Consumer:
-    def __init__(self):
+    def __init__(self, models=None):
+        self.models = models
         self.payloads, self.peers, self.lost = [], set(), []
 
     def receive(self, peer, payload):
@@ -50,8 +51,8 @@ async def serving(address):
 
 
 @asynccontextmanager
-async def following(address):
-    async with closing(bus.follow(address, consumer := Consumer(), Access())) as end:
+async def following(address, models=None):
+    async with closing(bus.follow(address, consumer := Consumer(models), Access())) as end:
         await until_async(lambda: end.waiting_for() is None and consumer.payloads)
         consumer.greeting, consumer.payloads = [p for p in consumer.payloads if p != b"up"], []
         yield consumer
@@ -121,5 +122,15 @@ def test_a_dead_bus_is_reported_and_its_peers_are_gone(bus_address, request):
             await until_async(lambda: consumer.lost)
             assert set(consumer.lost) == consumer.peers
             assert bus_address in end.waiting_for()
+
+    asyncio.run(scenario())
+
+
+def test_a_consumer_is_sent_only_the_models_that_it_asks_for(bus_address):
+    async def scenario():
+        async with serving(bus_address) as bridge, following(bus_address, frozenset({"m"})) as consumer:
+            for model in ("m2", "other", "m"):
+                bridge.publish(model, model.encode())
+            assert await until_async(lambda: consumer.payloads) == [b"m"]
 
     asyncio.run(scenario())

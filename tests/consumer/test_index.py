@@ -96,3 +96,17 @@ def test_a_consumer_loads_no_plugin_and_exits_with_an_open_index():
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert not [name for name in done.stdout.split() if name.startswith(("kvbus_", "kvbus.plugin", "pluggy"))]
+
+
+def test_it_keeps_only_the_models_that_it_asks_for(bus_address, processes):
+    history = [batch(stored([1], A))]
+    with (
+        ZmqEngine(history=history) as a,
+        ZmqEngine(history=history) as b,
+        kvbus.connect(bus_address) as every,
+    ):
+        processes.bridge(bus_address, worker(a, "a", replay=True), worker(b, "b", replay=True, model="other"))
+        until(lambda: every.match(A + END, MODEL) and every.match(A + END, "other"))
+        with kvbus.connect(bus_address, models=["other"]) as index:
+            index.wait_ready(timeout=30)
+            assert (list(index.workers()), index.match(A + END, "other")) == (["b"], {"b": 16})
