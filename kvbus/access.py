@@ -4,6 +4,7 @@ import codecs
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -86,7 +87,11 @@ def consumer_keys(access: Access) -> set[bytes]:
     folder = Path(access.curve_consumers or "")
     if not folder.is_dir():
         raise KvbusError(f"`curve_consumers`: {folder} is not a folder; give one that holds .key files")
-    return {_certificate("curve_consumers", path)[0] for path in folder.glob("*.key")}
+    keys = set()
+    for path in folder.glob("*.key"):
+        with suppress(KvbusError):  # one bad file must not lock the others out; its owner is told of refusal
+            keys.add(_certificate("curve_consumers", path)[0])
+    return keys
 
 
 def read_secret(key: str, path: str | Path) -> bytes:

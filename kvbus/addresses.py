@@ -16,7 +16,7 @@ def split(address: str, schemes: tuple[str, ...], example: str) -> SplitResult:
 
 
 def zmq_endpoint(address: str, example: str = "tcp://gpu-1:5557") -> str:
-    if address.startswith("ipc://") and len(address) > len("ipc://"):
+    if address.startswith("ipc://") and len(address) > len("ipc://") and "[" not in address:
         return address
     parts = split(address, ("tcp",), example)
     if parts.port is None or parts.path.strip("/") or parts.username:
@@ -36,7 +36,8 @@ def host_and_port(address: str) -> str:
 
 def without_login(address: str) -> str:
     """Fit for a log or the bus."""
-    return re.sub(r"//[^/]*@", "//", address)
+    parts = re.split(r",(?=\w+://)", address)
+    return ",".join(re.sub(r"^(\w+://)?.*@", r"\1", part, flags=re.DOTALL) for part in parts)
 
 
 def offset_port(endpoint: str, offset: int) -> str:

@@ -144,7 +144,7 @@ class Subscriber:
         self._address, self._topics, self._bind, self._options = address, topics, bind, options
         self._on_message, self._on_connection = on_message, on_connection
         self.refused = False  # whether the other end answered and then broke off the handshake
-        self._accepted = 0
+        self._peers = 0  # that have finished a handshake
         self._reopening: asyncio.TimerHandle | None = None
         self._open()
 
@@ -152,7 +152,7 @@ class Subscriber:
         socket = open_socket(zmq.SUB, self._address, **self._options)
         for topic in self._topics:
             socket.subscribe(topic)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | _FAILED
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED
         self._monitor = Reader(socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._notice)
         self._reader = Reader(socket, self._on_message, first=self._monitor.drain)
         try:
@@ -163,15 +163,16 @@ class Subscriber:
 
     def _notice(self, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]
-        if event == zmq.EVENT_ACCEPTED:
-            self._accepted += 1
-        elif event & _FAILED:
+        if event & _FAILED:
             self.refused = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.refused = False
+            self._peers += self._bind
             self._on_connection(True)
+        elif self._bind and self.refused:  # the end of a stray connection, such as a health probe
+            self.refused = False
         else:
-            self._accepted -= self._bind
+            self._peers = max(self._peers - 1, 0)
             self.start_over()
 
     @property
@@ -183,7 +184,7 @@ class Subscriber:
         if self._bind:
             self._reader.discard()
             self._on_connection(False)
-            if self._accepted:
+            if self._peers:
                 self._on_connection(True)
         else:  # a new socket, as libzmq does not reconnect after an oversize message
             self.close()

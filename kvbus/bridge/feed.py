@@ -35,6 +35,7 @@ class Feed:
     ) -> None:
         """`ask` requests a replay. With `one_rank`, the rank on a batch is ignored."""
         self._publisher, self._profile, self._one_rank = publisher, profile, one_rank
+        self.on_reset: Callable[[], None] = lambda: None
         self._first = self._open(seat, ask)  # stands for whichever rank speaks first
         self._ranks: dict[int, _Rank] = {}
         self._all = [self._first]
@@ -119,7 +120,7 @@ class Feed:
     @property
     def progress(self) -> object:
         """Differs whenever there is something new to save."""
-        return [(worker.epoch, worker.sequence, sequencer.last) for worker, sequencer in self._all]
+        return [(w.epoch, w.sequence, w.counters["resets"], sequencer.last) for w, sequencer in self._all]
 
     def save(self) -> Checkpoint:
         ranks = self._ranks.items() or [(None, self._first)]
@@ -193,6 +194,7 @@ class Feed:
 
     def _open(self, seat: Seat, ask: Callable[[int], None] | None) -> _Rank:
         worker = self._publisher.add(self._profile, seat)
+        worker.on_reset = lambda: self.on_reset()
         return _Rank(worker, Sequencer(worker, ask, self._profile.engine.gap_cause))
 
     def _garbled(self) -> None:

@@ -51,8 +51,9 @@ class Fleet:
                 self._content = content
                 try:
                     self._adopt(origin.reload())
-                except KvbusError as error:
-                    log.warning("%s. The config from before this edit stays in force", error)
+                except Exception as error:  # no edit may stop the bridge
+                    problem = error if isinstance(error, KvbusError) else f"{origin.path}: {error!r}"
+                    log.warning("%s. The config from before this edit stays in force", problem)
 
     def _adopt(self, config: BridgeConfig) -> None:
         log.info("the config has changed")

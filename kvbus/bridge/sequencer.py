@@ -30,6 +30,8 @@ class Sink(Protocol):
 
     def lose(self, reason: str) -> None: ...
 
+    def warn(self, problem: str) -> None: ...
+
     def restart(self) -> None:
         """The engine's life begins here, with an empty cache."""
 
@@ -64,7 +66,7 @@ class Sequencer:
         self._fingerprints = array("I", bytes(4 * _REMEMBERED))
         self._remembered_from = 0
         self._connected: bool | None = None
-        self._unproven = self._frozen = self._replay_works = self.behind = False
+        self._unproven = self._frozen = self._replay_works = self._warned = self.behind = False
         self._request: _Request | None = None
         self._pending: deque[_Live] = deque()  # while a replay is awaited
         self._pending_bytes, self._last_live = 0, -1
@@ -172,6 +174,9 @@ class Sequencer:
             if request.progressed:  # the end of a long answer can be dropped
                 self._replay(now, urgent=True)
                 return
+            if not (self._replay_works or self._warned):
+                self._sink.warn("replay does not answer, so a lost batch cannot be repaired; check `replay`")
+                self._warned = True
             self._frozen |= self._replay_works and now - self._heard_at >= REPLAY_TIMEOUT
             self._heard_at = now
             self._finish(now, failed=True)
@@ -190,6 +195,9 @@ class Sequencer:
             straggler = live.onward and now < self._stragglers_until and not self._remembers(batch.sequence)
             if straggler or self._is_repeat(batch):
                 return
+            if live.onward and now < self._stragglers_until:  # one connection, and two stories
+                self._sink.warn("replay contradicts the live events, so it is not used; check `replay`")
+                self.ask = None
             self._doubt("the engine restarted, and the first events of its new life were missed")
         if batch.sequence != (self._due or 0) and not live.asked:
             self.gaps += self._due is not None

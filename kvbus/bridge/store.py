@@ -19,6 +19,7 @@ from kvbus.errors import KvbusError
 log = logging.getLogger("kvbus")
 
 _SOONEST, _LATEST = 1.0, 30.0
+_GRACE = 600.0
 _SHARE = 100  # a source is saved again after this many times what saving it took
 
 
@@ -33,6 +34,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._kept: dict[Feed, _Kept] = {}
+        self._leaving: dict[Path, float] = {}
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes and its removal keep their order
         self._problem = ""
         try:
@@ -49,6 +51,8 @@ class Store:
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
         self._kept[feed] = _Kept(path)
+        self._leaving.pop(path, None)
+        feed.on_reset = lambda: self._save_now(feed)  # or a restart would undo it
         try:
             feed.resume(checkpoint.decode(path.read_bytes()))
             log.info("%s: resuming from %s", name, path)
@@ -68,12 +72,13 @@ class Store:
             )
 
     def release(self, feed: Feed, *, keep: bool) -> None:
-        """Save a feed that is about to close, or with `keep` false remove its file."""
-        if not (kept := self._kept.pop(feed, None)):
-            return
-        if not keep:
-            self._writer.submit(kept.path.unlink, missing_ok=True).result()
-        elif kept.saved != feed.progress:
+        """Save a feed that is about to close. Without `keep`, its file goes unless it comes back soon."""
+        self._save_now(feed)
+        if (kept := self._kept.pop(feed, None)) and not keep:
+            self._leaving[kept.path] = time.monotonic() + _GRACE
+
+    def _save_now(self, feed: Feed) -> None:
+        if (kept := self._kept.get(feed)) and kept.saved != feed.progress:
             self._writer.submit(self._save, kept.path, feed.save()).result()
 
     async def run(self) -> None:
@@ -87,6 +92,9 @@ class Store:
                     kept.save_at = started + min(
                         max((time.monotonic() - started) * _SHARE, _SOONEST), _LATEST
                     )
+            for path in [path for path, deadline in self._leaving.items() if deadline < time.monotonic()]:
+                del self._leaving[path]
+                self._writer.submit(path.unlink)
             await asyncio.sleep(_SOONEST / 4)
 
     def _save(self, path: Path, saved: checkpoint.Checkpoint) -> bool:

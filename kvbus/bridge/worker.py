@@ -60,6 +60,7 @@ class Worker:
         self.state = "connecting"
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self._active = (-1, 0.0)  # the count of batches at the last tick that saw it change, and when
+        self.on_reset: Callable[[], None] = lambda: None
         self._canonical, self._new_epoch = canonical, new_epoch
         self.restart()
 
@@ -96,6 +97,9 @@ class Worker:
         self.counters["undecodable"] += 1
         self.lose(f"a message could not be decoded as {self.profile.engine.name} events")
 
+    def warn(self, problem: str) -> None:
+        log.warning("%s: %s", self.seat.name, problem)
+
     def lose(self, reason: str) -> None:
         self.counters["losses"] += self.counters["batches"] > 0
         self.ledger.lost(reason)
@@ -110,6 +114,7 @@ class Worker:
             self.ledger.clear_adapter(adapter)
         else:
             self.ledger.clear()
+        self.on_reset()
 
     def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
         """Raises ValueError if they cannot be used."""

@@ -3,6 +3,7 @@
 from kvbus import addresses
 from kvbus.access import Access
 from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
+from kvbus.errors import KvbusError
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
 _EXAMPLES = f"{DEFAULT_ADDRESS} or nats://127.0.0.1:4222"
@@ -22,7 +23,11 @@ def parse_address(address: str) -> str:
 
 def serve(address: str, responder: Responder, access: Access) -> BridgeEnd:
     """Call on a running loop, with a parsed address."""
-    if address.startswith("tcp://"):
+    on_zmq = address.startswith("tcp://")
+    for key in access.__struct_fields__:
+        if getattr(access, key) and key.startswith("curve_") != on_zmq:
+            raise KvbusError(f"`{key}` would not protect a {'ZMQ' if on_zmq else 'NATS'} bus; remove it")
+    if on_zmq:
         from kvbus.bus.zmq import ZmqBridgeEnd
 
         return ZmqBridgeEnd(address, responder, access)

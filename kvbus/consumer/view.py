@@ -96,6 +96,8 @@ class View:
         length = len(packed) * block_size if length is None else length
         if not (0 < block_size < 2**32 and 0 <= length < 2**32):
             raise ValueError("the block size must be at least 1, and the prompt's length below 2^32")
+        if self._follower.stalled:
+            return {}
         return _by_tier(self._follower.index.survey_hashes(packed, block_size, length, reserve))
 
     def workers(self) -> dict[str, WorkerStatus]:

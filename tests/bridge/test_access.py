@@ -153,3 +153,10 @@ def test_kind_20_listening_beyond_loopback_brings_a_warning(engine, processes):
 def test_a_bad_file_is_refused_at_once(keys, words):
     with pytest.raises(kvbus.KvbusError, match=words):
         kvbus.connect(access=kvbus.Access(**keys))
+
+
+@pytest.mark.parametrize("address", ["nats://me:hun/ter2@a:1", "me:hunter2@a:1", "tcp://me:h@unter2@a:1"])
+def test_a_refused_address_does_not_show_its_password(address):
+    with pytest.raises(ValueError, match="write it like") as refusal:
+        kvbus.connect(address)
+    assert "ter2" not in str(refusal.value)

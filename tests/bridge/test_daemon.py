@@ -13,7 +13,7 @@ from support.processes import caught_up
 from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, RECORDINGS, A, B, C, batch, removed, stored, worker
-from support.waiting import until
+from support.waiting import listening, until
 
 
 def ask(index, probe):
@@ -151,3 +151,15 @@ def test_a_bus_port_in_use_is_a_plain_error():
         done = run_kvbus("bridge", "vllm=http://127.0.0.1:1", "--bus", engine.events)
     assert done.returncode == 2
     assert f"cannot listen on {engine.events}" in done.stderr
+
+
+def test_a_health_probe_of_a_bound_port_is_no_break(processes):
+    bus = free_endpoint()
+    with ZmqEngine(connect=True) as engine, kvbus.connect(bus) as index:
+        processes.bridge(bus, worker(engine, bind=True))
+        engine.wait_for_subscriber()
+        engine.publish(batch(stored([1], A)))
+        for sent in range(1, 20):
+            assert caught_up(index, "w", sent).accuracy == "exact"
+            assert listening(int(engine.events.rpartition(":")[2]))
+            engine.publish(batch())

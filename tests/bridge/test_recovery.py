@@ -13,6 +13,7 @@ from kvbus.bridge import checkpoint
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint
 from support.processes import caught_up
+from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, B, C, batch, removed, stored, worker
 from support.waiting import until
@@ -191,7 +192,7 @@ class TestCheckpoints:
             def start(**settings):
                 return processes.bridge(bus, worker(engine, replay=True), checkpoint=str(folder), **settings)
 
-            bridge = start()
+            bridge, self.bus = start(), bus
             engine.wait_for_subscriber()
             caught_up(index, "w", 0)
             for payload in (batch(stored([1, 2], A + B)), batch(stored([2], B, parent=1)), batch(), batch()):
@@ -209,6 +210,17 @@ class TestCheckpoints:
         start()
         assert caught_up(index, "w", 1).accuracy == "exact"
         assert tokens(index, A + B + C) == 48
+
+    def test_a_reset_outlives_the_bridge(self, killed):
+        engine, index, start = killed
+        bridge = start()
+        until(lambda: tokens(index, A + B) == 32)
+        assert run_kvbus("reset", "w", "--bus", self.bus).returncode == 0
+        bridge.kill()
+        until(lambda: not index.workers())
+        engine.publish(batch())
+        start()
+        assert (caught_up(index, "w", 1).accuracy, tokens(index, A + B)) == ("exact", 0)
 
     def test_without_proof_it_keeps_only_the_names(self, killed):
         engine, index, start = killed

@@ -21,6 +21,9 @@ class Script:
     def lose(self, reason):
         self.done.append("lose")
 
+    def warn(self, problem):
+        self.warning = problem
+
     def restart(self):
         self.done.append("restart")
 
@@ -119,3 +122,13 @@ def test_live_batches_fill_what_replay_lacks_and_may_lag_behind_it():
     script.replay(10)
     script.live(6, 7, 8, 9, 10, 11)
     assert script.take() == ["ask 3", 3, 4, 5, 6, 7, "ask 8", "lose", 10, 11]
+
+
+def test_a_replay_socket_of_another_engine_is_found_out():
+    script = Script(replay=True)
+    script.sequencer.tick(QUIET)
+    script.replay(3, 4, life=2)
+    script.live(3, 4)
+    script.sequencer.tick(10 * QUIET)
+    assert script.take() == ["ask 3", 3, 4, "lose", 3, 4]
+    assert "contradicts" in script.warning

@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from kvbus.cli.options import DEFAULT_BUS, Bus
+from kvbus.errors import KvbusError
 
 
 def run(
@@ -19,5 +20,7 @@ def run(
     from kvbus.cli.process import bus_access, bus_address
     from kvbus.consumer.control import reset
 
+    if adapter == "":
+        raise KvbusError("--adapter is empty; name one, or leave it out to clear the whole worker")
     for name in asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter)):
         print(f"{name}: cleared{f' of the adapter {adapter}' if adapter else ''}")
