@@ -1,0 +1,75 @@
+# A bridge in each engine's pod. It reads only that engine, so no upgrade can give an engine two bridges.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm, kvbus/bridge: "true"}
+    spec:
+      enableServiceLinks: false # they would set KVBUS_* and VLLM_* variables
+      initContainers:
+        - name: bridge
+          restartPolicy: Always # a sidecar: it starts before the engine, and stops after it
+          image: kvbus:0.1.0
+          command: [sh, -c, 'printenv CONFIG > kvbus.toml && exec kvbus "$@"', sh]
+          args: [bridge, --config, kvbus.toml, --metrics, "0.0.0.0:7610", --log-format, json]
+          env:
+            - name: KVBUS_SECRET
+              valueFrom:
+                secretKeyRef: {name: kvbus, key: secret}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - name: CONFIG
+              value: |
+                bus = "tcp://0.0.0.0:7600"
+                checkpoint = "state"
+
+                [[worker]]
+                engine = "vllm"
+                url = "http://127.0.0.1:8000"
+                advertise_url = "http://$(POD_IP):8000"
+          ports:
+            - {name: metrics, containerPort: 7610}
+          livenessProbe:
+            httpGet: {path: /health, port: metrics}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 250m, memory: 256Mi}
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/kvbus}
+      containers:
+        - name: engine
+          image: vllm/vllm-openai:latest
+          command: [vllm, serve, org/model]
+          args:
+            - --kv-events-config
+            - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+          readinessProbe:
+            httpGet: {path: /health, port: 8000}
+          resources:
+            limits: {nvidia.com/gpu: "1"}
+      volumes:
+        - name: state
+          emptyDir: {}
+---
+# The engine's events hold prompt tokens, and it publishes them on every interface. This leaves those ports closed.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app: vllm}
+  ingress:
+    - ports: [{port: 8000}, {port: 7600}, {port: 7601}, {port: 7610}]
