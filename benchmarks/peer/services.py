@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
+from urllib.request import urlopen
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def ingest(report: Report) -> None:
     for number in range(report.rounds):
         with running(Dynamo) as (engines, dynamo):
             theirs, _ = _fill(engines, dynamo, work)
-            their_catch_up = _dynamo_catches_up(engines, dynamo, work) if number == 0 else None
+            their_catch_up = _dynamo_dumps(dynamo) if number == 0 else None
         with running(Kvbus) as (engines, kvbus), systems.start_consumer(kvbus.bus) as further:
             further.ask("connect")
             before = further.cpu(), further.memory(), kvbus.bridge.memory(), further.received()
@@ -95,16 +96,14 @@ def _fill(engines: Engines, system: Service, work: load.Load) -> tuple[Costs, li
     return costs, last
 
 
-def _dynamo_catches_up(engines: Engines, old: Dynamo, work: load.Load) -> tuple[float, float]:
-    """The CPU of both replicas, less a start with nothing to load, and the old one's extra memory."""
-    with Engines(1) as idle, Dynamo(idle) as empty:
-        until(lambda: empty.query([0]) == {})
-        start_up = empty.cpu()
-    (tokens, truth), cpu, memory = work.prompts(12_288, 1)[0], old.cpu(), old.server.memory()
-    old.server.reset_peak()
-    with Dynamo(engines, "--peers", f"http://127.0.0.1:{old.port}") as new:
-        until(lambda: new.query(tokens) == truth, pause=0.1)
-        return old.cpu() - cpu + new.cpu() - start_up, old.server.memory("VmHWM") / memory - 1
+def _dynamo_dumps(dynamo: Dynamo) -> tuple[float, float]:
+    """The CPU and extra memory of serving a snapshot. Loading it is left out: a replica gives up after 10 s."""
+    cpu, memory = dynamo.cpu(), dynamo.server.memory()
+    dynamo.server.reset_peak()
+    with urlopen(f"http://127.0.0.1:{dynamo.port}/dump") as dump:
+        while dump.read(1 << 20):
+            pass
+    return dynamo.cpu() - cpu, dynamo.server.memory("VmHWM") / memory - 1
 
 
 def _report_catch_up(report: Report, theirs: tuple[float, float], kvbus: Kvbus, last: list[int]) -> None:
@@ -114,10 +113,10 @@ def _report_catch_up(report: Report, theirs: tuple[float, float], kvbus: Kvbus, 
         new.ask("connect")
         assert len(new.ask("match", last, MODEL)) == WORKERS
         report.add(
-            "a new consumer catches up", "CPU s, both ends", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu
+            "a new consumer catches up", "CPU s", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu
         )
         report.note(
-            f"Extra memory at the peak of catching up: Dynamo's old replica {theirs[1]:.0%}; "
+            f"Extra memory at the peak of catching up: Dynamo {theirs[1]:.0%}; "
             f"the bridge {kvbus.bridge.memory('VmHWM') / memory - 1:.0%}, "
             f"the new consumer {new.memory('VmHWM') / new.memory() - 1:.0%}."
         )

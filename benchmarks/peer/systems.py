@@ -26,7 +26,7 @@ def new_port() -> int:
     return next(_ports)
 
 
-def until(condition: Callable[[], Any], pause: float = 0.002, patience: float = 300) -> None:
+def until(condition: Callable[[], Any], pause: float = 0.002, patience: float = 60) -> None:
     deadline = time.monotonic() + patience
     while True:
         with suppress(ConnectionError):
@@ -148,7 +148,7 @@ def query_body(tokens: list[int], **more: object) -> bytes:
 class Dynamo(Service):
     name = "Dynamo"
 
-    def __init__(self, engines: Engines, *more: object, block_size: int = load.BLOCK) -> None:
+    def __init__(self, engines: Engines, block_size: int = load.BLOCK) -> None:
         super().__init__()
         workers = ",".join(f"{number}={endpoint}" for number, endpoint in enumerate(engines.endpoints))
         flags = [
@@ -159,8 +159,7 @@ class Dynamo(Service):
             "--model-name",
             MODEL,
             "--workers",
-            workers,
-            *more,
+            workers
         ]
         self.server = self.enter_context(python("dynamo.indexer", *flags, PYTHONPATH=os.environ["DYNAMO"]))
         self.processes = [self.server]
