@@ -7,7 +7,7 @@ from typing_extensions import Buffer
 
 _Hash = int | bytes
 _Marks = Sequence[tuple[int, int]]  # a position, and what is added to its token
-_Scope = tuple[int, int]  # the first state, and a 16-bit tag of the adapter
+_Scope = tuple[int, int]  # the first state, and a 15-bit tag of the adapter
 
 @final
 class Hasher:

@@ -85,7 +85,7 @@ class Ledger:
 
         @lru_cache(256)
         def resolve(scope: Scope) -> tuple[int, int]:
-            tag = canonical.digest("adapter", scope.adapter or "") & 0xFFFF
+            tag = canonical.digest("adapter", scope.adapter or "") & 0x7FFF
             return canonical.first_state(model, scope.adapter, scope.salt), tag
 
         self._resolve = resolve

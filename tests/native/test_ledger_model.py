@@ -34,6 +34,7 @@ class Run:
     def __init__(self, groups, rng):
         self.rng, self.cache, self.ledger = rng, Cache(groups), Books(canonical_hash(), "m")
         self.natives, self.named, self.unscoped, self.stream = {}, set(), set(), {}
+        self.twins = rng.choice([0, 0.03, 0.2])
         self.counter = itertools.count(1)
         self.prompts = [
             tuple(rng.choice((5, 2**40)) if i % 3 == 0 else i for i in range(12)) for _ in range(4)
@@ -49,7 +50,7 @@ class Run:
         """A run of blocks of this size, and the block before it."""
         rng = self.rng
         origin, prompt = (
-            (rng.choice(SCOPES[: rng.randint(1, 3)]), rng.random() < 0.15),
+            (rng.choice(SCOPES[: rng.randint(1, 3)]), rng.random() < self.twins),
             rng.choice(self.prompts),
         )
         first = rng.choice([0, rng.randrange(12 // size)])

@@ -62,6 +62,7 @@ void Ledger::sweep() {
     for (Id id : expired_) {
         while (id && tree_[id].expired && !tree_[id].child) {
             const Id parent = tree_[id].parent;
+            forget_fork(id);
             tree_.remove(id);
             id = parent;
         }
@@ -83,7 +84,7 @@ void Ledger::compact() {
 }
 
 size_t Ledger::bytes() const {
-    size_t total = tree_.bytes() + entries_.bytes() + waiting_.size() * sizeof(Ticket);
+    size_t total = tree_.bytes() + entries_.bytes() + forks_.bytes() + waiting_.size() * sizeof(Ticket);
     for (const Group& group : groups_)
         for (const auto& cells : group.cells) total += cells.bytes();
     return total;

@@ -1,17 +1,14 @@
 #include "ledger/entries.hpp"
 
 #include <numeric>
+#include <unordered_set>
 
 namespace kvbus {
 namespace {
 
 // The states of sibling blocks may differ in their last bits alone, and the table goes by the first.
-// Multiplying by an odd number modulo 2^61 spreads them, and can be undone.
-constexpr uint64_t kSpread = 0x9e3779b97f4a7c15, kGather = 0xf1de83e19937733d;
-static_assert(kSpread * kGather == 1);
-
-uint64_t word(uint64_t state, uint8_t mark) { return (state << 3) * kSpread | mark; }
-uint64_t state_of(uint64_t word) { return (word & ~uint64_t{kMarkBits}) * kGather >> 3; }
+// Multiplying by an odd number modulo 2^61 spreads them, and keeps them distinct.
+constexpr uint64_t kSpread = 0x9e3779b97f4a7c15;
 
 // The best mark that any word with the state of `like` has.
 uint8_t best(const Table& table, uint64_t like) {
@@ -25,14 +22,16 @@ uint8_t best(const Table& table, uint64_t like) {
 
 }  // namespace
 
+uint64_t word_of(uint64_t state) { return (state << 3) * kSpread; }
+
 size_t Entries::size() const { return std::accumulate(counts_ + 1, std::end(counts_), size_t{0}); }
 
-void Entries::prefetch(uint64_t state) const { tables_[0].prefetch(word(state, 0)); }
+void Entries::prefetch(uint64_t state) const { tables_[0].prefetch(word_of(state)); }
 
-void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
+std::pair<uint8_t, uint8_t> Entries::support(uint64_t state, bool first, uint8_t from, uint8_t to) {
     Table& table = tables_[first];
     table.fit(1);
-    const uint64_t bare = word(state, 0);
+    const uint64_t bare = word_of(state);
     const uint64_t* words[kMarkBits + 1] = {};  // the entry's, by mark
     unsigned marks = 0;
     const uint64_t* free = table.scan(bare, [&](const uint64_t& held) {
@@ -46,7 +45,11 @@ void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
         if (twin == twins_.end()) table.erase(words[from]), marks &= ~(1 << from);
         else if (--twin->second == 0) twins_.erase(twin);
     }
-    const uint8_t after = marks ? __builtin_ctz(marks) : kRemoved;
+    return {before, marks ? __builtin_ctz(marks) : kRemoved};
+}
+
+void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
+    const auto [before, after] = expects_twins_ ? support(state, first, from, to) : std::pair(from, to);
     if (after == before) return;
 
     const uint64_t hash = hasher_.finish(state);
@@ -56,19 +59,21 @@ void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
     changes_.marks.push_back(after && first ? after | kFirst : after);
 }
 
-Changes Entries::snapshot() const {
+Changes Entries::snapshot(const Tree& tree) const {
     Changes all;
     all.hashes.reserve(size());
     all.marks.reserve(size());
-    const bool one_word_each = size() == tables_[0].size() + tables_[1].size();
-    for (bool first : {true, false}) {
-        tables_[first].each([&](uint64_t held) {
-            const uint8_t mark = held & kMarkBits;
-            if (!one_word_each && mark != best(tables_[first], held)) return;
-            all.hashes.push_back(hasher_.finish(state_of(held)));
-            all.marks.push_back(first ? mark | kFirst : mark);
-        });
-    }
+    std::unordered_set<uint64_t> written;  // of the words that twins share
+    tree.each([&](Id id) {
+        const Block& block = tree[id];
+        if (!block.published) return;
+        if (const uint64_t word = word_of(block.state) | block.published; expects_twins_) {
+            if (block.published != best(tables_[block.first], word)) return;
+            if (twins_.count(word) && !written.insert(word).second) return;
+        }
+        all.hashes.push_back(hasher_.finish(block.state));
+        all.marks.push_back(block.first ? block.published | kFirst : block.published);
+    });
     return all;
 }
 

@@ -6,17 +6,21 @@
 
 #include "entry.hpp"
 #include "hash/hasher.hpp"
-#include "table.hpp"
+#include "ledger/tree.hpp"
 
 namespace kvbus {
+
+// A state as a word for a table, with room for a mark.
+uint64_t word_of(uint64_t state);
 
 struct Changes {
     std::vector<uint64_t> hashes;
     std::vector<uint8_t> marks;
 };
 
-// Several native blocks can stand for one prefix. Each supports the entry with its own mark, and the
-// entry carries the best of them.
+// Several native blocks can stand for one prefix. Each of these twins supports the entry with its own mark,
+// and the entry carries the best of them. That takes a table, and a cache miss for each change, which most
+// workers never need: until the ledger says that there may be twins, a block's mark is its entry's.
 class Entries {
 public:
     explicit Entries(const Hasher& hasher) : hasher_(hasher) {}
@@ -26,15 +30,23 @@ public:
     uint64_t digest() const { return digest_; }
     size_t bytes() const { return tables_[0].bytes() + tables_[1].bytes(); }
 
+    bool expects_twins() const { return expects_twins_; }
+    void expect_twins(bool expects) { expects_twins_ = expects; }
+    // Tells the table of a support from before twins were expected.
+    void enter(uint64_t state, bool first, uint8_t mark) { support(state, first, kRemoved, mark); }
     void prefetch(uint64_t state) const;
 
     // One block's support for the entry of `state` goes from mark `from` to mark `to`.
     void change(uint64_t state, bool first, uint8_t from, uint8_t to);
 
     Changes take_changes() { return std::exchange(changes_, {}); }
-    Changes snapshot() const;
+    Changes snapshot(const Tree& tree) const;
 
 private:
+    // The entry's mark before and after.
+    std::pair<uint8_t, uint8_t> support(uint64_t state, bool first, uint8_t from, uint8_t to);
+
+    bool expects_twins_ = false;
     const Hasher& hasher_;
     Table tables_[2];                                // of a state and a mark; the second has the first blocks
     std::unordered_map<uint64_t, uint32_t> twins_;   // supporters of a word beyond the first

@@ -122,7 +122,8 @@ void Ledger::clear_adapter(uint16_t adapter) {
 
 void Ledger::clear() {
     withdraw_all();
-    tree_ = {};
+    tree_ = {}, forks_ = {}, named_size_ = 0;
+    entries_.expect_twins(false);
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
     cover(0);

@@ -7,6 +7,7 @@
 //   holding.cpp   groups and copies
 //   resuming.cpp  from holds to entries
 //   bounds.cpp    what is forgotten, and when
+//   twins.cpp     blocks that stand for one prefix
 //   storing.cpp   checkpoints
 #pragma once
 
@@ -121,6 +122,12 @@ private:
     void publish();
     void withdraw_all();
 
+    // twins.cpp
+    void look_for_twin(Id id);
+    void note_fork(Id id);
+    void forget_fork(Id id);
+    void expect_twins();
+
     // bounds.cpp
     uint32_t tick() { return clock_ = clock_ + 1 ? clock_ + 1 : 1; }
     void wait(Id id);
@@ -136,6 +143,8 @@ private:
     std::vector<uint8_t> tiers_{0};  // those in use, fastest first
     uint32_t block_size_ = 0;        // of the entries: the least common multiple of the groups'
     uint32_t lookahead_ = 0;
+    uint32_t named_size_ = 0;  // the tokens in a block of the first naming
+    Table forks_;              // the states of the blocks that have siblings or no parent
 
     std::deque<Ticket> waiting_;
     size_t checked_ = 0;  // tickets that were there at the last flush

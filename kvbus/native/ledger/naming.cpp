@@ -139,6 +139,8 @@ void Ledger::adopt(Id id, const Block& wanted, Id parent) {
     tree_.link(id, parent);
     if (former && tree_[former].expired) expired_.push_back(former);
     block.unnamed = false;
+    if (!named_size_) named_size_ = wanted.end - tree_[parent].end;
+    if (!block.unplaced || wanted.end - tree_[parent].end != named_size_) expect_twins();
     if (block.unplaced) rebase(id, wanted);
     mark_dirty(id);
 }
@@ -155,6 +157,8 @@ void Ledger::rebase(Id top, const Block& wanted) {
         block.end += wanted.end - from;
         inherit(block, wanted);
         if (is_held) tally(block, +1);
+        if (id == top) look_for_twin(id);
+        else if (block.next || block.previous) note_fork(id);
         mark_dirty(id);
         return true;
     });
@@ -175,6 +179,12 @@ void Ledger::rescope(uint64_t root, Scope scope) {
 Id Ledger::add(const Block& block, Id parent, const uint64_t* slot) {
     const Id id = tree_.add(block, slot);
     tree_.link(id, parent);
+    if (!block.unnamed) {
+        const uint32_t size = block.end - tree_[parent].end;
+        if (!named_size_) named_size_ = size;
+        if (size != named_size_) expect_twins();
+    }
+    look_for_twin(id);
     cover(id);
     wait(id);
     mark_dirty(id);

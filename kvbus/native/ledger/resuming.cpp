@@ -92,7 +92,8 @@ void Ledger::count_leading(Id id, int step) {
 
 void Ledger::publish() {
     for (size_t i = 0; i < touched_.size(); ++i) {
-        if (i + kPrefetchAhead < touched_.size()) entries_.prefetch(tree_[touched_[i + kPrefetchAhead]].state);
+        if (entries_.expects_twins() && i + kPrefetchAhead < touched_.size())
+            entries_.prefetch(tree_[touched_[i + kPrefetchAhead]].state);
         Block& block = tree_[touched_[i]];
         block.touched = false;
         uint8_t mark = block.tier;

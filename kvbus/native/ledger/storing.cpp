@@ -58,7 +58,7 @@ std::vector<uint8_t> Ledger::save() const {
         numbers[id] = ++written;
         const uint8_t flags = b.unscoped * kUnscoped | b.opaque * kOpaque | b.unnamed * kUnnamed |
                               b.released * kReleased | b.retired * kRetired;
-        put(out, b.native, b.state, numbers[b.parent], b.end, uint32_t(clock_ - b.stamp), b.adapter, flags);
+        put(out, b.native, b.state, numbers[b.parent], b.end, uint32_t(clock_ - b.stamp), uint16_t(b.adapter), flags);
         for (const Group& group : groups_)
             for (uint8_t tier : tiers_) put(out, group.cells[tier][id].copies);
         return true;

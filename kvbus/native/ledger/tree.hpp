@@ -16,7 +16,8 @@ struct Block {
     uint32_t end;      // the prefix's length in tokens
     uint32_t leading;  // children that are resumable or lead to a block that is
     uint32_t stamp;    // when it was last held or began to wait; 0 for an unused record
-    uint16_t adapter;  // a tag, to choose among the names of one native hash
+    uint16_t adapter : 15;  // a tag, to choose among the names of one native hash
+    uint16_t at_fork : 1;
 
     // The first three pass from parent to child, and each keeps a block off the stream.
     uint16_t unplaced : 1;  // below an unnamed block, from which `state` and `end` then count

@@ -101,7 +101,7 @@ void bind_ledger(nb::module_& module) {
         .def("lose", &Ledger::lose)
         .def("limit", &Ledger::limit)
         .def("flush", [](Ledger& self) { return to_tuple(self.flush()); })
-        .def("snapshot", [](const Ledger& self) { return to_tuple(self.entries().snapshot()); })
+        .def("snapshot", [](const Ledger& self) { return to_tuple(self.entries().snapshot(self.tree())); })
         .def("save", [](const Ledger& self) { return to_bytes(self.save()); })
         .def("load", [](Ledger& self, nb::handle saved) {
             const Buffer buffer(saved);
