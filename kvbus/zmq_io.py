@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeAlias
 from uuid import uuid4
 
@@ -64,7 +65,7 @@ class Reader:
         self.socket = socket
         self._handle, self._first = handle, first
         self._loop = asyncio.get_running_loop()
-        self._fd = socket.fileno()
+        self._fd, self._open = socket.fileno(), True
         self._busy_since: float | None = None
         self._next_turn: asyncio.Handle | None = None
         self._loop.add_reader(self._fd, self.drain)
@@ -73,20 +74,20 @@ class Reader:
     @property
     def backlog(self) -> float:
         """For how many seconds there have been more messages than could be read."""
-        return 0.0 if self._busy_since is None else self._loop.time() - self._busy_since
+        return 0.0 if self._busy_since is None else monotonic() - self._busy_since
 
     def drain(self) -> None:
         if self._next_turn:
             self._next_turn.cancel()
             self._next_turn = None
-        if self._first and not self.socket.closed:
+        if self._first and self._open:
             self._first()
-        started = self._loop.time()
+        started, handle = monotonic(), self._handle
         # The descriptor signals an edge, so only an empty socket may be left without a further turn.
         try:
-            while frames := self._receive():
-                self._handle(frames)
-                if self._loop.time() - started > _TURN:
+            for frames in self._messages():
+                handle(frames)
+                if monotonic() - started > _TURN:
                     self._busy_since = self._busy_since or started
                     self._drain_soon()
                     return
@@ -98,22 +99,19 @@ class Reader:
     def _drain_soon(self) -> None:
         self._next_turn = self._next_turn or self._loop.call_soon(self.drain)
 
-    def _receive(self) -> list[bytes] | None:
-        if self.socket.closed:
-            return None
+    def _messages(self) -> Iterator[list[bytes]]:
         receive = self.socket.recv
-        try:
-            frame = receive(_NOBLOCK, False)
-        except zmq.Again:
-            return None
-        frames = [frame.bytes]
-        while frame.more:  # several times cheaper than asking the socket
-            frame = receive(_NOBLOCK, False)
-            frames.append(frame.bytes)
-        return frames
+        with suppress(zmq.Again):
+            while self._open:
+                frame = receive(_NOBLOCK, False)
+                frames = [frame.bytes]
+                while frame.more:  # several times cheaper than asking the socket
+                    frame = receive(_NOBLOCK, False)
+                    frames.append(frame.bytes)
+                yield frames
 
     def discard(self) -> None:
-        while self._receive() is not None:
+        for _ in self._messages():
             pass
 
     def send(self, frames: list[bytes]) -> None:
@@ -123,7 +121,8 @@ class Reader:
         self._drain_soon()  # sending can swallow the signal of an arrival
 
     def close(self) -> None:
-        if not self.socket.closed:
+        if self._open:
+            self._open = False
             self._loop.remove_reader(self._fd)
             self.socket.close()
 

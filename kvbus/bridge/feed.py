@@ -37,7 +37,7 @@ class Feed:
         self._publisher, self._profile, self._one_rank = publisher, profile, one_rank
         self.on_reset: Callable[[], None] = lambda: None
         self._first = self._open(seat, ask)  # stands for whichever rank speaks first
-        self._ranks: dict[int, _Rank] = {}
+        self._ranks: dict[int | None, _Rank] = {}
         self._all = [self._first]
         self.connections = 0
         self._confirmed: int | None = None
@@ -88,8 +88,10 @@ class Feed:
 
     def message(self, sequence: int | None, payload: bytes, now: float) -> None:
         for rank, batch in self._batches(sequence, payload):
-            rank.sequencer.live(batch, now)
-            self._note(rank)
+            if rank.sequencer.live(batch, now):
+                self._note(rank)
+            else:
+                self._publisher.changed(rank.worker)
 
     def replay_frames(self, frames: list[bytes], now: float) -> None:
         """Part of a replay, with or without a topic frame. An empty payload ends it."""
@@ -162,9 +164,8 @@ class Feed:
                 number = sequence if batch.sequence is None else batch.sequence
                 if number is None or number < 0:
                     raise ValueError("a batch has no sequence number")
-                found.append(
-                    (self._rank_of(batch), Numbered(number, fingerprint, batch.events, len(payload)))
-                )
+                rank = self._ranks.get(batch.rank) or self._rank_of(batch)
+                found.append((rank, Numbered(number, fingerprint, batch.events, len(payload))))
             return found
         except Exception:
             if sequence is not None and len(self._all) == 1:  # it takes its turn, so it makes no gap too

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
 REPLAY_TIMEOUT = 2.0
 QUIET = 1.0
 _STRAGGLING = 5.0
@@ -36,7 +38,7 @@ class Sink(Protocol):
         """The engine's life begins here, with an empty cache."""
 
 
-class Numbered(NamedTuple):
+class Numbered(msgspec.Struct, gc=False):
     sequence: int
     fingerprint: int  # of the content, in 32 bits; 0 where a batch is never repeated
     events: Any
@@ -119,15 +121,20 @@ class Sequencer:
             if not self.ask:
                 self._doubt("the connection to the engine broke, and without replay it may have restarted")
 
-    def live(self, batch: Numbered, now: float) -> None:
-        self._heard_at, self._frozen = now, False
-        if not self._connected:
-            self.connected(now)
-        onward, self._last_live = batch.sequence > self._last_live, batch.sequence
-        if batch.sequence == self._due and not (self._pending or self._unproven):
+    def live(self, batch: Numbered, now: float) -> bool:
+        """Says whether the state may have changed."""
+        sequence, before = batch.sequence, self._last_live
+        self._heard_at, self._last_live = now, sequence
+        if sequence == self._due and self._connected and not (self._request or self._frozen):
+            self._accept(batch)
+            return False
+        self._frozen = False
+        self.connected(now)
+        if sequence == self._due and not (self._pending or self._unproven):
             self._accept(batch)
         else:
-            self._offer(_Live(batch, onward), now)
+            self._offer(_Live(batch, sequence > before), now)
+        return True
 
     def replayed(self, batch: Numbered, now: float) -> None:
         request = self._answered(now)

@@ -1,6 +1,7 @@
 """From vLLM's events to ledger operations."""
 
 from functools import lru_cache
+from operator import attrgetter
 
 import msgspec
 
@@ -12,6 +13,8 @@ from kvbus_vllm.offload import Offload, OffloadTier
 from kvbus_vllm.options import Options
 
 _BASE = Scope()
+_PER_BLOCK = ("block_hashes", "parent_block_hash", "token_ids", "extra_keys")
+_setting = attrgetter(*(field for field in Stored.__struct_fields__ if field not in _PER_BLOCK))
 _TIERS = {
     **dict.fromkeys(("gpu", "device"), Tier.GPU),
     **dict.fromkeys(("cpu", "cpu_pinned"), Tier.CPU),
@@ -50,6 +53,7 @@ class VllmTranslator(Translator[Options]):
         self._array: ArrayRelease | None = None
         self._lookahead = 0
         self._sends_extra_keys = False
+        self._usual: object = None  # the setting of the last store, if that was plain
         self._offload = Offload(ledger, self._groups, options.offload_chunk_size)
         self.configure(options)
 
@@ -134,6 +138,17 @@ class VllmTranslator(Translator[Options]):
             self.ledger.clear()
 
     def _store(self, event: Stored) -> None:
+        # Most stores are plain text, alike in all but their blocks, and need none of the checks again.
+        keys = event.extra_keys
+        if _setting(event) == self._usual and not (keys and (any(keys) or not self._sends_extra_keys)):
+            hashes, tokens = event.block_hashes, Tokens.from_msgpack(event.token_ids)
+            if len(tokens) == len(hashes) * event.block_size:
+                self.ledger.name(
+                    hashes, tokens, event.block_size, parent=event.parent_block_hash, scope=_BASE
+                )
+                self.ledger.hold(hashes, event.group_idx or 0, counted=self.options.count_copies)
+                return
+        self._usual = None
         if event.kv_cache_spec_kind in NO_PART:
             return
         tier = _tier(event.medium, event.locality)
@@ -156,7 +171,10 @@ class VllmTranslator(Translator[Options]):
             self._name(event, tokens)
         self._groups.learn(event, trusted=on_gpu and covered > 0 and size > 0)
         if on_gpu:
-            self._sends_extra_keys |= event.extra_keys is not None
+            self._sends_extra_keys |= keys is not None
+            is_plain = not (event.lora_id or event.lora_name or event.block_mm_infos or self._lookahead)
+            if dense and is_plain:
+                self._usual = _setting(event)
         else:
             hashes = self._offload.stored(hashes, group, tier, 0 if covered else event.block_size, dense)
         self.ledger.hold(hashes, group, tier, counted=self.options.count_copies)
