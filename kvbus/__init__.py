@@ -1,13 +1,18 @@
 """Ask which LLM workers hold a prompt's KV cache.
 
-This module and `kvbus.plugin` are the public interface. Every other module may change.
+The public interface is this module, `kvbus.plugin`, `kvbus.selection`, `kvbus.testing`, and `Scaler` and
+`Observation` in `kvbus.replay`. Every other module may change.
 """
 
-from kvbus.access import Access
-from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
-from kvbus.consumer.index import Index, connect
-from kvbus.errors import KvbusError
-from kvbus.hashing import Media, block_hashes
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvbus.access import Access
+    from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
+    from kvbus.consumer.index import Index, connect
+    from kvbus.errors import KvbusError
+    from kvbus.hashing import Media, block_hashes
 
 __all__ = [
     "Access",
@@ -21,3 +26,15 @@ __all__ = [
     "block_hashes",
     "connect",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Imported on first use, so that the command's help need not wait for sockets and codecs."""
+        for module in ("errors", "hashing", "access", "consumer.answers", "consumer.index"):
+            if name in __all__ and (found := getattr(import_module(f"kvbus.{module}"), name, None)):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module 'kvbus' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -112,9 +112,7 @@ def _report_catch_up(report: Report, theirs: tuple[float, float], kvbus: Kvbus, 
         kvbus.bridge.reset_peak()
         new.ask("connect")
         assert len(new.ask("match", last, MODEL)) == WORKERS
-        report.add(
-            "a new consumer catches up", "CPU s", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu
-        )
+        report.add("a new consumer catches up", "CPU s", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu)
         report.note(
             f"Extra memory at the peak of catching up: Dynamo {theirs[1]:.0%}; "
             f"the bridge {kvbus.bridge.memory('VmHWM') / memory - 1:.0%}, "

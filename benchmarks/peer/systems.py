@@ -151,16 +151,7 @@ class Dynamo(Service):
     def __init__(self, engines: Engines, block_size: int = load.BLOCK) -> None:
         super().__init__()
         workers = ",".join(f"{number}={endpoint}" for number, endpoint in enumerate(engines.endpoints))
-        flags = [
-            "--port",
-            self.port,
-            "--block-size",
-            block_size,
-            "--model-name",
-            MODEL,
-            "--workers",
-            workers
-        ]
+        flags = ["--port", self.port, "--block-size", block_size, "--model-name", MODEL, "--workers", workers]
         self.server = self.enter_context(python("dynamo.indexer", *flags, PYTHONPATH=os.environ["DYNAMO"]))
         self.processes = [self.server]
 

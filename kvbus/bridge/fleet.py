@@ -92,12 +92,12 @@ class Fleet:
     def _expanded(self) -> Iterator[InstanceConfig]:
         for entry in self._entries:
             if entry.dns_name:
-                yield from (_at(entry, ip) for ip in self._resolved.get(entry.dns_name, ()))
+                yield from (at_address(entry, ip) for ip in self._resolved.get(entry.dns_name, ()))
             else:
                 yield entry
 
 
-def _at(entry: InstanceConfig, ip: str) -> InstanceConfig:
+def at_address(entry: InstanceConfig, ip: str) -> InstanceConfig:
     """The engine at one of an entry's addresses."""
 
     def moved(address: str) -> str:

@@ -1,9 +1,15 @@
 """Carries payloads between bridges and consumers, over ZMQ or NATS. It may lose any of them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from kvbus import addresses
-from kvbus.access import Access
-from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
 from kvbus.errors import KvbusError
+
+if TYPE_CHECKING:
+    from kvbus.access import Access
+    from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
 _EXAMPLES = f"{DEFAULT_ADDRESS} or nats://127.0.0.1:4222"

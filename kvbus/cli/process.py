@@ -82,4 +82,6 @@ def serve(work: Coroutine[Any, Any, None]) -> None:
             await task
         logging.getLogger("kvbus").info("stopped")
 
-    asyncio.run(supervise())
+    import uvloop
+
+    uvloop.run(supervise())

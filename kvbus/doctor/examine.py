@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvbus import access, dns
 from kvbus.addresses import without_login
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.fleet import _at
+from kvbus.bridge.fleet import at_address
 from kvbus.bridge.http import open_session
 from kvbus.consumer.index import connect
 from kvbus.consumer.view import View
@@ -117,7 +117,7 @@ async def _expand(entries: Iterable[InstanceConfig]) -> tuple[list[Finding], dic
         if not entry.dns_name:
             configs.append(entry)
         elif ips := await dns.resolve(entry.dns_name):
-            configs += [_at(entry, ip) for ip in ips]
+            configs += [at_address(entry, ip) for ip in ips]
         else:
             text = f"{entry.dns_name} has no address"
             findings.append(Finding("fault", entry.name, "unreachable", text, "check the name"))

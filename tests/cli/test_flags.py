@@ -38,7 +38,16 @@ def test_help_imports_nothing_heavy(words):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.split("|")[-1].strip() for line in lines}
     assert "typer" in imported
-    assert not imported & {*HEAVY, "kvbus.bridge", "kvbus.plugin", "kvbus.replay", "kvbus.router"}
+    assert not imported & {
+        *HEAVY,
+        "zmq",
+        "asyncio",
+        "msgspec",
+        "kvbus.bridge",
+        "kvbus.plugin",
+        "kvbus.replay",
+        "kvbus.router",
+    }
 
 
 def test_version():

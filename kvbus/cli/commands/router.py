@@ -1,4 +1,3 @@
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,7 +47,6 @@ def run(
 
     Example: kvbus router ENGINE=http://gpu-1:8000 ENGINE=http://gpu-2:8000
     """
-    import asyncio
 
     from msgspec.structs import replace
 
@@ -87,10 +85,6 @@ def run(
         secret=bridge.secret if bridge else hash_secret(),
         token=secret_from_environment("KVBUS_ROUTER_TOKEN").strip(),
     )
-    with suppress(ImportError):
-        import uvloop
-
-        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     serve(service.run(router))
 
 
