@@ -16,6 +16,8 @@ _TURN = 0.1
 
 
 class Listening:
+    models: frozenset[str] | None = None
+
     def __init__(self, address: str, access: Access) -> None:
         self._heard: list[Message] = []
         self._arrived = asyncio.Event()
