@@ -60,6 +60,10 @@ def prompt_of(query: Query) -> Tokens | Hashes:
         return Tokens(query.token_ids, model, query.lora_name, query.cache_salt, media)
     if query.hashes is None or query.token_ids is not None:
         raise Refusal(422, "give either `token_ids` or `hashes`")
+    if query.cache_salt or query.media:
+        raise Refusal(
+            422, "`cache_salt` and `media` are part of `hashes`; hash with them, and leave them out"
+        )
     if not query.block_size:
         raise Refusal(422, "`block_size` is missing; give the number of tokens between `hashes`")
     hashes = [int(each, 16) if isinstance(each, str) else each for each in query.hashes]

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -13,7 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvbus import addresses
-from kvbus.access import Access
+from kvbus.access import Access, consumer_keys, own_keys
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.consumer.index import connect
@@ -77,22 +76,24 @@ class Scopes:
 
 async def run(config: RouterConfig) -> None:
     """Serve until cancelled, and then finish the requests in hand. A KvbusError means it could not start."""
+    if config.bridge:
+        _check_admitted(config.bridge)
     async with AsyncExitStack() as stack:
         chores: list[asyncio.Task[None]] = []
         index = await stack.enter_async_context(
             connect(config.buses, secret=config.secret, access=config.access)
         )
-        trusted = _trusted(config.bridge)
-        session = await stack.enter_async_context(_open_session(trusted))
-        upstream = relay.Relay(await stack.enter_async_context(relay.open_session(trusted)), config.timeout)
+        session = await stack.enter_async_context(_open_session())
+        relayed = await stack.enter_async_context(relay.open_session())
         stack.push_async_callback(_stop, chores)
 
         bridge = Bridge(config.bridge) if config.bridge else None
         watch = Watch(index, session, bridge)
+        upstream = relay.Relay(relayed, watch.tls, config.timeout)
         scopes = Scopes(bridge.learn if bridge else lambda *_: None, time.monotonic)
         dispatcher, metrics = Dispatcher(watch, config.selector), Metrics(watch, config.selector)
         tokenizing = Tokenizing(
-            session, watch.fleet, metrics, config.tokenizers, config.prefer_local, config.tokenize_timeout
+            session, watch, metrics, config.tokenizers, config.prefer_local, config.tokenize_timeout
         )
         routes = [
             *Queries(watch).routes,
@@ -126,17 +127,21 @@ def _not_the_clients_fault(record: logging.LogRecord) -> bool:
     )
 
 
-def _trusted(bridge: BridgeConfig | None) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    for path in {each.ca_file for each in bridge.instances if each.ca_file} if bridge else ():
-        context.load_verify_locations(path)
-    return context
+def _check_admitted(bridge: BridgeConfig) -> None:
+    """The router follows its own bridge with that bridge's key, and would otherwise never have an index."""
+    keys = bridge.access
+    over_zmq = bridge.bus.startswith(("tcp://", "ipc://"))
+    if over_zmq and keys.curve_key and own_keys(keys)[0] not in consumer_keys(keys):
+        raise KvbusError(
+            "the router follows its own bridge with `curve_key`, which `curve_consumers` does not admit; "
+            f"copy the .key file that goes with {keys.curve_key} into {keys.curve_consumers}"
+        )
 
 
-def _open_session(trusted: ssl.SSLContext) -> aiohttp.ClientSession:
+def _open_session() -> aiohttp.ClientSession:
     """For tokenizing and health checks, which are safe to repeat. Engines keep a connection for 5 s."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2, ssl=trusted),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=60, sock_connect=2),
         cookie_jar=aiohttp.DummyCookieJar(),
     )

@@ -11,7 +11,7 @@ def _about(text: str, **limits: Any) -> Meta:
 
 U32 = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Hash = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern="^[0-9a-fA-F]{1,16}$")]
-Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$", max_length=128)]
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$(?!\n)", max_length=128)]
 
 
 class MediaItem(Struct):

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import aiohttp
 
@@ -10,6 +11,7 @@ from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.instance import Instance
 from kvbus.consumer.index import Index
 from kvbus.router.fleet import UNHEARD, Fleet, Heard, Member
+from kvbus.router.trust import tls_options
 from kvbus.stream.messages import Description
 
 _CHECK_EVERY, _CHECK_TIMEOUT = 0.5, 2.0
@@ -39,6 +41,9 @@ class Watch:
             self.sync()
         return self.fleet.serving(model)
 
+    def tls(self, url: str) -> dict[str, Any]:
+        return tls_options(self._bridge, url)
+
     def sync(self) -> None:
         self._ready_once |= self.index.ready
         heard = {
@@ -46,12 +51,21 @@ class Watch:
             for replica in list(self.index._replicas.values())
             if (description := replica.description)
         }
-        for instance in self._bridge.instances.values() if self._bridge else ():
-            if not instance.feeds and (eventless := _eventless(instance)):
-                heard.setdefault(eventless.instance, Heard(eventless, UNHEARD, _OWN_BRIDGE))
+        for name, description in self._own_workers():
+            if description and description.url and name not in heard:
+                heard[name] = Heard(description, UNHEARD, _OWN_BRIDGE)
         gone = self.fleet.sync(heard, time.monotonic(), running=[_OWN_BRIDGE])
         for listener in self.on_sync:
             listener(gone)
+
+    def _own_workers(self) -> Iterator[tuple[str, Description | None]]:
+        """They can be used by load even if the bus has never carried word of them."""
+        if self._bridge:
+            for name, worker in self._bridge.publisher.workers.items():
+                yield name, worker.description
+            for name, instance in self._bridge.instances.items():
+                if not instance.feeds:
+                    yield name, _eventless(instance)
 
     async def check_health(self) -> None:
         """Only engines in doubt are asked, and one that hangs holds up no other."""
@@ -68,7 +82,7 @@ class Watch:
         try:
             async with (
                 asyncio.timeout(_CHECK_TIMEOUT),
-                self._session.get(f"{url}/v1/models", allow_redirects=False) as response,
+                self._session.get(f"{url}/v1/models", allow_redirects=False, **self.tls(url)) as response,
             ):
                 reachable = response.status < 500
         except (aiohttp.ClientError, TimeoutError, ValueError):

@@ -48,7 +48,10 @@ async def read(request: web.Request, shape: type[Shape]) -> Shape:
 
 async def read_bytes(request: web.Request) -> bytes:
     try:
-        if (request.content_length or 0) <= LARGEST_BODY:
+        if request.content.is_eof():  # it has all come, as a small body has
+            if len(body := request.content.read_nowait()) <= LARGEST_BODY:
+                return body
+        elif (request.content_length or 0) <= LARGEST_BODY:
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
         pass

@@ -19,6 +19,8 @@ def test_the_openai_client_works_and_each_turn_goes_where_its_cache_is(front, se
     router = front([server(), server(adapters=["sql"])])
     client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="key", max_retries=0)
     assert [card.id for card in client.models.list()] == [MODEL, "sql"]
+    assert [client.models.retrieve(name).parent for name in (MODEL, "sql")] == [None, MODEL]
+    assert router.get("/v1/models/org/other").status == 404
     assert client.completions.create(model=MODEL, prompt="hi").choices[0].text == "one two"
     chunks = client.completions.create(model=MODEL, prompt=[1, 2], stream=True)
     assert [chunk.choices[0].text for chunk in chunks if chunk.choices] == ["one", " two"]
@@ -125,15 +127,37 @@ def test_drift_is_put_down_to_the_template_or_to_the_index(front, server):
     assert [router.metric("comparisons_total", worker=engine.name, verdict=v) for v in verdicts] == [1, 1, 1]
 
 
-def test_a_local_tokenizer_stands_in_where_the_engine_has_no_route(front, server, tmp_path):
+@pytest.fixture
+def tokenizer(tmp_path):
     Tokenizer(models.BPE({chr(byte): byte for byte in range(128)}, [])).save(str(tmp_path / "tokenizer.json"))
     turns = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    template = "{{ tools | tojson }}" + turns + "{% if add_generation_prompt %}<assistant>{% endif %}"
+    effort = "{{ reasoning_effort }}"
+    template = (
+        effort + "{{ tools | tojson }}" + turns + "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    return tmp_path
+
+
+def test_a_preferred_local_tokenizer_leaves_the_engine_only_what_it_cannot_render(front, server, tokenizer):
+    engine = server()
+    router = front([engine], "--tokenizer", tokenizer, "--prefer-local", "--tokenize-timeout", "20")
+    chat = {"model": MODEL, "messages": [{"role": "user", "content": TEXT}]}
+
+    def predicted(**fields):
+        return router.post("/v1/chat/completions", **chat, **fields).headers["X-Kvbus-Predicted-Tokens"]
+
+    predicted()
+    router.wait_until_cached(chat)
+    assert (predicted(), predicted(reasoning_effort="low"), engine.tokenized) == ("80", "0", [])
+    assert (predicted(chat_template="{{ 1 }}"), len(engine.tokenized)) == ("80", 1)
+
+
+def test_a_local_tokenizer_stands_in_where_the_engine_has_no_route(front, server, tokenizer):
     engine = server()
     engine.tokenize = None
-    router = front([engine], "--tokenizer", f"{MODEL}={tmp_path}")
+    router = front([engine], "--tokenizer", f"{MODEL}={tokenizer}")
     chat = {"model": MODEL, "messages": [{"role": "user", "content": TEXT}], "tools": TOOLS}
     for path, body in (("/v1/chat/completions", chat), ("/v1/completions", {"model": MODEL, "prompt": TEXT})):
         router.post(path, **body)

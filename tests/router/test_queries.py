@@ -121,6 +121,9 @@ def test_tokens_and_hashes_get_the_librarys_answers(fleet, tokens, fields, scope
         ("/match", {"hashes": ["xyz"], "block_size": 16}, 422, "hashes[0]"),
         ("/match", {"hashes": [2**64], "block_size": 16}, 422, "hashes"),
         ("/match", {"hashes": [1], "block_size": 16, "length": 32}, 422, "length"),
+        ("/match", {"hashes": [1], "block_size": 16, "cache_salt": "s"}, 422, "`cache_salt`"),
+        ("/reservations", {"token_ids": [1], "worker": "other"}, 404, "`worker`"),
+        ("/reservations", {"token_ids": [1], "id": "a\n"}, 422, "$.id"),
         ("/explain", {"hashes": [1], "block_size": 16}, 422, "token_ids"),
         ("/select", {"token_ids": [1], "role": "other"}, 422, "role"),
         ("/select", {"token_ids": [1], "role": "decode"}, 503, "no decode worker"),
@@ -142,6 +145,12 @@ def test_a_million_tokens_fit_and_a_larger_body_is_refused_unread(router):
     assert (reply.status, "32 MiB" in reply.json["error"]) == (413, True)
     swollen = gzip.compress(b" " * (33 << 20), 1)
     assert router.call("POST", "/query", swollen, **{"Content-Encoding": "gzip"}).status == 413
+
+
+def test_head_and_a_wrong_method_are_answered_as_http_asks(router):
+    assert router.call("HEAD", "/health").status == 200
+    assert router.get("/query").headers["Allow"] == "POST"
+    assert router.metric("request_seconds_count", route="other", status="405") >= 1
 
 
 def test_broken_http_is_refused_and_not_logged(router):

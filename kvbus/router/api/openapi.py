@@ -28,12 +28,13 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         operation: dict[str, Any] = {"summary": route.handler.__doc__, "responses": responses}
         if route.takes:
             operation["requestBody"] = {"required": True, **content(route.takes)}
-        if names := re.findall(r"\{(\w+)\}", route.path):
+        path = re.sub(r":[^}]*", "", route.path)  # a parameter's pattern
+        if names := re.findall(r"\{(\w+)\}", path):
             in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name, **in_path} for name in names]
         if route.path in OPEN_PATHS:
             operation["security"] = []
-        paths.setdefault(route.path, {})[route.method.lower()] = operation
+        paths.setdefault(path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvbus router", "version": version("kvbus")},

@@ -33,7 +33,10 @@ class Reservations:
     async def reserve(self, request: web.Request) -> web.Response:
         """Choose a worker and book the load, until it is released or expires."""
         asked = await wire.read(request, Reserve)
-        choice = await self._dispatcher.reserve(self._job(asked, asked.id or uuid4().hex), asked.worker)
+        job = self._job(asked, asked.id or uuid4().hex)
+        if asked.worker is not None and asked.worker not in self._watch.fleet.members:
+            raise Refusal(404, f"there is no `worker` {asked.worker!r:.200}; GET /workers lists them")
+        choice = await self._dispatcher.reserve(job, asked.worker)
         return wire.answer(self._selection(choice), 201)
 
     async def prefill_complete(self, request: web.Request) -> web.Response:

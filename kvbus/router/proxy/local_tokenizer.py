@@ -34,6 +34,9 @@ class LocalTokenizer:
             if body.get("chat_template"):  # a client's template is code, and is not run here
                 return None
             continues = body.get("continue_final_message", False)
+            arguments = dict(body.get("chat_template_kwargs") or {})
+            if body.get("reasoning_effort") is not None:  # some templates write it into the system prompt
+                arguments["reasoning_effort"] = body["reasoning_effort"]
             text = self._tokenizer.apply_chat_template(
                 [_for_template(message) for message in body["messages"]],
                 tools=body.get("tools"),
@@ -42,7 +45,7 @@ class LocalTokenizer:
                 continue_final_message=continues,
                 chat_template=None,
                 tokenize=False,
-                **(body.get("chat_template_kwargs") or {}),
+                **arguments,
             )
             return self._ids(text, body.get("add_special_tokens", False))
         except Exception:  # a template can raise anything; the engine will tell the client what is wrong

@@ -1,9 +1,8 @@
 """Carries one request to an engine, and its response back as it comes."""
 
 import asyncio
-import ssl
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import aiohttp
 from aiohttp import web
@@ -14,6 +13,7 @@ from kvbus.router.proxy.proof import Tail
 from kvbus.router.wire import TOKEN_HEADER
 
 _CONNECT_TIMEOUT = 2.0
+_UNTRUSTED = "; its certificate is not trusted, or is for another name; give its CA in SSL_CERT_FILE"
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade"}
@@ -27,6 +27,7 @@ class Ending(NamedTuple):
         "answered", "unreachable", "stalled", "broke", "abandoned"
     ]  # only "unreachable" sent nothing
     response: web.StreamResponse | None = None  # if the client has had its headers
+    advice: str = ""
 
 
 def forwarded(headers: Mapping[str, str], but: frozenset[str] = _NOT_FORWARDED) -> CIMultiDict[str]:
@@ -35,10 +36,10 @@ def forwarded(headers: Mapping[str, str], but: frozenset[str] = _NOT_FORWARDED) 
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
 
 
-def open_session(trusted: ssl.SSLContext) -> aiohttp.ClientSession:
+def open_session() -> aiohttp.ClientSession:
     # A kept connection may be closing as it is reused, and then nobody knows whether the request arrived.
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=trusted),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(connect=_CONNECT_TIMEOUT),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -47,8 +48,10 @@ def open_session(trusted: ssl.SSLContext) -> aiohttp.ClientSession:
 
 
 class Relay:
-    def __init__(self, session: aiohttp.ClientSession, timeout: float) -> None:
-        self._session, self._timeout = session, timeout
+    def __init__(
+        self, session: aiohttp.ClientSession, tls: Callable[[str], dict[str, Any]], timeout: float
+    ) -> None:
+        self._session, self._tls, self._timeout = session, tls, timeout
 
     async def send(
         self,
@@ -70,6 +73,7 @@ class Relay:
                     data=body,
                     headers=headers,
                     allow_redirects=False,
+                    **self._tls(url),
                 ) as upstream,
             ):
                 response = web.StreamResponse(
@@ -89,6 +93,8 @@ class Relay:
                     await response.write(chunk)
                     writing = False
                 return Ending("answered", response)
+        except aiohttp.ClientConnectorCertificateError:
+            ending = Ending("unreachable", advice=_UNTRUSTED)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
             ending = Ending("broke" if response is not None else "unreachable", response)
         except TimeoutError:

@@ -51,17 +51,27 @@ class Proxy:
             Route("POST", "/v1/completions", self.complete, dict[str, Any], dict[str, Any]),
             Route("POST", "/v1/chat/completions", self.complete, dict[str, Any], dict[str, Any]),
             Route("GET", "/v1/models", self.models, gives=dict[str, Any]),
+            Route("GET", "/v1/models/{name:.+}", self.model, gives=dict[str, Any]),
         ]
 
     async def models(self, request: web.Request) -> web.Response:
         """The fleet's models and adapters, in OpenAI's shape."""
+        return wire.answer({"object": "list", "data": list(self._cards().values())})
+
+    async def model(self, request: web.Request) -> web.Response:
+        """One of them."""
+        name = request.match_info["name"]
+        if card := self._cards().get(name):
+            return wire.answer(card)
+        raise Refusal(404, f"there is no model or adapter {name!r:.200}; GET /v1/models lists them")
+
+    def _cards(self) -> dict[str, dict[str, Any]]:
         self._watch.sync()
         parents = {**self._fleet.adapters, **dict.fromkeys(self._fleet.models)}
-        cards = [
-            {"id": name, "object": "model", "created": 0, "owned_by": "kvbus", "parent": parent}
+        return {
+            name: {"id": name, "object": "model", "created": 0, "owned_by": "kvbus", "parent": parent}
             for name, parent in sorted(parents.items(), key=lambda card: (card[1] or "", card[0]))
-        ]
-        return wire.answer({"object": "list", "data": cards})
+        }
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         """OpenAI's route, served by the best worker."""
@@ -89,7 +99,7 @@ class Proxy:
             try:
                 member = self._fleet.members[choice.worker]
                 prompt = prompts.get(member.description.engine)
-                how, response = await self._attempt(request, completion, member, choice, prompt)
+                how, response, _ = await self._attempt(request, completion, member, choice, prompt)
                 failed = response is None or response.status >= 400
             finally:
                 self._dispatcher.release(job.id, failed)
@@ -163,7 +173,7 @@ class Proxy:
             else:
                 self._fleet.failed(member, monotonic())
             if self._warnings.due((member.name, outcome), monotonic()):
-                log.warning("%s: a request failed (%s)", member.name, outcome)
+                log.warning("%s: a request failed (%s)%s", member.name, outcome, ending.advice)
         return ending
 
     def _compare(self, member: Member, length: int, predicted: int, tail: Tail) -> None:

@@ -3,24 +3,27 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 import aiohttp
 import msgspec
 
 from kvbus.plugin import Body
-from kvbus.router.fleet import Fleet, Member
+from kvbus.router.fleet import Member
 from kvbus.router.metrics import Metrics, Throttle
 from kvbus.router.prompts import Tokens
 from kvbus.router.proxy.completion import Completion, dialect_of, engine_model, token_ids
 from kvbus.router.proxy.local_tokenizer import ANY_MODEL, LocalTokenizer
+from kvbus.router.watch import Watch
 
 log = logging.getLogger("kvbus")
 
 _TRIES = 2
 _REMEDIES = {
-    "no_route": "the engine has no route for it; give --tokenizer",
+    "no_route": "the engine has no route for it; give a --tokenizer that can render it",
     "timeout": "it took too long; raise --tokenize-timeout",
     "failed": "the tokenizer refused it, or could not be reached",
 }
@@ -34,13 +37,13 @@ class Tokenizing:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        fleet: Fleet,
+        watch: Watch,
         metrics: Metrics,
         local: Mapping[str, LocalTokenizer],
         prefer_local: bool,
         timeout: float,
     ) -> None:
-        self._session, self._fleet, self._metrics = session, fleet, metrics
+        self._session, self._watch, self._metrics = session, watch, metrics
         self._local, self._prefer_local, self._timeout = local, prefer_local, timeout
         self._turns = itertools.count()
         self._warnings = Throttle()
@@ -70,7 +73,11 @@ class Tokenizing:
                 return None
             return Tokens(ids, completion.model, completion.adapter, completion.salt)
 
-        found = await asyncio.gather(*map(prompt, kinds)) if len(kinds) > 1 else [await prompt(*kinds)]
+        try:
+            found = await asyncio.gather(*map(prompt, kinds)) if len(kinds) > 1 else [await prompt(*kinds)]
+        finally:
+            for run in locally:
+                run.cancel()  # or runs that nobody waits for would keep later ones past their deadline
         return {engine: tokens for engine, tokens in zip(kinds, found, strict=True) if tokens is not None}
 
     async def _ids(
@@ -86,23 +93,27 @@ class Tokenizing:
         worker = members[0].description
         names = (worker.model, *worker.aliases, ANY_MODEL)
         local = next((self._local[name] for name in names if name in self._local), None)
+
+        async def from_local(tokenizer: LocalTokenizer) -> list[int]:
+            if not locally:
+                locally.append(asyncio.get_running_loop().run_in_executor(None, tokenizer.encode, body))
+            if (ids := await asyncio.shield(locally[0])) is None:
+                raise _NoTokens("failed")
+            return ids
+
+        ways: list[Callable[[], Awaitable[list[int]]]] = [
+            partial(self._from_engine, body, completion.model, members, headers)
+        ]
+        if local:
+            ways.insert(0 if self._prefer_local else 1, partial(from_local, local))
         try:
             async with asyncio.timeout(self._timeout):
-                if not (local and self._prefer_local):
-                    try:
-                        return await self._from_engine(body, completion.model, members, headers)
-                    except _NoTokens:
-                        if not local:
-                            raise
-                assert local
-                if not locally:
-                    locally.append(asyncio.get_running_loop().run_in_executor(None, local.encode, body))
-                ids = await asyncio.shield(locally[0])
+                for way in ways[:-1]:
+                    with suppress(_NoTokens):
+                        return await way()
+                return await ways[-1]()
         except TimeoutError:
             raise _NoTokens("timeout") from None
-        if ids is None:
-            raise _NoTokens("failed")
-        return ids
 
     async def _from_engine(
         self, body: Body, model: str, members: Sequence[Member], headers: Mapping[str, str]
@@ -117,7 +128,11 @@ class Tokenizing:
                 if route is None:
                     raise _NoTokens("no_route")
                 async with self._session.post(
-                    url + route[0], data=msgspec.json.encode(route[1]), headers=headers, allow_redirects=False
+                    url + route[0],
+                    data=msgspec.json.encode(route[1]),
+                    headers=headers,
+                    allow_redirects=False,
+                    **self._watch.tls(url),
                 ) as response:
                     answer = await response.read()
                 if response.status in (404, 405):
@@ -127,7 +142,7 @@ class Tokenizing:
                 if response.status < 500:
                     break
             except aiohttp.ClientConnectorError:
-                self._fleet.checked(url, False, monotonic())
+                self._watch.fleet.checked(url, False, monotonic())
                 continue
             except aiohttp.ClientError:
                 pass
