@@ -51,9 +51,13 @@ class Watch:
             for replica in list(self.index._replicas.values())
             if (description := replica.description)
         }
+        own = {name for name, member in self.fleet.members.items() if member.bridge == _OWN_BRIDGE}
         for name, description in self._own_workers():
+            own.add(name)
             if description and description.url and name not in heard:
                 heard[name] = Heard(description, UNHEARD, _OWN_BRIDGE)
+        for name in own & heard.keys():  # this bridge is known to run, even with no worker left to speak of
+            heard[name] = heard[name]._replace(bridge=_OWN_BRIDGE)
         gone = self.fleet.sync(heard, time.monotonic(), running=[_OWN_BRIDGE])
         for listener in self.on_sync:
             listener(gone)

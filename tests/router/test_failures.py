@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.ports import free_endpoint
+from support.processes import toml
 from support.rig import MODEL
 from support.serving import Router, finish
 from support.waiting import PATIENCE, listening, until
@@ -77,6 +78,15 @@ def test_an_engine_with_no_events_is_used_by_load(processes, server):
     router = Router(processes, f"vllm={engine.url}").wait_for(1, "unheard")
     assert router.complete().status == 200
     until(lambda: router.get("/ready").status == 200)
+
+
+def test_the_last_worker_taken_out_of_the_config_is_forgotten_though_it_runs(processes, server, tmp_path):
+    config = tmp_path / "c.toml"
+    config.write_text(toml({}, [{"engine": "vllm", "url": server().url}]))
+    router = Router(processes, "--config", config).wait_for(1)
+    config.write_text("worker = []")
+    until(lambda: not router.workers())
+    assert router.complete().status == 503
 
 
 @contextmanager
