@@ -31,7 +31,8 @@ class Listening:
     async def take(self) -> list[Message]:
         """What has arrived since the last call. It waits only a moment for something."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._arrived.wait(), _TURN)
+            async with asyncio.timeout(_TURN):  # in Python 3.11, wait_for can swallow a cancellation
+                await self._arrived.wait()
         self._arrived.clear()
         heard, self._heard = self._heard, []
         return heard

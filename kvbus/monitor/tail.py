@@ -13,6 +13,7 @@ from kvbus.access import Access
 from kvbus.consumer.answers import TierMatch
 from kvbus.monitor.listening import listen
 from kvbus.printing import printable
+from kvbus.settings import suggest
 from kvbus.stream.messages import Description, Heartbeat, Message, Update
 
 _MARKS = dict(enumerate(("removed", *TierMatch._fields, "leads_on")))
@@ -26,9 +27,13 @@ async def tail(
     introduced: set[str] = set()
     printed, problem = 0, None
     async with listen(address, access) as listening:
+        messages = await listening.take()  # the bridges' greetings
+        if worker and worker not in (known := {name for each in messages for name in _names(each)}):
+            hint = suggest(worker, known) if known else "the bridge's log says why"
+            print(printable(f"kvbus: no worker is named {worker!r} yet; {hint}"), file=sys.stderr)
         while True:
-            for message in await listening.take():
-                if worker and worker not in (message.worker, message.worker.rpartition("/")[0]):
+            for message in messages:
+                if worker and worker not in _names(message):
                     continue
                 if isinstance(message, Heartbeat):
                     if message.worker in introduced and not heartbeats:
@@ -40,6 +45,12 @@ async def tail(
             sys.stdout.flush()
             if problem != (problem := listening.problem):
                 print(f"kvbus: {problem or 'the bus answers again'}", file=sys.stderr)
+            messages = await listening.take()
+
+
+def _names(message: Message) -> set[str]:
+    """A rank also goes by its engine's name."""
+    return {message.worker, message.worker.rpartition("/")[0]} - {""}
 
 
 def _as_json(message: Message, now: datetime) -> str:

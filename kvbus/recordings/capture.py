@@ -80,7 +80,7 @@ class Capture:
             with suppress(TimeoutError, OSError):
                 attach(dealer.socket, endpoint, bind=False)
                 dealer.send([b"", bytes(8)])
-                while len(frames := await asyncio.wait_for(answers.get(), REPLAY_TIMEOUT)) >= 3:
+                while len(frames := await _next_answer(answers)) >= 3:
                     self.replay_answered = True
                     if not frames[-1]:
                         break
@@ -99,3 +99,8 @@ class Capture:
             self.connected.set()
             self.caught_up.set()
             await asyncio.sleep(_POLL_EVERY)
+
+
+async def _next_answer(answers: asyncio.Queue[list[bytes]]) -> list[bytes]:
+    async with asyncio.timeout(REPLAY_TIMEOUT):  # in Python 3.11, wait_for can swallow a cancellation
+        return await answers.get()

@@ -39,7 +39,7 @@ def choose(instances: Sequence[InstanceConfig], name: str | None) -> InstanceCon
 async def record(
     config: InstanceConfig, path: Path, *, rank: int | None, poll: bool, seconds: float | None
 ) -> None:
-    """Until cancelled, or for `seconds`. The file is whole however it ends."""
+    """Until cancelled, or for `seconds` after the replay. The file is whole however it ends."""
     async with open_session() as session:
         http = discovery.http_of(config, session)
         found = await discovery.discover(config, http)
@@ -59,8 +59,11 @@ async def record(
             capture = Capture(source, http, writer.write)
             running = asyncio.create_task(capture.run())
             try:
-                await _wait_until_connected(capture, running, source.events)
-                log.info("recording rank %d from %s", source.rank, without_login(source.events))
+                events = without_login(source.events)
+                if not await _comes(capture.connected, running, _PATIENCE):
+                    raise KvbusError(f"nothing answers at {events}; `kvbus doctor` can say why")
+                log.info("recording rank %d from %s", source.rank, events)
+                await _comes(capture.caught_up, running, None)
                 if (await asyncio.wait([running], timeout=seconds))[0]:
                     running.result()
             finally:
@@ -72,14 +75,16 @@ async def record(
                     path.unlink()
 
 
-async def _wait_until_connected(capture: Capture, running: "asyncio.Task[None]", events: str) -> None:
-    connected = asyncio.create_task(capture.connected.wait())
-    await asyncio.wait([running, connected], timeout=_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
-    connected.cancel()
+async def _comes(event: asyncio.Event, running: "asyncio.Task[None]", seconds: float | None) -> bool:
+    """Raises what `running` does, if it ends first."""
+    waiting = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([running, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
     if running.done():
         running.result()
-    if not capture.connected.is_set():
-        raise KvbusError(f"nothing answers at {without_login(events)}; `kvbus doctor` can say why")
+    return event.is_set()
 
 
 class _Writer:

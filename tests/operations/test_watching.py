@@ -1,5 +1,6 @@
 """`kvbus top`, `tail` and `record`."""
 
+import asyncio
 import json
 import os
 import pty
@@ -10,7 +11,9 @@ import pytest
 
 import kvbus as library
 from kvbus.monitor.board import Board
+from kvbus.monitor.listening import Listening
 from kvbus.recordings.format import Message, Recording
+from kvbus.stream import codec
 from kvbus.stream.messages import Description, Goodbye, Heartbeat
 from support import trtllm, vllm
 from support.doctoring import StandIn, config
@@ -116,6 +119,31 @@ def test_tail_ends_quietly_when_its_reader_does(processes):
             assert tail.stderr.read() == b""
 
 
+def test_tail_says_when_it_knows_no_such_worker(processes):
+    bus = free_endpoint()
+    with ZmqEngine() as engine:
+        processes.bridge(bus, vllm.worker(engine, "gpu-1")).wait_for_log("gpu-1: live")
+        tail = processes.start("tail", "--bus", bus, "--worker", "gpu1")
+        tail.wait_for_log("no worker is named 'gpu1' yet")
+    assert "gpu-1" in tail.log
+
+
+def test_a_signal_is_not_lost_when_a_message_comes_with_it():
+    async def interrupted():
+        listening = Listening(free_endpoint(), library.Access())
+        taking = asyncio.create_task(listening.take())
+        await asyncio.sleep(0)
+        listening.receive(None, codec.encode_one(Goodbye("w", 1, 1)))
+        await asyncio.sleep(0)
+        cancelled = taking.cancel()
+        await asyncio.wait([taking])
+        await listening.end.close()
+        return cancelled, taking.cancelled()
+
+    asked, happened = asyncio.run(interrupted())
+    assert asked == happened
+
+
 def probe_line(tokens, **scope):
     return json.dumps({"type": "probe", "tokens": tokens, "cached_tokens": 0} | scope) + "\n"
 
@@ -137,6 +165,14 @@ def test_record_has_the_past_and_the_present_once_each(processes, tmp_path):
         file.write(probe_line(prompt))
     report = json.loads(kvbus("verify", path, "--json").stdout)
     assert (report["answers"], report["accuracy"]) == ([engine.cache.cached(prompt)], "exact")
+
+
+def test_record_takes_the_whole_replay_however_short_its_time(tmp_path):
+    path, history = tmp_path / "events.jsonl", [vllm.batch(vllm.stored([n], A)) for n in range(300)]
+    with ZmqEngine(history=history) as engine:
+        tables = config(tmp_path, vllm.worker(engine, replay=True))
+        assert kvbus("record", *tables, "--output", path, "--seconds", 0).returncode == 0
+    assert [message.frames[-1] for message in Recording.open(path)] == history
 
 
 def test_record_polls_only_when_asked_and_keeps_the_options(tmp_path):
