@@ -57,7 +57,7 @@ class Bridge:
             self.instances = fleet.instances
             if config.metrics:
                 metrics = BridgeMetrics(self.publisher.workers, self.instances)
-                await stack.enter_async_context(serve_routes(*config.metrics, metrics, lambda: self._opened))
+                await stack.enter_async_context(serve_routes(*config.metrics, metrics, self._status))
             fleet.start()
             self._announce()
             async with asyncio.TaskGroup() as tasks:
@@ -75,6 +75,12 @@ class Bridge:
         for worker in self.publisher.workers.values():
             worker.translator.learn(scope, adapter_id)
             self.publisher.changed(worker)
+
+    def _status(self) -> str:
+        """An engine that is down does not count: the bridge is still right about it, and about the others."""
+        if not self._opened:
+            return "starting"
+        return "ok" if self._bus.connected else "no_bus"
 
     def _announce(self) -> None:
         address = self._config.bus

@@ -15,7 +15,7 @@ log = logging.getLogger("kvbus")
 
 @asynccontextmanager
 async def serve_routes(
-    host: str, port: int, collector: Collector, is_ready: Callable[[], bool]
+    host: str, port: int, collector: Collector, status: Callable[[], str]
 ) -> AsyncIterator[None]:
     registry = CollectorRegistry()
     registry.register(collector)
@@ -24,9 +24,9 @@ async def serve_routes(
     async def health(_: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
 
-    async def ready(request: web.Request) -> web.Response:
-        # An engine that is down does not count: the bridge is still right about it, and about the others.
-        return await health(request) if is_ready() else web.json_response({"status": "starting"}, status=503)
+    async def ready(_: web.Request) -> web.Response:
+        word = status()
+        return web.json_response({"status": word}, status=200 if word == "ok" else 503)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})

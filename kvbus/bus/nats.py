@@ -30,6 +30,10 @@ class NatsBridgeEnd:
     def largest(self) -> int:
         return min(self._link.max_payload, 2 << 20) // 2  # the rest is room for a description
 
+    @property
+    def connected(self) -> bool:
+        return self._link.connected
+
     def publish(self, model: str, payload: bytes) -> None:
         self._link.send(f"kvbus.stream.{model_tag(model)}.{self._id}", payload)
 

@@ -26,6 +26,10 @@ class BridgeEnd(Protocol):
     @property
     def largest(self) -> int: ...
 
+    @property
+    def connected(self) -> bool:
+        """Whether what is published can reach a consumer."""
+
     def publish(self, model: str, payload: bytes) -> None: ...
 
     async def close(self) -> None: ...

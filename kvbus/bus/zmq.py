@@ -30,6 +30,7 @@ def _topic(model: str) -> bytes:
 
 class ZmqBridgeEnd:
     largest = 1 << 20
+    connected = True  # there is no server to lose
 
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._responder = responder

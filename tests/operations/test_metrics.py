@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import urlopen
 
 import pytest
@@ -40,7 +41,7 @@ def test_routes_and_json_logs(processes):
         until(lambda: scrape(port).get(("kvbus_bridge_worker_accuracy", "exact", name)))
         figures = scrape(port)
         assert json.loads(get(port, "/health")) == {"status": "ok"}
-        until(lambda: "ok" in "".join(ready(port)))
+        until(lambda: readiness(port) == (200, "ok"))
     assert figures["kvbus_bridge_blocks", "gpu", name] == 2
     assert figures["kvbus_bridge_batches_total", name] == 1
     assert (figures["kvbus_bridge_engine_up", name], figures["kvbus_bridge_engine_up", off.name]) == (1, 0)
@@ -50,11 +51,24 @@ def test_routes_and_json_logs(processes):
     assert any(line["level"] == "warning" and "no KV events" in line["message"] for line in lines)
 
 
-def ready(port):
+def readiness(port):
     try:
-        yield get(port, "/ready")
-    except OSError:
-        return
+        return 200, json.loads(get(port, "/ready"))["status"]
+    except HTTPError as refusal:
+        with refusal:
+            return refusal.code, json.load(refusal)["status"]
+
+
+def test_a_bridge_without_its_nats_is_healthy_but_not_ready(processes, nats):
+    port = free_ports()
+    with StandIn() as engine:
+        processes.start("bridge", engine.argument, "--bus", nats.address, "--metrics", port)
+        until(lambda: readiness(port) == (200, "ok"))
+        nats.stop()
+        until(lambda: readiness(port) == (503, "no_bus"))
+        assert json.loads(get(port, "/health")) == {"status": "ok"}
+        nats.start()
+        until(lambda: readiness(port) == (200, "ok"))
 
 
 def test_a_taken_port_is_one_json_line():
