@@ -42,15 +42,21 @@ def _before(
 def _take_flags_from_environment(group: Any) -> None:
     for name, command in group.commands.items():
         for option in (param for param in command.params if param.param_type_name == "option"):
-            flag = option.opts[0].removeprefix("--")
-            variables = [f"KVBUS_{words}".upper().replace("-", "_") for words in (f"{name}_{flag}", flag)]
-            option.envvar = [variable for variable in variables if not _is_service_link(variable)]
-            option.show_envvar = False
+            option.envvar = next(filter(_is_given, _variables(name, option.opts[0].removeprefix("--"))), None)
+            option.show_envvar = True  # so that an error names it
 
 
-def _is_service_link(variable: str) -> bool:
+def _variables(command: str, flag: str) -> list[str]:
+    # A fleet's settings are not a simulation's. And a router would run a second bridge from the first's config.
+    apart = command == "replay" or (command, flag) == ("router", "config")
+    names = [f"{command}_{flag}"] if apart else [f"{command}_{flag}", flag]
+    return [f"KVBUS_{name}".upper().replace("-", "_") for name in names]
+
+
+def _is_given(variable: str) -> bool:
     """Kubernetes sets KVBUS_ROUTER_PORT=tcp://... in every pod beside a service named kvbus-router."""
-    return variable.endswith("_PORT") and "://" in os.environ.get(variable, "")
+    value = os.environ.get(variable, "")
+    return bool(value) and not (variable.endswith("_PORT") and "://" in value)
 
 
 def main() -> None:

@@ -5,10 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvbus.bus import DEFAULT_ADDRESS as DEFAULT_BUS
-
-__all__ = ["DEFAULT_BUS", "Bus", "Config", "Engines", "LogFormat", "Poll"]
-
 Bus = Annotated[str, Option(metavar="ADDRESS", help="The bus: tcp://HOST:PORT or nats://HOST:PORT.")]
 Engines = Annotated[list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines, by their URLs.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]

@@ -64,6 +64,19 @@ def test_a_flag_beats_the_commands_variable_which_beats_the_general_one():
     assert sizes("--block-size", 2, KVBUS_HASH_BLOCK_SIZE="3") == [2, 4]
 
 
+def test_a_bad_variable_is_named():
+    done = kvbus("hash", "--model", "m", 1, env=os.environ | {"KVBUS_BLOCK_SIZE": "many"})
+    assert (done.returncode, "KVBUS_BLOCK_SIZE" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("command", "takes_it"), [("bridge", True), ("router", False), ("replay", False)])
+def test_the_bridges_config_is_not_every_commands(command, takes_it):
+    def taken(variable):
+        return variable in kvbus(command, "--help", env=os.environ | {variable: "kvbus.toml"}).stdout
+
+    assert (taken("KVBUS_CONFIG"), taken(f"KVBUS_{command.upper()}_CONFIG")) == (takes_it, True)
+
+
 def test_completion():
     asking = {"_KVBUS_COMPLETE": "complete_bash", "COMP_WORDS": "kvbus doctor --pr", "COMP_CWORD": "2"}
     assert kvbus(env=os.environ | asking).stdout.split() == ["--probe"]

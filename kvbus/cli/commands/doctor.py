@@ -3,7 +3,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from kvbus.cli.options import DEFAULT_BUS, Config, Engines, Poll
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Config, Engines, Poll
 from kvbus.errors import KvbusError
 
 
@@ -12,7 +13,7 @@ def run(
     config: Config = None,
     bus: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help=f"A bus to examine. With no engines, the default is {DEFAULT_BUS}."),
+        Option(metavar="ADDRESS", help=f"A bus to examine. Default, with no engines: {DEFAULT_ADDRESS}."),
     ] = None,
     probe: Annotated[
         bool, Option("--probe", help="Send each worker a short prompt twice, and check the prediction.")
@@ -65,7 +66,7 @@ def run(
     asked = Questions(model=model, prompt=prompt, request=body, probe=probe, poll=poll, wait=wait)
 
     bridge = load(config, workers or ()) if workers or config else None
-    address = bus_address(bus or DEFAULT_BUS) if bus or not bridge else None
+    address = bus_address(bus or DEFAULT_ADDRESS) if bus or not bridge else None
     findings = asyncio.run(examine_engines(bridge.instances, asked)) if bridge else []
     if address:
         secret = hash_secret() or (bridge.secret if bridge else b"")

@@ -2,14 +2,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kvbus.cli.options import DEFAULT_BUS, Bus
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Bus
 from kvbus.errors import KvbusError
 
 
 def run(
     worker: Annotated[str, Argument(help="A worker's name, or an engine's for all its ranks.")],
     adapter: Annotated[str | None, Option(help="Clear only this adapter's blocks.")] = None,
-    bus: Bus = DEFAULT_BUS,
+    bus: Bus = DEFAULT_ADDRESS,
 ) -> None:
     """Tell the bridge that a worker's cache is empty, when its engine has not said so.
 

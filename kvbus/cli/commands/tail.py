@@ -2,11 +2,12 @@ from typing import Annotated
 
 from typer import Option
 
-from kvbus.cli.options import DEFAULT_BUS, Bus
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Bus
 
 
 def run(
-    bus: Bus = DEFAULT_BUS,
+    bus: Bus = DEFAULT_ADDRESS,
     worker: Annotated[
         str | None, Option(metavar="NAME", help="Only this worker, or this engine's ranks.")
     ] = None,

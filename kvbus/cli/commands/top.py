@@ -2,11 +2,12 @@ from typing import Annotated
 
 from typer import Option
 
-from kvbus.cli.options import DEFAULT_BUS, Bus
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Bus
 
 
 def run(
-    bus: Bus = DEFAULT_BUS,
+    bus: Bus = DEFAULT_ADDRESS,
     once: Annotated[bool, Option("--once", help="Print one table, as it does in a pipe.")] = False,
     as_json: Annotated[
         bool, Option("--json", help="Print one list, with an object for each worker.")
