@@ -37,7 +37,7 @@ def open_gpu(name: str) -> "Gpu":
         raise KvbusError(f"{needs} a GPU of that number, but there are {count}, counted from 0")
     try:
         return Gpu(cupy, number)
-    except (RuntimeError, OSError, ImportError, cupy.cuda.compiler.CompileException) as error:
+    except (MemoryError, RuntimeError, OSError, ImportError, cupy.cuda.compiler.CompileException) as error:
         raise KvbusError(
             f"{needs} free GPU memory, and NVRTC with CUDA's headers, which kvbus[cuda] installs: {error}"
         ) from None

@@ -106,6 +106,12 @@ def failing(status):
     return cupy
 
 
+def full():
+    cupy = StandIn()
+    cupy.memory = 0
+    return cupy
+
+
 @pytest.mark.parametrize(
     ("module", "device", "error", "words"),
     [
@@ -113,6 +119,7 @@ def failing(status):
         (failing(35), "cuda", kvbus.KvbusError, "needs an NVIDIA driver"),
         (failing(100), "cuda", kvbus.KvbusError, "needs a GPU; check"),
         (StandIn(gpus=2), "cuda:2", kvbus.KvbusError, "there are 2"),
+        (full(), "cuda", kvbus.KvbusError, "needs free GPU memory"),
         (StandIn(), "gpu", ValueError, 'must be "cpu", "cuda"'),
     ],
 )
