@@ -1,12 +1,16 @@
 """Each finding about a bus, from a real bridge."""
 
+import threading
+
+import zmq
+
 import kvbus
 from support import trtllm, vllm
 from support.doctoring import StandIn, doctor
 from support.engines import ZmqEngine
 from support.ports import free_endpoint
 from support.processes import caught_up
-from support.waiting import until
+from support.waiting import PATIENCE, until
 
 
 def test_a_probe_through_a_running_bridge(processes, bus_address):
@@ -46,6 +50,31 @@ def test_each_kind_of_silent_zero_is_told_apart(processes):
         ("polled", "unknown_scopes"),
         ("the prompt", "nothing_matches"),
     }
+
+
+def test_a_worker_that_is_still_catching_up(processes):
+    bus, replay, done = free_endpoint(), free_endpoint(), threading.Event()
+
+    def replay_without_end():
+        with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+            router.linger, router.rcvtimeo = 0, 1000 * int(PATIENCE)
+            router.bind(replay)
+            client, number = router.recv_multipart()[0], 0
+            while not done.wait(0.05):
+                router.send_multipart([client, b"", b"", number.to_bytes(8), vllm.batch()])
+                number += 1
+
+    with ZmqEngine() as engine, kvbus.connect(bus) as index:
+        replaying = threading.Thread(target=replay_without_end)
+        replaying.start()
+        try:
+            processes.bridge(bus, vllm.worker(engine) | {"replay": replay}).wait_for_log("w: syncing")
+            index.wait_ready(PATIENCE)
+            report = doctor("--bus", bus)
+        finally:
+            done.set()
+            replaying.join()
+    assert (report.faults, report.warnings) == (set(), {"not_live"})
 
 
 def test_wrong_secret(processes):
