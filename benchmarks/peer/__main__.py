@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks.peer")
 parser.add_argument("trace", nargs="?", type=Path, help="Mooncake JSON Lines; without one, a generated load")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
 arguments = parser.parse_args()
 if arguments.trace and not arguments.trace.is_file():
     parser.error(f"{arguments.trace} is not a file")
@@ -28,7 +29,11 @@ if len(Path("/proc/net/route").read_text().splitlines()) > 1:
 
 sys.path.append(os.environ.setdefault("DYNAMO", "build/dynamo"))
 report = Report(arguments.trace, arguments.rounds)
-for name in arguments.only:
-    print(f"measuring {name}", file=sys.stderr)
-    PARTS[name](report)
-report.show()
+try:
+    for name in arguments.only:
+        print(f"measuring {name}", file=sys.stderr)
+        PARTS[name](report)
+finally:
+    report.show()
+if arguments.chart:
+    report.draw(arguments.chart)

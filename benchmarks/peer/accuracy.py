@@ -1,9 +1,12 @@
 """Both systems' answers to the vLLM and SGLang recordings, against the engines' own."""
 
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from benchmarks.peer.report import Report
 from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body, until
@@ -13,7 +16,7 @@ from kvbus.recordings.verify import verify
 
 def measure(report: Report) -> None:
     report.note("\n| recording | Dynamo: exact / over / under | kvbus |\n|---|--:|--:|")
-    totals = [[0, 0, 0], [0, 0, 0]]
+    rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 3), int))
     for path in sorted(Path("plugins").glob("**/*.jsonl.gz"), key=lambda path: path.name):
         recording = Recording.open(path)
         if recording.header.engine not in ("vllm", "sglang"):
@@ -21,9 +24,9 @@ def measure(report: Report) -> None:
         score = verify(recording)
         truth = [probe.cached_tokens for probe in score.probes]
         counts = [max(_count(answers, truth) for answers in _dynamo(recording)), _count(score.answers, truth)]
-        totals = [[a + b for a, b in zip(*pair, strict=True)] for pair in zip(totals, counts, strict=True)]
-        report.note(_row(path.name.split(".")[0], counts))
-    report.note(_row("all", totals))
+        rows[re.match(r"\w+-\w+", path.name)[0]] += counts  # those made with the tap share a row
+    for name, counts in (*rows.items(), ("all", sum(rows.values()))):
+        report.note(_row(name, counts))
 
 
 def _dynamo(recording: Recording) -> list[tuple[int, ...]]:
@@ -60,5 +63,5 @@ def _count(answers: list[int] | tuple[int, ...], truth: list[int]) -> list[int]:
     return [signs.count(sign) for sign in (0, 1, -1)]
 
 
-def _row(name: str, counts: list[list[int]]) -> str:
+def _row(name: str, counts: np.ndarray) -> str:
     return f"| {name} | " + " | ".join(" / ".join(f"{n:,}" for n in side) for side in counts) + " |"

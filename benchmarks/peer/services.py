@@ -38,7 +38,7 @@ def pump(engines: Engines, system: Service, frames: list[tuple[int, bytes]], win
     for start in range(0, len(frames), window):
         for worker, payload in frames[start : start + window]:
             engines.send(worker, payload)
-        last = system.catch_up(engines, range(WORKERS))
+        last = system.catch_up(engines, range(WORKERS), pause=0.01)  # asking counts as its work too
     return last
 
 
@@ -145,7 +145,7 @@ def delay(report: Report) -> None:
         with running(kind) as (engines, system):
             start = time.monotonic()
             pump(engines, system, frames[:6000], IN_FLIGHT)
-            halves[kind] = 6000 / (time.monotonic() - start) / 2
+            halves[kind] = len(frames[:6000]) / (time.monotonic() - start) / 2
     for kind, rate in ((Dynamo, halves[Dynamo]), (Kvbus, halves[Dynamo]), (Kvbus, halves[Kvbus])):
         with running(kind) as (engines, system):
             delays = _delays(engines, system, frames[: int(5 * rate)], rate)
