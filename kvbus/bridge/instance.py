@@ -42,7 +42,7 @@ class Instance:
         self.config = config
         self._publisher, self._store, self._owners = shared.publisher, shared.store, shared.owners
         self._http = http_of(config, shared.session)
-        self._deployment: Deployment[Any] | None = None
+        self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self._profile: Profile | None = None
         self._sources: Sequence[Source] = ()
@@ -104,12 +104,12 @@ class Instance:
         discovered = False
         if config.url and time.monotonic() >= self._discover_at:
             try:
-                self._deployment = await discover(config, self._http)
+                self.deployment = await discover(config, self._http)
                 self._discover_at = time.monotonic() + _REDISCOVER
                 discovered = True
             except KvbusError as error:
                 failure = error
-        if self._deployment or (config.sources and config.model):
+        if self.deployment or (config.sources and config.model):
             self._follow()
         for feed in self.feeds if discovered and not config.model else ():
             feed.confirm(connections.get(feed, 0))
@@ -119,7 +119,7 @@ class Instance:
     def _follow(self) -> None:
         """Make the readers agree with the config and the last discovery."""
         config = self.config
-        found = self._deployment or Deployment(config.options, ())
+        found = self.deployment or Deployment(config.options, ())
         sources = sources_of(config, found)
         if not sources:
             self._close_readers()

@@ -96,7 +96,7 @@ class Watch:
 
 def _eventless(instance: Instance) -> Description | None:
     """An engine that gives no events never reaches the bus, but can still be used by load."""
-    config, found = instance.config, instance._deployment
+    config, found = instance.config, instance.deployment
     if not found or not (config.model or found.models):
         return None
     return Description(
