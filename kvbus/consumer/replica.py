@@ -107,6 +107,8 @@ class Replica:
         self.counters = beat.counters
 
     def page(self, page: Snapshot) -> None:
+        if not self.is_shed and page.sequence > (self.load.newest if self.load else self.sequence):
+            self._start_load(page.sequence)  # even a stray page shows that updates are missing
         load = self.load
         if not load or page.sequence < load.since:
             return

@@ -12,9 +12,10 @@ SEEDS = int(os.environ.get("SEEDS", "300"))
 
 
 @pytest.mark.timeout(max(SEEDS // 2, 120))
-def test_nothing_is_over_claimed_and_all_heals():
+def test_nothing_is_over_claimed_and_all_heals(caplog):
+    caplog.set_level("ERROR", "kvbus")
     endings = Counter()
-    for seed in range(SEEDS):
+    for seed in (7163, *range(SEEDS)):  # in the first, a stray page is the only sign of a gap
         try:
             endings[World(seed).run()] += 1
         except AssertionError as error:
