@@ -36,14 +36,17 @@ async def serve_routes(
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
-        site = web.TCPSite(runner, host, port)
-        try:
-            await site.start()
-        except (OSError, UnicodeError) as error:
-            raise KvbusError(
-                f"cannot listen on {host} port {port} ({error}); give another --metrics"
-            ) from None
-        log.info("serving /metrics, /health and /ready on %s", site.name)
+        log.info("serving /metrics, /health and /ready on %s", await listen(runner, host, port, "--metrics"))
         yield
     finally:
         await runner.cleanup()
+
+
+async def listen(runner: web.AppRunner, host: str, port: int, flags: str) -> str:
+    """Gives the URL. `flags` are those that choose the address."""
+    site = web.TCPSite(runner, host, port, backlog=4096)
+    try:
+        await site.start()
+    except (OSError, UnicodeError) as error:
+        raise KvbusError(f"cannot listen on {host} port {port} ({error}); give another {flags}") from None
+    return site.name

@@ -15,6 +15,7 @@ from kvbus import addresses
 from kvbus.access import Access, consumer_keys, own_keys
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
+from kvbus.bridge.routes import listen
 from kvbus.consumer.index import connect
 from kvbus.errors import KvbusError
 from kvbus.plugin import Scope
@@ -148,15 +149,9 @@ def _open_session() -> aiohttp.ClientSession:
 
 
 async def _listen(runner: web.AppRunner, config: RouterConfig) -> None:
-    site = web.TCPSite(runner, config.host, config.port, backlog=4096)
-    try:
-        await site.start()
-    except (OSError, UnicodeError) as error:
-        raise KvbusError(
-            f"cannot listen on {config.host} port {config.port} ({error}); give another --host or --port"
-        ) from None
-    log.info("listening on %s", site.name)
-    if not config.token and not addresses.is_loopback(site.name):
+    url = await listen(runner, config.host, config.port, "--host or --port")
+    log.info("listening on %s", url)
+    if not config.token and not addresses.is_loopback(url):
         log.warning("anyone who reaches this port can query caches and drain workers; set KVBUS_ROUTER_TOKEN")
 
 
