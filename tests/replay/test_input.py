@@ -2,7 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
-import tomllib
+from functools import reduce
 
 import pytest
 
@@ -66,7 +66,7 @@ def seats(*places):
             {"prefill_workers": 1, "decode_workers": 1, "policy": {"kv": {"hot_credit": 2}}},
             "`policy.kv.hot_credit` is not used by the disaggregated",
         ),
-        (tomllib.loads("a." * 1200 + "a = 1"), "unknown key `a`"),
+        (reduce(lambda inner, _: {"a": inner}, range(1200), 1), "unknown key `a`"),
         ({"traffic": {"speedup": 0}}, "`speedup`: expected `float` >="),
         ({"faults": {"event_loss": float("nan")}}, "`event_loss`"),
         ({"engine": {"block": 5}}, "unknown key `block`; did you mean `blocks`"),

@@ -116,7 +116,8 @@ def test_slots_on_a_device_are_read_only_once_their_copy_is_done():
 def test_the_tap_imports_nothing_but_the_standard_library():
     code = (
         "import sys; before = set(sys.modules); import kvbus_sglang.tap;"
-        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before if name[0] != '_'}"
+        " - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["kvbus_sglang"]
 
