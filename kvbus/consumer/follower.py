@@ -116,7 +116,10 @@ class Follower:
             replica.rival = None
         if replica and replica.epoch >= message.epoch:
             return replica if replica.epoch == message.epoch else None
-        if not isinstance(message, Update | Heartbeat):
+        # A page is no sign of life, but one of a later epoch does show that this one is over.
+        if not isinstance(message, Update | Heartbeat | Snapshot) or (
+            isinstance(message, Snapshot) and not replica
+        ):
             return None
         if self.models and message.description and message.description.model not in self.models:
             return None  # a greeting has every model's workers

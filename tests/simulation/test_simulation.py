@@ -15,7 +15,7 @@ SEEDS = int(os.environ.get("SEEDS", "300"))
 def test_nothing_is_over_claimed_and_all_heals(caplog):
     caplog.set_level("ERROR", "kvbus")
     endings = Counter()
-    for seed in (7163, *range(SEEDS)):  # in the first, a stray page is the only sign of a gap
+    for seed in (7163, 7174, *range(SEEDS)):  # in the first two, a stray page is the only sign of a gap
         try:
             endings[World(seed).run()] += 1
         except AssertionError as error:
