@@ -29,7 +29,7 @@ def run() -> None:
     if not paths:
         raise KvbusError(
             "the demo's recordings come with the engine plugins, and none is installed. "
-            "Install one from a kvbus checkout: pip install ./plugins/ENGINE"
+            "In a kvbus checkout, install one or all: pip install ./plugins/*"
         )
     console = Console(markup=False, highlight=False)
     console.print("recorded engine -> socket -> bridge -> ZMQ bus -> consumer -> match()")

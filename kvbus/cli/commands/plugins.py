@@ -21,7 +21,7 @@ def run() -> None:
         print(f"{name}  ({package})\n  options: {options or 'none'}")
     if not registry.engines:
         print(
-            "No engine plugin is installed. Install one from a kvbus checkout: pip install ./plugins/ENGINE"
+            "No engine plugin is installed. In a kvbus checkout, install one or all: pip install ./plugins/*"
         )
     for reason in registry.refused.values():
         print(f"kvbus: {reason}", file=sys.stderr)

@@ -70,6 +70,9 @@ def run(
         access = replace(bridge.access, curve_bridge=bridge.access.curve_key)
     else:
         access = bus_access()
+    token = secret_from_environment("KVBUS_ROUTER_TOKEN")
+    if token and not token.strip():
+        raise KvbusError("KVBUS_ROUTER_TOKEN is blank; give a token, or unset it")
     router = service.RouterConfig(
         buses=buses or [DEFAULT_ADDRESS],
         access=access,
@@ -83,7 +86,7 @@ def run(
         timeout=timeout,
         grace=grace,
         secret=bridge.secret if bridge else hash_secret(),
-        token=secret_from_environment("KVBUS_ROUTER_TOKEN").strip(),
+        token=token.strip(),
     )
     serve(service.run(router))
 
