@@ -18,7 +18,7 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict kvbus $(wildcard plugins/*/kvbus_*)
+	$(BIN)/mypy --strict kvbus $(wildcard plugins/*/kvbus_*) examples/toy-plugin/kvbus_toy.py
 
 format: setup
 	$(BIN)/ruff format .
