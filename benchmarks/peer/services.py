@@ -70,6 +70,8 @@ def ingest(report: Report) -> None:
         report.add("each further consumer", unit, theirs.ingest / stored * 1e9, further_cpu / stored * 1e9)
         report.add("consumer memory", "bytes a held block", theirs.server_bytes / held, consumer_bytes / held)
         report.add("bridge memory", "bytes a held block", theirs.server_bytes / held, bridge_bytes / held)
+        both = (bridge_bytes + consumer_bytes) / held
+        report.add("memory, bridge and one consumer", "bytes a held block", theirs.server_bytes / held, both)
         sent = sum(map(len, work.payloads))
         report.add("what a consumer receives", "bytes a stored block", sent / stored, received / stored)
         for name in LENGTHS:
