@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +11,12 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that runs in this process sets it."""
+    logging.getLogger("kvbus").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -65,7 +65,8 @@ def check_python(code, reader):
 
 def check_toml(text):
     """It is a bridge's config, a replay's spec or a plugin's options."""
-    table, path = tomllib.loads(text), Path("example.toml")
+    named = re.match(r"# ([\w-]+\.toml)\n", text)  # so that a later block can refer to it
+    table, path = tomllib.loads(text), Path(named[1] if named else "example.toml")
     path.write_text(text)
     if "worker" in table:
         load(path)
