@@ -22,4 +22,4 @@ if(KVBUS_SANITIZE)
   target_link_options(_native PRIVATE -fsanitize=address,undefined)
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION kvbus)
+install(TARGETS _native LIBRARY DESTINATION kvbus/native)

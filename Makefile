@@ -18,6 +18,7 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy --strict kvbus $(wildcard plugins/*/kvbus_*) examples/toy-plugin/kvbus_toy.py
 
 format: setup

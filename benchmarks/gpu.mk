@@ -8,7 +8,7 @@ GPU_NEEDS = pytest pytest-timeout hypothesis $(filter-out kvbus% numpy,$(shell $
 	files = [tomllib.load(open(path, "rb")) for path in sys.argv[1:]]; \
 	needs = sum((file["project"]["dependencies"] + file["build-system"]["requires"] for file in files), []); \
 	print(*{re.match("[A-Za-z0-9_-]+", need)[0] for need in needs})' pyproject.toml $(PLUGINS:%=%/pyproject.toml)))
-GPU_TESTS := tests/cuda tests/native/test_index.py tests/consumer/test_batch.py
+GPU_TESTS := tests/consumer/cuda tests/native/test_index.py tests/consumer/test_batch.py
 GPU_PLATFORMS := manylinux2014 manylinux_2_26 manylinux_2_27 manylinux_2_28
 # A safe path, so that every process imports the built package and not its source.
 GPU_RUN := PYTHONUNBUFFERED=1 PYTHONSAFEPATH=1 PYTHONPATH=$(CURDIR)/build/gpu/kvbus:$(CURDIR)/build/gpu/needs:$(CURDIR) $(PYTHON)

@@ -16,14 +16,15 @@ import numpy as np
 
 import kvbus
 from benchmarks.load import BLOCK, CHUNK, Fleet, requests, tokens_of
-from kvbus import _native
+from kvbus.base.hashing import canonical_hash
+from kvbus.base.terms import LIVE
+from kvbus.consumer.cuda.gpu import open_gpu
+from kvbus.consumer.cuda.index import DeviceIndex
 from kvbus.consumer.follower import MAX_MEMORY, Follower
 from kvbus.consumer.view import View
-from kvbus.cuda.gpu import open_gpu
-from kvbus.cuda.index import DeviceIndex
-from kvbus.hashing import canonical_hash
+from kvbus.native import _native
 from kvbus.stream import codec
-from kvbus.stream.messages import LIVE, Description, Update
+from kvbus.stream.messages import Description, Update
 
 MODEL, WORKERS = "m", 64
 SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16_384)

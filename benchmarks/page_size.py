@@ -5,12 +5,12 @@ import time
 
 import msgspec
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.hashing import canonical_hash
 from kvbus.plugin.registry import installed
 from kvbus_sglang import native_hash
 
@@ -43,7 +43,7 @@ def measure(prompts: list[list[int]], page: int) -> tuple[float, ...]:
     publisher = Publisher(
         canonical, first_epoch=1, heartbeat=1.0, clock=float, send=lambda _, sent: payloads.append(sent)
     )
-    feed = Feed(publisher, Profile("w", engine, engine.options(), "m"), Seat("w"))
+    feed = Feed(publisher, Profile("w", engine, engine.options(), "m"), RankIdentity("w"))
     feed.connection(True, 0.0)
     follower, link = Follower(canonical, clock=float, random=random.Random(0)), Link()
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
-from kvbus.hashing import canonical_hash
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin import Prompt
 from kvbus_trtllm import Options, Trtllm
 
@@ -124,7 +124,7 @@ def ingest(bodies: list[bytes]) -> None:
         canonical_hash(b""), first_epoch=1, heartbeat=1.0, clock=float, send=lambda *_: None
     )
     options = Options(adapters=ADAPTERS, salts=SALTS, tokens_per_block=BLOCK)
-    feed = Feed(publisher, Profile("w", Trtllm(), options, "m"), Seat("w"))
+    feed = Feed(publisher, Profile("w", Trtllm(), options, "m"), RankIdentity("w"))
     for body in bodies:
         feed.message(None, body, 0.0)
         publisher.flush(1 << 20)

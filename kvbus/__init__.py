@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvbus.access import Access
-    from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
+    from kvbus.base.errors import KvbusError
+    from kvbus.base.hashing import Media, block_hashes
+    from kvbus.base.terms import TierMatch
+    from kvbus.consumer.answers import BatchMatch, Explanation, WorkerStatus
     from kvbus.consumer.index import Index, connect
-    from kvbus.errors import KvbusError
-    from kvbus.hashing import Media, block_hashes
+    from kvbus.net.access import Access
 
 __all__ = [
     "Access",
@@ -27,11 +28,14 @@ __all__ = [
     "connect",
 ]
 
+# Where those names are defined, from the quickest module to import to the slowest.
+_HOMES = ("base.errors", "base.terms", "base.hashing", "net.access", "consumer.answers", "consumer.index")
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         """Imported on first use, so that the command's help need not wait for sockets and codecs."""
-        for module in ("errors", "hashing", "access", "consumer.answers", "consumer.index"):
+        for module in _HOMES:
             if name in __all__ and (found := getattr(import_module(f"kvbus.{module}"), name, None)):
                 return globals().setdefault(name, found)
         raise AttributeError(f"module 'kvbus' has no attribute {name!r}")

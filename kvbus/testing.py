@@ -13,13 +13,14 @@ import msgspec
 import pytest
 from packaging.requirements import Requirement
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.worker import Seat
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import RankIdentity
 from kvbus.plugin.registry import installed
-from kvbus.recordings.format import Message, Probe, Recording
-from kvbus.recordings.score import Score
-from kvbus.recordings.verify import Pipeline, profile_of
+from kvbus.tools.recordings.format import Message, Probe, Recording
+from kvbus.tools.recordings.score import Score
+from kvbus.tools.recordings.verify import Pipeline, profile_of
 
 __all__ = ["Conformance"]
 
@@ -109,7 +110,7 @@ class _Run:
         profile = profile_of(recording, _WORKER)
         self.engine, self.records, self.score = profile.engine, list(recording), Score(recording)
         self._pipeline = Pipeline()
-        self._feed = Feed(self._pipeline.publisher, profile, Seat(_WORKER), one_rank=True)
+        self._feed = Feed(self._pipeline.publisher, profile, RankIdentity(_WORKER), one_rank=True)
         self._feed.connection(True, 0.0)
         [self.worker] = self._feed.workers
 
@@ -148,8 +149,8 @@ class _Run:
         score.ask(self._pipeline.view, _WORKER, probe)
         ours, theirs = score.answers[-1], probe.cached_tokens
         wrong = f"probe {len(score.answers)}: kvbus gives {ours}, as {score.accuracy}; the engine, {theirs}"
-        assert ours <= theirs or score.accuracy in ("at_most", "estimate"), wrong
-        assert ours >= theirs or score.accuracy in ("at_least", "estimate"), wrong
+        assert ours <= theirs or score.accuracy in MAY_BE_HIGH, wrong
+        assert ours >= theirs or score.accuracy in MAY_BE_LOW, wrong
         assert not (probe.salt and probe.salt in " ".join(score.reasons)), "a reason gives a salt away"
 
 

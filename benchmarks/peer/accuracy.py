@@ -10,8 +10,8 @@ import numpy as np
 
 from benchmarks.peer.report import Report
 from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body, until
-from kvbus.recordings.format import Probe, Recording
-from kvbus.recordings.verify import verify
+from kvbus.tools.recordings.format import Probe, Recording
+from kvbus.tools.recordings.verify import verify
 
 
 def measure(report: Report) -> None:

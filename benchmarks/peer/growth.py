@@ -12,10 +12,10 @@ import numpy as np
 from benchmarks import load
 from benchmarks.peer.in_process import MODEL, microseconds
 from benchmarks.peer.report import Report
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin import Need, Scope, Tokens
 from kvbus.plugin.registry import installed
-from kvbus.recordings.verify import Pipeline
+from kvbus.tools.recordings.verify import Pipeline
 
 SYSTEM = list(range(2048))  # the prompt that every worker shares
 CHAIN = 512  # blocks in each store below it
@@ -40,7 +40,7 @@ def _grow(workers: int, blocks: int) -> str:
     rest = msgspec.msgpack.encode([0, *body.tolist()])[4:]
     cpu, memory, fleet = time.process_time(), _resident(), []
     for number in range(workers):
-        fleet.append(worker := pipeline.publisher.add(profile, Seat(str(number))))
+        fleet.append(worker := pipeline.publisher.add(profile, RankIdentity(str(number))))
         worker.state = "live"
         worker.ledger.group(0, load.BLOCK, Need.every_block())
         for hashes, parent in ((shared, None), ([2**40], None)):

@@ -10,12 +10,12 @@ import numpy as np
 
 from benchmarks import load
 from benchmarks.peer.report import Report
-from kvbus import _native
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.worker import Profile, Seat
-from kvbus.hashing import CanonicalHash
+from kvbus.base.hashing import CanonicalHash
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.native import _native
 from kvbus.plugin.registry import installed
-from kvbus.recordings.verify import Pipeline
+from kvbus.tools.recordings.verify import Pipeline
 
 MODEL = "m"
 LENGTHS = {"1k": 1024, "12k": 12_288, "128k": 131_072}
@@ -47,7 +47,10 @@ def _match(report: Report, work: load.Load) -> None:
         installed().engine("vllm"),
     )
     profile = Profile("", engine, engine.options(), MODEL)
-    feeds, sent = [Feed(pipeline.publisher, profile, Seat(str(n))) for n in range(workers)], [0] * workers
+    feeds, sent = (
+        [Feed(pipeline.publisher, profile, RankIdentity(str(n))) for n in range(workers)],
+        [0] * workers,
+    )
     for frame, payload in zip(work.frames, work.payloads, strict=True):
         feeds[frame.worker].message(sent[frame.worker], payload, 0)
         pipeline.settle(beat=False)

@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from kvbus import access, addresses, bus, dns, settings
-from kvbus.access import Access
-from kvbus.errors import KvbusError
+from kvbus import bus
+from kvbus.base import settings
+from kvbus.base.errors import KvbusError
+from kvbus.base.terms import Role
+from kvbus.net import access, addresses, dns
+from kvbus.net.access import Access
 from kvbus.plugin import Engine, PollSource, Source, ZmqSource
 from kvbus.plugin.ledger import MOST_HELD
 from kvbus.plugin.registry import installed
@@ -36,7 +39,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     bind: bool = False
     topic: str = ""
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
-    role: Literal["aggregated", "prefill", "decode"] = "aggregated"
+    role: Role = "aggregated"
     instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     follow_dns: bool = False
     max_blocks: Annotated[int, Meta(ge=1, le=2**30)] = MOST_HELD
@@ -66,7 +69,7 @@ class InstanceConfig:
     url: str | None = None
     advertised_url: str | None = None
     sources: tuple[Source, ...] = ()  # none if they are to be discovered
-    role: str = "aggregated"
+    role: Role = "aggregated"
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
     dns_name: str | None = None  # there is an engine at each of its addresses

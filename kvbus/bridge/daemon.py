@@ -5,17 +5,19 @@ import logging
 import time
 from contextlib import AsyncExitStack
 
-from kvbus import addresses, bus
+from kvbus import bus
+from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.fleet import Fleet
-from kvbus.bridge.http import open_session
 from kvbus.bridge.instance import Instance, Shared
+from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.metrics import BridgeMetrics
-from kvbus.bridge.publisher import Publisher
 from kvbus.bridge.routes import serve_routes
 from kvbus.bridge.store import Store
-from kvbus.hashing import canonical_hash
+from kvbus.net import addresses
+from kvbus.net.engine_http import open_session
 from kvbus.plugin import Scope
+from kvbus.stream.messages import Description
 
 log = logging.getLogger("kvbus")
 
@@ -75,6 +77,27 @@ class Bridge:
         for worker in self.publisher.workers.values():
             worker.translator.learn(scope, adapter_id)
             self.publisher.changed(worker)
+
+    def descriptions(self) -> dict[str, Description | None]:
+        """Every worker by name, with its description once it has one. Call on the bridge's loop.
+
+        An engine that gives no events never reaches the bus. It is listed here as one worker that holds
+        nothing, so that a router in this process can still send it requests.
+        """
+        found = {name: worker.description for name, worker in self.publisher.workers.items()}
+        for name, instance in self.instances.items():
+            if instance.feeds:
+                continue
+            found[name] = None
+            if instance.deployment and instance.profile:
+                found[name] = instance.profile.describe(
+                    fingerprint="",
+                    state="unheard",
+                    accuracy="at_least",
+                    block_size=0,
+                    reasons=(instance.problem,),
+                )
+        return found
 
     def _status(self) -> str:
         """An engine that is down does not count: the bridge is still right about it, and about the others."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import aiohttp
 
-from kvbus.addresses import without_login
+from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.http import EngineHttp
-from kvbus.bridge.worker import Profile, Seat
-from kvbus.errors import KvbusError
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.net.addresses import without_login
+from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, Source
 
 
@@ -57,5 +57,7 @@ def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
     )
 
 
-def seat_of(instance: str, source: Source, ranks: int) -> Seat:
-    return Seat(instance if ranks == 1 else f"{instance}/{source.rank}", source.rank, dict(source.headers))
+def identity_of(instance: str, source: Source, ranks: int) -> RankIdentity:
+    return RankIdentity(
+        instance if ranks == 1 else f"{instance}/{source.rank}", source.rank, dict(source.headers)
+    )

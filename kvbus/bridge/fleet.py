@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kvbus import addresses, dns, settings
+from kvbus.base import settings
+from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import MOST_ENGINES, BridgeConfig, InstanceConfig
 from kvbus.bridge.instance import Instance, Shared
-from kvbus.errors import KvbusError
+from kvbus.net import addresses, dns
 from kvbus.plugin import ZmqSource
 
 log = logging.getLogger("kvbus")

@@ -9,16 +9,16 @@ from typing import Any
 
 import aiohttp
 
-from kvbus.addresses import is_loopback, without_login
+from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.discovery import discover, http_of, profile_of, seat_of, sources_of
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
+from kvbus.bridge.discovery import discover, http_of, identity_of, profile_of, sources_of
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile
 from kvbus.bridge.sources.poll import PollReader
 from kvbus.bridge.sources.zmq import ZmqReader
 from kvbus.bridge.store import Store
-from kvbus.bridge.worker import Profile
-from kvbus.errors import KvbusError
+from kvbus.net.addresses import is_loopback, without_login
 from kvbus.plugin import Deployment, Source, ZmqSource
 
 log = logging.getLogger("kvbus")
@@ -44,7 +44,8 @@ class Instance:
         self._http = http_of(config, shared.session)
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
-        self._profile: Profile | None = None
+        self.profile: Profile | None = None  # known once the model is, even if the engine has no events
+        self._profile: Profile | None = None  # the one that the open readers have
         self._sources: Sequence[Source] = ()
         self._readers: list[ZmqReader | PollReader] = []
         self.problem, self._tried = "", False
@@ -123,8 +124,9 @@ class Instance:
         sources = sources_of(config, found)
         if not sources:
             self._close_readers()
+            self.profile = profile_of(config, found) if config.model or found.models else None
             raise KvbusError(found.no_sources)
-        profile = profile_of(config, found)
+        profile = self.profile = profile_of(config, found)
         if not self._profile or (profile.model, list(sources)) != (self._profile.model, list(self._sources)):
             self._open(profile, sources)
         elif profile != self._profile:
@@ -141,12 +143,12 @@ class Instance:
         try:
             for source in sources:
                 self._owners[source.events] = profile.instance
-                seat = seat_of(profile.instance, source, len(sources))
-                name = seat.name
+                identity = identity_of(profile.instance, source, len(sources))
+                name = identity.name
                 if isinstance(source, ZmqSource):
-                    self._readers.append(ZmqReader(source, self._publisher, profile, seat))
+                    self._readers.append(ZmqReader(source, self._publisher, profile, identity))
                 else:
-                    self._readers.append(PollReader(source, self._publisher, profile, seat, self._http))
+                    self._readers.append(PollReader(source, self._publisher, profile, identity, self._http))
                 log.info("%s: reading %s for the model %s", name, without_login(source.events), profile.model)
                 if isinstance(source, ZmqSource) and source.bind and not is_loopback(source.events):
                     log.warning("%s: anyone who can reach %s can send it events", name, source.events)

@@ -1,18 +1,19 @@
 """A bridge's figures for Prometheus, read when it is scraped. No label comes from an event."""
 
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvbus.base.terms import LIVE, Accuracy
 from kvbus.bridge.instance import Instance
-from kvbus.bridge.worker import Worker
+from kvbus.bridge.logic.worker import BridgeWorker
 from kvbus.plugin import Tier
-from kvbus.stream.messages import LIVE, Heartbeat
+from kvbus.stream.messages import Heartbeat
 
 _PREFIX = "kvbus_bridge_"
-_ACCURACIES = ("exact", "at_least", "at_most", "estimate")
 
 # By their keys in a heartbeat's counters.
 _COUNTERS = {
@@ -36,7 +37,7 @@ _GAUGES = {
 
 
 class BridgeMetrics(Collector):
-    def __init__(self, workers: Mapping[str, Worker], instances: Mapping[str, Instance]) -> None:
+    def __init__(self, workers: Mapping[str, BridgeWorker], instances: Mapping[str, Instance]) -> None:
         self._workers, self._instances = workers, instances
 
     def collect(self) -> Iterator[Metric]:
@@ -58,7 +59,7 @@ def _described(beats: list[Heartbeat]) -> Iterator[Metric]:
         described = beat.description
         info.add_metric([beat.worker, described.engine, described.model], 1)
         live.add_metric([beat.worker], described.state == LIVE)
-        for each in _ACCURACIES:
+        for each in get_args(Accuracy):
             accuracy.add_metric([beat.worker, each], described.accuracy == each)
     yield from (info, live, accuracy)
 

@@ -8,7 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from kvbus.errors import KvbusError
+from kvbus.net.listening import listen
 
 log = logging.getLogger("kvbus")
 
@@ -40,13 +40,3 @@ async def serve_routes(
         yield
     finally:
         await runner.cleanup()
-
-
-async def listen(runner: web.AppRunner, host: str, port: int, flags: str) -> str:
-    """Gives the URL. `flags` are those that choose the address."""
-    site = web.TCPSite(runner, host, port, backlog=4096)
-    try:
-        await site.start()
-    except (OSError, UnicodeError) as error:
-        raise KvbusError(f"cannot listen on {host} port {port} ({error}); give another {flags}") from None
-    return site.name

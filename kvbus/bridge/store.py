@@ -12,9 +12,9 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from kvbus.bridge import checkpoint
-from kvbus.bridge.feed import Feed
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.logic import checkpoint
+from kvbus.bridge.logic.feed import Feed
 
 log = logging.getLogger("kvbus")
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvbus import addresses
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.net import addresses
 
 if TYPE_CHECKING:
-    from kvbus.access import Access
-    from kvbus.bus.seam import BridgeEnd, ConsumerEnd, Listener, Responder
+    from kvbus.bus.interfaces import BridgeEnd, ConsumerEnd, Listener, Responder
+    from kvbus.net.access import Access
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
 _EXAMPLES = f"{DEFAULT_ADDRESS} or nats://127.0.0.1:4222"

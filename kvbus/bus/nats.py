@@ -6,9 +6,9 @@ from uuid import uuid4
 
 from nats.aio.msg import Msg
 
-from kvbus.access import Access
+from kvbus.bus.interfaces import Listener, Responder, model_tag
 from kvbus.bus.nats_link import NatsLink
-from kvbus.bus.seam import Listener, Responder, model_tag
+from kvbus.net.access import Access
 
 log = logging.getLogger("kvbus")
 

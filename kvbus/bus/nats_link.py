@@ -10,8 +10,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
-from kvbus.access import Access, nats_login, tls_context
-from kvbus.addresses import without_login
+from kvbus.net.access import Access, nats_login, tls_context
+from kvbus.net.addresses import without_login
 
 log = logging.getLogger("kvbus")
 

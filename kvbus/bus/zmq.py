@@ -7,13 +7,13 @@ from uuid import uuid4
 
 import zmq
 
-from kvbus import dns
-from kvbus.access import Access
-from kvbus.addresses import offset_port
-from kvbus.bus.seam import Listener, Responder, model_tag
-from kvbus.bus.zmq_curve import Doorkeeper, consumer_options
-from kvbus.errors import KvbusError
-from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
+from kvbus.base.errors import KvbusError
+from kvbus.bus.interfaces import Listener, Responder, model_tag
+from kvbus.bus.zmq_curve import CurveAuthenticator, consumer_options
+from kvbus.net import dns
+from kvbus.net.access import Access
+from kvbus.net.addresses import offset_port
+from kvbus.net.zmq_sockets import Reader, Subscriber, attach, open_socket
 
 _STREAM = b"stream/"
 _HELLO = b"hello/"
@@ -34,10 +34,10 @@ class ZmqBridgeEnd:
 
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._responder = responder
-        self._doorkeeper = Doorkeeper(access) if access.curve_key else None
+        self._authenticator = CurveAuthenticator(access) if access.curve_key else None
         options: dict[str, Any] = {
             "maxmsgsize": _LARGEST_REQUEST,
-            **(self._doorkeeper.options if self._doorkeeper else {}),
+            **(self._authenticator.options if self._authenticator else {}),
         }
         publisher = open_socket(zmq.XPUB, address, xpub_verbose=1, sndhwm=_QUEUED, **options)
         router = open_socket(zmq.ROUTER, address, sndhwm=64, **options)
@@ -73,8 +73,8 @@ class ZmqBridgeEnd:
     async def close(self) -> None:
         self._publisher.close()
         self._router.close()
-        if self._doorkeeper:
-            self._doorkeeper.close()
+        if self._authenticator:
+            self._authenticator.close()
 
 
 class ZmqConsumerEnd:

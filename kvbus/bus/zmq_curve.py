@@ -6,10 +6,10 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from kvbus import access
-from kvbus.access import Access
-from kvbus.errors import KvbusError
-from kvbus.zmq_io import Context, Reader, open_socket
+from kvbus.base.errors import KvbusError
+from kvbus.net import access
+from kvbus.net.access import Access
+from kvbus.net.zmq_sockets import Context, Reader, open_socket
 
 log = logging.getLogger("kvbus")
 
@@ -23,7 +23,7 @@ def consumer_options(keys: Access) -> dict[str, Any]:
     return {"curve_serverkey": access.bridge_key(keys), "curve_publickey": public, "curve_secretkey": secret}
 
 
-class Doorkeeper:
+class CurveAuthenticator:
     """Checks each consumer's key against the folder as it is then. A context can have only one."""
 
     def __init__(self, keys: Access) -> None:

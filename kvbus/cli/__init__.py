@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from kvbus.base.errors import KvbusError
 from kvbus.cli import commands
-from kvbus.errors import KvbusError
 
 app = typer.Typer(
     help="One canonical stream of KV cache hashes from any LLM engine, and an index for routers.",

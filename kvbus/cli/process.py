@@ -11,8 +11,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from kvbus import access, addresses, bus
-from kvbus.errors import KvbusError
+from kvbus import bus
+from kvbus.base.errors import KvbusError
+from kvbus.net import access, addresses
 
 
 def hash_secret() -> bytes:

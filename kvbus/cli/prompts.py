@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from kvbus.errors import KvbusError
-from kvbus.hashing import Media
+from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import Media
 from kvbus.plugin import Prompt
 
 

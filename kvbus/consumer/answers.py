@@ -2,16 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class TierMatch(NamedTuple):
-    """Reusable tokens from each tier together with the faster ones, so no figure is below the one before."""
-
-    gpu: int
-    cpu: int
-    disk: int
-    remote: int
+from kvbus.base.terms import Accuracy, Role, State
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +15,8 @@ class BatchMatch:
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
-    state: str  # only a "live" worker matches
-    accuracy: str  # exact, at_least, at_most or estimate
+    state: State  # only a "live" worker matches
+    accuracy: Accuracy
     reasons: tuple[str, ...]
     engine: str
     model: str
@@ -34,7 +27,7 @@ class WorkerStatus:
     rank: int
     url: str | None
     headers: Mapping[str, str]  # send a request to this rank
-    role: str
+    role: Role
     block_size: int
     lookahead: int
     reserve: int
@@ -44,5 +37,5 @@ class WorkerStatus:
 @dataclass(frozen=True)
 class Explanation:
     tokens: int  # what `match` gives
-    accuracy: str
+    accuracy: Accuracy
     reason: str  # why it goes no further

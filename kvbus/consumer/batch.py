@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbus import _native
-from kvbus.hashing import CanonicalHash, Media
-
-if TYPE_CHECKING:
-    from kvbus.consumer.replica import AnyIndex
+from kvbus.base.hashing import CanonicalHash, Media
+from kvbus.consumer.block_index import BlockIndex
+from kvbus.native import _native
 
 Words: TypeAlias = NDArray[np.uint64]
 
@@ -116,7 +114,7 @@ def _one_each(name: str, values: Any, count: int) -> list[Any]:
     return listed
 
 
-def match(index: "AnyIndex", batch: Batch, workers: Sequence[str], threads: int | None) -> Any:
+def match(index: BlockIndex, batch: Batch, workers: Sequence[str], threads: int | None) -> Any:
     if threads is not None and threads < 1:
         raise ValueError("threads must be at least 1")
     if not isinstance(index, _native.Index):

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from kvbus import bus, settings
-from kvbus.access import Access
-from kvbus.bus.seam import Peer
-from kvbus.errors import KvbusError
+from kvbus import bus
+from kvbus.base import settings
+from kvbus.base.errors import KvbusError
+from kvbus.bus.interfaces import Peer
+from kvbus.net.access import Access
 from kvbus.stream import codec
 from kvbus.stream.messages import Heartbeat, Reset
 

@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Callable
 from random import Random
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from kvbus import _native
-from kvbus.bus.seam import Peer
-from kvbus.consumer.replica import AnyIndex, Replica, Room
-from kvbus.hashing import CanonicalHash
+from kvbus.base.hashing import CanonicalHash
+from kvbus.base.terms import State
+from kvbus.bus.interfaces import Peer
+from kvbus.consumer.block_index import BlockIndex, GpuIndex
+from kvbus.consumer.replica import MemoryBudget, Replica
+from kvbus.native import _native
 from kvbus.stream import codec
-from kvbus.stream.messages import Goodbye, Heartbeat, Message, Snapshot, Update
-
-if TYPE_CHECKING:
-    from kvbus.cuda.index import DeviceIndex
+from kvbus.stream.messages import Description, Goodbye, Heartbeat, Message, Snapshot, Update
 
 log = logging.getLogger("kvbus")
 
@@ -26,6 +25,12 @@ MAX_MEMORY = 8 << 30
 STALL = 2.0  # seconds without a tick, after which nothing is claimed
 
 
+class KnownWorker(NamedTuple):
+    description: Description
+    state: State  # in this consumer, which may differ from the state in the description
+    bridge: str  # the name of the bridge that publishes it
+
+
 class Follower:
     """Driven by one thread. Others may read `replicas` and `scopes`, and query `index`."""
 
@@ -35,25 +40,41 @@ class Follower:
         clock: Callable[[], float],
         random: Random,
         max_memory: int = MAX_MEMORY,
-        on_device: "DeviceIndex | None" = None,
+        on_device: GpuIndex | None = None,
         models: frozenset[str] | None = None,
     ) -> None:
         self.models = models
+        self.forked = False  # set in a child process, which lacks the thread that drives this follower
         self.canonical = canonical
-        self.index: AnyIndex = on_device or _native.Index(canonical.native)
+        self.index: BlockIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
         self.scopes: dict[str, tuple[str, ...]] = {}  # a model's name or alias, to the scopes that it means
         self._clock, self._random = clock, random
         self._loading: dict[str, Replica] = {}  # oldest first
         self._warned: set[str] = set()
-        self._room = (
-            Room(on_device.room, entry_bytes=on_device.entry_bytes) if on_device else Room(max_memory)
+        self._budget = (
+            MemoryBudget(on_device.room, entry_bytes=on_device.entry_bytes)
+            if on_device
+            else MemoryBudget(max_memory)
         )
         self._ticked_at: float | None = None
 
     @property
     def stalled(self) -> bool:
         return self._ticked_at is not None and self._clock() - self._ticked_at > STALL
+
+    def description(self, worker: str) -> Description | None:
+        """What the worker's bridge last said of it, if anything. Safe from any thread."""
+        replica = self.replicas.get(worker)
+        return replica.description if replica else None
+
+    def known_workers(self) -> dict[str, KnownWorker]:
+        """Every worker that has been described, by name. Safe from any thread."""
+        return {
+            replica.name: KnownWorker(description, replica.state, replica.peer.name)
+            for replica in list(self.replicas.values())
+            if (description := replica.description)
+        }
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         try:
@@ -69,7 +90,7 @@ class Follower:
                 renamed |= self._deliver(replica, message)
         if renamed:
             self._list_scopes()
-        if self._room.used > self._room.limit:
+        if self._budget.used > self._budget.limit:
             self._shed()
         if self._loading:
             self._ask(now)
@@ -129,7 +150,7 @@ class Follower:
             self.warn_once(f"a consumer follows {MOST_WORKERS} workers at most, and ignores the rest")
             return None
         replica = Replica(
-            self.index, self._room, self.canonical.fingerprint, peer, message.worker, message.epoch
+            self.index, self._budget, self.canonical.fingerprint, peer, message.worker, message.epoch
         )
         self.replicas[replica.name] = replica
         return replica
@@ -166,7 +187,7 @@ class Follower:
             )
 
     def _shed(self) -> None:
-        while self._room.used > self._room.limit:
+        while self._budget.used > self._budget.limit:
             largest = max(self.replicas.values(), key=lambda replica: replica.bytes)
             largest.shed()
             self._track(largest)

@@ -10,16 +10,16 @@ from random import Random
 from typing import Self
 
 from kvbus import bus
-from kvbus.access import Access, check
-from kvbus.addresses import without_login
+from kvbus.base.hashing import canonical_hash
 from kvbus.consumer.follower import MAX_MEMORY, Follower
 from kvbus.consumer.view import View
-from kvbus.hashing import canonical_hash
+from kvbus.net.access import Access, check
+from kvbus.net.addresses import without_login
 
 _TICK, _TICK_UNTIL_READY = 0.1, 0.005
 _CLOSED = "the index is closed"
 
-_open: "weakref.WeakSet[Index]" = weakref.WeakSet()
+_open: "weakref.WeakSet[Follower]" = weakref.WeakSet()
 
 
 def connect(
@@ -32,6 +32,24 @@ def connect(
     device: str = "cpu",
 ) -> "Index":
     """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
+    return open_index(
+        address, secret=secret, access=access, max_memory=max_memory, models=models, device=device
+    )[0]
+
+
+def open_index(
+    address: str | Iterable[str],
+    *,
+    secret: bytes | str,
+    access: Access | None,
+    max_memory: int = MAX_MEMORY,
+    models: str | Iterable[str] | None = None,
+    device: str = "cpu",
+) -> tuple["Index", Follower]:
+    """As `connect`, but also return the follower.
+
+    The router reads its workers from there, as it cannot afford `Index.workers()` on each request.
+    """
     if max_memory < 1:
         raise ValueError("max_memory is in bytes, and must be positive")
     wanted = None if models is None else frozenset([models] if isinstance(models, str) else models)
@@ -50,12 +68,12 @@ def connect(
             raise ValueError(f"{without_login(text)!r} {error}") from None
     canonical, on_device = canonical_hash(secret), None
     if device != "cpu":
-        from kvbus.cuda.gpu import open_gpu
-        from kvbus.cuda.index import DeviceIndex
+        from kvbus.consumer.cuda.gpu import open_gpu
+        from kvbus.consumer.cuda.index import DeviceIndex
 
         on_device = DeviceIndex(canonical, open_gpu(str(device)), max_memory)
     follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device, wanted)
-    return Index(list(dict.fromkeys(addresses)), access, follower)
+    return Index(list(dict.fromkeys(addresses)), access, follower), follower
 
 
 class Index(View):
@@ -66,7 +84,7 @@ class Index(View):
         self._ingest = _Ingest(addresses, access, follower)
         self._ingest.start()
         weakref.finalize(self, self._ingest.stopping.set)
-        _open.add(self)
+        _open.add(follower)
 
     @property
     def ready(self) -> bool:
@@ -88,7 +106,7 @@ class Index(View):
 
     def close(self) -> None:
         """Stop following the bus. Later matches are empty."""
-        if not self._forked:
+        if not self._follower.forked:
             self._ingest.stopping.set()
             self._ingest.join()
 
@@ -164,8 +182,8 @@ def _deadline(timeout: float | None) -> float:
 
 
 def _after_fork() -> None:
-    for index in _open:
-        index._forked = True
+    for follower in _open:
+        follower.forked = True
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,17 +7,12 @@ heartbeats alone until there is room.
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
 
-from kvbus import _native
-from kvbus.bus.seam import Peer
+from kvbus.base.terms import LIVE, State
+from kvbus.bus.interfaces import Peer
+from kvbus.consumer.block_index import BlockIndex
 from kvbus.stream.codec import pack_digest
-from kvbus.stream.messages import LIVE, Description, Fetch, Heartbeat, Snapshot, Update
-
-if TYPE_CHECKING:
-    from kvbus.cuda.index import DeviceIndex
-
-AnyIndex: TypeAlias = "_native.Index | DeviceIndex"
+from kvbus.stream.messages import Description, Fetch, Heartbeat, Snapshot, Update
 
 _DEFAULT_TIMEOUT = 3.0
 _MOST_KEPT = 4 << 20  # entries in the updates that wait for a snapshot
@@ -26,7 +21,7 @@ _MOST_RESERVED = 1 << 24  # entries to make room for on a page's word alone
 
 
 @dataclass
-class Load:
+class SnapshotFetch:
     since: int  # every update after this one is in `kept`, so no older snapshot will do
     kept: list[Update] = field(default_factory=list)
     kept_entries: int = 0
@@ -41,7 +36,7 @@ class Load:
 
 
 @dataclass
-class Room:
+class MemoryBudget:
     """The memory that all of a consumer's replicas share, in bytes."""
 
     limit: int
@@ -55,24 +50,24 @@ class Room:
 
 class Replica:
     def __init__(
-        self, index: AnyIndex, room: Room, fingerprint: str, peer: Peer, name: str, epoch: int
+        self, index: BlockIndex, budget: MemoryBudget, fingerprint: str, peer: Peer, name: str, epoch: int
     ) -> None:
         self.peer, self.name, self.epoch = peer, name, epoch
         self.sequence = 0
         self.description: Description | None = None
         self.counters: dict[str, int] = {}
-        self.load: Load | None = None
+        self.load: SnapshotFetch | None = None
         self.rival: Peer | None = None  # another bridge that has used this name
         self.is_shed = False
         self.bytes = 0
         self.heard_at = 0.0
         self.loads, self.loaded_at = 0, 0.0  # in quick succession, and when the last began
         self.timeout = _DEFAULT_TIMEOUT
-        self._index, self._room, self._fingerprint = index, room, fingerprint
+        self._index, self._budget, self._fingerprint = index, budget, fingerprint
         self._slot = index.open(name, 0)
 
     @property
-    def state(self) -> str:
+    def state(self) -> State:
         description = self.description
         if description and description.fingerprint != self._fingerprint:
             return "wrong_secret"
@@ -95,7 +90,7 @@ class Replica:
         newest = self.load.newest if self.load else self.sequence
         if beat.sequence < newest:
             return
-        self.is_shed = self.is_shed and not self._room.fits(beat.count)
+        self.is_shed = self.is_shed and not self._budget.fits(beat.count)
         if self.is_shed or (not self.load and beat.sequence == newest and self._agrees(beat)):
             pass
         elif beat.count == 0:  # there is nothing to load
@@ -114,7 +109,7 @@ class Replica:
             return
         if page.offset == 0 and (load.snapshot is None or page.sequence > load.snapshot):
             self._empty(0)
-            if not self._room.fits(page.count):
+            if not self._budget.fits(page.count):
                 self.description = page.description
                 self.shed()
                 return
@@ -131,7 +126,7 @@ class Replica:
         else:
             load.snapshot, load.offset = None, 0
 
-    def request(self, load: Load) -> Fetch:
+    def request(self, load: SnapshotFetch) -> Fetch:
         return Fetch(
             self.name, self.epoch, load.since if load.snapshot is None else load.snapshot, load.offset
         )
@@ -147,13 +142,13 @@ class Replica:
 
     def close(self) -> None:
         self._index.close(self._slot)
-        self._room.used -= self.bytes
+        self._budget.used -= self.bytes
         self.bytes = 0
 
     def _write(self, entries: Update | Snapshot) -> None:
         self._index.apply(self._slot, entries.hashes, entries.marks)
         before, self.bytes = self.bytes, self._index.bytes(self._slot)
-        self._room.used += self.bytes - before
+        self._budget.used += self.bytes - before
 
     def _apply(self, update: Update) -> None:
         if update.description and update.description.state != LIVE:
@@ -178,15 +173,15 @@ class Replica:
         self.close()
         self._slot = self._index.open(self.name, expected)
 
-    def _start_load(self, since: int) -> Load:
+    def _start_load(self, since: int) -> SnapshotFetch:
         self._index.hide(self._slot)
-        load = self.load = self.load or Load(since)
+        load = self.load = self.load or SnapshotFetch(since)
         load.since, load.kept, load.kept_entries = since, [], 0
         if load.snapshot is not None and load.snapshot < since:
             load.snapshot, load.offset = None, 0
         return load
 
-    def _keep(self, load: Load, update: Update) -> None:
+    def _keep(self, load: SnapshotFetch, update: Update) -> None:
         if update.sequence <= load.newest:
             return
         if update.sequence > load.newest + 1 or load.kept_entries > _MOST_KEPT:
@@ -194,7 +189,7 @@ class Replica:
         load.kept.append(update)
         load.kept_entries += len(update.marks) + 32  # an update costs something however small
 
-    def _finish(self, load: Load, page: Snapshot) -> None:
+    def _finish(self, load: SnapshotFetch, page: Snapshot) -> None:
         self.sequence, self.description = page.sequence, page.description
         for update in load.kept[page.sequence - load.since :]:
             self._apply(update)

@@ -1,14 +1,14 @@
 """Questions about the workers that a follower knows. Safe from any thread."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 
-from kvbus.consumer.answers import BatchMatch, Explanation, TierMatch, WorkerStatus
+from kvbus.base.hashing import Media, TokenIds
+from kvbus.base.terms import LIVE, TierMatch
+from kvbus.consumer.answers import BatchMatch, Explanation, WorkerStatus
+from kvbus.consumer.block_index import Survey
 from kvbus.consumer.follower import Follower
-from kvbus.consumer.replica import Replica
-from kvbus.hashing import Media, TokenIds
-from kvbus.stream.messages import LIVE
 
 _SLOWEST_TIER = len(TierMatch._fields) - 1
 _DESCRIBED = [field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters")]
@@ -24,7 +24,6 @@ class View:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         self._canonical = follower.canonical
-        self._forked = False
 
     def match(
         self,
@@ -113,11 +112,6 @@ class View:
             if (description := replica.description)
         }
 
-    @property
-    def _replicas(self) -> Mapping[str, Replica]:
-        """For `kvbus.router`, which cannot afford a status for each worker on each request."""
-        return self._follower.replicas
-
     def explain(
         self,
         tokens: TokenIds,
@@ -147,16 +141,16 @@ class View:
         salt: str | None,
         media: Iterable[Media],
         reserve: bool = True,
-    ) -> dict[str, tuple[int, int, int, int, int]]:
+    ) -> Survey:
         marks = self._canonical.marks(media)
-        found: dict[str, tuple[int, int, int, int, int]] = {}
+        found: Survey = {}
         for scope in self._scopes(model):
             state = self._canonical.first_state(scope, adapter, salt)
             found |= self._follower.index.survey(tokens, state, marks, reserve)
         return found
 
     def _check_process(self) -> None:
-        if self._forked:  # the thread that keeps it up to date is not in this process
+        if self._follower.forked:
             raise RuntimeError("a kvbus index does not survive a fork; call kvbus.connect() in the child")
 
     def _scopes(self, model: str) -> tuple[str, ...]:
@@ -171,7 +165,7 @@ class View:
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
 
 
-def _by_tier(found: dict[str, tuple[int, int, int, int, int]]) -> dict[str, TierMatch]:
+def _by_tier(found: Survey) -> dict[str, TierMatch]:
     return {name: TierMatch(*hit[:-1]) for name, hit in found.items() if hit[_SLOWEST_TIER]}
 
 

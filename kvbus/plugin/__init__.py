@@ -1,9 +1,10 @@
 """The interface for engine plugins. See docs/plugins.md."""
 
-from kvbus._native import Tokens
-from kvbus.addresses import offset_port, reachable
-from kvbus.errors import KvbusError
-from kvbus.hashing import Media
+from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import Media
+from kvbus.base.plugins import hookimpl
+from kvbus.base.terms import Tier
+from kvbus.net.addresses import offset_port, reachable
 from kvbus.plugin.dialect import Body, Dialect
 from kvbus.plugin.engine import (
     Batch,
@@ -17,8 +18,7 @@ from kvbus.plugin.engine import (
     Translator,
     ZmqSource,
 )
-from kvbus.plugin.ledger import Block, Errs, Ledger, NativeHash, Need, Scope, Tier
-from kvbus.plugin.registry import hookimpl
+from kvbus.plugin.ledger import Block, Errs, Ledger, NativeHash, Need, Scope, Tokens
 
 __all__ = [
     "Batch",

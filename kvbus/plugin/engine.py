@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
-from kvbus.errors import KvbusError
-from kvbus.hashing import Media
+from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import Media
 from kvbus.plugin.dialect import Dialect
 from kvbus.plugin.ledger import Ledger, Scope
 

@@ -1,28 +1,22 @@
 """The operations that a translator uses to say what a worker holds."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from kvbus import _native
-from kvbus.hashing import CanonicalHash, Media
+from kvbus.base.hashing import CanonicalHash, Media
+from kvbus.base.terms import Tier
+from kvbus.native import _native
 
+Tokens: TypeAlias = _native.Tokens
 NativeHash: TypeAlias = int | bytes
 Errs: TypeAlias = Literal["high", "low"]
 
 SPARE_NAMES = 4096
 MOST_HELD = 1 << 25
 _MOST_CAVEATS = 32
-
-
-class Tier(IntEnum):
-    GPU = 0
-    CPU = 1
-    DISK = 2
-    REMOTE = 3
 
 
 class Scope(NamedTuple):
@@ -93,7 +87,7 @@ class Ledger:
     def name(
         self,
         hashes: Sequence[NativeHash],
-        tokens: _native.Tokens,
+        tokens: Tokens,
         block_size: int,
         *,
         parent: NativeHash | None,
@@ -197,7 +191,7 @@ class SavedLedger(msgspec.Struct):
     history: dict[str, str]
 
 
-class Books(Ledger):
+class BridgeLedger(Ledger):
     """The bridge's side of a ledger. Plugins see only the operations above."""
 
     @property

@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from kvbus.errors import KvbusError
-from kvbus.plugin.registry import installed
+from kvbus.base.errors import KvbusError
+from kvbus.base.settings import convert, suggest
 from kvbus.replay import layout, scaling, spec
 from kvbus.replay.spec import Spec
 from kvbus.selection import Policy, Settings, make_policy
-from kvbus.settings import convert, suggest
 
 Table = dict[str, Any]
 _NOT_SIMULATED = (
@@ -63,14 +62,17 @@ def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
     faults = convert(file.faults, spec.Faults, f"{where}: [faults]")
     bounds = convert(file.scaling, spec.Scaling, f"{where}: [scaling]")
     selection = convert(file.selection, Settings, f"{where}: [selection]")
-    seats = [convert(seat, spec.Seat, f"{where}: [[layout]] {n}") for n, seat in enumerate(file.layout, 1)]
+    placements = [
+        convert(placement, spec.Placement, f"{where}: [[layout]] {n}")
+        for n, placement in enumerate(file.layout, 1)
+    ]
     sizes = layout.pool_sizes(file.topology, file.workers, file.prefill_workers, file.decode_workers)
     made = Spec(
         trace=Path(file.trace) if file.trace else None,
         seed=secrets.randbelow(1_000_000) if file.seed is None else file.seed,
         policies=_policies(file),
         selection=replace(selection, hash_tokens=engine.block_size, reservation_seconds=float("inf")),
-        pools=layout.arrange(sizes, engine, seats),
+        pools=layout.arrange(sizes, engine, placements),
         scaler=_scaler(bounds.provider, file.scaler),
         scaling=bounds,
         traffic=convert(file.traffic, spec.Traffic, f"{where}: [traffic]"),
@@ -117,7 +119,7 @@ def _policies(file: _File) -> dict[str, Policy]:
 
 
 def _scaler(name: str, options: dict[str, Table]) -> scaling.Scaler | None:
-    known = scaling.BUILT_IN | {key: added.kind for key, added in installed().scalers.items()}
+    known = scaling.BUILT_IN | scaling.installed_scalers().added
     for one in (name, *options):
         if one != "none" and one not in known:
             raise KvbusError(f"unknown scaler `{one}`; {suggest(one, ['none', *known])}")

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kvbus.errors import KvbusError
-from kvbus.replay.spec import EngineSpec, Seat
+from kvbus.base.errors import KvbusError
+from kvbus.replay.spec import EngineSpec, Placement
 from kvbus.selection import Role
 
 _DEFAULT_WORKERS = 8
@@ -28,7 +28,9 @@ def pool_sizes(
     return {"prefill": prefill, "decode": decode}
 
 
-def arrange(sizes: dict[Role, int], engine: EngineSpec, seats: Sequence[Seat]) -> dict[Role, list[list[int]]]:
+def arrange(
+    sizes: dict[Role, int], engine: EngineSpec, placements: Sequence[Placement]
+) -> dict[Role, list[list[int]]]:
     """Worker ids run through the prefill pool and then the decode pool."""
     for role, size in sizes.items():
         if size % engine.ranks:
@@ -38,16 +40,18 @@ def arrange(sizes: dict[Role, int], engine: EngineSpec, seats: Sequence[Seat]) -
                 "a worker is one rank, so count every rank"
             )
     roles = [role for role, size in sizes.items() for _ in range(size)]
-    seats = seats or [Seat(n, *divmod(n, engine.ranks)) for n in range(len(roles))]
-    if len(seats) != len(roles):
+    placements = placements or [Placement(n, *divmod(n, engine.ranks)) for n in range(len(roles))]
+    if len(placements) != len(roles):
         raise KvbusError(
-            f"`layout` has a worker count of {len(seats)}, but the fleet has {len(roles)}; list each once"
+            f"`layout` has a worker count of {len(placements)}, but the fleet has {len(roles)}; list each once"
         )
-    _check_contiguous("worker ids", {seat.id for seat in seats}, len(seats))
-    engines: dict[int, dict[int, Seat]] = defaultdict(dict)
-    for seat in seats:
-        if engines[seat.engine].setdefault(seat.rank, seat) is not seat:
-            raise KvbusError(f"`layout`: rank {seat.rank} of engine {seat.engine} is repeated; list it once")
+    _check_contiguous("worker ids", {placement.id for placement in placements}, len(placements))
+    engines: dict[int, dict[int, Placement]] = defaultdict(dict)
+    for placement in placements:
+        if engines[placement.engine].setdefault(placement.rank, placement) is not placement:
+            raise KvbusError(
+                f"`layout`: rank {placement.rank} of engine {placement.engine} is repeated; list it once"
+            )
     _check_contiguous("engine ids", set(engines), len(engines))
     pools: dict[Role, list[list[int]]] = {role: [] for role in sizes}
     for number, ranks in sorted(engines.items()):
@@ -57,7 +61,7 @@ def arrange(sizes: dict[Role, int], engine: EngineSpec, seats: Sequence[Seat]) -
                 f"but `engine.ranks` is {engine.ranks}; make them agree"
             )
         _check_contiguous(f"ranks of engine {number}", set(ranks), engine.ranks)
-        if len({roles[seat.id] for seat in ranks.values()}) > 1:
+        if len({roles[placement.id] for placement in ranks.values()}) > 1:
             raise KvbusError(f"`layout`: engine {number} is in both pools; give prefill the lowest ids")
         pools[roles[ranks[0].id]].append([ranks[rank].blocks or engine.blocks for rank in sorted(ranks)])
     return pools

@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.replay.runner import Result
 from kvbus.replay.spec import Spec
 from kvbus.replay.table import title

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.replay import report, trace, workload
 from kvbus.replay.fleet.simulation import Simulation
 from kvbus.replay.spec import Spec

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
+from kvbus.base.plugins import Catalog, Plugins, check_named_struct, installed_plugins
+from kvbus.base.terms import Role
 from kvbus.selection.terms import Positive
 
 _Target = Annotated[float, Meta(ge=0.001, le=1e12)]
@@ -15,7 +18,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     """One pool over one interval."""
 
     seconds: float  # at its end
-    role: str
+    role: Role
     workers: int  # that take requests
     starting: int
     requests: float  # in the pool or waiting for it, on average
@@ -67,3 +70,18 @@ class Planner(Scaler):
 
 
 BUILT_IN: dict[str, type[Scaler]] = {Planner.name: Planner}
+
+
+def scaler_catalog(plugins: Plugins) -> Catalog[type[Scaler]]:
+    """The scalers that these plugins add through the hook `kvbus_scaler`."""
+    reserved = {"none", *BUILT_IN}
+    return Catalog(
+        plugins,
+        "kvbus_scaler",
+        lambda given, taken: check_named_struct(given, Scaler, "workers", {*reserved, *taken}),
+    )
+
+
+@cache
+def installed_scalers() -> Catalog[type[Scaler]]:
+    return scaler_catalog(installed_plugins())

@@ -93,7 +93,7 @@ class Sla(Struct, frozen=True):
     e2e_ms: Size | None = None
 
 
-class Seat(Struct, frozen=True):
+class Placement(Struct, frozen=True):
     """One worker of a layout."""
 
     id: int

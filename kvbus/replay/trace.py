@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.plugin.ledger import Scope
 
 LONGEST_LINE = 16 << 20

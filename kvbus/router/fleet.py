@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvbus.base.terms import LIVE
 from kvbus.router.wire import Refusal
-from kvbus.stream.messages import LIVE, Description
+from kvbus.stream.messages import Description
 
 UNHEARD = "unheard"  # the state of a worker whose bridge has gone quiet
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvbus.consumer.answers import TierMatch
+from kvbus.base.hashing import Media, block_hashes
+from kvbus.base.terms import TierMatch
 from kvbus.consumer.view import View
-from kvbus.hashing import Media, block_hashes
 from kvbus.router.shapes import Query
 from kvbus.router.wire import Refusal
 

@@ -11,13 +11,13 @@ import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from kvbus import addresses
-from kvbus.access import Access, consumer_keys, own_keys
+from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
-from kvbus.bridge.routes import listen
-from kvbus.consumer.index import connect
-from kvbus.errors import KvbusError
+from kvbus.consumer.index import open_index
+from kvbus.net import addresses
+from kvbus.net.access import Access, consumer_keys, own_keys
+from kvbus.net.listening import listen
 from kvbus.plugin import Scope
 from kvbus.router.api.app import make_app
 from kvbus.router.api.operations import Operations
@@ -81,15 +81,14 @@ async def run(config: RouterConfig) -> None:
         _check_admitted(config.bridge)
     async with AsyncExitStack() as stack:
         chores: list[asyncio.Task[None]] = []
-        index = await stack.enter_async_context(
-            connect(config.buses, secret=config.secret, access=config.access)
-        )
+        index, follower = open_index(config.buses, secret=config.secret, access=config.access)
+        await stack.enter_async_context(index)
         session = await stack.enter_async_context(_open_session())
         relayed = await stack.enter_async_context(relay.open_session())
         stack.push_async_callback(_stop, chores)
 
         bridge = Bridge(config.bridge) if config.bridge else None
-        watch = Watch(index, session, bridge)
+        watch = Watch(index, follower, session, bridge)
         upstream = relay.Relay(relayed, watch.tls, config.timeout)
         scopes = Scopes(bridge.learn if bridge else lambda *_: None, time.monotonic)
         dispatcher, metrics = Dispatcher(watch, config.selector), Metrics(watch, config.selector)

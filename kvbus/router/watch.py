@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import aiohttp
 
 from kvbus.bridge.daemon import Bridge
-from kvbus.bridge.instance import Instance
+from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
 from kvbus.router.fleet import UNHEARD, Fleet, Heard, Member
 from kvbus.router.trust import tls_options
@@ -20,10 +20,12 @@ _OWN_BRIDGE = ""
 
 
 class Watch:
-    def __init__(self, index: Index, session: aiohttp.ClientSession, bridge: Bridge | None) -> None:
+    def __init__(
+        self, index: Index, follower: Follower, session: aiohttp.ClientSession, bridge: Bridge | None
+    ) -> None:
         self.index, self.fleet = index, Fleet()
         self.on_sync: list[Callable[[Sequence[str]], None]] = []  # each gets the workers just forgotten
-        self._session, self._bridge = session, bridge
+        self._follower, self._session, self._bridge = follower, session, bridge
         self._ready_once, self._started_at = False, time.monotonic()
 
     @property
@@ -33,8 +35,7 @@ class Watch:
 
     def describe(self, name: str) -> Description | None:
         """As of now, where the fleet may be a moment behind."""
-        replica = self.index._replicas.get(name)
-        return replica.description if replica else None
+        return self._follower.description(name)
 
     def serving(self, model: str) -> Sequence[Member]:
         if model not in self.fleet.models:
@@ -46,13 +47,9 @@ class Watch:
 
     def sync(self) -> None:
         self._ready_once |= self.index.ready
-        heard = {
-            replica.name: Heard(description, replica.state, replica.peer.name)
-            for replica in list(self.index._replicas.values())
-            if (description := replica.description)
-        }
+        heard = {name: Heard(*known) for name, known in self._follower.known_workers().items()}
         own = {name for name, member in self.fleet.members.items() if member.bridge == _OWN_BRIDGE}
-        for name, description in self._own_workers():
+        for name, description in self._bridge.descriptions().items() if self._bridge else ():
             own.add(name)
             if description and description.url and name not in heard:
                 heard[name] = Heard(description, UNHEARD, _OWN_BRIDGE)
@@ -61,15 +58,6 @@ class Watch:
         gone = self.fleet.sync(heard, time.monotonic(), running=[_OWN_BRIDGE])
         for listener in self.on_sync:
             listener(gone)
-
-    def _own_workers(self) -> Iterator[tuple[str, Description | None]]:
-        """They can be used by load even if the bus has never carried word of them."""
-        if self._bridge:
-            for name, worker in self._bridge.publisher.workers.items():
-                yield name, worker.description
-            for name, instance in self._bridge.instances.items():
-                if not instance.feeds:
-                    yield name, _eventless(instance)
 
     async def check_health(self) -> None:
         """Only engines in doubt are asked, and one that hangs holds up no other."""
@@ -92,25 +80,3 @@ class Watch:
         except (aiohttp.ClientError, TimeoutError, ValueError):
             reachable = False
         self.fleet.checked(url, reachable, time.monotonic())
-
-
-def _eventless(instance: Instance) -> Description | None:
-    """An engine that gives no events never reaches the bus, but can still be used by load."""
-    config, found = instance.config, instance.deployment
-    if not found or not (config.model or found.models):
-        return None
-    return Description(
-        engine=config.engine.name,
-        model=config.model or found.models[0],
-        fingerprint="",
-        state=UNHEARD,
-        accuracy="at_least",
-        block_size=0,
-        reasons=(instance.problem,),
-        aliases=tuple(found.models),
-        adapters=tuple(found.adapters),
-        instance=config.name,
-        instance_id=config.instance_id,
-        url=config.advertised_url,
-        role=config.role,
-    )

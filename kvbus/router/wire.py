@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from aiohttp import web
 
-from kvbus._native import lift_json
+from kvbus.native._native import lift_json
 
 LARGEST_BODY = 32 << 20  # a million token ids take at most 12 MB
 TOKEN_HEADER = "X-Kvbus-Token"

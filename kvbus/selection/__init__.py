@@ -1,9 +1,10 @@
 """Choosing a worker for a request, with no I/O and no clock. See docs/selection.md."""
 
+from kvbus.base.terms import Role
 from kvbus.selection.catalog import make_policy, policies
 from kvbus.selection.policy import Candidate, Policy
 from kvbus.selection.selector import Selector
-from kvbus.selection.terms import Choice, Load, NoWorker, QueueFull, Request, Role, Settings, Worker
+from kvbus.selection.terms import Choice, Load, NoWorker, QueueFull, Request, Settings, Worker
 
 __all__ = [
     "Candidate",

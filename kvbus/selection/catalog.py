@@ -1,17 +1,32 @@
 """Policies by name: ours, and those of plugins."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.base.plugins import Catalog, Plugins, check_named_struct, installed_plugins
+from kvbus.base.settings import convert, suggest
 from kvbus.selection.policy import BUILT_IN, Policy
-from kvbus.settings import convert, suggest
+
+
+def policy_catalog(plugins: Plugins) -> Catalog[type[Policy]]:
+    """The policies that these plugins add through the hook `kvbus_policy`."""
+    return Catalog(
+        plugins,
+        "kvbus_policy",
+        lambda given, taken: check_named_struct(given, Policy, "costs", {*BUILT_IN, *taken}),
+    )
+
+
+@cache
+def installed_policies() -> Catalog[type[Policy]]:
+    return policy_catalog(installed_plugins())
 
 
 def policies() -> dict[str, type[Policy]]:
-    from kvbus.plugin.registry import installed  # which imports this package
-
-    return BUILT_IN | {name: added.kind for name, added in installed().policies.items()}
+    """Return every policy's class by its name: the built-in ones, and those of installed plugins."""
+    return BUILT_IN | installed_policies().added
 
 
 def make_policy(name: str = "kv", options: Mapping[str, Any] | None = None) -> Policy:

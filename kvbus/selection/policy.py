@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from kvbus.consumer.answers import TierMatch
+from kvbus.base.terms import TierMatch
 from kvbus.selection.terms import Amount, Worker
 
 

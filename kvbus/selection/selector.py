@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.selection.load import Account, Hashes, Prefixes
 from kvbus.selection.policy import Candidate, Kv, Policy
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker

@@ -6,10 +6,9 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct, ValidationError, convert
 from msgspec.structs import fields
 
-from kvbus.consumer.answers import TierMatch
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.base.terms import Accuracy, Role, TierMatch
 
-Role: TypeAlias = Literal["aggregated", "prefill", "decode"]
 Matches: TypeAlias = Mapping[str, int | TierMatch]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -27,8 +26,8 @@ class QueueFull(KvbusError):
 class Worker(Struct, frozen=True):
     name: str
     instance: str = ""  # the engine that it is one rank of
-    role: str = "aggregated"
-    accuracy: str = "exact"
+    role: Role = "aggregated"
+    accuracy: Accuracy = "exact"
     addressable: bool = True  # false if the engine, and not the router, picks among the instance's ranks
 
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean
 
-from kvbus.consumer.answers import TierMatch
+from kvbus.base.terms import MAY_BE_HIGH, TierMatch
 from kvbus.selection.load import Account, Hashes
 from kvbus.selection.policy import Candidate
 from kvbus.selection.terms import Request, Settings, Worker
 
 _NOTHING = TierMatch(0, 0, 0, 0)
-_MAY_BE_HIGH = ("at_most", "estimate")
 
 
 @lru_cache(1024)
@@ -40,7 +39,7 @@ def weigh(
         + settings.disk_credit * (disk - cpu)
         + settings.remote_credit * (remote - disk)
     )
-    if worker.accuracy in _MAY_BE_HIGH:
+    if worker.accuracy in MAY_BE_HIGH:
         cached *= settings.doubt_credit
     cached = min(max(cached, guessed_tokens(request, hashes, account, settings)), request.tokens)
     candidate = Candidate(worker, request.tokens, match, cached, account.prefill_tokens(now), 0, 0, 0)

@@ -1,8 +1,14 @@
 """The stream's messages. Their docstrings and descriptions become the JSON Schemas."""
 
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
+
+if TYPE_CHECKING:
+    from kvbus.base.terms import Accuracy, Role, State
+else:
+    # A later bridge may publish a value that this release has not heard of, so the decoder takes any string.
+    Accuracy = Role = State = str
 
 
 def _about(text: str, **limits: Any) -> Meta:
@@ -15,8 +21,6 @@ Hashes = Annotated[bytes, _about("Canonical hashes, 8 little-endian bytes each."
 Marks = Annotated[bytes, _about("One byte for each hash: 0 removed, 1-4 a tier, 5 leads on; +8 first block.")]
 Digest = Annotated[bytes, _about("The order-free digest of all entries, as 8 little-endian bytes.")]
 
-LIVE = "live"
-
 
 class Description(Struct, frozen=True, kw_only=True):
     """What a router needs to know about a worker."""
@@ -24,8 +28,8 @@ class Description(Struct, frozen=True, kw_only=True):
     engine: str
     model: Annotated[str, _about("The model's name in the canonical hash.")]
     fingerprint: Annotated[str, _about("Of the hash secret, in hex.")]
-    state: Annotated[str, _about("connecting, syncing, live or down. Only a live worker matches.")]
-    accuracy: Annotated[str, _about("exact, at_least, at_most or estimate.")]
+    state: Annotated[State, _about("connecting, syncing, live or down. Only a live worker matches.")]
+    accuracy: Annotated[Accuracy, _about("exact, at_least, at_most or estimate.")]
     block_size: Annotated[Size, _about("Tokens between entries; 0 until the engine has stored a block.")]
     lookahead: Annotated[Size, _about("The prefix of n tokens is published as hash(n + lookahead).")] = 0
     reserve: Annotated[Size, _about("A prefix of n counts only in a prompt of n + reserve or more.")] = 1
@@ -37,7 +41,7 @@ class Description(Struct, frozen=True, kw_only=True):
     rank: int = 0
     url: Annotated[str | None, _about("Where to send requests.")] = None
     headers: Annotated[dict[str, str], _about("HTTP headers that send a request to this rank.")] = {}
-    role: Annotated[str, _about("aggregated, prefill or decode.")] = "aggregated"
+    role: Annotated[Role, _about("aggregated, prefill or decode.")] = "aggregated"
 
 
 class _OfWorker(Struct, tag=str.lower, omit_defaults=True, gc=False):

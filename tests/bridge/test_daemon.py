@@ -6,7 +6,7 @@ import pytest
 import zmq
 
 import kvbus
-from kvbus.recordings.format import Probe, Recording
+from kvbus.tools.recordings.format import Probe, Recording
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint, free_ports
 from support.processes import caught_up

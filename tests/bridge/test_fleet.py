@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 import kvbus
-from kvbus import dns
 from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
+from kvbus.net import dns
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint, free_ports
 from support.processes import caught_up, toml

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kvbus
-from kvbus.bridge import checkpoint
+from kvbus.bridge.logic import checkpoint
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint
 from support.processes import caught_up

@@ -1,4 +1,4 @@
-from kvbus.bridge.sequencer import QUIET, REPLAY_TIMEOUT, Numbered, Sequencer
+from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT, Numbered, Sequencer
 
 
 class Script:

@@ -4,12 +4,12 @@ from random import Random
 
 import pytest
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.hashing import canonical_hash
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from support.rig import MODEL
@@ -33,7 +33,7 @@ class Wire:
             send=lambda _, payload: self.sent.append(payload),
         )
         engine = installed().engine("vllm")
-        self.feed = Feed(self.publisher, Profile("w", engine, engine.options(), MODEL), Seat("w"))
+        self.feed = Feed(self.publisher, Profile("w", engine, engine.options(), MODEL), RankIdentity("w"))
 
     def ask(self, request):
         self.asked.append(request)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kvbus import KvbusError, settings
+from kvbus import KvbusError
+from kvbus.base import settings
 from kvbus.bridge.config import load
 from kvbus.plugin.registry import installed
 from kvbus.replay.config import make_spec

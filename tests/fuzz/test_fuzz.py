@@ -11,18 +11,18 @@ from unittest.mock import Mock
 import msgspec
 import pytest
 
-from kvbus import _native
-from kvbus.bridge import checkpoint
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.worker import Seat
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic import checkpoint
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.hashing import canonical_hash
+from kvbus.native import _native
 from kvbus.plugin import Tokens
-from kvbus.recordings.format import Message, Probe, Recording
-from kvbus.recordings.verify import Pipeline, profile_of
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch, Reset
+from kvbus.tools.recordings.format import Message, Probe, Recording
+from kvbus.tools.recordings.verify import Pipeline, profile_of
 from support.models import apply_changes
 
 ROUNDS = int(os.environ.get("ROUNDS", "10"))
@@ -92,7 +92,9 @@ class Case:
 
     def feed(self):
         pipeline = Pipeline()
-        return pipeline, Feed(pipeline.publisher, profile_of(self.recording, "w"), Seat("w"), one_rank=True)
+        return pipeline, Feed(
+            pipeline.publisher, profile_of(self.recording, "w"), RankIdentity("w"), one_rank=True
+        )
 
     def play(self, pipeline, feed, change=lambda payload: payload):
         for *head, payload in self.messages:

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvbus
-from kvbus import _native
-from kvbus.hashing import CanonicalHash
+from kvbus.base.hashing import CanonicalHash
+from kvbus.native import _native
 from kvbus.plugin import Tokens
 from support.models import prefix_hash
 

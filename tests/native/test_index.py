@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvbus
+from kvbus.base.hashing import canonical_hash
 from kvbus.consumer import batch
-from kvbus.hashing import canonical_hash
 from support.indexes import kind as kind
 from support.models import FIRST, LEADS
 

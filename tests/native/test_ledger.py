@@ -2,17 +2,17 @@
 
 import pytest
 
-from kvbus.hashing import Media, canonical_hash
+from kvbus.base.hashing import Media, canonical_hash
 from kvbus.plugin import Need, Scope, Tier, Tokens
-from kvbus.plugin.ledger import SPARE_NAMES, Books
+from kvbus.plugin.ledger import SPARE_NAMES, BridgeLedger
 from support.models import apply_changes, prefix_hash
 
 
 @pytest.fixture
 def ledger():
-    books = Books(canonical_hash(), "m")
-    books.group(0, 1, Need.every_block())
-    return books
+    ledger = BridgeLedger(canonical_hash(), "m")
+    ledger.group(0, 1, Need.every_block())
+    return ledger
 
 
 def store(ledger, hashes, parent=None, tokens=None, scope=Scope(), **options):  # noqa: B008

@@ -6,9 +6,9 @@ from functools import cache
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbus.hashing import canonical_hash
+from kvbus.base.hashing import canonical_hash
 from kvbus.plugin import Need, Scope, Tier, Tokens
-from kvbus.plugin.ledger import Books
+from kvbus.plugin.ledger import BridgeLedger
 from support.models import Cache, apply_changes, prefix_hash
 
 SCOPES = [Scope(), Scope("lora"), Scope(None, "salt")]
@@ -32,7 +32,7 @@ def canonical_of(scope, tokens):
 
 class Run:
     def __init__(self, groups, rng):
-        self.rng, self.cache, self.ledger = rng, Cache(groups), Books(canonical_hash(), "m")
+        self.rng, self.cache, self.ledger = rng, Cache(groups), BridgeLedger(canonical_hash(), "m")
         self.natives, self.named, self.unscoped, self.stream = {}, set(), set(), {}
         self.twins = rng.choice([0, 0.03, 0.2])
         self.counter = itertools.count(1)
@@ -129,7 +129,7 @@ class Run:
         assert native.held == len({block for block, _, _ in self.cache.copies})
         assert native.flush() == (b"", b"")
         if self.rng.random() < 0.1:  # go on from a checkpoint
-            saved, self.ledger = self.ledger.save(), Books(canonical_hash(), "m")
+            saved, self.ledger = self.ledger.save(), BridgeLedger(canonical_hash(), "m")
             self.ledger.restore(saved, with_caveats=True)
 
 

@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
+from kvbus.base.plugins import Plugins
 from kvbus.plugin import Engine, KvbusError, hookimpl
-from kvbus.plugin.registry import Registry
+from kvbus.plugin.registry import EngineCatalog
 
 
 class NoOptions(msgspec.Struct):
@@ -48,11 +49,12 @@ def giving(make):
     ],
 )
 def test_a_bad_plugin_is_refused_with_the_remedy_and_spoils_no_other(plugin, words):
-    registry = Registry()
-    registry.register(giving(engine_class(name="good")), "good", "good 1.0")
-    registry.register(plugin, "toy", "toy 1.0")
-    registry.register(giving(engine_class(name="later")), "later", "later 1.0")
-    assert list(registry.engines) == ["good", "later"]
+    plugins = Plugins()
+    plugins.register(giving(engine_class(name="good")), "good", "good 1.0")
+    plugins.register(plugin, "toy", "toy 1.0")
+    plugins.register(giving(engine_class(name="later")), "later", "later 1.0")
+    registry = EngineCatalog(plugins)
+    assert list(registry.added) == ["good", "later"]
     with pytest.raises(KvbusError, match=r"plugin toy 1\.0 is refused") as refusal:
         registry.engine("toy")
     assert words in str(refusal.value)

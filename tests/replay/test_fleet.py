@@ -1,8 +1,8 @@
 import pytest
 
+from kvbus.base.plugins import Plugins
 from kvbus.plugin import hookimpl
-from kvbus.plugin.registry import Registry
-from kvbus.replay import Scaler, config
+from kvbus.replay import Scaler, scaling
 from kvbus.replay.fleet.engine import Engine
 
 # A prefill takes 1 ms a token, and a pass of decoding 10 ms.
@@ -186,15 +186,15 @@ def test_a_plugin_can_add_a_scaler(play, monkeypatch):
         def workers(self, history):
             return self.size
 
-    registry = Registry()
-    registry.register(type("Plugin", (), {"kvbus_scaler": hookimpl(lambda self: Fixed)})(), "toy", "toy 1.0")
-    monkeypatch.setattr(config, "installed", lambda: registry)
+    plugins = Plugins()
+    plugins.register(type("Plugin", (), {"kvbus_scaler": hookimpl(lambda self: Fixed)})(), "toy", "toy 1.0")
+    monkeypatch.setattr(scaling, "installed_scalers", lambda: scaling.scaler_catalog(plugins))
     result = play(workers=2, scaling__provider="fixed", scaling__max_workers=4, scaler__fixed__size=5)
     assert result.fleet_sizes == [(0, 2), (10_000, 4)]
 
 
 def test_a_layout_gives_each_worker_its_own_size(play):
-    seats = [{"id": 1, "engine": 0, "rank": 1, "blocks": 4}, {"id": 0, "engine": 0, "rank": 0}]
+    placements = [{"id": 1, "engine": 0, "rank": 1, "blocks": 4}, {"id": 0, "engine": 0, "rank": 0}]
     requests = [(n * 1000, [10 * (n % 3) + k for k in range(3)], 1) for n in range(30)]
-    result = play(requests, "round_robin", workers=2, engine__ranks=2, layout=seats)
+    result = play(requests, "round_robin", workers=2, engine__ranks=2, layout=placements)
     assert set(column(result, "worker", "cached_tokens")[6:]) == {("worker-0/0", 32), ("worker-0/1", 0)}

@@ -13,7 +13,7 @@ from kvbus.replay.trace import Line, Trace, read
 LINE = '{"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]}'
 
 
-def seats(*places):
+def placements(*places):
     return {
         "workers": 4,
         "engine": {"ranks": 2},
@@ -49,14 +49,17 @@ def seats(*places):
         ({"prefill_workers": 2}, "needs `decode_workers`"),
         ({"workers": 3, "engine": {"ranks": 2}}, "not a multiple of `engine.ranks`"),
         ({"scaling": {"provider": "planner", "max_workers": 4}}, "starts with 8 workers, outside"),
-        (seats((0, 0, 0), (1, 0, 1)), "worker count of 2, but the fleet has 4"),
-        (seats((0, 0, 0), (1, 0, 1), (2, 1, 0), (4, 1, 1)), "worker ids are not contiguous, as 3 is missing"),
-        (seats((0, 0, 0), (1, 0, 1), (2, 2, 0), (3, 2, 1)), "engine ids are not contiguous"),
-        (seats((0, 0, 0), (1, 0, 1), (2, 1, 1), (3, 1, 1)), "rank 1 of engine 1 is repeated"),
-        (seats((0, 0, 0), (1, 0, 1), (2, 0, 2), (3, 1, 0)), "engine 0 has a rank count of 3"),
-        (seats((0, 0, 0), (1, 0, 1), (2, 1, 0), (3, 1, 2)), "ranks of engine 1 are not contiguous"),
+        (placements((0, 0, 0), (1, 0, 1)), "worker count of 2, but the fleet has 4"),
         (
-            seats((0, 0, 0), (1, 1, 1), (2, 1, 0), (3, 0, 1))
+            placements((0, 0, 0), (1, 0, 1), (2, 1, 0), (4, 1, 1)),
+            "worker ids are not contiguous, as 3 is missing",
+        ),
+        (placements((0, 0, 0), (1, 0, 1), (2, 2, 0), (3, 2, 1)), "engine ids are not contiguous"),
+        (placements((0, 0, 0), (1, 0, 1), (2, 1, 1), (3, 1, 1)), "rank 1 of engine 1 is repeated"),
+        (placements((0, 0, 0), (1, 0, 1), (2, 0, 2), (3, 1, 0)), "engine 0 has a rank count of 3"),
+        (placements((0, 0, 0), (1, 0, 1), (2, 1, 0), (3, 1, 2)), "ranks of engine 1 are not contiguous"),
+        (
+            placements((0, 0, 0), (1, 1, 1), (2, 1, 0), (3, 0, 1))
             | {"workers": None, "prefill_workers": 2, "decode_workers": 2},
             "engine 0 is in both pools",
         ),

@@ -2,9 +2,10 @@ import math
 
 import pytest
 
-from kvbus.plugin import KvbusError, hookimpl, registry
-from kvbus.selection import Policy, Request, Selector, Settings, Worker, make_policy
-from kvbus.settings import convert
+from kvbus.base.plugins import Plugins
+from kvbus.base.settings import convert
+from kvbus.plugin import KvbusError, hookimpl
+from kvbus.selection import Policy, Request, Selector, Settings, Worker, catalog, make_policy
 
 
 class Favourite(Policy):
@@ -24,13 +25,13 @@ class Idle(Policy):
 
 
 def with_policy(given):
-    made = registry.Registry()
+    made = Plugins()
     made.register(type("Plugin", (), {"kvbus_policy": hookimpl(lambda self: given)})(), "toy", "toy 1.0")
-    return made
+    return catalog.policy_catalog(made)
 
 
 def test_a_plugin_can_add_only_a_policy(monkeypatch):
-    monkeypatch.setattr(registry, "installed", lambda: with_policy(Favourite))
+    monkeypatch.setattr(catalog, "installed_policies", lambda: with_policy(Favourite))
     selector = Selector(make_policy("Favourite", {"worker": "b"}))
     selector.set_workers(map(Worker, "abc"))
     assert {selector.select(Request("r", 1), 0).worker for _ in range(3)} == {"b"}
@@ -42,7 +43,7 @@ def test_a_plugin_can_add_only_a_policy(monkeypatch):
 )
 def test_a_bad_policy_is_refused(given, words):
     made = with_policy(given)
-    assert not made.policies
+    assert not made.added
     assert words in made.refused["toy"]
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from kvbus.bridge.sequencer import Sequencer
+from kvbus.bridge.logic.sequencer import Sequencer
 from kvbus.consumer.replica import Replica
 from kvbus.plugin import Ledger
 from support.simulation import World

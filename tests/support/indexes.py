@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import kvbus
-from kvbus import _native
+from kvbus.base.hashing import canonical_hash
+from kvbus.base.terms import LIVE
+from kvbus.consumer.cuda.gpu import Gpu, open_gpu
+from kvbus.consumer.cuda.index import DeviceIndex
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.cuda.gpu import Gpu, open_gpu
-from kvbus.cuda.index import DeviceIndex
-from kvbus.hashing import canonical_hash
+from kvbus.native import _native
 from kvbus.stream import codec
-from kvbus.stream.messages import LIVE, Description, Update
+from kvbus.stream.messages import Description, Update
 from support.models import FIRST
 from support.stand_in import StandIn
 

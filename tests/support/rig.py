@@ -1,9 +1,9 @@
 """One engine's messages through the bridge's and the consumer's logic, with no sockets."""
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin.registry import installed
-from kvbus.recordings.verify import Pipeline
+from kvbus.tools.recordings.verify import Pipeline
 
 MODEL = "org/model"
 
@@ -14,7 +14,9 @@ class Rig:
         self.name, self.pipeline, self.sequence = name, pipeline or Pipeline(), 0
         self.view = self.pipeline.view
         self.feed = Feed(
-            self.pipeline.publisher, Profile(name, plugin, plugin.options(**options), MODEL), Seat(name)
+            self.pipeline.publisher,
+            Profile(name, plugin, plugin.options(**options), MODEL),
+            RankIdentity(name),
         )
         self.feed.connection(True, 0.0)
 

@@ -15,13 +15,13 @@ from random import Random
 
 import msgspec
 
-from kvbus.bridge import checkpoint
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic import checkpoint
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.hashing import canonical_hash
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from support.cache_engine import CacheEngine, prompts
@@ -88,7 +88,9 @@ class Bridge:
         )
         plugin = installed().engine("vllm")
         profile = Profile("w", plugin, plugin.options(), MODEL)
-        self.feed = Feed(self.publisher, profile, Seat("w"), ask=self._ask_engine if world.keep else None)
+        self.feed = Feed(
+            self.publisher, profile, RankIdentity("w"), ask=self._ask_engine if world.keep else None
+        )
         if saved:
             self.feed.resume(checkpoint.decode(saved))
 

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvbus.cuda.device import KERNELS
+from kvbus.consumer.cuda.device import KERNELS
 
 _FENCE, _NOISE = 256, 0xA5
 _TO_DEVICE, _TO_HOST = 1, 2

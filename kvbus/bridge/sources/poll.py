@@ -4,11 +4,11 @@ import asyncio
 import logging
 import time
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.http import EngineHttp
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import PollSource
 
 log = logging.getLogger("kvbus")
@@ -18,10 +18,15 @@ _IDLE, _RETRY = 0.02, 0.5
 
 class PollReader:
     def __init__(
-        self, source: PollSource, publisher: Publisher, profile: Profile, seat: Seat, http: EngineHttp
+        self,
+        source: PollSource,
+        publisher: Publisher,
+        profile: Profile,
+        identity: RankIdentity,
+        http: EngineHttp,
     ) -> None:
-        self.feed = Feed(publisher, profile, seat)
-        self._task = asyncio.create_task(self._poll(source.events, http, seat.name))
+        self.feed = Feed(publisher, profile, identity)
+        self._task = asyncio.create_task(self._poll(source.events, http, identity.name))
 
     async def _poll(self, url: str, http: EngineHttp, name: str) -> None:
         problem: str | None = ""  # None while the engine answers

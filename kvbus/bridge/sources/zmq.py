@@ -6,13 +6,13 @@ from typing import Any
 
 import zmq
 
-from kvbus.addresses import zmq_endpoint
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.publisher import Publisher
-from kvbus.bridge.worker import Profile, Seat
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.net.addresses import zmq_endpoint
+from kvbus.net.zmq_sockets import Reader, Subscriber, attach, open_socket
 from kvbus.plugin import ZmqSource
-from kvbus.zmq_io import Reader, Subscriber, attach, open_socket
 
 _QUEUED = 10_000  # messages; past that the engine's own queue takes over
 _PINGS = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
@@ -20,14 +20,16 @@ _DROP_AFTER = 60.0  # seconds of backlog
 
 
 class ZmqReader:
-    def __init__(self, source: ZmqSource, publisher: Publisher, profile: Profile, seat: Seat) -> None:
+    def __init__(
+        self, source: ZmqSource, publisher: Publisher, profile: Profile, identity: RankIdentity
+    ) -> None:
         try:
             for endpoint in filter(None, (source.events, source.replay)):
                 zmq_endpoint(endpoint)
             self._topic = source.topic.encode()
         except (ValueError, AttributeError):
             raise KvbusError("the engine reports endpoints that cannot be used; set `events`") from None
-        self.feed = Feed(publisher, profile, seat, ask=self._ask if source.replay else None)
+        self.feed = Feed(publisher, profile, identity, ask=self._ask if source.replay else None)
         self._source = source
         self._dealer: Reader | None = None
         self._answering = False

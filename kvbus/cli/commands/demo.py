@@ -2,12 +2,12 @@ from typing import TYPE_CHECKING
 
 from typer import Exit
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from kvbus.recordings.score import Score
+    from kvbus.tools.recordings.score import Score
 
 _ROWS = 6
 
@@ -22,10 +22,10 @@ def run() -> None:
     from rich.console import Console
 
     from kvbus.plugin.registry import installed
-    from kvbus.recordings.demo import play
-    from kvbus.recordings.format import Recording
+    from kvbus.tools.recordings.demo import play
+    from kvbus.tools.recordings.format import Recording
 
-    paths = [path for plugin in installed().engines.values() for path in plugin.engine.demos()]
+    paths = [path for engine in installed().added.values() for path in engine.demos()]
     if not paths:
         raise KvbusError(
             "the demo's recordings come with the engine plugins, and none is installed. "

@@ -3,9 +3,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from kvbus.base.errors import KvbusError
 from kvbus.bus import DEFAULT_ADDRESS
 from kvbus.cli.options import Config, Engines, Poll
-from kvbus.errors import KvbusError
 
 
 def run(
@@ -51,9 +51,9 @@ def run(
     from kvbus.bridge.config import load
     from kvbus.cli.process import bus_access, bus_address, hash_secret
     from kvbus.cli.prompts import read_prompt
-    from kvbus.doctor.examine import Questions, examine_bus, examine_engines
-    from kvbus.doctor.findings import render
-    from kvbus.doctor.prompts import read_request
+    from kvbus.tools.doctor.examine import Questions, examine_bus, examine_engines
+    from kvbus.tools.doctor.findings import render
+    from kvbus.tools.doctor.prompts import read_request
 
     logging.getLogger("kvbus").setLevel(logging.ERROR)  # a consumer's warnings come back as findings
     logging.getLogger("kvbus.doctor").setLevel(logging.WARNING)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 
 
 def run(
@@ -24,10 +24,10 @@ def run(
 
     Example: kvbus hash --model org/model --block-size 4 1 2 3 4 5 6 7 8
     """
-    from kvbus import settings
+    from kvbus.base import settings
+    from kvbus.base.hashing import block_hashes
     from kvbus.cli.process import hash_secret
     from kvbus.cli.prompts import read_options, read_prompt
-    from kvbus.hashing import block_hashes
     from kvbus.plugin.registry import installed
 
     prompt = read_prompt(tokens, adapter, salt, media or ())

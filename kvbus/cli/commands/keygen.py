@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 
 
 def run(name: Annotated[Path, Argument(help="The files' path, less their endings.")]) -> None:

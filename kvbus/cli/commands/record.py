@@ -23,7 +23,7 @@ def run(
     """
     from kvbus.bridge.config import load
     from kvbus.cli.process import serve, start_logs
-    from kvbus.recordings.record import choose, record
+    from kvbus.tools.recordings.record import choose, record
 
     start_logs("text")
     engine = choose(load(config, workers or ()).instances, worker)

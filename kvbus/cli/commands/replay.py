@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 
 if TYPE_CHECKING:
     from kvbus.replay.runner import Result
@@ -56,9 +56,9 @@ def run(
 
     Example: kvbus replay trace.jsonl.gz --workers 8 --seed 11
     """
+    from kvbus.base.settings import read_toml
     from kvbus.replay import table
     from kvbus.replay.config import make_spec, overlay
-    from kvbus.settings import read_toml
 
     flags: dict[str, Any] = {
         "trace": trace,

@@ -2,9 +2,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from kvbus.base.errors import KvbusError
 from kvbus.bus import DEFAULT_ADDRESS
 from kvbus.cli.options import Bus
-from kvbus.errors import KvbusError
 
 
 def run(

@@ -3,10 +3,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from kvbus.addresses import reachable
+from kvbus.base.errors import KvbusError
 from kvbus.bus import DEFAULT_ADDRESS
 from kvbus.cli.options import LogFormat
-from kvbus.errors import KvbusError
+from kvbus.net.addresses import reachable
 
 if TYPE_CHECKING:
     from kvbus.selection import Selector
@@ -50,9 +50,9 @@ def run(
 
     from msgspec.structs import replace
 
-    from kvbus.access import secret_from_environment
     from kvbus.bridge.config import load
     from kvbus.cli.process import bus_access, bus_address, hash_secret, serve, start_logs
+    from kvbus.net.access import secret_from_environment
     from kvbus.router import service
     from kvbus.router.proxy import local_tokenizer
 
@@ -92,8 +92,8 @@ def run(
 
 
 def _selector(policy: str, pairs: list[str], seed: int | None) -> "Selector":
+    from kvbus.base.settings import convert, suggest
     from kvbus.selection import Selector, Settings, make_policy
-    from kvbus.settings import convert, suggest
 
     options = make_policy(policy).__struct_fields__
     known = (*options, *Settings.__struct_fields__)

@@ -22,7 +22,7 @@ def run(
     Example: kvbus tail --worker gpu-1:8000 --json
     """
     from kvbus.cli.process import bus_access, bus_address, serve
-    from kvbus.monitor.tail import tail
+    from kvbus.tools.monitor.tail import tail
 
     serve(
         tail(

@@ -18,6 +18,6 @@ def run(
     Example: kvbus top --bus nats://127.0.0.1:4222
     """
     from kvbus.cli.process import bus_access, bus_address, serve
-    from kvbus.monitor.top import top
+    from kvbus.tools.monitor.top import top
 
     serve(top(bus_address(bus), bus_access(), once=once, as_json=as_json))

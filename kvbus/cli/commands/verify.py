@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 
 if TYPE_CHECKING:
-    from kvbus.recordings.score import Score
+    from kvbus.tools.recordings.score import Score
 
 
 def run(
@@ -23,8 +23,8 @@ def run(
 
     Example: kvbus verify plugins/*/tests/recordings/*.jsonl.gz
     """
-    from kvbus.recordings.format import Recording
-    from kvbus.recordings.verify import verify
+    from kvbus.tools.recordings.format import Recording
+    from kvbus.tools.recordings.verify import verify
 
     status = 0
     for file in files:

@@ -1,4 +1,4 @@
-// kvbus._native. Its types are documented in kvbus/_native.pyi.
+// kvbus.native._native. Its types are documented in kvbus/native/_native.pyi.
 #include "python/convert.hpp"
 
 NB_MODULE(_native, module) {

@@ -6,9 +6,10 @@ A trace has no tokens, so each block travels as one token: its number.
 from random import Random
 from typing import NamedTuple, TypeAlias
 
-from kvbus import _native
-from kvbus.hashing import canonical_hash
-from kvbus.plugin.ledger import Books, Need, Scope, Tier
+from kvbus.base.hashing import canonical_hash
+from kvbus.base.terms import Tier
+from kvbus.native import _native
+from kvbus.plugin.ledger import BridgeLedger, Need, Scope
 from kvbus.replay.fleet.clock import Clock
 from kvbus.replay.fleet.job import Job
 from kvbus.replay.spec import Spec
@@ -57,8 +58,8 @@ class Feed:
 
     def __init__(self, bus: Bus, name: str) -> None:
         self._bus = bus
-        self._books = Books(bus.canonical, _MODEL)
-        self._books.group(0, 1, Need.every_block())
+        self._ledger = BridgeLedger(bus.canonical, _MODEL)
+        self._ledger.group(0, 1, Need.every_block())
         self._slot: int | None = bus.index.open(name, 0)
         bus.index.show(self._slot, 1, 0, 0)
         self._gap = False
@@ -81,20 +82,22 @@ class Feed:
             self._slot = None
 
     def read(self) -> None:
-        batches, self._batches, books = self._batches, [], self._books
+        batches, self._batches, ledger = self._batches, [], self._ledger
         if self._slot is None:
             return
         for events, gap in batches:
             if gap:
-                books.lost("a batch was lost")
+                ledger.lost("a batch was lost")
             for event in events:
                 if isinstance(event, Stored):
                     scope = self._bus.scope(event.scope)
-                    books.name(event.keys, _native.Tokens(event.content), 1, parent=event.parent, scope=scope)
-                    books.hold(event.keys)
+                    ledger.name(
+                        event.keys, _native.Tokens(event.content), 1, parent=event.parent, scope=scope
+                    )
+                    ledger.hold(event.keys)
                 else:
-                    books.drop(event)
-        self._bus.index.apply(self._slot, *books.native.flush())
+                    ledger.drop(event)
+        self._bus.index.apply(self._slot, *ledger.native.flush())
 
     def _deliver(self, events: list[Event], gap: bool) -> None:
         self._batches.append((events, gap))

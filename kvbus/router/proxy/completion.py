@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.plugin import Dialect
 from kvbus.plugin.registry import installed
 from kvbus.router import wire
@@ -30,7 +30,7 @@ def dialect_of(engine: str) -> Dialect:
 
 @cache
 def _adapter_fields() -> dict[str, Dialect]:
-    dialects = (each.engine.dialect for each in installed().engines.values())
+    dialects = (engine.dialect for engine in installed().added.values())
     return {dialect.adapter_field: dialect for dialect in dialects if dialect.adapter_field}
 
 

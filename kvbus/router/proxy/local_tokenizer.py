@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from kvbus.errors import KvbusError
+from kvbus.base.errors import KvbusError
 from kvbus.plugin import Body
 
 ANY_MODEL = ""

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import kvbus
-from kvbus.bridge.http import EngineHttp, open_session
+from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from kvbus.plugin import Prompt
-from kvbus.recordings.format import Recording
-from kvbus.recordings.verify import verify
+from kvbus.tools.recordings.format import Recording
+from kvbus.tools.recordings.verify import verify
 from kvbus_sglang import native_hash
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options

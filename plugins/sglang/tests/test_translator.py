@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from kvbus.hashing import canonical_hash
+from kvbus.base.hashing import canonical_hash
 from kvbus.plugin import KvbusError, Media
-from kvbus.plugin.ledger import Books
+from kvbus.plugin.ledger import BridgeLedger
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
 from support import vllm
@@ -166,10 +166,10 @@ def test_when_the_tap_stops_the_worker_falls_back_to_the_upper_bound(last):
 
 
 def test_a_restored_translator_knows_the_tap_and_the_reserve():
-    engine, options, books = Engine(), Options(sliding_window=True), Books(canonical_hash(b""), MODEL)
-    first = engine.translator(options, books)
+    engine, options, ledger = Engine(), Options(sliding_window=True), BridgeLedger(canonical_hash(b""), MODEL)
+    first = engine.translator(options, ledger)
     first.apply(engine.decode(batch(stored(PROMPT, paired=True), report()))[0].events)
-    second = engine.translator(options, books)
-    assert books.caveats()
+    second = engine.translator(options, ledger)
+    assert ledger.caveats()
     second.restore(msgspec.msgpack.decode(msgspec.msgpack.encode(first.save())))
-    assert (books.caveats(), books.reserve) == ({}, 2)
+    assert (ledger.caveats(), ledger.reserve) == ({}, 2)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvbus.bridge.http import EngineHttp, open_session
+from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import PollSource
 from kvbus_trtllm import Options, Trtllm
 from support.rig import MODEL

@@ -3,8 +3,8 @@
 import pytest
 
 from kvbus.plugin import KvbusError, Media, Prompt
-from kvbus.recordings.format import Recording
-from kvbus.recordings.verify import verify
+from kvbus.tools.recordings.format import Recording
+from kvbus.tools.recordings.verify import verify
 from kvbus_trtllm import Options, Trtllm, v1_hash, v2_hash
 from kvbus_trtllm.salts import RULES, salt_id
 from support.trtllm import RECORDINGS, VECTORS

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from kvbus.bridge.http import EngineHttp, open_session
+from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_vllm import Options, Vllm
 from support.engines import HttpEngine

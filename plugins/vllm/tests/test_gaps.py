@@ -1,4 +1,4 @@
-from kvbus.recordings.format import Message, Recording
+from kvbus.tools.recordings.format import Message, Recording
 from support.rig import Rig
 from support.vllm import RECORDINGS
 

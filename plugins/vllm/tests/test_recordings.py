@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from kvbus.plugin import Media, Prompt
-from kvbus.recordings.format import Recording
-from kvbus.recordings.verify import verify
+from kvbus.tools.recordings.format import Recording
+from kvbus.tools.recordings.verify import verify
 from kvbus_vllm import Options, Vllm, native_hash
 from support.vllm import RECORDINGS
 

@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
-from kvbus.bridge.feed import Feed
-from kvbus.bridge.worker import Profile, Seat
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin.ledger import SPARE_NAMES
-from kvbus.recordings.verify import Pipeline
+from kvbus.tools.recordings.verify import Pipeline
 from kvbus_vllm import Options
 from kvbus_vllm import Vllm as Plugin
 from support.rig import MODEL
@@ -66,7 +66,7 @@ def test_kind_5_a_store_lost_inside_the_engine_leaves_no_gap_but_shows_in_its_ch
 def test_kind_16_a_million_chains_with_new_salts_and_worker_names_leave_nothing_behind():
     pipeline, tokens = Pipeline(), msgspec.Raw(msgspec.msgpack.encode(A))
     for number in range(10):
-        feed = Feed(pipeline.publisher, Profile("w", Plugin(), Options(), MODEL), Seat(f"w{number}"))
+        feed = Feed(pipeline.publisher, Profile("w", Plugin(), Options(), MODEL), RankIdentity(f"w{number}"))
         ledger, sizes = None, []
         for sequence in range(0, 200, 2):
             hashes = range(sequence * 1000 + 1, sequence * 1000 + 1001)
@@ -88,7 +88,9 @@ def test_kind_16_a_million_chains_with_new_salts_and_worker_names_leave_nothing_
 
 def test_kind_16_lost_removals_meet_a_cap_that_shows_in_the_counters():
     pipeline = Pipeline()
-    feed = Feed(pipeline.publisher, Profile("w", Plugin(), Options(), MODEL, max_blocks=100), Seat("w"))
+    feed = Feed(
+        pipeline.publisher, Profile("w", Plugin(), Options(), MODEL, max_blocks=100), RankIdentity("w")
+    )
     for number in range(1000):
         feed.message(number, batch(stored([number + 1], [number] * 16)), 0)
         pipeline.settle()

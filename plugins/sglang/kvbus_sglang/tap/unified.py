@@ -37,7 +37,7 @@ class UnifiedTap(Tap):
                 raise Uncovered(f"it does not cover {feature}")
 
         self.window, self.page = component.sliding_window_size, self._core.page_size
-        self._changed, self._in_python = False, cache._tree_core_backend == "python"
+        self._changed, self._in_python = False, cache._tree_core_backend == "python"  # noqa: SLF001
         self._scope: tuple[str | None, str | None] = _NO_SCOPE  # of the insert that is under way
         self._slots = Slots(self.page, torch)
         self.watch(cache, "insert", before=self._inserting)
@@ -82,7 +82,7 @@ class UnifiedTap(Tap):
             digests = map(bytes.fromhex, core.node_by_id(node).event_hash_value)
             return native_hash.on_the_wire(digests, recorder.namespace_seed(*self._scope))
         # The core's own method would build an event for each page. Rust namespaces the dynamo format alone.
-        hashes = [store[1][0] for store in core._binding.storage_event_metadata(node)[1]]
+        hashes = [store[1][0] for store in core._binding.storage_event_metadata(node)[1]]  # noqa: SLF001
         if recorder.dynamo_format or not (space := recorder.namespace_seed(*self._scope)):
             return hashes
         return native_hash.on_the_wire([plain.to_bytes(8, "big", signed=True) for plain in hashes], space)

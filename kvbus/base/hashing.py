@@ -1,0 +1,81 @@
+"""The canonical hash, which names a prefix of a prompt within a scope. See schemas/README.md."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from blake3 import blake3
+
+from kvbus.native import _native
+
+_PRIME = 2**61 - 1
+
+# A list of integers, or any one-dimensional integer buffer. Python 3.11 has no type for a buffer.
+TokenIds: TypeAlias = Sequence[int] | Any
+
+
+class Media(NamedTuple):
+    """An image or other item: the engine's identifier for it, and the position of its first token."""
+
+    id: str
+    offset: int
+
+
+class CanonicalHash:
+    """The hash under one secret. Texts are digested here, and tokens natively."""
+
+    def __init__(self, secret: bytes | str = b"", path: str | None = None) -> None:
+        secret = secret.encode() if isinstance(secret, str) else secret
+        material = blake3(secret, derive_key_context="kvbus canonical hash 1").digest(64)
+        seed, key0, key1 = struct.unpack_from("<3Q", material)
+        self._digest_key = material[24:56]
+        self.fingerprint = material[56:].hex()
+        self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)  # the base, and SipHash's
+        self.native = _native.Hasher(*self.keys, path or _native.Hasher.paths()[-1])
+        self.first_state = lru_cache(4096)(self._first_state)
+
+    def digest(self, *texts: str) -> int:
+        hasher = blake3(key=self._digest_key)
+        for text in texts:
+            if not isinstance(text, str):
+                raise TypeError("a model, adapter, salt or media id must be a string")
+            data = text.encode(errors="surrogatepass")
+            hasher.update(struct.pack("<I", len(data)) + data)
+        return int.from_bytes(hasher.digest(8), "little") % _PRIME
+
+    def _first_state(self, model: str, adapter: str | None, salt: str | None) -> int:
+        return self.digest("scope", model, "" if adapter is None else adapter, "" if salt is None else salt)
+
+    def marks(self, media: Iterable[Media]) -> list[tuple[int, int]]:
+        """Each item's position, and what it adds to the token there."""
+        marks: dict[int, int] = {}
+        for item in media or ():
+            if not 0 <= item.offset < 2**32:
+                raise ValueError("a media offset must be a position in the prompt, counted from 0")
+            mark = self.digest("media", item.id)
+            if marks.setdefault(int(item.offset), mark) != mark:
+                raise ValueError("two media items start at one offset; give each its own position")
+        return list(marks.items())
+
+
+canonical_hash = lru_cache(16)(CanonicalHash)
+
+
+def block_hashes(
+    tokens: TokenIds,
+    block_size: int,
+    model: str,
+    adapter: str | None = None,
+    salt: str | None = None,
+    media: Iterable[Media] = (),
+    secret: bytes | str = b"",
+) -> list[int]:
+    """The canonical hashes of a prompt's first `block_size` tokens, its first two blocks, and so on."""
+    if block_size < 1:
+        raise ValueError("the block size must be at least 1")
+    canonical = canonical_hash(secret)
+    state = canonical.first_state(model, adapter, salt)
+    packed = canonical.native.block_hashes(tokens, block_size, state, canonical.marks(media))
+    return array("Q", packed).tolist()

@@ -1,0 +1,83 @@
+"""From what a user typed to typed settings, with errors that name the key and the remedy."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvbus.base.errors import KvbusError
+
+Settings = TypeVar("Settings", bound=msgspec.Struct)
+
+LARGEST_FILE = 16 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_file(path), path)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise KvbusError(f"{path}: {error.strerror}; check the path") from None
+    if len(content) > LARGEST_FILE:
+        raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
+    return content
+
+
+def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise KvbusError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise KvbusError(f'{path}: is not valid TOML: {error}. Write settings as key = "text"') from None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The remedy for an unknown word."""
+    choices = sorted(known)
+    if close := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean `{close[0]}`?"
+    return f"use one of: {', '.join(choices)}" if choices else "remove it"
+
+
+def convert(table: Mapping[str, Any], kind: type[Settings], where: str) -> Settings:
+    """Build `kind` from a table. Keys may be in any letter case. `where` begins each error."""
+    known = {field.encode_name for field in msgspec.structs.fields(kind)}
+    values: dict[str, Any] = {}
+    for spelt, value in table.items():
+        key = spelt.lower()
+        if key not in known:
+            raise KvbusError(f"{where}: unknown key `{spelt}`; {suggest(key, known)}")
+        if key in values:
+            raise KvbusError(f"{where}: `{key}` is given twice; keep one")
+        values[key] = value
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise KvbusError(f"{where}: {_in_plain_words(str(error), kind)}") from None
+
+
+def _in_plain_words(message: str, kind: type[msgspec.Struct]) -> str:
+    if missing := re.fullmatch(r"Object missing required field (`.+`)", message):
+        return f"{missing[1]} is missing; add it"
+    problem, _, path = message.partition(" - at `$.")
+    if not path:
+        return message
+    key = path.removesuffix("`")
+    if problem.startswith("Invalid enum value"):
+        schema = msgspec.json.schema(kind)["$defs"][kind.__name__]["properties"].get(key, {})
+        choices = [
+            str(choice) for option in schema.get("anyOf", [schema]) for choice in option.get("enum", ())
+        ]
+        return f"`{key}` has an unknown value; use one of: {', '.join(choices)}"
+    for theirs, ours in {" | null": "", "object": "table", "array": "list"}.items():
+        problem = problem.replace(theirs, ours)
+    return f"`{key}`: {problem[0].lower()}{problem[1:]}; correct its value"

@@ -1,0 +1,157 @@
+"""A bridge's side of the stream: updates, heartbeats and snapshots for all its workers. No I/O."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import CanonicalHash
+from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity
+from kvbus.stream import codec
+from kvbus.stream.messages import Fetch, Heartbeat, Message, Reset, Snapshot
+
+_SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
+_SNAPSHOT_IDLE = 5.0
+_SHORTEST_TIMEOUT = 3.0
+
+
+@dataclass
+class _Frozen:
+    beat: Heartbeat
+    hashes: bytes
+    marks: bytes
+    used_at: float = 0.0
+
+
+class Publisher:
+    def __init__(
+        self,
+        canonical: CanonicalHash,
+        *,
+        first_epoch: int,
+        heartbeat: float,
+        clock: Callable[[], float],
+        send: Callable[[str, bytes], None],
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`send` takes a model and a payload. `on_change` says that a `flush` has become due."""
+        self.workers: dict[str, BridgeWorker] = {}
+        self.fingerprint = canonical.fingerprint
+        self._canonical, self._clock, self._send, self._on_change = canonical, clock, send, on_change
+        self._epochs = itertools.count(first_epoch)
+        self._timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
+        self._changed: dict[BridgeWorker, None] = {}
+        self._greetings: list[Callable[[], None]] | None = []  # those that wait for `open`
+        self._goodbyes: list[tuple[str, Message]] = []
+        self._snapshots: dict[str, list[_Frozen]] = {}
+
+    def add(self, profile: Profile, identity: RankIdentity) -> BridgeWorker:
+        return self._register(BridgeWorker(profile, identity, self._canonical, self._epochs.__next__))
+
+    def rename(self, worker: BridgeWorker, identity: RankIdentity) -> None:
+        """Publish a worker under another name."""
+        self.remove(worker)
+        worker.identity = identity
+        worker.begin_epoch()
+        self._register(worker)
+
+    def remove(self, worker: BridgeWorker) -> None:
+        if self.workers.get(worker.identity.name) is worker:
+            del self.workers[worker.identity.name]
+            self._changed.pop(worker, None)
+            self._snapshots.pop(worker.identity.name, None)
+            self._goodbyes.append((worker.profile.model, worker.goodbye()))
+            self._on_change()
+
+    def changed(self, worker: BridgeWorker) -> None:
+        if worker not in self._changed:
+            self._changed[worker] = None
+            self._on_change()
+
+    def flush(self, largest: int) -> None:
+        """Publish what has changed, in payloads of about `largest` bytes."""
+        messages, self._goodbyes = self._goodbyes, []
+        changed, self._changed = self._changed, {}
+        for worker in changed:
+            messages += [(worker.profile.model, update) for update in worker.updates(_entries_in(largest))]
+        self._publish(messages, largest)
+
+    def beat(self, largest: int) -> None:
+        self.flush(largest)
+        self._publish(((w.profile.model, w.heartbeat(self._timeout)) for w in self.workers.values()), largest)
+        oldest = self._clock() - _SNAPSHOT_IDLE
+        for kept in self._snapshots.values():
+            kept[:] = [frozen for frozen in kept if frozen.used_at > oldest]
+
+    def when_open(self, greet: Callable[[], None]) -> None:
+        if self._greetings is None:
+            greet()
+        else:
+            self._greetings.append(greet)
+
+    def open(self) -> None:
+        greetings, self._greetings = self._greetings or [], None
+        for greet in greetings:
+            greet()
+
+    def greet(self, largest: int) -> list[bytes]:
+        self.flush(largest)
+        return list(
+            codec.encode((worker.heartbeat(self._timeout) for worker in self.workers.values()), largest)
+        )
+
+    def answer(self, request: bytes, largest: int) -> list[bytes]:
+        try:
+            messages = codec.decode(request)
+        except codec.UnreadableError:
+            return []
+        asked = messages[0] if messages else None
+        if not isinstance(asked, Fetch | Reset) or not (worker := self.workers.get(asked.worker)):
+            return []
+        if isinstance(asked, Reset):
+            worker.reset(asked.adapter)
+            self.changed(worker)
+            self.flush(largest)
+            return [codec.encode_one(worker.heartbeat(self._timeout))]
+        frozen, start = self._snapshot_for(worker, asked, largest)
+        frozen.used_at = self._clock()
+        beat, stop = frozen.beat, start + _entries_in(largest)
+        page = Snapshot(
+            *(beat.worker, beat.epoch, beat.sequence, beat.count, beat.digest, beat.description),
+            offset=start,
+            hashes=frozen.hashes[8 * start : 8 * stop],
+            marks=frozen.marks[start:stop],
+        )
+        return [codec.encode_one(page)]
+
+    def _snapshot_for(self, worker: BridgeWorker, fetch: Fetch, largest: int) -> tuple[_Frozen, int]:
+        """The snapshot asked for and the offset in it, or else the start of the newest."""
+        self.flush(largest)
+        kept = self._snapshots.setdefault(fetch.worker, [])
+        kept[:] = [frozen for frozen in kept if frozen.beat.epoch == worker.epoch]
+        for frozen in kept:
+            if fetch.offset and frozen.beat.sequence == fetch.sequence:
+                return frozen, fetch.offset
+        if not kept or kept[-1].beat.sequence < min(fetch.sequence, worker.sequence):
+            if len(kept) == _SNAPSHOTS_KEPT:
+                kept.remove(min(kept, key=lambda frozen: frozen.used_at))
+            kept.append(_Frozen(worker.heartbeat(self._timeout), *worker.ledger.native.snapshot()))
+        return kept[-1], 0
+
+    def _register(self, worker: BridgeWorker) -> BridgeWorker:
+        if self.workers.setdefault(worker.identity.name, worker) is not worker:
+            raise KvbusError(f"the name {worker.identity.name!r} is taken; give each worker its own `name`")
+        self.changed(worker)
+        return worker
+
+    def _publish(self, messages: Iterable[tuple[str, Message]], largest: int) -> None:
+        by_model: dict[str, list[Message]] = {}
+        for model, message in messages:
+            by_model.setdefault(model, []).append(message)
+        for model, batch in by_model.items():
+            for payload in codec.encode(batch, largest):
+                self._send(model, payload)
+
+
+def _entries_in(largest: int) -> int:
+    return max(largest // codec.ENTRY_BYTES, 1)

@@ -1,0 +1,1 @@
+"""The C++ extension `_native`: the hash with token parsing, the ledger and the index."""

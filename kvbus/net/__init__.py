@@ -1,0 +1,1 @@
+"""Network plumbing: addresses, DNS, keys, ZMQ sockets, listening, and the HTTP client for engines."""

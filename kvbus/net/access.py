@@ -1,0 +1,127 @@
+"""Keys and certificates for the bus, and secrets from files or the environment."""
+
+import codecs
+import os
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import zmq.auth
+
+from kvbus.base.errors import KvbusError
+
+_Loaded = TypeVar("_Loaded")
+
+
+class Access(msgspec.Struct, frozen=True, kw_only=True):
+    """The files that admit a program to the bus. See docs/access.md."""
+
+    nats_credentials: str | None = None
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    curve_key: str | None = None
+    curve_bridge: str | None = None
+    curve_consumers: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> "Access":
+        """Each field from KVBUS_ and its name in capitals."""
+        return cls(
+            **{name: os.environ.get(f"KVBUS_{name.upper()}") or None for name in cls.__struct_fields__}
+        )
+
+
+def check(access: Access, *, bridge: bool) -> None:
+    """Read every file now, so that a bad one is an error at the start and not a silence later."""
+    tls_context(access.ca_file, access.cert_file, access.key_file)
+    nats_login(access)
+    other = "curve_consumers" if bridge else "curve_bridge"
+    if bool(access.curve_key) != bool(getattr(access, other)):
+        raise KvbusError(f"`curve_key` and `{other}` go together; give both, or neither")
+    if access.curve_key:
+        own_keys(access)
+        (consumer_keys if bridge else bridge_key)(access)
+
+
+def tls_context(ca: str | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext | None:
+    if not (ca or cert or key):
+        return None
+    context = _load("ca_file", ca, "a PEM certificate", lambda: ssl.create_default_context(cafile=ca))
+    if cert or key:
+        what = "a PEM certificate that goes with `key_file`"
+        _load("cert_file", cert, what, lambda: context.load_cert_chain(cert or "", key, password=b""))
+    return context
+
+
+def nats_login(access: Access) -> dict[str, str]:
+    """Options for the NATS client, by what the credentials file holds."""
+    if not (path := access.nats_credentials):
+        return {}
+    text = read_secret("nats_credentials", path).decode(errors="replace")
+    if "BEGIN NATS USER JWT" in text or (text.startswith("SU") and len(text) == 58):
+        try:
+            import nkeys  # type: ignore[import-untyped]  # noqa: F401
+        except ImportError:
+            raise KvbusError('NATS keys need an extra; in a kvbus checkout: pip install ".[nkeys]"') from None
+        return {"nkeys_seed_str": text} if len(text) == 58 else {"user_credentials": os.fspath(path)}
+    user, colon, password = text.partition(":")
+    return {"user": user, "password": password} if colon else {"token": text}
+
+
+def own_keys(access: Access) -> tuple[bytes, bytes]:
+    public, secret = _certificate("curve_key", access.curve_key or "")
+    if secret is None:
+        raise KvbusError(f"`curve_key`: {access.curve_key} has no secret key; give the .key_secret file")
+    return public, secret
+
+
+def bridge_key(access: Access) -> bytes:
+    return _certificate("curve_bridge", access.curve_bridge or "")[0]
+
+
+def consumer_keys(access: Access) -> set[bytes]:
+    folder = Path(access.curve_consumers or "")
+    if not folder.is_dir():
+        raise KvbusError(f"`curve_consumers`: {folder} is not a folder; give one that holds .key files")
+    keys = set()
+    for path in folder.glob("*.key"):
+        with suppress(KvbusError):  # one bad file must not lock the others out; its owner is told of refusal
+            keys.add(_certificate("curve_consumers", path)[0])
+    return keys
+
+
+def read_secret(key: str, path: str | Path) -> bytes:
+    """A file's content, less what an editor adds around a line."""
+    secret = _load(key, path, "a file", Path(path).read_bytes).removeprefix(codecs.BOM_UTF8).strip(b"\r\n")
+    if not secret:
+        raise KvbusError(f"`{key}`: {path} is empty; put the secret in it")
+    return secret
+
+
+def secret_from_environment(name: str) -> bytes:
+    """From the file that NAME_FILE names, or else from NAME."""
+    if path := os.environ.get(f"{name}_FILE"):
+        return read_secret(f"{name}_FILE", path)
+    return os.environb.get(name.encode(), b"")
+
+
+def _certificate(key: str, path: str | Path) -> tuple[bytes, bytes | None]:
+    def load() -> tuple[bytes, bytes | None]:
+        keys = zmq.auth.load_certificate(path)
+        if any(len(each) != 40 for each in keys if each is not None):
+            raise ValueError
+        return keys
+
+    return _load(key, path, "a key from `kvbus keygen`", load)
+
+
+def _load(key: str, path: object, what: str, load: Callable[[], _Loaded]) -> _Loaded:
+    try:
+        return load()
+    except (OSError, ValueError, IndexError) as error:  # their text could quote the file
+        cause = f" ({error.strerror})" if isinstance(error, OSError) and error.strerror else ""
+        raise KvbusError(f"`{key}`: cannot read {path}{cause}; give {what}") from None

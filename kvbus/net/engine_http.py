@@ -1,0 +1,86 @@
+"""Requests to an engine's HTTP server."""
+
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvbus.base.errors import KvbusError
+from kvbus.net.access import tls_context
+from kvbus.net.addresses import without_login
+
+TIMEOUT = 4.0
+LARGEST_BODY = 256 << 20
+
+
+def open_session() -> aiohttp.ClientSession:
+    timeout = aiohttp.ClientTimeout(total=60, sock_connect=TIMEOUT, sock_read=TIMEOUT)
+    # Engines' servers close a connection after five idle seconds; using one just then would fail.
+    return aiohttp.ClientSession(
+        timeout=timeout, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+    )
+
+
+class EngineHttp:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        api_key: str = "",
+        ca_file: str | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        """`server_name` is the name on the certificate, where `url` has one of that name's addresses."""
+        self.url = url
+        self._session = session
+        self._options: dict[str, Any] = {
+            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
+            "ssl": tls_context(ca_file) or True,
+            "server_hostname": server_name if url.startswith("https") else None,
+            "allow_redirects": False,
+        }
+
+    async def text(self, path: str) -> str | None:
+        body = await self._request("GET", self.url + path)
+        return None if body is None else body.decode(errors="replace")
+
+    async def json(self, path: str) -> Any:
+        body = await self._request("GET", self.url + path)
+        try:
+            return None if body is None else msgspec.json.decode(body)
+        except (ValueError, RecursionError):
+            raise KvbusError(f"{without_login(self.url)}{path} does not give JSON; check the URL") from None
+
+    async def post(self, url: str) -> bytes:
+        """One request, never repeated."""
+        body = await self._request("POST", url)
+        if body is None:
+            raise KvbusError(f"{without_login(url)} does not exist; check the URL and the engine")
+        return body
+
+    async def _request(self, method: str, url: str) -> bytes | None:
+        shown = without_login(url)
+        try:
+            async with self._session.request(method, url, **self._options) as response:
+                if response.status in (404, 405):
+                    return None
+                if response.status in (401, 403):
+                    cause = "refuses the API key" if self._options["headers"] else "wants an API key"
+                    raise KvbusError(f"{shown} {cause}; give the engine's in `api_key_file` or KVBUS_API_KEY")
+                if response.status != 200:
+                    raise KvbusError(
+                        f"{shown} answers with status {response.status}; it may still be loading"
+                    )
+                body = bytearray()
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > LARGEST_BODY:
+                        raise KvbusError(f"{shown} gives an answer of over {LARGEST_BODY >> 20} MiB")
+                return bytes(body)
+        except aiohttp.ClientConnectorCertificateError:
+            raise KvbusError(
+                f"{shown} has a certificate that is not trusted; give its CA as `ca_file`"
+            ) from None
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            raise KvbusError(f"cannot reach {shown} ({cause}); check that the engine runs there") from None

@@ -1,0 +1,37 @@
+"""What the doctor has to say."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from kvbus.base.printing import printable
+
+Level: TypeAlias = Literal["ok", "warning", "fault"]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    level: Level
+    subject: str  # a worker, an engine or a bus
+    code: str  # docs/operations.md lists them
+    text: str
+    fix: str = ""
+
+    @classmethod
+    def from_words(cls, level: Level, subject: str, code: str, words: object, fix: str = "") -> "Finding":
+        """Errors and plugins' reasons give a cause, and then any remedy after a semicolon."""
+        cause, _, remedy = str(words).partition("; ")
+        return cls(level, subject, code, cause, remedy or fix)
+
+
+def render(findings: Iterable[Finding]) -> str:
+    by_subject: dict[str, list[str]] = {}
+    levels = []
+    for finding in findings:
+        levels.append(finding.level)
+        lines = by_subject.setdefault(finding.subject, [finding.subject])
+        lines.append(f"  {finding.level:8} {finding.code}: {finding.text}")
+        if finding.fix:
+            lines.append(f"  {'':8} fix: {finding.fix}")
+    total = f"faults: {levels.count('fault')}, warnings: {levels.count('warning')}"
+    return "\n".join([*(printable(line) for lines in by_subject.values() for line in lines), total])

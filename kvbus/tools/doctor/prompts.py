@@ -1,0 +1,80 @@
+"""Findings about one prompt: how far it matches, and where a router's tokens part from the engine's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from kvbus.base import settings
+from kvbus.base.errors import KvbusError
+from kvbus.base.terms import LIVE
+from kvbus.consumer.view import View
+from kvbus.plugin import Body, Prompt
+from kvbus.tools.doctor.findings import Finding
+from kvbus.tools.doctor.requests import Server
+from kvbus.tools.doctor.workers import models_of
+
+_SUBJECT = "the prompt"
+_WHOLE = "give `match` the engine's own token ids, with its chat template, start token and tools"
+
+
+def read_request(path: Path) -> Body:
+    try:
+        body = msgspec.json.decode(settings.read_file(path).decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict) or not ("messages" in body or "prompt" in body):
+        raise KvbusError(f"{path}: is not a request; give one JSON object, with `messages` or `prompt`")
+    return body
+
+
+async def about_prompt(
+    view: View, servers: Mapping[str, Server], model: str | None, prompt: Prompt, request: Body | None
+) -> list[Finding]:
+    """With no `model`, it is tried on each that there is."""
+    findings = []
+    live = {name: server for name, server in servers.items() if server.status.state == LIVE}
+    for scope in sorted({server.status.model for server in live.values()}):
+        names = [name for name, server in live.items() if server.status.model == scope]
+        if model and model not in models_of(live[name].status for name in names):
+            continue
+        asked = prompt
+        if request:
+            server = live[next((name for name in names if live[name].url), names[0])]
+            try:
+                theirs = await server.tokenize(request)
+            except KvbusError as error:
+                findings.append(Finding.from_words("fault", _SUBJECT, "cannot_tokenize", error))
+                continue
+            if prompt.tokens:
+                findings.append(compare(prompt.tokens, theirs, server.status.block_size))
+            asked = replace(prompt, tokens=prompt.tokens or theirs)
+        findings += _explain(view, names, scope, asked)
+    return findings
+
+
+def compare(ours: Sequence[int], theirs: Sequence[int], block_size: int) -> Finding:
+    if list(ours) == list(theirs):
+        return Finding(
+            "ok", _SUBJECT, "tokens", f"the engine makes the same {len(ours)} tokens of the request"
+        )
+    shorter = min(len(ours), len(theirs))
+    at = next((n for n in range(shorter) if ours[n] != theirs[n]), shorter)
+    block = f", in block {at // block_size}" if block_size else ""
+    text = f"your {len(ours)} tokens and the engine's {len(theirs)} first differ at token {at}{block}"
+    return Finding("fault", _SUBJECT, "prompt_differs", text, _WHOLE)
+
+
+def _explain(view: View, names: Sequence[str], scope: str, prompt: Prompt) -> Iterator[Finding]:
+    try:
+        explained = view.explain(prompt.tokens, scope, prompt.adapter, prompt.salt, prompt.media)
+    except ValueError as error:
+        raise KvbusError(str(error)) from None
+    mine = {name: explained[name] for name in names if name in explained}
+    for name, one in mine.items():
+        text = f"{name} matches {one.tokens} of {len(prompt.tokens)} tokens ({one.accuracy}): {one.reason}"
+        yield Finding("ok", _SUBJECT, "explain", text)
+    if not any(one.tokens for one in mine.values()):
+        fix = f"if it has been served, check --adapter and --salt, and {_WHOLE}; --request compares them"
+        yield Finding("warning", _SUBJECT, "nothing_matches", f"no worker of {scope} holds any of it", fix)

@@ -1,0 +1,83 @@
+"""Requests to a worker's OpenAI server, in its plugin's dialect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from kvbus.base.errors import KvbusError
+from kvbus.consumer.answers import WorkerStatus
+from kvbus.net.access import tls_context
+from kvbus.net.addresses import without_login
+from kvbus.plugin import Body, Dialect
+from kvbus.plugin.registry import installed
+
+_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=4)
+
+
+@dataclass(frozen=True)
+class Server:
+    session: aiohttp.ClientSession
+    status: WorkerStatus
+    url: str | None
+    api_key: str = field(default="", repr=False)
+    ca_file: str | None = None
+    server_name: str | None = None  # on its certificate, where `url` has an address
+
+    @property
+    def _dialect(self) -> Dialect:
+        engine = installed().added.get(self.status.engine)
+        return engine.dialect if engine else Dialect()
+
+    @property
+    def _model(self) -> str:
+        return next(iter(self.status.aliases), self.status.model)
+
+    async def cached_tokens(self, tokens: Sequence[int]) -> int | None:
+        """Has the engine serve this prompt, and gives its own figure if it reports one."""
+        body = {"prompt": tokens, "max_tokens": 1, "temperature": 0}
+        answer = await self._post("/v1/completions", self._spelt(body))
+        try:
+            cached = self._dialect.cached_tokens(answer["usage"])
+        except (LookupError, TypeError, AttributeError):
+            return None
+        return cached if type(cached) is int else None
+
+    async def tokenize(self, body: Body) -> list[int]:
+        try:
+            if not (asked := self._dialect.tokenize(self._spelt(body))):
+                raise KvbusError(f"{self.status.engine} cannot tokenize this request; give --tokens alone")
+            tokens = list(self._dialect.tokens(await self._post(*asked)))
+            if all(type(token) is int and 0 <= token < 2**32 for token in tokens):
+                return tokens
+        except (LookupError, TypeError, AttributeError, ValueError):
+            pass
+        raise KvbusError("the engine gives no token ids for this request; check it, or give --tokens alone")
+
+    def _spelt(self, body: Body) -> Body:
+        return {**body, **(self._dialect.spell(body, self._model, None, self.status.adapters) or {})}
+
+    async def _post(self, path: str, body: Body) -> Any:
+        if not self.url:
+            raise KvbusError("its engine's URL is not known; set `url` or `advertise_url` in its [[worker]]")
+        shown = without_login(self.url) + path
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        try:
+            async with self.session.post(
+                self.url + path,
+                json=body,
+                headers={**self.status.headers, **key},
+                ssl=tls_context(self.ca_file) or True,
+                server_hostname=self.server_name if self.url.startswith("https") else None,
+                allow_redirects=False,
+                timeout=_TIMEOUT,
+            ) as response:
+                if response.status == 200:
+                    return await response.json(content_type=None)
+                remedy = "set KVBUS_API_KEY" if response.status in (401, 403) else "see the engine's log"
+                raise KvbusError(f"{shown} answers with status {response.status}; {remedy}")
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise KvbusError(
+                f"{shown} gives no answer ({type(error).__name__}); check that it can be reached from here"
+            ) from None

@@ -1,0 +1,95 @@
+"""Reads a recording: JSON Lines, gzipped or not, of a header and then messages and probes in time order."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import Media
+from kvbus.plugin import RecordingHeader
+
+LONGEST_LINE = 256 << 20
+
+_U32 = Annotated[int, Meta(ge=0, lt=2**32)]
+
+
+class Header(RecordingHeader, tag="header"):
+    options: dict[str, Any] | None = None  # the plugin's, which then stand in place of `config`
+
+
+class Message(msgspec.Struct, tag="message"):
+    frames: list[bytes]  # those of a ZMQ message, or one HTTP body
+
+
+class _MediaItem(msgspec.Struct):
+    id: str
+    offset: _U32
+
+
+class Probe(msgspec.Struct, tag="probe"):
+    """The engine's own answer, after all earlier messages."""
+
+    tokens: list[_U32]
+    cached_tokens: int
+    adapter: str | None = None
+    salt: str | None = None
+    items: list[_MediaItem] | None = msgspec.field(default=None, name="media")
+    full_attention_tokens: int | None = None  # the best that the events allow, where they hide windows
+
+    @property
+    def media(self) -> list[Media]:
+        return [Media(item.id, item.offset) for item in self.items or ()]
+
+
+_decode = msgspec.json.Decoder(Header | Message | Probe).decode
+
+
+@dataclass(frozen=True)
+class Recording:
+    path: Path
+    header: Header
+
+    @classmethod
+    def open(cls, path: Path) -> "Recording":
+        first = next(_records(path), None)
+        if not isinstance(first, Header):
+            raise KvbusError(f'{path}: does not begin with a line of "type": "header"; is it a recording?')
+        return cls(path, first)
+
+    def __iter__(self) -> Iterator[Message | Probe]:
+        records = _records(self.path)
+        next(records)
+        for record in records:
+            if isinstance(record, Header):
+                raise KvbusError(f"{self.path}: has a second header; keep each recording in its own file")
+            yield record
+
+
+def _records(path: Path) -> Iterator[Header | Message | Probe]:
+    number = 0
+    try:
+        with path.open("rb") as raw:
+            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            with io.TextIOWrapper(data, encoding="utf-8-sig") as text:
+                while line := text.readline(LONGEST_LINE):
+                    number += 1
+                    if len(line) == LONGEST_LINE:
+                        raise KvbusError(f"{path}: line {number} is over {LONGEST_LINE >> 20} MiB")
+                    if line.strip():
+                        yield _decode(line)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise KvbusError(f"{path}: is damaged or cut short after line {number}; copy it again") from None
+    except OSError as error:
+        raise KvbusError(f"{path}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise KvbusError(f"{path}: is not UTF-8 text, plain or gzipped; save it as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        remedy = "each line must be one JSON object: a header, a message or a probe"
+        raise KvbusError(f"{path}: line {number}: {error}; {remedy}") from None

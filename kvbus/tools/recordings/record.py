@@ -1,0 +1,124 @@
+"""Saves one worker's native messages as a recording."""
+
+import asyncio
+import gzip
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from kvbus.base import settings
+from kvbus.base.errors import KvbusError
+from kvbus.bridge import discovery
+from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.logic.worker import Profile
+from kvbus.net.addresses import without_login
+from kvbus.net.engine_http import open_session
+from kvbus.plugin import PollSource
+from kvbus.tools.recordings.capture import Capture, drains
+from kvbus.tools.recordings.format import Header, Message
+
+log = logging.getLogger("kvbus")
+
+_PATIENCE = 5.0
+
+
+def choose(instances: Sequence[InstanceConfig], name: str | None) -> InstanceConfig:
+    named = {instance.name: instance for instance in instances}
+    if name is None and len(named) != 1:
+        raise KvbusError(f"a recording is of one worker; choose with --worker from: {', '.join(named)}")
+    if name is not None and name not in named:
+        raise KvbusError(f"no worker is named {name!r}; {settings.suggest(name, named)}")
+    return named[name] if name else instances[0]
+
+
+async def record(
+    config: InstanceConfig, path: Path, *, rank: int | None, poll: bool, seconds: float | None
+) -> None:
+    """Until cancelled, or for `seconds` after the replay. The file is whole however it ends."""
+    async with open_session() as session:
+        http = discovery.http_of(config, session)
+        found = await discovery.discover(config, http)
+        sources = {source.rank: source for source in discovery.sources_of(config, found)}
+        if not sources:
+            raise KvbusError(found.no_sources)
+        if not (source := sources.get(min(sources) if rank is None else rank)):
+            raise KvbusError(f"the engine has no rank {rank}; use one of: {', '.join(map(str, sources))}")
+        if isinstance(source, PollSource):
+            if not poll:
+                raise KvbusError(f"{drains(source)}; stop the bridge, and add --poll")
+            log.warning("%s", drains(source))
+        profile = discovery.profile_of(config, found)
+        with _created(path) as file:
+            writer = _Writer(file, profile)
+            log.warning("%s will hold prompt tokens and salts in the clear; guard it like the prompts", path)
+            capture = Capture(source, http, writer.write)
+            running = asyncio.create_task(capture.run())
+            try:
+                events = without_login(source.events)
+                if not await _comes(capture.connected, running, _PATIENCE):
+                    raise KvbusError(f"nothing answers at {events}; `kvbus doctor` can say why")
+                log.info("recording rank %d from %s", source.rank, events)
+                await _comes(capture.caught_up, running, None)
+                if (await asyncio.wait([running], timeout=seconds))[0]:
+                    running.result()
+            finally:
+                running.cancel()
+                await asyncio.wait([running])
+                if capture.connected.is_set():
+                    log.info("saved %d messages in %s", writer.count, path)
+                else:
+                    path.unlink()
+
+
+async def _comes(event: asyncio.Event, running: "asyncio.Task[None]", seconds: float | None) -> bool:
+    """Raises what `running` does, if it ends first."""
+    waiting = asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([running, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        waiting.cancel()
+    if running.done():
+        running.result()
+    return event.is_set()
+
+
+class _Writer:
+    def __init__(self, file: IO[bytes] | gzip.GzipFile, profile: Profile) -> None:
+        self.count = 0
+        self._file, self._engine = file, profile.engine
+        self._ranks: set[int | None] = set()
+        options = msgspec.to_builtins(profile.options)
+        self._line(Header(self._engine.name, profile.model, origin="kvbus record", options=options))
+
+    def write(self, frames: list[bytes]) -> None:
+        with suppress(Exception):  # what cannot be decoded is the best reason to make a recording
+            ranks = {batch.rank for batch in self._engine.decode(frames[-1])}
+            if not ranks and len(frames) == 1:
+                return
+            if len(self._ranks) < 2 <= len(self._ranks | ranks):
+                log.warning("several ranks share this source, and `kvbus verify` will take them for one")
+            self._ranks |= ranks
+        self._line(Message(frames))
+        self.count += 1
+
+    def _line(self, record: Header | Message) -> None:
+        self._file.write(msgspec.json.encode(record) + b"\n")
+        self._file.flush()
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    try:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if path.suffix.lower() == ".gz":
+                with gzip.GzipFile(fileobj=file, mode="wb", compresslevel=1) as packed:
+                    yield packed
+            else:
+                yield file
+    except OSError as error:
+        raise KvbusError(f"cannot write {path}: {error.strerror}; give another --output") from None
