@@ -59,6 +59,10 @@ class Selector:
         """Send nothing new to this worker, or to any rank of this instance, until told otherwise."""
         (self._draining.add if draining else self._draining.discard)(name)
 
+    def is_draining(self, worker: str) -> bool:
+        """Whether this worker, or its instance, is drained. An unknown worker is not."""
+        return worker in self._workers and self._drains(self._workers[worker])
+
     def loads(self, now: float) -> dict[str, Load]:
         self._expire(now)
         loads = {}
