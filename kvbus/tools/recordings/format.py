@@ -1,8 +1,5 @@
 """Reads a recording: JSON Lines, gzipped or not, of a header and then messages and probes in time order."""
 
-import gzip
-import io
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +10,7 @@ from msgspec import Meta
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
+from kvbus.base.lines import numbered_lines
 from kvbus.plugin import RecordingHeader
 
 LONGEST_LINE = 256 << 20
@@ -73,23 +71,9 @@ class Recording:
 
 
 def _records(path: Path) -> Iterator[Header | Message | Probe]:
-    number = 0
-    try:
-        with path.open("rb") as raw:
-            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            with io.TextIOWrapper(data, encoding="utf-8-sig") as text:
-                while line := text.readline(LONGEST_LINE):
-                    number += 1
-                    if len(line) == LONGEST_LINE:
-                        raise KvbusError(f"{path}: line {number} is over {LONGEST_LINE >> 20} MiB")
-                    if line.strip():
-                        yield _decode(line)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise KvbusError(f"{path}: is damaged or cut short after line {number}; copy it again") from None
-    except OSError as error:
-        raise KvbusError(f"{path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise KvbusError(f"{path}: is not UTF-8 text, plain or gzipped; save it as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        remedy = "each line must be one JSON object: a header, a message or a probe"
-        raise KvbusError(f"{path}: line {number}: {error}; {remedy}") from None
+    for number, line in numbered_lines(path, LONGEST_LINE):
+        try:
+            yield _decode(line)
+        except (msgspec.DecodeError, RecursionError) as error:
+            remedy = "each line must be one JSON object: a header, a message or a probe"
+            raise KvbusError(f"{path}: line {number}: {error}; {remedy}") from None
