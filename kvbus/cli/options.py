@@ -9,6 +9,9 @@ Bus = Annotated[str, Option(metavar="ADDRESS", help="The bus: tcp://HOST:PORT or
 Engines = Annotated[list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines, by their URLs.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]
 LogFormat = Annotated[str, Option(metavar="text|json", help="With json, each log line is one object.")]
+LogLevel = Annotated[
+    str, Option(metavar="debug|info|warning|error", help="Log only messages of this level and above.")
+]
 Poll = Annotated[
     bool,
     Option(

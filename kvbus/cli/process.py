@@ -15,6 +15,8 @@ from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.net import access, addresses
 
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
 
 def hash_secret() -> bytes:
     return access.secret_from_environment("KVBUS_SECRET")
@@ -47,7 +49,8 @@ class _JsonLines(logging.Formatter):
         return json.dumps(line)
 
 
-def start_logs(log_format: str) -> None:
+def start_logs(log_format: str, log_level: str = "info") -> None:
+    """Send logs to standard error, as --log-format and --log-level say. A bad value is a KvbusError."""
     formatters = {
         "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"),
         "json": _JsonLines(),
@@ -58,7 +61,11 @@ def start_logs(log_format: str) -> None:
     handler.setFormatter(formatters[log_format.lower()])
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
-    logging.getLogger("kvbus").setLevel(logging.INFO)
+    if log_level.lower() not in _LOG_LEVELS:
+        raise KvbusError(f"--log-level {log_level!r} is unknown; use debug, info, warning or error")
+    handler.setLevel(log_level.upper())
+    # Libraries stay at warnings even with debug, as their debug messages can quote requests.
+    logging.getLogger("kvbus").setLevel(log_level.upper())
 
 
 def complain(error: KvbusError) -> None:

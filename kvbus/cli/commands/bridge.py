@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from kvbus.bus import DEFAULT_ADDRESS
-from kvbus.cli.options import Config, Engines, LogFormat
+from kvbus.cli.options import Config, Engines, LogFormat, LogLevel
 
 
 def run(
@@ -20,6 +20,7 @@ def run(
         ),
     ] = None,
     log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Turn engines' KV events into the canonical stream.
 
@@ -29,5 +30,5 @@ def run(
     from kvbus.bridge.daemon import Bridge
     from kvbus.cli.process import serve, start_logs
 
-    start_logs(log_format)
+    start_logs(log_format, log_level)
     serve(Bridge(load(config, workers or (), bus, metrics=metrics)).run())

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from kvbus.cli.options import Config, Engines, Poll
+from kvbus.cli.options import Config, Engines, LogLevel, Poll
 
 
 def run(
@@ -16,6 +16,7 @@ def run(
         float | None, Option(min=0, max=1e9, metavar="NUMBER", help="Of live events. Default: until Ctrl-C.")
     ] = None,
     poll: Poll = False,
+    log_level: LogLevel = "info",
 ) -> None:
     """Save an engine's native events for `kvbus verify`. They hold prompt tokens.
 
@@ -25,6 +26,6 @@ def run(
     from kvbus.cli.process import serve, start_logs
     from kvbus.tools.recordings.record import choose, record
 
-    start_logs("text")
+    start_logs("text", log_level)
     engine = choose(load(config, workers or ()).instances, worker)
     serve(record(engine, output, rank=rank, poll=poll, seconds=seconds))
