@@ -75,7 +75,7 @@ class Bridge:
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
         """Tell every translator of a scope that a request has shown. Call on the bridge's loop."""
         for worker in self.publisher.workers.values():
-            worker.translator.learn(scope, adapter_id)
+            worker.learn(scope, adapter_id)
             self.publisher.changed(worker)
 
     def descriptions(self) -> dict[str, Description | None]:

@@ -113,7 +113,7 @@ class Instance:
         if self.deployment or (config.sources and config.model):
             self._follow()
         for feed in self.feeds if discovered and not config.model else ():
-            feed.confirm(connections.get(feed, 0))
+            feed.confirm_model(connections.get(feed, 0))
         if failure:
             raise failure
 

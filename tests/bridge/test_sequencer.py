@@ -1,4 +1,4 @@
-from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT, Numbered, Sequencer
+from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT, NumberedBatch, Sequencer
 
 
 class Script:
@@ -29,11 +29,11 @@ class Script:
 
     def live(self, *numbers, life=1):
         for number in numbers:
-            self.sequencer.live(Numbered(number, life, number), 0)
+            self.sequencer.live(NumberedBatch(number, life, number), 0)
 
     def replay(self, *numbers, life=1, end=True):
         for number in numbers:
-            self.sequencer.replayed(Numbered(number, life, number), 0)
+            self.sequencer.replayed(NumberedBatch(number, life, number), 0)
         if end:
             self.sequencer.replay_ended(0)
 

@@ -154,7 +154,7 @@ def test_checkpoints(case):
         pipeline, feed = case.feed()
         spoilt = rng.choice([msgspec.msgpack.encode(saved), mutate(body, rng)])
         with suppress(ValueError):
-            feed.resume(checkpoint.decode(b"".join(checkpoint.seal(spoilt))))
+            feed.resume(checkpoint.decode(b"".join(checkpoint.with_header(spoilt))))
         case.play(pipeline, feed)
 
 

@@ -26,7 +26,9 @@ def test_nothing_is_over_claimed_and_all_heals(caplog):
 def trust_a_reconnected_engine(patch):
     disconnected = Sequencer.disconnected
     patch.setattr(
-        Sequencer, "disconnected", lambda self: (disconnected(self), setattr(self, "_unproven", False))
+        Sequencer,
+        "disconnected",
+        lambda self: (disconnected(self), setattr(self, "_restart_possible", False)),
     )
 
 

@@ -89,7 +89,10 @@ class Bridge:
         plugin = installed().engine("vllm")
         profile = Profile("w", plugin, plugin.options(), MODEL)
         self.feed = Feed(
-            self.publisher, profile, RankIdentity("w"), ask=self._ask_engine if world.keep else None
+            self.publisher,
+            profile,
+            RankIdentity("w"),
+            request_replay=self._ask_engine if world.keep else None,
         )
         if saved:
             self.feed.resume(checkpoint.decode(saved))
@@ -253,7 +256,7 @@ class World:
         if fault in ("engine", "engine link"):
             self.bridge.connect(None)
         if fault == "engine":
-            # A new life that gets as far as the old one did, so that its next number is the very one due.
+            # A new life that gets as far as the old one did, so that its next number is the expected one.
             catch_up = self.rng.choice([0, 2, len(self.engine.truths)])
             self.engine = Engine(self)
             for _ in range(catch_up):

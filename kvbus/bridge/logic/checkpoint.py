@@ -9,7 +9,7 @@ from kvbus.plugin.ledger import SavedLedger
 
 VERSION = 1
 _MAGIC = b"kvbus checkpoint"
-_HEAD = len(_MAGIC) + 4 + 32
+_HEADER_BYTES = len(_MAGIC) + 4 + 32
 
 _U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
@@ -18,43 +18,43 @@ class SavedRank(msgspec.Struct):
     rank: int | None  # None until a batch has named it
     last: tuple[Annotated[int, msgspec.Meta(ge=0)], _U32] | None  # the last batch's number and fingerprint
     ledger: SavedLedger
-    translator: Any
+    translator: Any  # what the plugin's `Translator.save` returned
 
 
 class Owner(msgspec.Struct, frozen=True):
-    """A checkpoint that differs in any of these is another's."""
+    """Whom a checkpoint was made for. It is used only if all of these still match."""
 
     worker: str
     engine: str
     model: str
-    secret: str  # its fingerprint
+    secret: str  # the fingerprint of the hash secret
 
 
 class Checkpoint(msgspec.Struct):
-    """The workers of one source."""
+    """The saved state of the workers of one source. Its field names are part of the file format."""
 
     owner: Owner
-    options: str  # a digest of them
+    options: str  # a digest of the plugin's options
     ranks: list[SavedRank]
 
 
 def encode(checkpoint: Checkpoint) -> list[bytes]:
-    """In parts, as the body may be large."""
-    return seal(msgspec.msgpack.encode(checkpoint))
+    """The file's content, in parts so that a large body need not be copied."""
+    return with_header(msgspec.msgpack.encode(checkpoint))
 
 
-def seal(body: bytes) -> list[bytes]:
+def with_header(body: bytes) -> list[bytes]:
     return [_MAGIC + VERSION.to_bytes(4, "little") + blake3(body).digest(), body]
 
 
 def decode(data: bytes) -> Checkpoint:
-    """Raises ValueError with the cause, as the end of a sentence about the file."""
-    if not data.startswith(_MAGIC) or len(data) < _HEAD:
+    """Read a file's content. If it is unusable, a ValueError completes the sentence "The file ..."."""
+    if not data.startswith(_MAGIC) or len(data) < _HEADER_BYTES:
         raise ValueError("is not a kvbus checkpoint")
     if (version := int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 4], "little")) != VERSION:
         raise ValueError(f"has format version {version}, which this kvbus cannot read")
-    body = memoryview(data)[_HEAD:]
-    if blake3(body).digest() != data[_HEAD - 32 : _HEAD]:
+    body = memoryview(data)[_HEADER_BYTES:]
+    if blake3(body).digest() != data[_HEADER_BYTES - 32 : _HEADER_BYTES]:
         raise ValueError("is damaged")
     try:
         return msgspec.msgpack.decode(body, type=Checkpoint)

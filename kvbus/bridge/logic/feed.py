@@ -1,4 +1,4 @@
-"""One source's messages, shared out to a sequencer and a worker for each rank. No I/O and no clock."""
+"""Decodes the messages of one source, and passes each batch to the sequencer of its rank."""
 
 import zlib
 from collections.abc import Callable, Iterable
@@ -9,13 +9,13 @@ import msgspec
 
 from kvbus.bridge.logic.checkpoint import Checkpoint, Owner, SavedRank, digest_of
 from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.sequencer import Numbered, Sequencer
+from kvbus.bridge.logic.sequencer import NumberedBatch, Sequencer
 from kvbus.bridge.logic.worker import UNDECODABLE, BridgeWorker, Profile, RankIdentity
 from kvbus.plugin import Batch
 
 _MOST_RANKS = 1024
-_LONGEST_LAG = 3.0
-_FINGERPRINTED = 512  # leading bytes, which hold the batch's time
+_LONGEST_LAG = 3.0  # seconds of backlog, after which the workers stop matching
+_FINGERPRINTED_BYTES = 512  # the start of a message holds its timestamp, which sets it apart
 
 
 class _Rank(NamedTuple):
@@ -24,23 +24,31 @@ class _Rank(NamedTuple):
 
 
 class Feed:
+    """The workers behind one source: one socket, or one polled URL.
+
+    A source usually carries one rank, but a polled engine may mix several, so a worker is added for each
+    new rank that a batch names. A reader calls these methods as things happen, and passes the time in.
+
+    `request_replay` asks the engine's replay socket for the batches from a number. With `one_rank`, every
+    batch goes to one worker, whatever rank it names.
+    """
+
     def __init__(
         self,
         publisher: Publisher,
         profile: Profile,
         identity: RankIdentity,
         *,
-        ask: Callable[[int], None] | None = None,
+        request_replay: Callable[[int], None] | None = None,
         one_rank: bool = False,
     ) -> None:
-        """`ask` requests a replay. With `one_rank`, the rank on a batch is ignored."""
         self._publisher, self._profile, self._one_rank = publisher, profile, one_rank
         self.on_reset: Callable[[], None] = lambda: None
-        self._first = self._open(identity, ask)  # stands for whichever rank speaks first
+        self._first = self._add_rank(identity, request_replay)  # takes the rank of the first batch
         self._ranks: dict[int | None, _Rank] = {}
         self._all = [self._first]
-        self.connections = 0
-        self._confirmed: int | None = None
+        self.connections = 0  # how many times the source has connected
+        self._model_confirmed_on: int | None = None
         self.owner = Owner(identity.name, profile.engine.name, profile.model, publisher.fingerprint)
 
     @property
@@ -54,74 +62,81 @@ class Feed:
                 rank.sequencer.connected(now)
             else:
                 rank.sequencer.disconnected()
-            self._note(rank)
+            self._sync_state(rank)
 
-    def confirm(self, connection: int) -> None:
-        """The model was right on this connection. On a later one the workers hide until this is said again."""
-        self._confirmed = max(connection, 1)
+    def confirm_model(self, connection: int) -> None:
+        """Record that the engine named its model during this connection, counted as in `connections`.
+
+        An engine may come back with another model, so after a reconnection the workers stay `syncing`
+        until this is called again.
+        """
+        self._model_confirmed_on = max(connection, 1)
         for rank in self._all:
-            self._note(rank)
+            self._sync_state(rank)
 
-    def frozen(self, frozen: bool) -> None:
+    def set_unresponsive(self, unresponsive: bool) -> None:
+        """The engine's process has stopped answering pings, or answers them again."""
         for rank in self._all:
-            rank.sequencer.frozen(frozen)
-            self._note(rank)
+            rank.sequencer.set_unresponsive(unresponsive)
+            self._sync_state(rank)
 
-    def backlog(self, seconds: float) -> None:
+    def set_backlog(self, seconds: float) -> None:
         """For this long, messages have been arriving faster than they are read."""
         for rank in self._all:
             rank.worker.counters["lag_ms"] = int(1000 * seconds)
             if rank.sequencer.behind != (seconds > _LONGEST_LAG):
                 rank.sequencer.behind = seconds > _LONGEST_LAG
-                self._note(rank)
+                self._sync_state(rank)
 
     def stalled(self, now: float) -> None:
+        """The bridge itself was paused for a while, and may have missed messages."""
         self._first.sequencer.stalled(now)
-        self._note(self._first)
+        self._sync_state(self._first)
 
     def frames(self, frames: list[bytes], now: float) -> None:
-        """A ZMQ message: topic, sequence number and payload."""
+        """Take a live ZMQ message, whose frames are a topic, a sequence number and a payload."""
         if len(frames) == 3 and len(frames[1]) == 8:
             self.message(int.from_bytes(frames[1]), frames[2], now)
         else:
-            self._garbled()
+            self._lose_undecodable()
 
     def message(self, sequence: int | None, payload: bytes, now: float) -> None:
-        for rank, batch in self._batches(sequence, payload):
+        """Take a live payload. `sequence` is None if the batches inside carry their own numbers."""
+        for rank, batch in self._decode(sequence, payload):
             if rank.sequencer.live(batch, now):
-                self._note(rank)
+                self._sync_state(rank)
             else:
                 self._publisher.changed(rank.worker)
 
     def replay_frames(self, frames: list[bytes], now: float) -> None:
-        """Part of a replay, with or without a topic frame. An empty payload ends it."""
+        """Take a message from the replay socket, with or without a topic. An empty payload is the last."""
         if len(frames) < 3 or len(frames[-2]) != 8:
             return
         if frames[-1]:
-            for rank, batch in self._batches(int.from_bytes(frames[-2]), frames[-1]):
+            for rank, batch in self._decode(int.from_bytes(frames[-2]), frames[-1]):
                 rank.sequencer.replayed(batch, now)
         else:
             self._first.sequencer.replay_ended(now)
-        self._note(self._first)
+        self._sync_state(self._first)
 
     def tick(self, now: float) -> None:
         for rank in self._all:
             rank.worker.tick(now)
-        sequencer = self._first.sequencer  # no other has a replay
+        sequencer = self._first.sequencer  # only the first rank can have a replay socket
         before = sequencer.state
         sequencer.tick(now)
         if before != sequencer.state or before == "syncing":
-            self._note(self._first)
+            self._sync_state(self._first)
 
     def configure(self, profile: Profile) -> None:
         self._profile = profile
         for rank in self._all:
             rank.worker.configure(profile)
-            self._note(rank)
+            self._sync_state(rank)
 
     @property
     def progress(self) -> object:
-        """Differs whenever there is something new to save."""
+        """A value that changes whenever there is something new to save in a checkpoint."""
         return [(w.epoch, w.sequence, w.counters["resets"], sequencer.last) for w, sequencer in self._all]
 
     def save(self) -> Checkpoint:
@@ -133,7 +148,10 @@ class Feed:
         return Checkpoint(self.owner, digest_of(self._profile.options), saved)
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """Before anything else. Raises ValueError, with the cause, and then goes on as if it were new."""
+        """Restore the workers from a checkpoint. Call it before the first message.
+
+        If the checkpoint is unusable, the feed is left as new, and a ValueError completes "The file ...".
+        """
         for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
             if theirs != getattr(self.owner, key):
                 raise ValueError(f"was made for another {key}")
@@ -146,18 +164,18 @@ class Feed:
             for rank in self._all:
                 rank.worker.restart()
                 rank.sequencer.resume(None)
-                self._note(rank)
+                self._sync_state(rank)
             raise
         for rank, saved in ranks.items():
             rank.sequencer.resume(saved.last if same_options else None)
-            self._note(rank)
+            self._sync_state(rank)
 
     def close(self) -> None:
         for rank in self._all:
             self._publisher.remove(rank.worker)
 
-    def _batches(self, sequence: int | None, payload: bytes) -> Iterable[tuple[_Rank, Numbered]]:
-        fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED], len(payload)) or 1
+    def _decode(self, sequence: int | None, payload: bytes) -> Iterable[tuple[_Rank, NumberedBatch]]:
+        fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED_BYTES], len(payload)) or 1
         try:
             found = []
             for batch in self._profile.engine.decode(payload):
@@ -165,12 +183,14 @@ class Feed:
                 if number is None or number < 0:
                     raise ValueError("a batch has no sequence number")
                 rank = self._ranks.get(batch.rank) or self._rank_of(batch)
-                found.append((rank, Numbered(number, fingerprint, batch.events, len(payload))))
+                found.append((rank, NumberedBatch(number, fingerprint, batch.events, len(payload))))
             return found
-        except Exception:
-            if sequence is not None and len(self._all) == 1:  # it takes its turn, so it makes no gap too
-                return [(self._first, Numbered(sequence, fingerprint, UNDECODABLE))]
-            self._garbled()
+        except Exception as error:
+            self._first.worker.log_plugin_error("decode a message", error)
+            if sequence is not None and len(self._all) == 1:
+                # Let it use up its sequence number, so that the next message is not also taken for a gap.
+                return [(self._first, NumberedBatch(sequence, fingerprint, UNDECODABLE))]
+            self._lose_undecodable()
             return ()
 
     def _rank_of(self, batch: Batch) -> _Rank:
@@ -191,26 +211,31 @@ class Feed:
             self._publisher.rename(
                 first, replace(first.identity, name=f"{first.identity.name}/{first.identity.rank}")
             )
-        rank = self._ranks[number] = self._open(
+        rank = self._ranks[number] = self._add_rank(
             RankIdentity(f"{self._profile.instance}/{number}", number), None
         )
         self._all.append(rank)
         return rank
 
-    def _open(self, identity: RankIdentity, ask: Callable[[int], None] | None) -> _Rank:
+    def _add_rank(self, identity: RankIdentity, request_replay: Callable[[int], None] | None) -> _Rank:
         worker = self._publisher.add(self._profile, identity)
         worker.on_reset = lambda: self.on_reset()
-        return _Rank(worker, Sequencer(worker, ask, self._profile.engine.gap_cause))
+        return _Rank(worker, Sequencer(worker, request_replay, self._profile.engine.gap_cause))
 
-    def _garbled(self) -> None:
+    def _lose_undecodable(self) -> None:
         for rank in self._all:
-            rank.worker.garbled()
-            self._note(rank)
+            rank.worker.lose_undecodable()
+            self._sync_state(rank)
 
-    def _note(self, rank: _Rank) -> None:
+    def _sync_state(self, rank: _Rank) -> None:
+        """Copy the sequencer's state to its worker, and have the worker published."""
         worker, sequencer = rank
         worker.state = sequencer.state
-        if self._confirmed and self._confirmed < self.connections and worker.state == "live":
+        if (
+            self._model_confirmed_on
+            and self._model_confirmed_on < self.connections
+            and worker.state == "live"
+        ):
             worker.state = "syncing"
         worker.counters["gaps"] = sequencer.gaps
         self._publisher.changed(worker)

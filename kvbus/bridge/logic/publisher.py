@@ -1,4 +1,4 @@
-"""A bridge's side of the stream: updates, heartbeats and snapshots for all its workers. No I/O."""
+"""A bridge's side of the stream: updates, heartbeats and snapshots for all its workers."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -11,19 +11,28 @@ from kvbus.stream import codec
 from kvbus.stream.messages import Fetch, Heartbeat, Message, Reset, Snapshot
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
-_SNAPSHOT_IDLE = 5.0
-_SHORTEST_TIMEOUT = 3.0
+_SNAPSHOT_IDLE = 5.0  # seconds for which a snapshot is kept after its last use
+_SHORTEST_TIMEOUT = 3.0  # seconds for which consumers wait for a heartbeat, at least
 
 
 @dataclass
-class _Frozen:
-    beat: Heartbeat
+class _SavedSnapshot:
+    """A worker's entries at one sequence number, kept while consumers fetch them page by page."""
+
+    heartbeat: Heartbeat
     hashes: bytes
     marks: bytes
     used_at: float = 0.0
 
 
 class Publisher:
+    """Owns a bridge's workers, and encodes everything that consumers are told about them. It does no I/O.
+
+    `send` is given a model's name and a payload to publish. `on_change` is called when there is something
+    to `flush`. The bus calls `when_open`, `greet`, `beat` and `answer`. Throughout, `largest` is the size
+    of payload to aim for, in bytes.
+    """
+
     def __init__(
         self,
         canonical: CanonicalHash,
@@ -34,19 +43,20 @@ class Publisher:
         send: Callable[[str, bytes], None],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        """`send` takes a model and a payload. `on_change` says that a `flush` has become due."""
         self.workers: dict[str, BridgeWorker] = {}
         self.fingerprint = canonical.fingerprint
         self._canonical, self._clock, self._send, self._on_change = canonical, clock, send, on_change
         self._epochs = itertools.count(first_epoch)
         self._timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._changed: dict[BridgeWorker, None] = {}
-        self._greetings: list[Callable[[], None]] | None = []  # those that wait for `open`
+        self._waiting_greetings: list[Callable[[], None]] | None = []  # None after `open`
         self._goodbyes: list[tuple[str, Message]] = []
-        self._snapshots: dict[str, list[_Frozen]] = {}
+        self._snapshots: dict[str, list[_SavedSnapshot]] = {}
 
     def add(self, profile: Profile, identity: RankIdentity) -> BridgeWorker:
-        return self._register(BridgeWorker(profile, identity, self._canonical, self._epochs.__next__))
+        return self._register(
+            BridgeWorker(profile, identity, self._canonical, self._epochs.__next__, self._clock)
+        )
 
     def rename(self, worker: BridgeWorker, identity: RankIdentity) -> None:
         """Publish a worker under another name."""
@@ -64,6 +74,7 @@ class Publisher:
             self._on_change()
 
     def changed(self, worker: BridgeWorker) -> None:
+        """Include this worker in the next `flush`."""
         if worker not in self._changed:
             self._changed[worker] = None
             self._on_change()
@@ -77,30 +88,35 @@ class Publisher:
         self._publish(messages, largest)
 
     def beat(self, largest: int) -> None:
+        """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
         self._publish(((w.profile.model, w.heartbeat(self._timeout)) for w in self.workers.values()), largest)
         oldest = self._clock() - _SNAPSHOT_IDLE
         for kept in self._snapshots.values():
-            kept[:] = [frozen for frozen in kept if frozen.used_at > oldest]
+            kept[:] = [snapshot for snapshot in kept if snapshot.used_at > oldest]
 
     def when_open(self, greet: Callable[[], None]) -> None:
-        if self._greetings is None:
+        """Call `greet` now if `open` has been called, and otherwise when it is."""
+        if self._waiting_greetings is None:
             greet()
         else:
-            self._greetings.append(greet)
+            self._waiting_greetings.append(greet)
 
     def open(self) -> None:
-        greetings, self._greetings = self._greetings or [], None
+        """Start greeting consumers. A greeted consumer takes the list of workers to be complete."""
+        greetings, self._waiting_greetings = self._waiting_greetings or [], None
         for greet in greetings:
             greet()
 
     def greet(self, largest: int) -> list[bytes]:
+        """The payloads for a consumer that has just connected: a heartbeat of each worker."""
         self.flush(largest)
         return list(
             codec.encode((worker.heartbeat(self._timeout) for worker in self.workers.values()), largest)
         )
 
     def answer(self, request: bytes, largest: int) -> list[bytes]:
+        """Answer a request for a page of a snapshot, or for a reset. Any other request gets no answer."""
         try:
             messages = codec.decode(request)
         except codec.UnreadableError:
@@ -113,29 +129,29 @@ class Publisher:
             self.changed(worker)
             self.flush(largest)
             return [codec.encode_one(worker.heartbeat(self._timeout))]
-        frozen, start = self._snapshot_for(worker, asked, largest)
-        frozen.used_at = self._clock()
-        beat, stop = frozen.beat, start + _entries_in(largest)
+        snapshot, start = self._snapshot_for(worker, asked, largest)
+        snapshot.used_at = self._clock()
+        head, stop = snapshot.heartbeat, start + _entries_in(largest)
         page = Snapshot(
-            *(beat.worker, beat.epoch, beat.sequence, beat.count, beat.digest, beat.description),
+            *(head.worker, head.epoch, head.sequence, head.count, head.digest, head.description),
             offset=start,
-            hashes=frozen.hashes[8 * start : 8 * stop],
-            marks=frozen.marks[start:stop],
+            hashes=snapshot.hashes[8 * start : 8 * stop],
+            marks=snapshot.marks[start:stop],
         )
         return [codec.encode_one(page)]
 
-    def _snapshot_for(self, worker: BridgeWorker, fetch: Fetch, largest: int) -> tuple[_Frozen, int]:
-        """The snapshot asked for and the offset in it, or else the start of the newest."""
+    def _snapshot_for(self, worker: BridgeWorker, fetch: Fetch, largest: int) -> tuple[_SavedSnapshot, int]:
+        """Return the snapshot that a consumer is part way through and its offset, or else a recent one and 0."""
         self.flush(largest)
         kept = self._snapshots.setdefault(fetch.worker, [])
-        kept[:] = [frozen for frozen in kept if frozen.beat.epoch == worker.epoch]
-        for frozen in kept:
-            if fetch.offset and frozen.beat.sequence == fetch.sequence:
-                return frozen, fetch.offset
-        if not kept or kept[-1].beat.sequence < min(fetch.sequence, worker.sequence):
+        kept[:] = [snapshot for snapshot in kept if snapshot.heartbeat.epoch == worker.epoch]
+        for snapshot in kept:
+            if fetch.offset and snapshot.heartbeat.sequence == fetch.sequence:
+                return snapshot, fetch.offset
+        if not kept or kept[-1].heartbeat.sequence < min(fetch.sequence, worker.sequence):
             if len(kept) == _SNAPSHOTS_KEPT:
-                kept.remove(min(kept, key=lambda frozen: frozen.used_at))
-            kept.append(_Frozen(worker.heartbeat(self._timeout), *worker.ledger.native.snapshot()))
+                kept.remove(min(kept, key=lambda snapshot: snapshot.used_at))
+            kept.append(_SavedSnapshot(worker.heartbeat(self._timeout), *worker.ledger.native.snapshot()))
         return kept[-1], 0
 
     def _register(self, worker: BridgeWorker) -> BridgeWorker:

@@ -1,13 +1,33 @@
-"""Puts one rank's batches in order, and notices gaps and restarts. No I/O and no clock.
+"""Puts one rank's batches of events in order, and notices gaps and engine restarts.
 
-An engine numbers its batches from 0 in each life, and says nothing else about lives. So:
+An engine numbers its batches from 0 each time that it starts. We call the time from one start to the next
+an engine life. A batch does not say which life it belongs to, so the sequencer has to infer restarts from
+the numbers. Batches arrive on two paths. Live batches are published as they happen, and can be dropped.
+Replayed batches come from the engine's replay socket, if it has one, which resends its recent batches
+from a given number.
 
-- A number past the one that is due is a gap. Replay is asked once; what it cannot fill is a loss.
-- A number below it is a repeat if its content is what was seen before, and otherwise a new life.
-- A broken connection may hide a new life, even if the next number is the very one due. Only replay can
-  prove otherwise, by giving back the last batch that was applied.
-- In doubt, the holds go and no number is due. Batch 0 then starts afresh; any other goes on with less.
-- When the engine is quiet, replay is asked for anything newer, as nothing else shows a lost last batch.
+The sequencer is in one of four states. It is `connecting` until the first connection. It is `down` while
+the connection is broken or the engine's process does not answer. It is `syncing` while batches are known
+to be missing, or while the bridge is too far behind the engine. Otherwise it is `live`, which is the only
+state in which consumers match prompts against the worker.
+
+The invariant is that the sink never keeps a block that the engine may have removed unseen. Batches are
+applied in order and at most once. Wherever one may have been missed, the sequencer first calls
+`Sink.lose`, which drops every block that the worker was believed to hold. These rules follow:
+
+- A number above the expected one is a gap. The sequencer requests a replay once, and queues live batches
+  until it ends. Whatever the replay does not fill is a loss.
+- A number below the expected one is a repeat if its fingerprint matches the batch seen before. Otherwise
+  the engine has restarted.
+- A broken connection may hide a restart, even if the next number is the expected one. The only proof of
+  the same life is a replay that returns the last batch that was applied. A checkpoint needs the same proof.
+- When the sequencer cannot tell where it is in the engine's numbering, it reports a loss and expects no
+  particular number. Batch 0 then starts an empty, exact cache. Any other batch is applied too, but the
+  worker's answers may be too low from then on.
+- When the engine is quiet, the sequencer requests a replay of anything newer, because nothing else would
+  reveal that the last batch was dropped.
+
+This module does no I/O and reads no clock. Its callers pass the time in.
 """
 
 from array import array
@@ -20,243 +40,281 @@ import msgspec
 
 from kvbus.base.terms import State
 
-REPLAY_TIMEOUT = 2.0
-QUIET = 1.0
-_STRAGGLING = 5.0
-_REMEMBERED = 1024  # batches by which a repeat can be told from a new life
-_MOST_PENDING = 64 << 20  # bytes of live batches that wait for a replay
+REPLAY_TIMEOUT = 2.0  # seconds to wait for the next part of a replay
+QUIET = 1.0  # seconds without a batch, after which the replay socket is asked for newer ones
+_LIVE_LAG = 5.0  # seconds for which live batches may still arrive after their replayed copies
+_REMEMBERED = 1024  # how many fingerprints are kept, to tell a repeat from a restart
+_MOST_PENDING_BYTES = 64 << 20  # bytes of live batches that wait for a replay
 _LAST_NUMBER = 2**64 - 2
 _UNSEEN = "the engine's events from before the bridge connected have not been seen"
 
 
 class Sink(Protocol):
-    def apply(self, events: Any) -> None: ...
+    """What the sequencer drives. In the bridge it is a `BridgeWorker`."""
 
-    def lose(self, reason: str) -> None: ...
+    def apply(self, events: Any) -> None:
+        """Apply the events of the next batch."""
 
-    def warn(self, problem: str) -> None: ...
+    def lose(self, reason: str) -> None:
+        """Batches may have been missed, so stop claiming every block."""
+
+    def warn(self, problem: str) -> None:
+        """Tell the operator about a fault in the set-up."""
 
     def restart(self) -> None:
         """The engine's life begins here, with an empty cache."""
 
 
-class Numbered(msgspec.Struct, gc=False):
+class NumberedBatch(msgspec.Struct, gc=False):
     sequence: int
-    fingerprint: int  # of the content, in 32 bits; 0 where a batch is never repeated
+    fingerprint: int  # a 32-bit checksum of the message, or 0 if the source never repeats a batch
     events: Any
     size: int = 0  # of its message, in bytes
 
 
-class _Live(NamedTuple):
-    batch: Numbered
-    onward: bool  # its number is past that of the live batch before it
-    asked: bool = False  # replay has had its chance to fill the gap before it
+class _LiveBatch(NamedTuple):
+    batch: NumberedBatch
+    ascending: bool  # whether its number is above that of the previous live batch
+    replay_tried: bool = False  # whether a replay was already requested for the gap before it
 
 
 @dataclass
-class _Request:
+class _ReplayRequest:
     start: int
     deadline: float
-    urgent: bool  # something is known to be missing, so the worker is hidden meanwhile
-    progressed: bool = False
+    hides_worker: bool  # batches are known to be missing, so the state is `syncing` until the replay ends
+    progressed: bool = False  # whether the replay has brought a new batch
 
 
 class Sequencer:
-    def __init__(self, sink: Sink, ask: Callable[[int], None] | None, gap_cause: str) -> None:
-        self.ask = ask  # for a replay from a number, in place of any earlier request
+    """The state machine that this module describes.
+
+    `request_replay` asks the engine to resend its batches from a number, and replaces any earlier request.
+    It is None if the engine has no replay socket. `gap_cause` is the plugin's explanation of lost batches.
+    """
+
+    def __init__(self, sink: Sink, request_replay: Callable[[int], None] | None, gap_cause: str) -> None:
+        self.request_replay = request_replay
         self.gaps = 0
         self._sink, self._gap_cause = sink, gap_cause
-        self._due: int | None = None
+        self._expected: int | None = None  # the number of the next batch, if it is known
         self._fingerprints = array("I", bytes(4 * _REMEMBERED))
         self._remembered_from = 0
-        self._connected: bool | None = None
-        self._unproven = self._frozen = self._replay_works = self._warned = self.behind = False
-        self._request: _Request | None = None
-        self._pending: deque[_Live] = deque()  # while a replay is awaited
+        self._connected: bool | None = None  # None until the first connection
+        self._restart_possible = False  # until a replay proves that the engine life is the same
+        self._unresponsive = False
+        self._replay_works = self._warned_of_no_replay = False
+        self.behind = False  # set by the caller while batches arrive faster than they are read
+        self._request: _ReplayRequest | None = None
+        self._pending: deque[_LiveBatch] = deque()  # live batches that wait for a replay to end
         self._pending_bytes, self._last_live = 0, -1
-        self._heard_at = self._stragglers_until = 0.0
+        self._heard_at = self._live_may_lag_until = 0.0
         sink.lose(_UNSEEN)
 
     @property
     def state(self) -> State:
         if self._connected is None:
             return "connecting"
-        if not self._connected or self._frozen:
+        if not self._connected or self._unresponsive:
             return "down"
-        return (
-            "syncing" if self._pending or self.behind or (self._request and self._request.urgent) else "live"
-        )
+        if self._pending or self.behind or (self._request and self._request.hides_worker):
+            return "syncing"
+        return "live"
 
     @property
     def last(self) -> tuple[int, int] | None:
         """The number and fingerprint of the last batch applied, if the ledger is true as of that one."""
-        return (self._due - 1, self._fingerprints[(self._due - 1) % _REMEMBERED]) if self._due else None
+        if not self._expected:
+            return None
+        number = self._expected - 1
+        return number, self._fingerprints[number % _REMEMBERED]
 
     def resume(self, last: tuple[int, int] | None) -> None:
-        """The sink has been restored to an earlier state. It counts only if replay proves the same life."""
-        if last and self.ask:
-            self._remembered_from, self._due, self._unproven = last[0], last[0] + 1, True
+        """Continue from a checkpoint, whose last batch was `last`. Only a replay can confirm its blocks."""
+        if last and self.request_replay:
+            self._remembered_from, self._expected, self._restart_possible = last[0], last[0] + 1, True
             self._fingerprints[last[0] % _REMEMBERED] = last[1]
         else:
             self._sink.lose(_UNSEEN)
 
-    def frozen(self, frozen: bool) -> None:
+    def set_unresponsive(self, unresponsive: bool) -> None:
         """The engine's process has stopped answering, or answers again, on a connection that still stands."""
-        self._frozen = frozen
+        self._unresponsive = unresponsive
 
     def stalled(self, now: float) -> None:
-        """The bridge itself did not run for a while, which is no fault of the engine's."""
-        if self.ask and self._connected:
-            self._replay(now, urgent=True)
+        """The bridge itself was paused for a while, so fetch any batches that it missed."""
+        if self.request_replay and self._connected:
+            self._start_replay(now, hides_worker=True)
 
     def connected(self, now: float) -> None:
         if not self._connected:
-            self._connected, self._frozen = True, False
-            if self.ask:
-                self._replay(now, urgent=True)
+            self._connected, self._unresponsive = True, False
+            if self.request_replay:
+                self._start_replay(now, hides_worker=True)
 
     def disconnected(self) -> None:
         if self._connected:
             self._connected, self._request, self._last_live = False, None, -1
             self._pending, self._pending_bytes, self.behind = deque(), 0, False
-            self._unproven = bool(self._due)
-            if not self.ask:
-                self._doubt("the connection to the engine broke, and without replay it may have restarted")
+            self._restart_possible = bool(self._expected)
+            if not self.request_replay:
+                self._lose_position(
+                    "the connection to the engine broke, and without replay it may have restarted"
+                )
 
-    def live(self, batch: Numbered, now: float) -> bool:
-        """Says whether the state may have changed."""
+    def live(self, batch: NumberedBatch, now: float) -> bool:
+        """Take a live batch, and return whether `state` may have changed."""
         sequence, before = batch.sequence, self._last_live
         self._heard_at, self._last_live = now, sequence
-        if sequence == self._due and self._connected and not (self._request or self._frozen):
-            self._accept(batch)
+        if sequence == self._expected and self._connected and not (self._request or self._unresponsive):
+            self._apply(batch)
             return False
-        self._frozen = False
+        self._unresponsive = False
         self.connected(now)
-        if sequence == self._due and not (self._pending or self._unproven):
-            self._accept(batch)
+        if sequence == self._expected and not (self._pending or self._restart_possible):
+            self._apply(batch)
         else:
-            self._offer(_Live(batch, sequence > before), now)
+            self._handle_live(_LiveBatch(batch, sequence > before), now)
         return True
 
-    def replayed(self, batch: Numbered, now: float) -> None:
-        request = self._answered(now)
+    def replayed(self, batch: NumberedBatch, now: float) -> None:
+        """Take a batch from the replay socket. It is ignored unless a replay was requested."""
+        request = self._note_replay_answer(now)
         if not request:
             return
-        if self._unproven and not self._is_repeat(batch):
-            self._doubt("the connection to the engine broke, and replay does not show the same engine life")
-            if batch.sequence <= request.start and batch.sequence:
-                self._replay(now, urgent=True)
+        if self._restart_possible and not self._is_repeat(batch):
+            self._lose_position(
+                "the connection to the engine broke, and replay does not show the same engine life"
+            )
+            if batch.sequence <= request.start and batch.sequence:  # the new life may have earlier batches
+                self._start_replay(now, hides_worker=True)
                 return
-        self._unproven, self._stragglers_until = False, now + _STRAGGLING
+        self._restart_possible, self._live_may_lag_until = False, now + _LIVE_LAG
         while self._pending and (earlier := self._pending[0].batch).sequence < batch.sequence:
-            if earlier.sequence == (self._due or 0):  # it has left the replay buffer, but came live
-                self._accept(earlier)
+            if earlier.sequence == (self._expected or 0):  # the replay lacks it, but it came live
+                self._apply(earlier)
             elif not self._is_repeat(earlier):
                 break
             self._pending.popleft()
-        if self._due is not None and batch.sequence < self._due:
+        if self._expected is not None and batch.sequence < self._expected:
             return
-        if request.progressed and batch.sequence != self._due:  # the replay itself has a hole
-            self._replay(now, urgent=True)
+        if request.progressed and batch.sequence != self._expected:  # the replay itself has a hole
+            self._start_replay(now, hides_worker=True)
             return
-        request.progressed = request.urgent = True
-        self._accept(batch)
+        request.progressed = request.hides_worker = True
+        self._apply(batch)
 
     def replay_ended(self, now: float) -> None:
-        if not self._answered(now):
+        if not self._note_replay_answer(now):
             return
-        if self._unproven:
-            self._doubt("the engine restarted")
-            self._replay(now, urgent=True)
+        if self._restart_possible:  # the engine has no batch as high as the last one applied
+            self._lose_position("the engine restarted")
+            self._start_replay(now, hides_worker=True)
             return
-        if self._due is None and not self._pending:  # it has published nothing yet
+        if self._expected is None and not self._pending:  # the engine has published nothing yet
             self._sink.restart()
-            self._due = self._remembered_from = 0
-        self._finish(now, failed=False)
+            self._expected = self._remembered_from = 0
+        self._finish_replay(now, failed=False)
 
     def tick(self, now: float) -> None:
+        """Check on a quiet engine, and give up on a replay that is overdue."""
         request = self._request
         if not request:
-            if self.ask and self._connected and now - self._heard_at >= QUIET:
-                self._replay(now, urgent=False)
+            if self.request_replay and self._connected and now - self._heard_at >= QUIET:
+                self._start_replay(now, hides_worker=False)
         elif now >= request.deadline:
-            if request.progressed:  # the end of a long answer can be dropped
-                self._replay(now, urgent=True)
+            if request.progressed:  # ZMQ can drop the end of a long replay, so ask for the rest
+                self._start_replay(now, hides_worker=True)
                 return
-            if not (self._replay_works or self._warned):
-                self._sink.warn("replay does not answer, so a lost batch cannot be repaired; check `replay`")
-                self._warned = True
-            self._frozen |= self._replay_works and now - self._heard_at >= REPLAY_TIMEOUT
+            if not (self._replay_works or self._warned_of_no_replay):
+                self._sink.warn(
+                    "the engine's replay socket does not answer, so lost batches cannot be recovered; "
+                    "check `replay`"
+                )
+                self._warned_of_no_replay = True
+            self._unresponsive |= self._replay_works and now - self._heard_at >= REPLAY_TIMEOUT
             self._heard_at = now
-            self._finish(now, failed=True)
+            self._finish_replay(now, failed=True)
 
-    def _offer(self, live: _Live, now: float) -> None:
+    def _handle_live(self, live: _LiveBatch, now: float) -> None:
         batch = live.batch
         if self._request:
-            if self._unproven or not self._is_repeat(batch):
+            if self._restart_possible or not self._is_repeat(batch):
                 self._pending.append(live)
-                self._pending_bytes += batch.size + 1024  # decoded, even a small one takes room
-            if self._pending_bytes > _MOST_PENDING:
-                self._finish(now, failed=True)
+                self._pending_bytes += batch.size + 1024  # even a small batch takes room once decoded
+            if self._pending_bytes > _MOST_PENDING_BYTES:
+                self._finish_replay(now, failed=True)
             return
-        if self._due is not None and batch.sequence < self._due:
+        if self._expected is not None and batch.sequence < self._expected:
             # A replay can run ahead of the live socket by more batches than are remembered.
-            straggler = live.onward and now < self._stragglers_until and not self._remembers(batch.sequence)
-            if straggler or self._is_repeat(batch):
+            already_replayed = (
+                live.ascending and now < self._live_may_lag_until and not self._remembers(batch.sequence)
+            )
+            if already_replayed or self._is_repeat(batch):
                 return
-            if live.onward and now < self._stragglers_until:  # one connection, and two stories
-                self._sink.warn("replay contradicts the live events, so it is not used; check `replay`")
-                self.ask = None
-            self._doubt("the engine restarted, and the first events of its new life were missed")
-        if batch.sequence != (self._due or 0) and not live.asked:
-            self.gaps += self._due is not None
-            if self.ask:
-                self._pending.append(live._replace(asked=True))
-                self._replay(now, urgent=True)
+            if live.ascending and now < self._live_may_lag_until:
+                # Replayed and live events disagree on this batch, so stop using the replay socket.
+                self._sink.warn(
+                    "the replay socket contradicts the live events, so it is no longer used; "
+                    "check that `replay` and `events` belong to the same engine and rank"
+                )
+                self.request_replay = None
+            self._lose_position("the engine restarted, and the first events of its new life were missed")
+        if batch.sequence != (self._expected or 0) and not live.replay_tried:
+            self.gaps += self._expected is not None
+            if self.request_replay:
+                self._pending.append(live._replace(replay_tried=True))
+                self._start_replay(now, hides_worker=True)
                 return
-        self._accept(batch)
+        self._apply(batch)
 
-    def _accept(self, batch: Numbered) -> None:
+    def _apply(self, batch: NumberedBatch) -> None:
         sequence = batch.sequence
-        if sequence != self._due:
+        if sequence != self._expected:
             if sequence == 0:
                 self._sink.restart()
-            elif self._due is not None:
+            elif self._expected is not None:
                 self._sink.lose(f"events were lost: {self._gap_cause}")
             self._remembered_from = sequence
-        self._due = sequence + 1
+        self._expected = sequence + 1
         self._fingerprints[sequence % _REMEMBERED] = batch.fingerprint
         self._sink.apply(batch.events)
 
     def _remembers(self, sequence: int) -> bool:
-        due = self._due
-        return due is not None and max(self._remembered_from, due - _REMEMBERED) <= sequence < due
+        expected = self._expected
+        return (
+            expected is not None and max(self._remembered_from, expected - _REMEMBERED) <= sequence < expected
+        )
 
-    def _is_repeat(self, batch: Numbered) -> bool:
+    def _is_repeat(self, batch: NumberedBatch) -> bool:
         known = self._fingerprints[batch.sequence % _REMEMBERED]
         return self._remembers(batch.sequence) and known == batch.fingerprint != 0
 
-    def _doubt(self, reason: str) -> None:
-        if self._due is not None:
+    def _lose_position(self, reason: str) -> None:
+        """Report a loss, and expect no particular number next."""
+        if self._expected is not None:
             self._sink.lose(reason)
-        self._due, self._unproven = None, False
+        self._expected, self._restart_possible = None, False
 
-    def _replay(self, now: float, *, urgent: bool) -> None:
-        start = min((self._due or 0) - self._unproven, _LAST_NUMBER)
-        self._request = _Request(start, now + REPLAY_TIMEOUT, urgent)
-        if self.ask:
-            self.ask(start)
+    def _start_replay(self, now: float, *, hides_worker: bool) -> None:
+        # To rule out a restart, begin one batch earlier, with the last one that was applied.
+        start = min((self._expected or 0) - self._restart_possible, _LAST_NUMBER)
+        self._request = _ReplayRequest(start, now + REPLAY_TIMEOUT, hides_worker)
+        if self.request_replay:
+            self.request_replay(start)
 
-    def _answered(self, now: float) -> _Request | None:
+    def _note_replay_answer(self, now: float) -> _ReplayRequest | None:
+        """Extend the deadline of the open request, and return that request if there is one."""
         if self._request:
             self._request.deadline = now + REPLAY_TIMEOUT
-            self._heard_at, self._frozen, self._replay_works = now, False, True
+            self._heard_at, self._unresponsive, self._replay_works = now, False, True
         return self._request
 
-    def _finish(self, now: float, *, failed: bool) -> None:
-        if self._unproven:
-            self._doubt("the connection to the engine broke, and its replay socket does not answer")
+    def _finish_replay(self, now: float, *, failed: bool) -> None:
+        """Close the request, and handle the live batches that waited for it."""
+        if self._restart_possible:
+            self._lose_position("the connection to the engine broke, and its replay socket does not answer")
         pending, self._pending, self._request = self._pending, deque(), None
         self._pending_bytes = 0
         for live in pending:
-            self._offer(live._replace(asked=True) if failed else live, now)
+            self._handle_live(live._replace(replay_tried=True) if failed else live, now)

@@ -1,4 +1,4 @@
-"""One KV cache: its ledger and translator, and its side of the stream."""
+"""The bridge's model of one KV cache, which is one data-parallel rank of an engine."""
 
 import logging
 from collections.abc import Callable
@@ -9,14 +9,17 @@ import msgspec
 
 from kvbus.base.hashing import CanonicalHash
 from kvbus.base.terms import Accuracy, Role, State
-from kvbus.plugin import Engine, Errs
+from kvbus.base.throttle import Throttle
+from kvbus.base.tracebacks import type_and_place
+from kvbus.plugin import Engine, Errs, Scope
 from kvbus.plugin.ledger import MOST_HELD, BridgeLedger, SavedLedger
 from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import Description, Goodbye, Heartbeat, Update
 
 log = logging.getLogger("kvbus")
+plugin_log = logging.getLogger("kvbus.plugins")
 
-# What stands for the events of a message that could not be decoded.
+# Takes the place of the events in a batch whose message could not be decoded.
 UNDECODABLE = object()
 
 _COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "idle_ms", "lag_ms")
@@ -30,10 +33,10 @@ _ACCURACY: dict[frozenset[Errs], Accuracy] = {
 
 @dataclass(frozen=True)
 class Profile:
-    """What the workers of one engine have in common."""
+    """What the workers of one engine have in common: its config, joined with what it says about itself."""
 
-    instance: str
-    engine: Engine[Any]
+    instance: str  # the name of the running engine
+    engine: Engine[Any]  # its plugin
     options: msgspec.Struct
     model: str
     aliases: tuple[str, ...] = ()
@@ -64,22 +67,35 @@ class RankIdentity:
 
     name: str
     rank: int = 0
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = field(default_factory=dict)  # HTTP headers that send a request to this rank
 
 
 class BridgeWorker:
+    """One worker's ledger, the plugin's translator that writes to it, and the stream messages about it.
+
+    A `Sequencer` hands it batches in order. The `Publisher` collects its updates and heartbeats. Updates
+    are numbered within an epoch, and a new epoch tells consumers to discard what they had of the worker.
+    """
+
     def __init__(
-        self, profile: Profile, identity: RankIdentity, canonical: CanonicalHash, new_epoch: Callable[[], int]
+        self,
+        profile: Profile,
+        identity: RankIdentity,
+        canonical: CanonicalHash,
+        new_epoch: Callable[[], int],
+        clock: Callable[[], float],
     ) -> None:
         self.profile, self.identity = profile, identity
         self.state: State = "connecting"
         self.counters = dict.fromkeys(_COUNTERS, 0)
-        self._active = (-1, 0.0)  # the count of batches at the last tick that saw it change, and when
+        self._batches_at_last_tick, self._idle_since = -1, 0.0
         self.on_reset: Callable[[], None] = lambda: None
-        self._canonical, self._new_epoch = canonical, new_epoch
+        self._canonical, self._new_epoch, self._clock = canonical, new_epoch, clock
+        self._plugin_errors = Throttle()
         self.restart()
 
     def restart(self) -> None:
+        """Start again with an empty ledger and a new translator."""
         self.ledger = BridgeLedger(self._canonical, self.profile.model)
         self.ledger.cap(self.profile.max_blocks)
         self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
@@ -87,28 +103,50 @@ class BridgeWorker:
 
     def begin_epoch(self) -> None:
         self.epoch = self._new_epoch()
-        # Update 1 follows an empty set. With entries already out, skipping it makes consumers load them.
+        # Consumers apply update 1 to an empty set. If the ledger already has entries, skip that number, so
+        # that they see a gap and fetch a snapshot.
         self.sequence = int(self.ledger.native.count > 0)
         self.description: Description | None = None
 
     def apply(self, events: Any) -> None:
+        """Give a batch to the translator. If it raises, the ledger may be half updated, so that is a loss."""
         self.counters["batches"] += 1
         if events is UNDECODABLE:
-            self.garbled()
+            self.lose_undecodable()
             return
         try:
             self.translator.apply(events)
         except Exception as error:
-            # Its text might quote a token or a salt.
-            log.debug("%s: %s in the translator", self.identity.name, type(error).__name__)
-            self.garbled()
+            self.log_plugin_error("apply a batch of events", error)
+            self.counters["undecodable"] += 1
+            self.lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        """Tell the translator the adapter and salt of a request that is on its way to an engine."""
+        try:
+            self.translator.learn(scope, adapter_id)
+        except Exception as error:
+            self.log_plugin_error("learn a request's adapter and salt", error)
+
+    def log_plugin_error(self, action: str, error: Exception) -> None:
+        """Log where the plugin raised an exception, at most once a minute for each place."""
+        place = type_and_place(error)
+        if self._plugin_errors.due(place, self._clock()):
+            plugin_log.warning(
+                "%s: the %s plugin could not %s: %s; check `engine`, or report this to the plugin's author",
+                self.identity.name,
+                self.profile.engine.name,
+                action,
+                place,
+            )
 
     def tick(self, now: float) -> None:
-        if self._active[0] != self.counters["batches"]:
-            self._active = (self.counters["batches"], now)
-        self.counters["idle_ms"] = int(1000 * (now - self._active[1]))
+        if self._batches_at_last_tick != self.counters["batches"]:
+            self._batches_at_last_tick, self._idle_since = self.counters["batches"], now
+        self.counters["idle_ms"] = int(1000 * (now - self._idle_since))
 
-    def garbled(self) -> None:
+    def lose_undecodable(self) -> None:
+        """Count a message that could not be decoded. It may have held a removal, so it is a loss."""
         self.counters["undecodable"] += 1
         self.lose(f"a message could not be decoded as {self.profile.engine.name} events")
 
@@ -116,6 +154,7 @@ class BridgeWorker:
         log.warning("%s: %s", self.identity.name, problem)
 
     def lose(self, reason: str) -> None:
+        """Stop claiming every block. Before the first batch there is nothing to lose, so it is not counted."""
         self.counters["losses"] += self.counters["batches"] > 0
         self.ledger.lost(reason)
 
@@ -134,13 +173,14 @@ class BridgeWorker:
         self.on_reset()
 
     def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
-        """Raises ValueError if they cannot be used."""
+        """Take up the state in a checkpoint. If it is unusable, a ValueError completes "The file ..."."""
         self.restart()
         try:
             self.ledger.restore(ledger, with_caveats=same_options)
             self.translator.restore(translator)
-        except Exception:
-            raise ValueError("holds a state that this kvbus or its plugin cannot use") from None
+        except Exception as error:
+            cause = f"holds a state that this kvbus or its plugin cannot use ({type_and_place(error)})"
+            raise ValueError(cause) from None
         self.begin_epoch()
 
     def configure(self, profile: Profile) -> None:
@@ -149,7 +189,7 @@ class BridgeWorker:
         self.profile = profile
 
     def updates(self, most_entries: int) -> list[Update]:
-        """What has changed since the last call."""
+        """What has changed since the last call, in updates of at most `most_entries` entries each."""
         hashes, marks = self.ledger.native.flush()
         description = self._describe()
         changed = description != self.description
@@ -163,12 +203,12 @@ class BridgeWorker:
             page = hashes[8 * start : 8 * stop], marks[start:stop]
             updates.append(Update(self.identity.name, self.epoch, self.sequence, *page))
         if changed:
-            # Hide before the entries change, and show only once they all have.
+            # A consumer must stop matching before the first entry changes, and start only after the last.
             updates[-1 if self.state == "live" else 0].description = description
         return updates
 
     def heartbeat(self, timeout: float) -> Heartbeat:
-        """As of the last `updates`."""
+        """Call `updates` first, so that the count and digest agree with the sequence number."""
         native = self.ledger.native
         return Heartbeat(
             *(self.identity.name, self.epoch, self.sequence),

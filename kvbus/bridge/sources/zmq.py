@@ -29,7 +29,7 @@ class ZmqReader:
             self._topic = source.topic.encode()
         except (ValueError, AttributeError):
             raise KvbusError("the engine reports endpoints that cannot be used; set `events`") from None
-        self.feed = Feed(publisher, profile, identity, ask=self._ask if source.replay else None)
+        self.feed = Feed(publisher, profile, identity, request_replay=self._ask if source.replay else None)
         self._source = source
         self._dealer: Reader | None = None
         self._answering = False
@@ -70,12 +70,12 @@ class ZmqReader:
         self.feed.connection(connected, time.monotonic())
 
     def _on_watch(self, answers: bool) -> None:
-        self.feed.frozen(not answers)
+        self.feed.set_unresponsive(not answers)
 
     def tick(self) -> None:
         if self._subscriber.backlog > _DROP_AFTER:
             self._subscriber.start_over()
-        self.feed.backlog(self._subscriber.backlog)
+        self.feed.set_backlog(self._subscriber.backlog)
 
     def _ask(self, start: int) -> None:
         # Answers do not name their request, so an unfinished one must not share a socket with the next.
