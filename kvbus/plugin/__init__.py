@@ -5,7 +5,7 @@ from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
 from kvbus.base.terms import Tier
 from kvbus.net.addresses import offset_port, reachable
-from kvbus.plugin.dialect import Body, Dialect
+from kvbus.plugin.dialect import Body, Dialect, api_of
 from kvbus.plugin.engine import (
     Batch,
     Deployment,
@@ -43,6 +43,7 @@ __all__ = [
     "Tokens",
     "Translator",
     "ZmqSource",
+    "api_of",
     "hookimpl",
     "offset_port",
     "reachable",

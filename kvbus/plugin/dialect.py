@@ -1,43 +1,72 @@
-"""An engine's HTTP habits, for the proxy in `kvbus router`."""
+"""How to talk to one kind of engine over HTTP, for the proxy in `kvbus router` and for `kvbus doctor`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-# The JSON of a request to /v1/completions or, if it has `messages`, to /v1/chat/completions.
 Body: TypeAlias = Mapping[str, Any]
+"""A JSON object, usually the body of a client's request. `api_of` says which API that was sent to."""
+
+
+class ApiBody(dict[str, Any]):
+    """A request's body together with the name of its API. The router gives its dialects these."""
+
+    def __init__(self, api: str, body: Body) -> None:
+        super().__init__(body)
+        self.api = api
+
+
+def api_of(body: Body) -> str:
+    """Return the API of the request with this body: "completions" or "chat". Later releases may add others.
+
+    For a body from the router, the API follows from the request's path. Any other body, such as one that
+    was read from a file, had no path, and counts as chat if it has `messages`.
+    """
+    if isinstance(body, ApiBody):
+        return body.api
+    return "chat" if "messages" in body else "completions"
 
 
 class Dialect:
-    """It does no I/O. As it stands, it suits a plain OpenAI server: no tokenize route, and no adapters.
+    """What is particular about one engine's OpenAI server. Its methods do no I/O.
 
-    A request is sent to a rank with the `headers` of that rank's source.
+    Override whichever members differ. The defaults suit a server with no tokenize route and no adapters.
+    A dialect does not choose the rank: a request is sent with the `headers` of its rank's source.
     """
 
-    adapter_field: ClassVar[str | None] = None  # where the engine's clients name an adapter, besides `model`
+    adapter_field: ClassVar[str | None] = None
+    """The field besides `model`, if any, in which this engine's clients name an adapter."""
 
     def adapter(self, value: Any) -> tuple[str, int | None]:
-        """The name and any id in a value of `adapter_field`. A bad value is a KvbusError."""
+        """Return the adapter's name, and its id if it has one, from a request's `value` of `adapter_field`.
+
+        Raise KvbusError for a bad value. The client sees its message after the name of the field.
+        """
         raise NotImplementedError
 
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
-        """The fields to set for a worker that serves `model` and lists `adapters`. None if it cannot serve.
+        """Return the fields to set in `body` so that a worker serves it with this `model` and `adapter`.
 
-        A wrong spelling can silently serve the base model, so in doubt give None.
+        `model` is the engine's own name for it, and `adapters` are those that the worker lists. Return None
+        if the worker cannot serve the adapter. Do so in doubt too, because some engines silently serve the
+        base model when an adapter is named wrongly.
         """
         return None if adapter else {"model": model}
 
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
-        """The path and JSON to post for this request's token ids, if the engine can give them."""
+        """Return the path and the JSON to post for the token ids of `body`, or None if there is no route."""
         return None
 
     def tokens(self, answer: Any) -> Any:
-        """The list of token ids in that route's answer."""
+        """Return the list of token ids in `answer`, which is the JSON that the tokenize route returned."""
         return answer["tokens"]
 
     def reads_cache(self, body: Body) -> bool:
-        """Whether the hit follows from the tokens, adapter and `cache_salt`. If not, it is routed by load."""
+        """Return whether the cache hit of `body` follows from its tokens, adapter and `cache_salt`.
+
+        If not, the request is routed by load only.
+        """
         return True
 
     def cached_tokens(self, usage: Body) -> Any:
-        """The figure in a response's `usage`, or None."""
+        """Return the number of cached prompt tokens in a response's `usage`, or None if it has none."""
         return (usage.get("prompt_tokens_details") or {}).get("cached_tokens")

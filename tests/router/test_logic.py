@@ -4,26 +4,30 @@ import json
 
 import pytest
 
+from kvbus.consumer.follower import KnownWorker
 from kvbus.plugin import Scope
-from kvbus.router.fleet import Fleet, Heard
-from kvbus.router.proxy.proof import Comparison, Tail
-from kvbus.router.service import Scopes
+from kvbus.router.core.apis import Completions
+from kvbus.router.core.fleet import Fleet
+from kvbus.router.core.hit_check import Comparison, ResponseEnd
+from kvbus.router.embedded_bridge import ScopeLimiter
 from kvbus.stream.messages import Description
 
 
 def heard(name, bridge="one", model="m", state="live", **fields):
     fixed = {"engine": "e", "fingerprint": "", "accuracy": "exact", "block_size": 16}
-    return {name: Heard(Description(model=model, state=state, url=name, **fixed, **fields), state, bridge)}
+    return {
+        name: KnownWorker(Description(model=model, state=state, url=name, **fixed, **fields), state, bridge)
+    }
 
 
 def test_a_worker_outlives_its_bridge_while_its_engine_answers():
     fleet, other = Fleet(), heard("c", bridge="two")
     fleet.sync(heard("a") | heard("b") | other, 0)
-    assert (fleet.sync(other, 1), fleet.in_doubt(1)) == ([], {"a", "b"})
-    fleet.checked("a", True, 50)
-    fleet.checked("b", False, 50)
+    assert (fleet.sync(other, 1), fleet.urls_to_check(1)) == ([], {"a", "b"})
+    fleet.set_reachable("a", True, 50)
+    fleet.set_reachable("b", False, 50)
     assert fleet.sync(other, 100) == ["b"]
-    assert [member.name for member in fleet.serving("m")] == ["a", "c"]
+    assert [worker.name for worker in fleet.serving("m")] == ["a", "c"]
 
 
 def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
@@ -35,14 +39,14 @@ def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
 def test_a_failing_engine_rests_and_then_needs_a_health_check():
     fleet = Fleet()
     fleet.sync(heard("a"), 0)
-    member = fleet.members["a"]
+    worker = fleet.workers["a"]
     for _ in range(3):
-        assert member.healthy
-        fleet.failed(member, 0)
-    fleet.checked("a", True, 1)
-    assert (member.healthy, fleet.in_doubt(1), fleet.in_doubt(5)) == (False, set(), {"a"})
-    fleet.checked("a", True, 5)
-    assert member.healthy
+        assert worker.healthy
+        fleet.record_failure(worker, 0)
+    fleet.set_reachable("a", True, 1)
+    assert (worker.healthy, fleet.urls_to_check(1), fleet.urls_to_check(5)) == (False, set(), {"a"})
+    fleet.set_reachable("a", True, 5)
+    assert worker.healthy
 
 
 def test_a_model_may_have_colons_of_its_own():
@@ -57,10 +61,10 @@ def test_a_model_may_have_colons_of_its_own():
 def test_usage_is_found_however_the_response_is_cut(step):
     usage = {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
     parts = [{"text": "x" * 20_000, "usage": None}, {"usage": usage, "text": '"usage": {"é": 1}'}]
-    data, tail = "".join(f"data: {json.dumps(part)}\n\n" for part in parts).encode(), Tail()
+    data, tail = "".join(f"data: {json.dumps(part)}\n\n" for part in parts).encode(), ResponseEnd()
     for start in range(0, len(data), step):
         tail.add(data[start : start + step])
-    assert tail.usage() == usage
+    assert Completions().usage(bytes(tail)) == usage
 
 
 def test_a_part_block_is_no_drift():
@@ -70,7 +74,7 @@ def test_a_part_block_is_no_drift():
 
 def test_scopes_are_passed_on_within_a_bound_and_again_later():
     told, now = [], 0
-    scopes = Scopes(lambda scope, _: told.append(scope.salt), lambda: now)
+    scopes = ScopeLimiter(lambda scope, _: told.append(scope.salt), lambda: now)
     for salt in ("x" * 2000, "0", *map(str, range(1000))):
         scopes.learn(Scope(salt=salt), None)
     now = 1

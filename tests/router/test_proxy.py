@@ -167,3 +167,12 @@ def test_a_local_tokenizer_stands_in_where_the_engine_has_no_route(front, server
         assert int(reply.headers["X-Kvbus-Predicted-Tokens"]) == cached > 0
     reply = router.post("/v1/chat/completions", **chat, chat_template="{{ 1 }}")
     assert "X-Kvbus-Predicted-Tokens" not in reply.headers
+
+
+def test_the_path_and_not_the_fields_says_which_api_a_request_uses(front, server):
+    engine = server()
+    router = front([engine])
+    both = {"model": MODEL, "prompt": TEXT, "messages": [{"role": "user", "content": "hi"}]}
+    router.post("/v1/completions", **both)
+    router.post("/v1/chat/completions", **both)
+    assert [set(seen.body) for seen in engine.tokenized] == [{"model", "prompt"}, {"model", "messages"}]

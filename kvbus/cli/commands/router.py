@@ -5,8 +5,7 @@ from typer import Argument, Option
 
 from kvbus.base.errors import KvbusError
 from kvbus.bus import DEFAULT_ADDRESS
-from kvbus.cli.options import LogFormat
-from kvbus.net.addresses import reachable
+from kvbus.cli.options import LogFormat, LogLevel
 
 if TYPE_CHECKING:
     from kvbus.selection import Selector
@@ -16,7 +15,7 @@ def run(
     workers: Annotated[
         list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines for a bridge in this process.")
     ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="The same, as a bridge's TOML file.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file for that bridge.")] = None,
     bus: Annotated[
         list[str] | None,
         Option(metavar="ADDRESS", help=f"A bus to follow; repeat it for more. [default: {DEFAULT_ADDRESS}]"),
@@ -35,41 +34,44 @@ def run(
         list[str] | None,
         Option(metavar="[MODEL=]NAME", help="A Hugging Face tokenizer, for when an engine cannot tokenize."),
     ] = None,
-    prefer_local: Annotated[bool, Option("--prefer-local", help="Use --tokenizer even when it can.")] = False,
+    prefer_local: Annotated[
+        bool, Option("--prefer-local", help="Try --tokenizer before the engine.")
+    ] = False,
     tokenize_timeout: Annotated[
         float, Option(metavar="SECONDS", help="After this, a request is routed by load.")
     ] = 2.0,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
     grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after SIGTERM.")] = 30.0,
     log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Answer queries over HTTP, and proxy OpenAI requests to the best worker.
 
     Example: kvbus router ENGINE=http://gpu-1:8000 ENGINE=http://gpu-2:8000
     """
 
-    from msgspec.structs import replace
+    import time
 
     from kvbus.bridge.config import load
     from kvbus.cli.process import bus_access, bus_address, hash_secret, serve, start_logs
     from kvbus.net.access import secret_from_environment
     from kvbus.router import service
-    from kvbus.router.proxy import local_tokenizer
+    from kvbus.router.core import local_tokenizer
+    from kvbus.router.core.tokenizing import TokenizerSettings
+    from kvbus.router.embedded_bridge import EmbeddedBridge
 
-    start_logs(log_format)
+    start_logs(log_format, log_level)
     for flag, seconds in (("tokenize-timeout", tokenize_timeout), ("timeout", timeout), ("grace", grace)):
         if not 0 < seconds <= 1e6:
             raise KvbusError(f"--{flag} must be above 0 and at most a million seconds")
     if prefer_local and not tokenizer:
         raise KvbusError("--prefer-local needs a tokenizer; give --tokenizer NAME")
     buses = [bus_address(text) for text in bus or ()]
-    bridge = load(config, workers or (), next(iter(buses), None)) if workers or config else None
-    if bridge:
-        buses[:1] = [reachable(bridge.bus, "http://127.0.0.1")]
-        # The router follows its own bridge with that bridge's own key.
-        access = replace(bridge.access, curve_bridge=bridge.access.curve_key)
-    else:
-        access = bus_access()
+    bridge = None
+    if workers or config:
+        bridge = EmbeddedBridge(load(config, workers or (), next(iter(buses), None)), time.monotonic)
+        buses[:1] = [bridge.address]
+    access = bridge.access if bridge else bus_access()
     token = secret_from_environment("KVBUS_ROUTER_TOKEN")
     if token and not token.strip():
         raise KvbusError("KVBUS_ROUTER_TOKEN is blank; give a token, or unset it")
@@ -80,9 +82,7 @@ def run(
         host=host,
         port=port,
         selector=_selector(policy, settings or [], seed),
-        tokenizers=local_tokenizer.load(tokenizer or ()),
-        prefer_local=prefer_local,
-        tokenize_timeout=tokenize_timeout,
+        tokenizer=TokenizerSettings(tokenize_timeout, local_tokenizer.load(tokenizer or ()), prefer_local),
         timeout=timeout,
         grace=grace,
         secret=bridge.secret if bridge else hash_secret(),

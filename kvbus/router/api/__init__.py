@@ -1,1 +1,1 @@
-"""The router's own routes, and the application that serves them and the proxy's."""
+"""The front end that answers questions about the fleet: queries, reservations and operations."""

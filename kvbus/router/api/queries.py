@@ -1,31 +1,32 @@
-"""The routes that ask the index."""
+"""The routes that ask the index about a prompt."""
 
 from aiohttp import web
 
 from kvbus.consumer.answers import Explanation
-from kvbus.router import wire
-from kvbus.router.prompts import FOREIGN_HASHES, Hashes, Tokens, prompt_of
-from kvbus.router.shapes import InstanceScores, Match, Prompt, Query, Scores
-from kvbus.router.watch import Watch
-from kvbus.router.wire import Refusal, Route
+from kvbus.router.api.prompts import FOREIGN_HASHES, prompt_of
+from kvbus.router.api.shapes import InstanceScores, Match, Query, Scores, StrictQuery
+from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
+from kvbus.router.core.prompts import HashPrompt, TokenPrompt
+from kvbus.router.core.router import RouterCore
+from kvbus.router.server.routes import Route, json_response, read_json
 
 
-class Queries:
-    def __init__(self, watch: Watch) -> None:
-        self._watch, self._index = watch, watch.index
+class QueryRoutes:
+    def __init__(self, core: RouterCore) -> None:
+        self._tracker, self._index = core.tracker, core.index
         self.routes = [
             Route("POST", "/query", self.query, Query, Scores),
             Route("POST", "/query_by_hash", self.query_by_hash, status=400),
-            Route("POST", "/match", self.match, Prompt, dict[str, Match]),
-            Route("POST", "/explain", self.explain, Prompt, dict[str, Explanation]),
+            Route("POST", "/match", self.match, StrictQuery, dict[str, Match]),
+            Route("POST", "/explain", self.explain, StrictQuery, dict[str, Explanation]),
         ]
 
     async def query(self, request: web.Request) -> web.Response:
         """Cached tokens by instance and rank, as Dynamo's indexer gives them. The last token counts."""
-        prompt = self._known(await wire.read(request, Query))
+        prompt = self._prompt_of_known_model(await read_json(request, Query))
         answer = Scores()
         for name, (gpu, cpu, disk, remote) in prompt.match(self._index, reserve=False).items():
-            if not (worker := self._watch.describe(name)):
+            if not (worker := self._tracker.description(name)):
                 continue
             key = (worker.instance or name) if worker.instance_id is None else str(worker.instance_id)
             if best := answer.instances.get(key):
@@ -36,31 +37,31 @@ class Queries:
             if gpu:
                 best.dp[str(worker.rank)] = gpu
                 answer.scores[key] = best.dp
-        return wire.answer(answer)
+        return json_response(answer)
 
     async def query_by_hash(self, request: web.Request) -> web.Response:
         """Always refused: Dynamo's block hashes are not canonical hashes."""
-        raise Refusal(400, FOREIGN_HASHES)
+        raise UnreadableRequest(FOREIGN_HASHES)
 
     async def match(self, request: web.Request) -> web.Response:
         """The tokens that each worker would reuse. Workers with none are left out."""
-        prompt = self._known(await wire.read(request, Prompt))
-        return wire.answer(
+        prompt = self._prompt_of_known_model(await read_json(request, StrictQuery))
+        return json_response(
             {
                 name: Match(tiers.remote, *tiers, worker.accuracy)
                 for name, tiers in prompt.match(self._index).items()
-                if (worker := self._watch.describe(name))
+                if (worker := self._tracker.description(name))
             }
         )
 
     async def explain(self, request: web.Request) -> web.Response:
         """For every worker, how far the prompt matches and why it goes no further."""
-        prompt = self._known(await wire.read(request, Prompt))
-        if not isinstance(prompt, Tokens):
-            raise Refusal(422, "/explain needs `token_ids`; /match takes `hashes`")
-        return wire.answer(self._index.explain(*prompt))
+        prompt = self._prompt_of_known_model(await read_json(request, StrictQuery))
+        if not isinstance(prompt, TokenPrompt):
+            raise InvalidRequest("/explain needs `token_ids`; /match takes `hashes`")
+        return json_response(self._index.explain(*prompt))
 
-    def _known(self, query: Query) -> Tokens | Hashes:
+    def _prompt_of_known_model(self, query: Query) -> TokenPrompt | HashPrompt:
         prompt = prompt_of(query)
-        self._watch.serving(prompt.model)
+        self._tracker.serving(prompt.model)  # raises an error for an unknown model
         return prompt

@@ -1,1 +1,1 @@
-"""The OpenAI proxy."""
+"""The front end that forwards OpenAI requests to the workers."""

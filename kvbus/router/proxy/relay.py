@@ -1,43 +1,44 @@
-"""Carries one request to an engine, and its response back as it comes."""
+"""Carries one request to an engine, and the response back to the client as it arrives."""
 
 import asyncio
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 from yarl import URL
 
-from kvbus.router.proxy.proof import Tail
-from kvbus.router.wire import TOKEN_HEADER
+from kvbus.router.core.lease import Lease
+from kvbus.router.core.outcomes import Outcome
+from kvbus.router.server.routes import TOKEN_HEADER
 
 _CONNECT_TIMEOUT = 2.0
-_UNTRUSTED = "; its certificate is not trusted, or is for another name; give its CA in SSL_CERT_FILE"
+_UNTRUSTED = "its certificate is not trusted, or is for another name; give its CA in SSL_CERT_FILE"
 _HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
     | {"te", "trailer", "transfer-encoding", "upgrade"}
 )
-# The body has been read and decompressed, so what described it no longer holds.
-_NOT_FORWARDED = frozenset({"host", "expect", "content-length", "content-encoding", TOKEN_HEADER.lower()})
+# The router has read and decompressed the body, so the headers that described it are no longer true.
+_NOT_FOR_ENGINES = frozenset({"host", "expect", "content-length", "content-encoding", TOKEN_HEADER.lower()})
 
 
-class Ending(NamedTuple):
-    how: Literal[
-        "answered", "unreachable", "stalled", "broke", "abandoned"
-    ]  # only "unreachable" sent nothing
-    response: web.StreamResponse | None = None  # if the client has had its headers
-    advice: str = ""
+class RelayResult(NamedTuple):
+    outcome: Outcome
+    response: web.StreamResponse | None = None  # set once the client has been sent the response's headers
+    advice: str = ""  # a remedy for the log
 
 
-def forwarded(headers: Mapping[str, str], but: frozenset[str] = _NOT_FORWARDED) -> CIMultiDict[str]:
+def forwarded(headers: Mapping[str, str], without: frozenset[str] = _NOT_FOR_ENGINES) -> CIMultiDict[str]:
+    """The headers that a proxy passes on: all but the hop-by-hop ones, and those in `without`."""
     named = {name.strip().lower() for name in headers.get("Connection", "").split(",")}
-    dropped = _HOP_BY_HOP | but | named
+    dropped = _HOP_BY_HOP | without | named
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
 
 
 def open_session() -> aiohttp.ClientSession:
-    # A kept connection may be closing as it is reused, and then nobody knows whether the request arrived.
+    # Each request gets a new connection. A reused one may be closing, and then nobody can tell whether the
+    # engine got the request.
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(connect=_CONNECT_TIMEOUT),
@@ -49,31 +50,27 @@ def open_session() -> aiohttp.ClientSession:
 
 class Relay:
     def __init__(
-        self, session: aiohttp.ClientSession, tls: Callable[[str], dict[str, Any]], timeout: float
+        self, session: aiohttp.ClientSession, tls_options: Callable[[str], dict[str, Any]], timeout: float
     ) -> None:
-        self._session, self._tls, self._timeout = session, tls, timeout
+        """`timeout` is the longest silence from an engine, in seconds."""
+        self._session, self._tls_options, self._timeout = session, tls_options, timeout
 
-    async def send(
-        self,
-        request: web.Request,
-        url: str,
-        headers: Mapping[str, str],
-        body: bytes,
-        added: Mapping[str, str],
-        tail: Tail,
-        on_first: Callable[[], object],
-    ) -> Ending:
-        """Cancelling this closes the connection, which makes the engine give the request up."""
-        loop, response, writing = asyncio.get_running_loop(), None, False
+    async def send(self, request: web.Request, lease: Lease, added: Mapping[str, str]) -> RelayResult:
+        """Relay the request to the lease's worker, with the `added` headers on the response.
+
+        Cancelling this closes the connection to the engine, which makes it abort the request.
+        """
+        loop, response = asyncio.get_running_loop(), None
+        writing = False  # whether a failure now would be the client's, and not the engine's
         try:
             async with (
                 asyncio.timeout(self._timeout) as silence,
                 self._session.post(
-                    URL(str(URL(url)).rstrip("/") + request.rel_url.raw_path_qs, encoded=True),
-                    data=body,
-                    headers=headers,
+                    URL(str(URL(lease.url)).rstrip("/") + request.rel_url.raw_path_qs, encoded=True),
+                    data=lease.body,
+                    headers=lease.headers,
                     allow_redirects=False,
-                    **self._tls(url),
+                    **self._tls_options(lease.url),
                 ) as upstream,
             ):
                 response = web.StreamResponse(
@@ -82,25 +79,23 @@ class Relay:
                 response.headers.update(added)
                 writing = True
                 await response.prepare(request)
-                writing, first = False, True
+                writing = False
                 async for chunk in upstream.content.iter_any():
-                    if first:
-                        first = False
-                        on_first()
-                    tail.add(chunk)
+                    lease.received(chunk)
                     silence.reschedule(loop.time() + self._timeout)
                     writing = True
                     await response.write(chunk)
                     writing = False
-                return Ending("answered", response)
+                return RelayResult("answered", response)
         except aiohttp.ClientConnectorCertificateError:
-            ending = Ending("unreachable", advice=_UNTRUSTED)
+            result = RelayResult("unreachable", advice=_UNTRUSTED)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
-            ending = Ending("broke" if response is not None else "unreachable", response)
+            result = RelayResult("broke" if response is not None else "unreachable", response)
         except TimeoutError:
-            ending = Ending("abandoned" if writing else "stalled", response)
+            result = RelayResult("abandoned" if writing else "stalled", response)
         except (aiohttp.ClientError, ConnectionError):
-            ending = Ending("abandoned" if writing else "broke", response)
+            result = RelayResult("abandoned" if writing else "broke", response)
         if response is not None and request.transport:
-            request.transport.close()  # with no proper end, so that a part is not taken for the whole
-        return ending
+            # Cut the connection with no proper end, so that the client cannot take a part for the whole.
+            request.transport.close()
+        return result

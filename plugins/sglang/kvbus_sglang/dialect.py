@@ -1,9 +1,9 @@
-"""SGLang's HTTP habits."""
+"""How SGLang's OpenAI server names adapters, tokenizes and uses its cache."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, KvbusError
+from kvbus.plugin import Body, Dialect, KvbusError, api_of
 
 _CHAT = (
     *("model", "messages", "tools", "tool_choice", "response_format", "reasoning_effort"),
@@ -27,7 +27,7 @@ class SglangDialect(Dialect):
 
     def tokenize(self, body: Body) -> tuple[str, Body]:
         # `add_generation_prompt` is left out: chat ignores it, and here it selects another way to render.
-        keys = _CHAT if "messages" in body else ("model", "prompt")
+        keys = _CHAT if api_of(body) == "chat" else ("model", "prompt")
         return "/tokenize", {key: body[key] for key in keys if key in body}
 
     def reads_cache(self, body: Body) -> bool:

@@ -1,9 +1,9 @@
-"""TensorRT-LLM's HTTP habits."""
+"""How TensorRT-LLM's OpenAI server names adapters, tokenizes and uses its cache."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, KvbusError
+from kvbus.plugin import Body, Dialect, KvbusError, api_of
 
 
 class TrtllmDialect(Dialect):
@@ -24,10 +24,10 @@ class TrtllmDialect(Dialect):
         return None if given is None else {"model": model, "lora_request": given}
 
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
-        if "messages" in body or body.get("add_special_tokens") is False:
+        if api_of(body) != "completions" or body.get("add_special_tokens") is False:
             return None
         return "/_internal/tokenize", {"prompt": body["prompt"]}
 
     def reads_cache(self, body: Body) -> bool:
         # Some releases drop the salt of a plain completion, so its scope is not known.
-        return "messages" in body or not body.get("cache_salt")
+        return api_of(body) == "chat" or not body.get("cache_salt")

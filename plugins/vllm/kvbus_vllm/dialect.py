@@ -1,8 +1,8 @@
-"""vLLM's HTTP habits."""
+"""How vLLM's OpenAI server names adapters, tokenizes and uses its cache."""
 
 from collections.abc import Sequence
 
-from kvbus.plugin import Body, Dialect
+from kvbus.plugin import Body, Dialect, api_of
 
 _TEXT = ("model", "prompt", "add_special_tokens")
 _CHAT = (
@@ -17,7 +17,7 @@ class VllmDialect(Dialect):
         return {"model": adapter or model} if not adapter or adapter in adapters else None
 
     def tokenize(self, body: Body) -> tuple[str, Body]:
-        if "messages" not in body:
+        if api_of(body) == "completions":
             return "/tokenize", {key: body[key] for key in _TEXT if key in body}
         asked = {key: body[key] for key in _CHAT if key in body}
         if arguments := _template_arguments(body):

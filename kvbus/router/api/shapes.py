@@ -1,15 +1,17 @@
 """The JSON of the router's own routes. Docstrings and descriptions become the OpenAPI document."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+
+from kvbus.base.terms import Role
+from kvbus.router.core.parsing import U32
 
 
 def _about(text: str, **limits: Any) -> Meta:
     return Meta(description=text, **limits)
 
 
-U32 = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Hash = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern="^[0-9a-fA-F]{1,16}$")]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$(?!\n)", max_length=128)]
 
@@ -34,12 +36,12 @@ class Query(Struct, kw_only=True):
     block_hashes: Annotated[Any, _about("Dynamo's hashes, which are refused.")] = None
 
 
-class Prompt(Query, kw_only=True, forbid_unknown_fields=True):
-    """A model, and either `token_ids`, or `hashes` with `block_size`."""
+class StrictQuery(Query, kw_only=True, forbid_unknown_fields=True):
+    """A model, and either `token_ids`, or `hashes` with `block_size`. Unknown fields are refused."""
 
 
-class Select(Prompt, kw_only=True):
-    role: Literal["aggregated", "prefill", "decode"] = "aggregated"
+class Select(StrictQuery, kw_only=True):
+    role: Role = "aggregated"
 
 
 class Reserve(Select, kw_only=True):
@@ -90,7 +92,7 @@ class Selection(Struct, omit_defaults=True):
     id: Annotated[str | None, _about("Of the reservation.")] = None
 
 
-class Load(Struct):
+class BookedLoad(Struct):
     """What this router has booked on the worker."""
 
     requests: int
@@ -98,11 +100,13 @@ class Load(Struct):
     decode_tokens: int
 
 
-class Worker(Struct, kw_only=True):
+class WorkerReport(Struct, kw_only=True):
+    """A worker's status, with its health and its load as this router sees them."""
+
     state: Annotated[str, _about("As in the library, or `unheard` while no bridge reports the worker.")]
     healthy: bool
     drained: bool
-    load: Load
+    load: BookedLoad
     accuracy: str
     reasons: tuple[str, ...]
     engine: str
@@ -123,7 +127,3 @@ class Worker(Struct, kw_only=True):
 
 class Status(Struct):
     status: str = "ok"
-
-
-class Failure(Struct):
-    error: str

@@ -1,5 +1,6 @@
 """The OpenAPI document, from the routes and their msgspec types."""
 
+import json
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -7,9 +8,10 @@ from typing import Any
 
 import msgspec
 
-from kvbus.router.api.operations import OPEN_PATHS
-from kvbus.router.shapes import Failure
-from kvbus.router.wire import TOKEN_HEADER, Route
+from kvbus.router.server.routes import TOKEN_HEADER, Failure, Route
+
+# Generated clients name their classes after the schemas, so these keep their published names.
+_PUBLISHED_NAMES = {"BookedLoad": "Load", "StrictQuery": "Prompt", "WorkerReport": "Worker"}
 
 
 def document(routes: Sequence[Route]) -> dict[str, Any]:
@@ -28,14 +30,14 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         operation: dict[str, Any] = {"summary": route.handler.__doc__, "responses": responses}
         if route.takes:
             operation["requestBody"] = {"required": True, **content(route.takes)}
-        path = re.sub(r":[^}]*", "", route.path)  # a parameter's pattern
+        path = re.sub(r":[^}]*", "", route.path)  # OpenAPI has no place for a parameter's pattern
         if names := re.findall(r"\{(\w+)\}", path):
             in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name, **in_path} for name in names]
-        if route.path in OPEN_PATHS:
+        if not route.needs_token:
             operation["security"] = []
         paths.setdefault(path, {})[route.method.lower()] = operation
-    return {
+    whole = {
         "openapi": "3.1.0",
         "info": {"title": "kvbus router", "version": version("kvbus")},
         "paths": paths,
@@ -45,3 +47,5 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "apiKey", "in": "header", "name": TOKEN_HEADER}},
         },
     }
+    text = re.sub("|".join(_PUBLISHED_NAMES), lambda name: _PUBLISHED_NAMES[name[0]], json.dumps(whole))
+    return dict(json.loads(text))

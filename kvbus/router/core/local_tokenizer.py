@@ -7,10 +7,12 @@ from typing import Any
 from kvbus.base.errors import KvbusError
 from kvbus.plugin import Body
 
-ANY_MODEL = ""
+ANY_MODEL = ""  # the key of a tokenizer that was given without a model
 
 
 class LocalTokenizer:
+    """Encoding a long prompt takes a while, so call its methods on a thread."""
+
     def __init__(self, name: str) -> None:
         try:
             from transformers import AutoTokenizer
@@ -26,13 +28,18 @@ class LocalTokenizer:
                 f"--tokenizer: cannot load {name!r}; give a model's folder or its hub name ({cause})"
             ) from None
 
-    def encode(self, body: Body) -> list[int] | None:
-        """None if it cannot. It may take long, so call it on a thread."""
+    def encode_text(self, body: Body) -> list[int] | None:
+        """The token ids of a completion's `prompt`, or None if it cannot be tokenized."""
         try:
-            if "messages" not in body:
-                return self._ids(body["prompt"], body.get("add_special_tokens", True))
-            if body.get("chat_template"):  # a client's template is code, and is not run here
-                return None
+            return self._ids(body["prompt"], body.get("add_special_tokens", True))
+        except Exception:  # the engine will tell the client what is wrong
+            return None
+
+    def encode_chat(self, body: Body) -> list[int] | None:
+        """The token ids of a chat's `messages` under the model's template, or None if it cannot render them."""
+        if body.get("chat_template"):  # a client's template is code, so the router does not run it
+            return None
+        try:
             continues = body.get("continue_final_message", False)
             arguments = dict(body.get("chat_template_kwargs") or {})
             if body.get("reasoning_effort") is not None:  # some templates write it into the system prompt
@@ -56,12 +63,12 @@ class LocalTokenizer:
 
 
 def load(given: Iterable[str]) -> dict[str, LocalTokenizer]:
-    """From NAME or MODEL=NAME."""
+    """Load tokenizers that are given as NAME or MODEL=NAME, and return them by model."""
     return {model: LocalTokenizer(name) for model, _, name in (text.rpartition("=") for text in given)}
 
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates expect one text, and a tool call's arguments as an object."""
+    """Templates expect the content as one text, and a tool call's arguments as an object."""
     content = message.get("content") or ""
     plain = message | {
         "content": content if isinstance(content, str) else "\n".join(p["text"] for p in content)

@@ -1,0 +1,1 @@
+"""The router without its HTTP server. Start reading at `router.RouterCore`."""

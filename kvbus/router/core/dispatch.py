@@ -1,0 +1,151 @@
+"""Connects the selector to the fleet and the clock, and lets a request wait for a free worker."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from kvbus.router.core.errors import Conflict, Overloaded, Unavailable
+from kvbus.router.core.fleet import Fleet, FleetWorker
+from kvbus.selection import Choice, Load, NoWorker, QueueFull, Request, Role, Selector, Worker
+from kvbus.selection.terms import Matches
+
+_RECHECK_EVERY = 1.0  # seconds between a waiting request's checks of which workers could take it
+
+
+@dataclass(frozen=True)
+class RoutingJob:
+    """A request that needs a worker.
+
+    The fleet and its caches change while a request waits, so `workers` and `matches` are functions.
+    """
+
+    id: str
+    workers: Callable[[], Sequence[FleetWorker]]  # those that may take it; it may raise a RouterError
+    matches: Callable[[], Matches]
+    length: int  # of the prompt, in tokens
+    hashes: Sequence[int]  # of the prompt's prefixes, for `kvbus.selection.Request`
+    role: Role = "aggregated"
+
+
+class Dispatcher:
+    """Books requests on workers. The selector inside it holds every booking, and which workers are drained."""
+
+    def __init__(self, fleet: Fleet, selector: Selector, clock: Callable[[], float]) -> None:
+        self.selector = selector
+        self._fleet, self._clock = fleet, clock
+        self._listed_models: object = None  # `Fleet.models` when the selector was last given the workers
+        self._waiting: dict[str, tuple[RoutingJob, asyncio.Future[Choice]]] = {}
+        self._renewed: set[str] = set()
+        self._renew_at = 0.0
+
+    def select(self, job: RoutingJob) -> Choice:
+        """Choose a worker, and book nothing."""
+        try:
+            return self.selector.select(self._request(job, _names(job)), self._clock())
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+
+    async def reserve(self, job: RoutingJob, worker: str | None = None) -> Choice:
+        """Book the job on the given worker, or on the best one, waiting in the queue if all are busy."""
+        self._admit()  # this also ends the reservations that have expired, and so frees their ids
+        if job.id in self._waiting or job.id in self.selector:
+            raise Conflict(f"the `id` {job.id!r} is in use; release it, or give another")
+        allowed = _names(job)
+        request = self._request(job, allowed)
+        try:
+            if worker is not None:
+                return self.selector.reserve(request, self._clock(), worker)
+            return self.selector.submit(request, self._clock()) or await self._wait(job, allowed)
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+        except QueueFull as error:
+            raise Overloaded(str(error)) from None
+
+    def renew_until_released(self, request: str) -> None:
+        """Keep a reservation from expiring. It is for callers that are certain to see their request end."""
+        self._renewed.add(request)
+
+    def prefill_complete(self, request: str) -> bool:
+        known = self.selector.prefill_complete(request, self._clock())
+        self._admit()
+        return known
+
+    def release(self, request: str, failed: bool = False) -> bool:
+        self._renewed.discard(request)
+        known = self.selector.release(request, self._clock(), failed=failed)
+        self._admit()
+        return known
+
+    def loads(self) -> dict[str, Load]:
+        return self.selector.loads(self._clock())
+
+    def drain(self, name: str, drained: bool) -> list[FleetWorker]:
+        """Stop or resume sending requests to a worker, or to every rank of an instance. Return those."""
+        workers = self._fleet.named(name)
+        for worker in workers:
+            self.selector.drain(worker.name, drained)
+        return workers
+
+    def is_drained(self, worker: FleetWorker) -> bool:
+        return self.selector.is_draining(worker.name)
+
+    def is_usable(self, worker: FleetWorker) -> bool:
+        return worker.healthy and not self.is_drained(worker)
+
+    def follow_fleet(self, forgotten: Sequence[str]) -> None:
+        """Call this after each sync of the fleet. It also renews reservations and admits waiting requests."""
+        for name in forgotten:
+            self.selector.drain(name, False)
+        if self._listed_models is not self._fleet.models:
+            self._listed_models = self._fleet.models
+            self.selector.set_workers(_for_selector(list(self._fleet.workers.values())))
+        if (now := self._clock()) >= self._renew_at:
+            self._renew_at = now + self.selector.settings.reservation_seconds / 4
+            for request in self._renewed:
+                self.selector.renew(request, now)
+        self._admit()
+
+    def _request(self, job: RoutingJob, allowed: set[str]) -> Request:
+        return Request(job.id, job.length, job.matches(), job.hashes, allowed, job.role)
+
+    async def _wait(self, job: RoutingJob, allowed: set[str]) -> Choice:
+        admitted: asyncio.Future[Choice] = asyncio.get_running_loop().create_future()
+        self._waiting[job.id] = job, admitted
+        try:
+            while not admitted.done():
+                if job.id not in self.selector:
+                    raise Conflict("the reservation was released while it waited")
+                # The queued request refers to this very set, so it is updated in place.
+                names = _names(job)
+                allowed &= names
+                allowed |= names
+                await asyncio.wait([admitted], timeout=_RECHECK_EVERY)
+            return admitted.result()
+        except BaseException:
+            self.release(job.id, failed=True)
+            raise
+        finally:
+            del self._waiting[job.id]
+
+    def _admit(self) -> None:
+        for choice in self.selector.admit(self._clock(), lambda asked: self._waiting[asked.id][0].matches()):
+            self._waiting[choice.request][1].set_result(choice)
+
+
+def _names(job: RoutingJob) -> set[str]:
+    return {worker.name for worker in job.workers()}
+
+
+def _for_selector(workers: Sequence[FleetWorker]) -> list[Worker]:
+    ranks = Counter(worker.instance for worker in workers)
+    return [
+        Worker(
+            worker.name,
+            worker.instance,
+            worker.description.role,
+            worker.description.accuracy,
+            addressable=bool(worker.description.headers) or ranks[worker.instance] == 1,
+        )
+        for worker in workers
+    ]

@@ -1,0 +1,156 @@
+"""The router core: a request goes in, and a lease on the best worker comes out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from uuid import uuid4
+
+import aiohttp
+
+from kvbus.consumer.follower import Follower
+from kvbus.consumer.index import Index
+from kvbus.plugin import Scope
+from kvbus.router.core.apis import APIS
+from kvbus.router.core.dispatch import Dispatcher, RoutingJob
+from kvbus.router.core.errors import NotFound, Unavailable
+from kvbus.router.core.fleet import FleetWorker
+from kvbus.router.core.lease import Lease
+from kvbus.router.core.metrics import RouterMetrics
+from kvbus.router.core.outcomes import OutcomeRecorder
+from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.router.core.prompts import HashPrompt, TokenPrompt
+from kvbus.router.core.request import ClientRequest
+from kvbus.router.core.tokenizing import PromptTokenizer, TokenizerSettings
+from kvbus.router.core.tracking import FleetTracker
+from kvbus.selection import Role, Selector
+from kvbus.selection.terms import Matches
+
+_BYTES_PER_TOKEN = 4  # to estimate the load of a prompt that was not tokenized
+_MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known to be unhealthy are not tried
+
+_Workers = Callable[[], Sequence[FleetWorker]]
+
+
+class RouterCore:
+    """What every front end shares. It runs on one event loop, and refuses a request with a RouterError.
+
+    Its owner runs `tracker.keep_in_sync()` and `tracker.check_health()` beside it.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        follower: Follower,
+        *,
+        selector: Selector,
+        tokenizer: TokenizerSettings,
+        bridge: OwnBridge,
+        session: aiohttp.ClientSession,
+        secret: bytes,
+        clock: Callable[[], float],
+    ) -> None:
+        self.tracker = FleetTracker(index, follower, bridge, session, clock)
+        self.index, self.fleet = index, self.tracker.fleet
+        self.dispatcher = Dispatcher(self.fleet, selector, clock)
+        self.metrics = RouterMetrics(self.tracker, self.dispatcher)
+        self.tracker.on_sync += [self.dispatcher.follow_fleet, self.metrics.forget]
+        self._tokenizer = PromptTokenizer(tokenizer, session, bridge, self.fleet, self.metrics, clock)
+        self._outcomes = OutcomeRecorder(self.fleet, self.metrics, clock)
+        self._bridge, self._secret = bridge, secret
+
+    async def lease(self, path: str, headers: Mapping[str, str], body: bytes) -> Lease:
+        """Tokenize an inference request, choose a worker for it and book its load there.
+
+        `headers` are those of the client's that an engine may see. They also go to its tokenize route.
+        """
+        if not (api := APIS.get(path)):
+            raise NotFound(f"{path!r:.200} is not routed; use one of: {', '.join(APIS)}")
+        request = ClientRequest(api, body, self.fleet)
+        tried: set[str | None] = set()  # engines' URLs
+
+        def workers() -> Sequence[FleetWorker]:
+            return self._workers_to_try(request, tried)
+
+        candidates = workers()
+        if request.salt or request.adapter:
+            self._bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
+        prompts = await self._tokenizer.prompts(request, candidates, headers)
+        job = self._job_for_request(request, prompts, workers)
+
+        async def lease_another() -> Lease:
+            choice = await self.dispatcher.reserve(job)
+            self.dispatcher.renew_until_released(job.id)
+            try:
+                worker = self.fleet.workers[choice.worker]
+                tried.add(worker.description.url)
+                return Lease(
+                    request,
+                    headers,
+                    worker,
+                    choice,
+                    prompts.get(worker.description.engine),
+                    dispatcher=self.dispatcher,
+                    outcomes=self._outcomes,
+                    lease_another=lease_another,
+                )
+            except BaseException:
+                self.dispatcher.release(job.id, failed=True)
+                raise
+
+        return await lease_another()
+
+    def job_for_prompt(
+        self, request_id: str, prompt: TokenPrompt | HashPrompt, adapter: str | None, role: Role
+    ) -> RoutingJob:
+        """A job for the dispatcher, for a caller that tokenizes and forwards its requests itself."""
+        self.tracker.serving(prompt.model)
+
+        def workers() -> Sequence[FleetWorker]:
+            # The adapters of an engine with no URL were never discovered, so it may have any.
+            capable = [
+                worker
+                for worker in self.fleet.serving(prompt.model)
+                if not adapter or adapter in worker.description.adapters or not worker.description.url
+            ]
+            if not capable:
+                raise NotFound(f"no worker has the `lora_name` {adapter!r:.200}; see GET /workers")
+            return [worker for worker in capable if worker.healthy]
+
+        hashes = self._prefix_hashes(prompt)
+        return RoutingJob(request_id, workers, lambda: prompt.match(self.index), prompt.length, hashes, role)
+
+    def _workers_to_try(self, request: ClientRequest, tried: set[str | None]) -> Sequence[FleetWorker]:
+        """The healthy workers, or else the others, since what is known of their health may be out of date."""
+        untried = [
+            worker
+            for worker in request.capable_workers()
+            if not self.dispatcher.is_drained(worker) and worker.description.url not in tried
+        ]
+        healthy = [worker for worker in untried if worker.healthy]
+        if not healthy and (not untried or len(tried) >= _MOST_TRIES_WHILE_UNHEALTHY):
+            raise Unavailable("every worker for this model is drained or unreachable; see GET /workers")
+        return healthy or untried
+
+    def _job_for_request(
+        self, request: ClientRequest, prompts: Mapping[str, TokenPrompt], workers: _Workers
+    ) -> RoutingJob:
+        known = self.fleet.workers
+
+        def matches() -> Matches:
+            # Engines may tokenize one request differently, so each worker is matched on its engine's tokens.
+            return {
+                name: tiers
+                for engine, prompt in prompts.items()
+                for name, tiers in prompt.match(self.index).items()
+                if name in known and known[name].description.engine == engine
+            }
+
+        if not prompts:
+            return RoutingJob(uuid4().hex, workers, matches, len(request.raw) // _BYTES_PER_TOKEN, ())
+        longest = max(prompts.values(), key=lambda prompt: prompt.length)
+        # Skip the prefix hashes with media: different images have the same placeholder tokens.
+        hashes = () if request.has_media else self._prefix_hashes(longest)
+        return RoutingJob(uuid4().hex, workers, matches, longest.length, hashes)
+
+    def _prefix_hashes(self, prompt: TokenPrompt | HashPrompt) -> Sequence[int]:
+        """The hashes by which the selector sees that requests in flight share a prefix."""
+        model = self.fleet.serving(prompt.model)[0].description.model
+        return prompt.hashes(self.dispatcher.selector.settings.hash_tokens, model, self._secret)

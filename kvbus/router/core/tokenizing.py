@@ -1,0 +1,178 @@
+"""Gets a request's token ids within a deadline, once for each kind of engine that might serve it."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+import aiohttp
+import msgspec
+from multidict import CIMultiDict
+
+from kvbus.base.throttle import Throttle
+from kvbus.plugin import Body
+from kvbus.router.core.fleet import Fleet, FleetWorker
+from kvbus.router.core.local_tokenizer import ANY_MODEL, LocalTokenizer
+from kvbus.router.core.metrics import RouterMetrics
+from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.router.core.parsing import as_token_ids
+from kvbus.router.core.prompts import TokenPrompt
+from kvbus.router.core.request import ClientRequest, dialect_of
+
+log = logging.getLogger("kvbus")
+
+_Reason = Literal["no_route", "timeout", "failed", "batch", "unpredictable"]
+
+_MOST_TRIES = 2  # engines that are asked, not counting those that cannot be reached
+_REMEDIES: dict[_Reason, str] = {
+    "no_route": "the engine has no route for it; give a --tokenizer that can render it",
+    "timeout": "it took too long; raise --tokenize-timeout",
+    "failed": "the tokenizer refused it, or could not be reached",
+}
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    timeout: float  # seconds, after which a request is routed by load
+    local: Mapping[str, LocalTokenizer] = field(default_factory=dict)  # by model, or under ANY_MODEL
+    prefer_local: bool = False  # whether to try those before asking an engine
+
+
+class _NoTokens(Exception):
+    def __init__(self, reason: _Reason) -> None:
+        self.reason = reason
+
+
+@dataclass
+class _Attempt:
+    """The tokenizing of one request."""
+
+    request: ClientRequest
+    headers: Mapping[str, str]
+    local_run: asyncio.Future[list[int] | None] | None = None  # one run serves every kind of engine
+
+
+class PromptTokenizer:
+    """Asks an engine's tokenize route, or a local tokenizer, or both in turn."""
+
+    def __init__(
+        self,
+        settings: TokenizerSettings,
+        session: aiohttp.ClientSession,
+        bridge: OwnBridge,
+        fleet: Fleet,
+        metrics: RouterMetrics,
+        clock: Callable[[], float],
+    ) -> None:
+        self._settings, self._session, self._bridge = settings, session, bridge
+        self._fleet, self._metrics, self._clock = fleet, metrics, clock
+        self._turns = itertools.count()  # spreads the work over an engine's workers
+        self._warnings = Throttle()
+
+    async def prompts(
+        self, request: ClientRequest, workers: Sequence[FleetWorker], headers: Mapping[str, str]
+    ) -> dict[str, TokenPrompt]:
+        """The prompt by engine name. An engine whose tokens cannot be known is left out."""
+        by_engine: dict[str, list[FleetWorker]] = {}
+        for worker in workers:
+            by_engine.setdefault(worker.description.engine, []).append(worker)
+        given, attempt = request.api.token_ids(request.body), _Attempt(request, headers)
+
+        async def prompt(engine: str) -> TokenPrompt | None:
+            try:
+                if not dialect_of(engine).reads_cache(request.body):
+                    raise _NoTokens("unpredictable")
+                ids = given if given is not None else await self._tokenize(attempt, by_engine[engine])
+            except _NoTokens as error:
+                self._report(engine, error.reason)
+                return None
+            return TokenPrompt(ids, request.model, request.adapter, request.salt)
+
+        try:
+            # `gather` makes a task for each engine, which the usual fleet of one kind can do without.
+            several = len(by_engine) > 1
+            found = await asyncio.gather(*map(prompt, by_engine)) if several else [await prompt(*by_engine)]
+        finally:
+            # A run that nobody waits for would hold up the thread pool, and later runs would time out.
+            if attempt.local_run:
+                attempt.local_run.cancel()
+        return {engine: each for engine, each in zip(by_engine, found, strict=True) if each is not None}
+
+    async def _tokenize(self, attempt: _Attempt, workers: Sequence[FleetWorker]) -> list[int]:
+        body = attempt.request.api.single_prompt(attempt.request.body)
+        if body is None:
+            raise _NoTokens("batch")
+        settings, described = self._settings, workers[0].description
+        names = (described.model, *described.aliases, ANY_MODEL)
+        ways: list[Callable[[], Awaitable[list[int]]]] = [partial(self._ask_engine, attempt, body, workers)]
+        if local := next((settings.local[name] for name in names if name in settings.local), None):
+            ways.insert(0 if settings.prefer_local else 1, partial(_run_locally, attempt, body, local))
+        try:
+            async with asyncio.timeout(settings.timeout):
+                for way in ways[:-1]:
+                    with suppress(_NoTokens):
+                        return await way()
+                return await ways[-1]()
+        except TimeoutError:
+            raise _NoTokens("timeout") from None
+
+    async def _ask_engine(self, attempt: _Attempt, body: Body, workers: Sequence[FleetWorker]) -> list[int]:
+        request, dialect = attempt.request, dialect_of(workers[0].description.engine)
+        headers = CIMultiDict(attempt.headers)
+        headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
+        turn, tries = next(self._turns), 0
+        for step in range(len(workers) + 1):
+            worker = workers[(turn + step) % len(workers)]
+            url = worker.description.url or ""
+            try:
+                asked = request.api.for_dialect({**body, "model": worker.served_name(request.model)})
+                if (route := dialect.tokenize(asked)) is None:
+                    raise _NoTokens("no_route")
+                async with self._session.post(
+                    url + route[0],
+                    data=msgspec.json.encode(route[1]),
+                    headers=headers,
+                    allow_redirects=False,
+                    **self._bridge.tls_options(url),
+                ) as response:
+                    answer = await response.read()
+                if response.status in (404, 405):
+                    raise _NoTokens("no_route")
+                if response.status == 200 and (
+                    ids := as_token_ids(dialect.tokens(msgspec.json.decode(answer)))
+                ):
+                    return ids
+                if response.status < 500:
+                    break
+            except aiohttp.ClientConnectorError:
+                self._fleet.set_reachable(url, False, self._clock())
+                continue
+            except aiohttp.ClientError:
+                pass
+            except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+                break  # the client's JSON, or the engine's, does not have the shape that the dialect expects
+            if (tries := tries + 1) == _MOST_TRIES:
+                break
+        raise _NoTokens("failed")
+
+    def _report(self, engine: str, reason: _Reason) -> None:
+        self._metrics.untokenized.labels(engine, reason).inc()
+        if reason in _REMEDIES and self._warnings.due((engine, reason), self._clock()):
+            log.warning(
+                "a request could not be tokenized for %s, so it is routed by load only, without the cache: %s",
+                engine,
+                _REMEDIES[reason],
+            )
+
+
+async def _run_locally(attempt: _Attempt, body: Body, tokenizer: LocalTokenizer) -> list[int]:
+    if not attempt.local_run:
+        tokenize = attempt.request.api.tokenize_locally
+        attempt.local_run = asyncio.get_running_loop().run_in_executor(None, tokenize, tokenizer, body)
+    if (ids := await asyncio.shield(attempt.local_run)) is None:
+        raise _NoTokens("failed")
+    return ids

@@ -1,0 +1,91 @@
+"""A bridge that runs in the router's own process. No other module of the router imports `kvbus.bridge`."""
+
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.config import BridgeConfig
+from kvbus.bridge.daemon import Bridge
+from kvbus.net.access import consumer_keys, own_keys
+from kvbus.net.addresses import reachable
+from kvbus.plugin import Scope
+from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.stream.messages import Description
+
+_SCOPES_PER_SECOND = 256
+_LONGEST_NAME = 1024  # characters in an adapter's name or a salt
+
+
+class EmbeddedBridge(OwnBridge):
+    """The router follows this bridge over the bus like any other, with `address`, `access` and `secret`."""
+
+    def __init__(self, config: BridgeConfig, clock: Callable[[], float]) -> None:
+        _check_admitted(config)
+        self.address = reachable(config.bus, "http://127.0.0.1")
+        self.access = replace(config.access, curve_bridge=config.access.curve_key)
+        self.secret = config.secret
+        self._bridge = Bridge(config)
+        self._scopes = ScopeLimiter(self._bridge.learn, clock)
+
+    async def run(self) -> None:
+        await self._bridge.run()
+
+    def descriptions(self) -> dict[str, Description | None]:
+        return self._bridge.descriptions()
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        self._scopes.learn(scope, adapter_id)
+
+    def tls_options(self, url: str) -> dict[str, Any]:
+        # An engine's `ca_file` and DNS name are in the bridge's config, and are not published on the bus.
+        if url.startswith("https"):
+            for instance in self._bridge.instances.values():
+                if (config := instance.config).advertised_url == url:
+                    with suppress(OSError):  # if the file is gone, only the system's CAs are trusted
+                        return {"ssl": _tls_context(config.ca_file), "server_hostname": config.dns_name}
+        return {}
+
+
+class ScopeLimiter:
+    """Passes on the adapters and salts of requests, at a rate that no client can raise.
+
+    Each is passed on again in every second in which it is used, because a restarted engine's translator
+    knows none of them.
+    """
+
+    def __init__(self, tell: Callable[[Scope, int | None], None], clock: Callable[[], float]) -> None:
+        self._tell, self._clock = tell, clock
+        self._told: set[tuple[Scope, int | None]] = set()
+        self._second = 0
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        if self._second != (second := int(self._clock())):
+            self._second, self._told = second, set()
+        fits = all(len(text or "") <= _LONGEST_NAME for text in scope)
+        if fits and len(self._told) < _SCOPES_PER_SECOND and (scope, adapter_id) not in self._told:
+            self._told.add((scope, adapter_id))
+            self._tell(scope, adapter_id)
+
+
+def _check_admitted(config: BridgeConfig) -> None:
+    """The router connects with its bridge's own CURVE key. If that is not admitted, it never gets an index."""
+    keys = config.access
+    if config.bus.startswith("tcp://") and keys.curve_key and own_keys(keys)[0] not in consumer_keys(keys):
+        raise KvbusError(
+            "the router follows its own bridge with `curve_key`, which `curve_consumers` does not admit; "
+            f"copy the .key file that goes with {keys.curve_key} into {keys.curve_consumers}"
+        )
+
+
+@cache
+def _tls_context(ca_file: str | None) -> ssl.SSLContext:
+    # The system's CAs stay trusted too, as an `advertise_url` may have a public certificate.
+    context = ssl.create_default_context()
+    if ca_file:
+        context.load_verify_locations(ca_file)
+    return context

@@ -1,0 +1,1 @@
+"""The HTTP server that the front ends share: routes, JSON bodies, errors and the OpenAPI document."""

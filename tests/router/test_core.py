@@ -1,0 +1,104 @@
+"""The router core in this process, with no HTTP server in front of it."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+
+from kvbus.consumer.index import open_index
+from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
+from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.router.core.router import RouterCore
+from kvbus.router.core.tokenizing import TokenizerSettings
+from kvbus.selection import Selector, Settings
+from support.ports import free_endpoint
+from support.rig import MODEL
+from support.waiting import until_async
+
+PATH, TOKENS = "/v1/completions", list(range(40))
+BODY = json.dumps({"model": MODEL, "prompt": TOKENS}).encode()
+
+
+@pytest.fixture
+def fleet(processes, server):
+    """Two engines behind a bridge. The first holds the prompt."""
+    engines, bus = [server(), server()], free_endpoint()
+    engines[0].cache(TOKENS, {"model": MODEL}, 0)
+    processes.bridge(bus, *({"engine": "vllm", "url": engine.url} for engine in engines))
+    return bus, engines
+
+
+@asynccontextmanager
+async def core_on(bus, clock=float):
+    index, follower = open_index(bus, secret=b"", access=None)
+    async with index, aiohttp.ClientSession() as session:
+        await until_async(lambda: len(index.workers()) == 2 and index.match(TOKENS, MODEL))
+        core = RouterCore(
+            index,
+            follower,
+            selector=Selector(settings=Settings(reservation_seconds=10)),
+            tokenizer=TokenizerSettings(timeout=1),
+            bridge=OwnBridge(),
+            session=session,
+            secret=b"",
+            clock=clock,
+        )
+        core.tracker.sync()
+        yield core
+
+
+def booked(core):
+    return {name: load.requests for name, load in core.dispatcher.loads().items() if load.requests}
+
+
+def test_a_lease_says_what_to_send_and_its_booking_ends_with_it(fleet):
+    bus, (holder, _) = fleet
+    now = 0
+
+    async def run():
+        nonlocal now
+        async with core_on(bus, lambda: now) as core:
+            with await core.lease(PATH, {"X-Request-Id": "7"}, BODY) as lease:
+                assert (lease.url, lease.body, lease.predicted_tokens) == (holder.url, BODY, 32)
+                assert lease.headers == {"X-Request-Id": "7"}
+                while now < 100:  # far past the lifetime of a reservation
+                    now += 5
+                    core.tracker.sync()
+                assert booked(core) == {holder.name: 1}
+            assert booked(core) == {}
+
+    asyncio.run(run())
+
+
+def test_a_retry_goes_to_each_engine_once(fleet):
+    bus, (holder, other) = fleet
+
+    async def run():
+        async with core_on(bus) as core:
+            first = await core.lease(PATH, {}, BODY)
+            first.end("unreachable")
+            second = await first.retry()
+            first.end("abandoned")  # this must not end the second lease's booking
+            assert (first.worker, booked(core)) == (holder.name, {other.name: 1})
+            second.end("unreachable")
+            with pytest.raises(Unavailable):
+                await second.retry()
+            assert booked(core) == {}
+
+    asyncio.run(run())
+
+
+def test_refusals_are_the_cores_own_errors(fleet):
+    async def run():
+        async with core_on(fleet[0]) as core:
+            for error, path, body in (
+                (NotFound, "/v1/embeddings", BODY),
+                (NotFound, PATH, b'{"model": "other"}'),
+                (InvalidRequest, PATH, b'{"model": 1}'),
+            ):
+                with pytest.raises(error):
+                    await core.lease(path, {}, body)
+
+    asyncio.run(run())
