@@ -1,4 +1,8 @@
-"""The three hot structures. Tiers count from 0 (gpu); hashes and marks are packed as on the stream."""
+"""The C++ structures on the hot paths: the hash, the ledger and the index.
+
+Tiers count from 0 (gpu). Entries' hashes and marks are packed as on the stream (schemas/README.md). A `state`
+is the canonical hash's state before a prompt's first token, which follows from the model, adapter and salt.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, final
@@ -6,50 +10,75 @@ from typing import Any, final
 from typing_extensions import Buffer
 
 _Hash = int | bytes
-_Marks = Sequence[tuple[int, int]]  # a position, and what is added to its token
+_Marks = Sequence[tuple[int, int]]  # for each media item, its position and what is added to the token there
 _Scope = tuple[int, int]  # the first state, and a 15-bit tag of the adapter
 
 @final
 class Hasher:
+    """The token side of the canonical hash. `kvbus.base.hashing.CanonicalHash` derives its keys."""
+
     def __init__(self, base: int, key0: int, key1: int, path: str, /) -> None: ...
     @staticmethod
     def paths() -> list[str]:
-        """The vector paths that this processor has, fastest last."""
+        """Return the names of the SIMD implementations that this processor can run, fastest last."""
 
     def block_hashes(self, tokens: Any, block_size: int, state: int, marks: _Marks, /) -> bytes: ...
 
 def lift_json(text: Buffer, key: str, /) -> tuple[bytes, int, int]:
-    """The integers under `key` of a JSON object as uint32, and where they start and stop; or 0 and 0."""
+    """Read the integer array under `key` of a JSON object, ahead of the general decoder.
+
+    Return the integers packed as uint32, and where they start and stop in `text`. Both positions are 0 if
+    there is no such array.
+    """
 
 @final
 class Tokens:
-    """An engine's tokens, of up to 63 bits, held outside Python. Bad input is a ValueError."""
+    """An engine's token ids, held in native memory so that they need not become Python integers.
+
+    `Tokens(integers)` copies them from any iterable. The constructor and every method that reads tokens raise
+    ValueError if the input is malformed, or if a token is negative or has more than 63 bits.
+    """
 
     def __init__(self, tokens: Iterable[int], /) -> None: ...
     @staticmethod
     def from_msgpack(raw: Buffer, /) -> Tokens:
-        """Read an array of integers, or of overlapping pairs: (a, b), (b, c) gives a, b, c."""
+        """Read `raw`, a MessagePack array of integers or of overlapping pairs.
+
+        The pairs (a, b), (b, c) give the tokens a, b, c, and set `paired`.
+        """
 
     @staticmethod
     def from_json(arrays: Iterable[Buffer], field: str, /) -> tuple[Tokens, list[int]]:
-        """Join the integer `field` of every object in these JSON arrays. Also gives each array's length."""
+        """Read the integer `field` of every object in these JSON arrays.
+
+        Return all the tokens joined in order, and the length of each array.
+        """
 
     @staticmethod
     def pack_msgpack(message: Buffer, key: str, /) -> bytes:
-        """The message, with each long array of tokens under `key` in a form that a decoder skips at once.
+        """Return `message` with each long token array under `key` rewritten for a decoder to skip at once.
 
-        Keep those as `msgspec.Raw`, and read them with `from_msgpack`.
+        Decode those values as `msgspec.Raw`, and read them with `from_msgpack`.
         """
 
     @property
-    def paired(self) -> bool: ...
+    def paired(self) -> bool:
+        """Whether the tokens arrived as overlapping pairs."""
+
     def __len__(self) -> int: ...
-    def extend(self, tokens: Iterable[int], /) -> None: ...
-    def slice(self, start: int, stop: int, /) -> Tokens: ...
-    def tolist(self) -> list[int]: ...
+    def extend(self, tokens: Iterable[int], /) -> None:
+        """Append these token ids."""
+
+    def slice(self, start: int, stop: int, /) -> Tokens:
+        """Return a copy of the tokens from `start` up to `stop`. Neither may be negative."""
+
+    def tolist(self) -> list[int]:
+        """Return the tokens as Python integers."""
 
 @final
 class Ledger:
+    """The C++ side of `kvbus.plugin.Ledger`. kvbus/native/ledger/ledger.hpp explains it."""
+
     def __init__(self, hasher: Hasher, spare_names: int, most_held: int, /) -> None: ...
     def name(
         self,
@@ -74,10 +103,10 @@ class Ledger:
     def lose(self) -> None: ...
     def limit(self, most_held: int, /) -> None: ...
     def flush(self) -> tuple[bytes, bytes]:
-        """The hashes and marks that changed since the last flush."""
+        """Return the hashes and marks of the entries that changed since the last flush."""
 
     def snapshot(self) -> tuple[bytes, bytes]:
-        """Every entry as of the last flush."""
+        """Return the hashes and marks of every entry, as of the last flush."""
 
     def save(self) -> bytes: ...
     def load(self, saved: Buffer, /) -> None: ...
@@ -99,29 +128,44 @@ class Ledger:
 
 @final
 class Index:
-    """One thread writes. Any may call `match` and `survey`."""
+    """The C++ side of `kvbus.Index`: a table of entries for each worker.
+
+    Only one thread may write. Any thread may call the `match` and `survey` methods.
+    """
 
     def __init__(self, hasher: Hasher, /) -> None: ...
     def open(self, name: str, expected: int, /) -> int:
-        """Give the number of a new, empty and hidden worker, with room for `expected` entries."""
+        """Add an empty, hidden worker with room for `expected` entries, and return its number."""
 
     def close(self, worker: int, /) -> None: ...
-    def show(self, worker: int, block_size: int, lookahead: int, reserve: int, /) -> None: ...
-    def hide(self, worker: int, /) -> None: ...
-    def apply(self, worker: int, hashes: Buffer, marks: Buffer, /) -> None: ...
+    def show(self, worker: int, block_size: int, lookahead: int, reserve: int, /) -> None:
+        """Let queries match this worker. The figures are those of its `Description`."""
+
+    def hide(self, worker: int, /) -> None:
+        """Leave this worker out of answers, but keep its entries."""
+
+    def apply(self, worker: int, hashes: Buffer, marks: Buffer, /) -> None:
+        """Set and remove entries in order. A query sees all of these changes or none."""
+
     def count(self, worker: int, /) -> int: ...
     def digest(self, worker: int, /) -> int: ...
     def bytes(self, worker: int, /) -> int: ...
-    def match(self, tokens: Any, state: int, marks: _Marks, tier: int, /) -> dict[str, int]: ...
+    def match(self, tokens: Any, state: int, marks: _Marks, tier: int, /) -> dict[str, int]:
+        """Return each matching worker's resumable tokens, from `tier` or a faster one."""
+
     def survey(
         self, tokens: Any, state: int, marks: _Marks, reserve: bool, /
     ) -> dict[str, tuple[int, int, int, int, int]]:
-        """For each worker, the tokens resumable from each tier, and then those to its deepest entry."""
+        """Return five token counts for each worker that has an entry for the prompt.
+
+        The first four are the tokens resumable from each tier. The last is the worker's reach: the length of
+        its deepest entry, resumable or not.
+        """
 
     def survey_hashes(
         self, hashes: Any, step: int, length: int, reserve: bool, /
     ) -> dict[str, tuple[int, int, int, int, int]]:
-        """The same, from a buffer with the hash of every `step` tokens of a prompt of `length`."""
+        """As `survey`, for a prompt of `length` tokens that is known by a hash every `step` tokens."""
 
     def match_batch(
         self,
@@ -134,7 +178,7 @@ class Index:
         threads: int,
         /,
     ) -> None:
-        """Fill the zeroed int32 matrix `out`. The first four are the fields of a `consumer.batch.Batch`."""
+        """Fill the zeroed int32 matrix `out`. The first four arguments are the fields of a `PromptBatch`."""
 
 def flatten(prompts: Sequence[Any], /) -> tuple[bytes, bytes]:
-    """Every prompt's tokens as uint32, and their offsets as uint64."""
+    """Return all the prompts' tokens packed as uint32, and their offsets packed as uint64."""

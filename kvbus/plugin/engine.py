@@ -1,4 +1,4 @@
-"""What a plugin supplies for its engine."""
+"""What a plugin supplies for its engine: how to find its events, decode them and translate them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,19 +18,34 @@ Options = TypeVar("Options", bound=msgspec.Struct)
 
 @dataclass(frozen=True)
 class ZmqSource:
-    """A publisher of topic, sequence number and payload, and the socket that replays it."""
+    """A ZMQ socket on which an engine publishes events, each as a topic, a sequence number and a payload.
+
+    Attributes:
+        events: The socket's endpoint, such as "tcp://10.0.0.5:5557".
+        replay: The endpoint of the engine's replay socket, which resends recent batches, if it has one.
+        bind: Whether the bridge binds the endpoint, because the engine connects to it.
+        topic: The topic to subscribe to. The empty one matches all.
+        rank: The data-parallel rank that publishes here.
+        headers: The HTTP headers that direct a request to this rank.
+    """
 
     events: str
     replay: str | None = None
-    bind: bool = False  # the engine connects, so the bridge binds
+    bind: bool = False
     topic: str = ""
     rank: int = 0
-    headers: Mapping[str, str] = field(default_factory=dict)  # send a request to this rank
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class PollSource:
-    """A URL that answers a POST with the events since the last one."""
+    """A URL that answers each POST with the events since the previous one.
+
+    Attributes:
+        events: The URL.
+        rank: The data-parallel rank whose events it gives.
+        headers: The HTTP headers that direct a request to this rank.
+    """
 
     events: str
     rank: int = 0
@@ -42,33 +57,72 @@ Source: TypeAlias = ZmqSource | PollSource
 
 @dataclass(frozen=True)
 class Deployment(Generic[Options]):
-    """What a running engine says about itself."""
+    """What a running engine reports about itself. `Engine.discover` returns it.
 
-    options: Options  # the user's, with gaps filled in
-    models: Sequence[str]  # served names, the main one first
+    Attributes:
+        options: The user's options, with whatever the engine could tell filled in.
+        models: The names under which it serves its model, the main one first.
+        sources: Where to read its events.
+        adapters: The names of its LoRA adapters.
+        no_sources: The message to show if `sources` is empty, in the form "cause; remedy".
+    """
+
+    options: Options
+    models: Sequence[str]
     sources: Sequence[Source] = ()
     adapters: Sequence[str] = ()
-    no_sources: str = "it publishes no KV events"  # the cause and the remedy, for when there are none
+    no_sources: str = "it publishes no KV events"
 
 
 class Http(Protocol):
-    """The engine's HTTP server. A route that it lacks gives None; any other failure is a KvbusError."""
+    """A client for the engine's HTTP server, which `Engine.discover` is given.
+
+    Attributes:
+        url: The server's root URL.
+    """
 
     url: str
 
-    async def text(self, path: str) -> str | None: ...
-    async def json(self, path: str) -> Any: ...
+    async def text(self, path: str) -> str | None:
+        """GET `path`, and return the body as text, or None if the server has no such route.
+
+        Raises:
+            KvbusError: The request failed in any other way.
+        """
+
+    async def json(self, path: str) -> Any:
+        """As `text`, but return the body decoded as JSON. A body that is not JSON raises KvbusError."""
 
 
 class Batch(msgspec.Struct, gc=False):
-    """Events of one rank that share a sequence number."""
+    """The events of one rank that share a sequence number. `Engine.decode` returns these.
 
-    events: Any  # for the plugin's own translator
+    Attributes:
+        events: Any value. The bridge passes it unchanged to `Translator.apply`.
+        rank: The data-parallel rank, or None for the rank of the source that it came from.
+        sequence: The batch's number, counted from 0 each time the engine starts. None takes the number of the
+            ZMQ message. A polled source has no such number, so its batches must set this.
+    """
+
+    events: Any
     rank: int | None = None
-    sequence: int | None = None  # for a source with no numbers of its own; from 0 in each engine life
+    sequence: int | None = None
 
 
 class RecordingHeader(msgspec.Struct):
+    """The first line of a recording of an engine's events.
+
+    Attributes:
+        engine: The name of the engine's plugin.
+        model: The model that the engine served.
+        version: The engine's version.
+        block_size: The tokens in one of the engine's cache blocks, or 0 if that was not recorded.
+        about: What the recording shows, for a person to read. So are the next two.
+        origin: How the recording was made.
+        limits: What the recording cannot show.
+        config: The engine's settings, as the person who deployed it would know them.
+    """
+
     engine: str
     model: str
     version: str = ""
@@ -76,20 +130,37 @@ class RecordingHeader(msgspec.Struct):
     about: str = ""
     origin: str = ""
     limits: str = ""
-    config: dict[str, Any] = {}  # the engine's settings, as its deployer would know them
+    config: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A prompt for `Engine.native_hashes` to hash.
+
+    Attributes:
+        tokens: Its token ids.
+        adapter: The name of its LoRA adapter, if any.
+        salt: Its cache salt, if any.
+        media: Its images and other media items.
+        media_lengths: The length in tokens of each media item, or None where that is unknown.
+    """
+
     tokens: Sequence[int]
     adapter: str | None = None
     salt: str | None = None
     media: Sequence[Media] = ()
-    media_lengths: Sequence[int | None] = ()  # in tokens, one for each item
+    media_lengths: Sequence[int | None] = ()
 
 
 class Translator(ABC, Generic[Options]):
-    """Turns one worker's events into ledger operations, with no I/O. It lasts for one engine life."""
+    """Turns one worker's events into operations on its `Ledger`, with no I/O.
+
+    The bridge makes a new translator and a new ledger whenever the engine restarts.
+
+    Args:
+        options: The plugin's options for this engine. They are kept as `self.options`.
+        ledger: The worker's ledger. It is kept as `self.ledger`.
+    """
 
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self.options = options
@@ -97,54 +168,102 @@ class Translator(ABC, Generic[Options]):
 
     @abstractmethod
     def apply(self, events: Any) -> None:
-        """Apply a batch's events. Any exception counts as a loss."""
+        """Apply the `events` of one `Batch` to the ledger. The bridge calls this in sequence order.
+
+        If this raises any exception, the bridge treats the events as lost: see `Ledger.lost`.
+        """
 
     def configure(self, options: Options) -> None:
-        """The options changed while the engine ran."""
+        """Take new `options`, which have changed while the engine is running."""
         self.options = options
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
-        """A request in this scope is on its way, for an engine whose events do not name scopes."""
+        """Note the adapter and salt of a request that a router in this process is about to send.
+
+        Override this if the engine's events do not name adapters or salts, so that they have to be inferred.
+
+        Args:
+            scope: The request's adapter and salt.
+            adapter_id: The engine's number for that adapter, if the request gave one.
+        """
 
     def save(self) -> Any:
-        """What a checkpoint must keep of this translator, as values that MessagePack can hold."""
+        """Return the translator's own state for a checkpoint, as values that MessagePack can encode."""
         return None
 
     def restore(self, saved: Any) -> None:
-        """Take up what `save` gave. The ledger is already as it was then."""
+        """Take back the state that `save` returned. The ledger has already been restored.
+
+        If this raises any exception, the bridge does not use the checkpoint.
+        """
 
 
 class Engine(ABC, Generic[Options]):
-    """One kind of engine. A plugin returns an instance from its `kvbus_engine` hook."""
+    """Support for one kind of engine. A plugin returns an instance from its `kvbus_engine` hook.
 
-    name: ClassVar[str]  # as users type it, in lower case
-    options: type[Options]  # the keys of [worker.options]; each has a default
+    Attributes:
+        name: The name that users type, in lower case.
+        options: A `msgspec.Struct` class with the keys of `[worker.options]`. Each needs a default.
+        gap_cause: The likely cause of lost events, which is shown in the worker's status.
+        dialect: How the router's proxy talks to this engine over HTTP.
+    """
+
+    name: ClassVar[str]
+    options: type[Options]
     gap_cause: ClassVar[str] = "the engine dropped them, and replay is off or no longer has them"
     dialect: ClassVar[Dialect] = Dialect()
 
     @abstractmethod
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
-        """Ask a running engine about itself. It is asked again now and then."""
+        """Ask a running engine for its models, adapters and event sources. The bridge repeats this regularly.
+
+        Args:
+            http: A client for the engine's HTTP server.
+            options: The options that the user gave.
+
+        Raises:
+            KvbusError: The server is not this kind of engine, or cannot be used. Give the cause and the
+                remedy.
+        """
 
     @abstractmethod
     def decode(self, payload: bytes) -> Iterable[Batch]:
-        """Split one message into batches. Any exception counts as a loss."""
+        """Decode `payload`, one message from a source, into its batches.
+
+        If this raises any exception, the bridge treats the message's events as lost.
+        """
 
     @abstractmethod
-    def translator(self, options: Options, ledger: Ledger) -> Translator[Options]: ...
+    def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
+        """Return a new translator with these `options`, which writes to one worker's empty `ledger`."""
 
     def reload(self, options: Options) -> Options:
-        """The options, with the present content of any file that they name. Called every second."""
+        """Return `options`, updated from any file that they name. The bridge calls this every second.
+
+        A change reaches `Translator.configure`. Raise KvbusError if a file cannot be used.
+        """
         return options
 
     def recorded_options(self, header: RecordingHeader) -> Options:
-        """The options that the deployer of a recorded engine would give."""
+        """Return the options with which to play back the recording that has this `header`.
+
+        They should be those that the person who deployed the recorded engine would have given.
+        """
         return self.options()
 
     def demos(self) -> Sequence[Path]:
-        """Recordings for `kvbus demo`."""
+        """Return the paths of the recordings that `kvbus demo` may play."""
         return ()
 
     def native_hashes(self, prompt: Prompt, block_size: int, options: Options) -> Sequence[int | str]:
-        """The hashes that the engine's events would give to this prompt's blocks."""
+        """Return the hashes that the engine's own events would give to a prompt's blocks, for `kvbus hash`.
+
+        Args:
+            prompt: The prompt to hash.
+            block_size: The tokens in each block.
+            options: The plugin's options.
+
+        Raises:
+            KvbusError: The plugin cannot compute these hashes, which is the default.
+        """
         raise KvbusError(f"the {self.name} plugin cannot work out native hashes; leave out --engine")

@@ -1,4 +1,26 @@
-"""The operations that a translator uses to say what a worker holds."""
+"""The ledger records what one worker's cache holds, and works out where that worker can resume a prompt.
+
+A plugin's translator reports two kinds of fact, which are kept apart because engines report them apart.
+`name` ties the engine's own ("native") hashes to a parent and to tokens, from which the ledger computes
+hashes that are the same for every engine. `hold` and `drop` say which cache groups have a copy of a block,
+and in which tier. A hold may arrive before its name, and a child before its parent.
+
+A named block is therefore in one of these states. It is unplaced while its chain of parents does not reach
+the first block of a prompt, and unscoped while its adapter and salt are unknown. In either state it is not
+published, and neither are its descendants. Otherwise it is resumable whenever it is held, ends on a block
+boundary of every cache group, and every group has the blocks that its `Need` asks for. The bridge publishes
+the resumable blocks and the path to each, and nothing about groups, copies or native hashes.
+
+The ledger never guesses in the worker's favour. When events are lost, it drops every hold but keeps the
+names. A later GPU store in a full-attention group then brings back that block's ancestors, since the engine
+must have had them. Whatever may make answers too low or too high is recorded as a caveat, and the caveats
+decide the worker's accuracy: "exact" only if there are none.
+
+Memory is bounded. An evicted block keeps its name while it has descendants, so they are resumable again when
+it returns. Other evicted blocks, and unplaced ones, wait in one bounded queue and are then forgotten.
+
+This module is the interface. The work is done in C++: see kvbus/native/ledger/ledger.hpp.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,23 +33,31 @@ from kvbus.base.terms import Tier
 from kvbus.native import _native
 
 Tokens: TypeAlias = _native.Tokens
-NativeHash: TypeAlias = int | bytes
-Errs: TypeAlias = Literal["high", "low"]
+NativeHash: TypeAlias = int | bytes  # the engine's own hash of a block
+Errs: TypeAlias = Literal["high", "low"]  # the direction in which answers may be wrong
 
-SPARE_NAMES = 4096
+SPARE_NAMES = 4096  # the least room in the queue of evicted and unplaced blocks
 MOST_HELD = 1 << 25
 _MOST_CAVEATS = 32
 
 
 class Scope(NamedTuple):
-    """Within the worker's model."""
+    """The adapter and salt that a block is cached under. There is no model here, as a worker has only one.
+
+    Attributes:
+        adapter: The name of the LoRA adapter, or None for the base model.
+        salt: The request's cache salt, or None if it had none.
+    """
 
     adapter: str | None = None
     salt: str | None = None
 
 
 class Need(NamedTuple):
-    """What a cache group must hold for the engine to resume at a block. Use the constructors."""
+    """Which blocks a cache group must hold for the engine to resume a prompt at a given block.
+
+    Create one with `every_block`, `last`, `since_chunk` or `unknown`. The fields are their encoding.
+    """
 
     kind: int
     span: int = 0
@@ -35,47 +65,71 @@ class Need(NamedTuple):
 
     @classmethod
     def every_block(cls) -> "Need":
-        """Full attention. A store in such a group also proves that the blocks before it are there."""
+        """The group needs every block of the prefix, as full attention does.
+
+        After a loss of events, a GPU store in such a group also proves that the earlier blocks are there.
+        """
         return cls(0)
 
     @classmethod
     def last(cls, blocks: int | None, sink: int = 0) -> "Need":
-        """A window of blocks, and any `sink` blocks at the start. None is a window of unknown length."""
+        """The group needs only the latest blocks, as a sliding window or a recurrent state does.
+
+        Args:
+            blocks: How many it needs. None means that the window is unknown, so the whole prefix is required.
+            sink: How many blocks at the start of the prompt it needs as well.
+        """
         return cls(1, 2**31 if blocks is None else min(max(blocks, 1), 2**31), sink)
 
     @classmethod
     def since_chunk(cls, tokens: int) -> "Need":
-        """The blocks since the last multiple of `tokens`."""
+        """The group needs the blocks since the last multiple of `tokens`, as chunked local attention does."""
         return cls(2, tokens)
 
     @classmethod
     def unknown(cls) -> "Need":
-        """Never met, so nothing is claimed."""
+        """The group's rule is unknown. It is never satisfied, so the worker matches nothing."""
         return cls(3)
 
 
 class Block(NamedTuple):
-    """What the ledger knows of a named block. Integer hashes come back unsigned; byte hashes, folded."""
+    """What the ledger knows about a named block.
+
+    Attributes:
+        parent: The parent's native hash, or None for a first block. An integer hash comes back unsigned, and
+            a bytes hash comes back folded to a 64-bit integer. The ledger accepts these forms too.
+        end: The tokens from the start of the prompt to the end of this block. It is valid only if `placed`.
+        placed: Whether its ancestors are known, back to the first block of a prompt.
+        scoped: Whether it is placed, and its adapter and salt are known too.
+        held: Whether any cache group has a copy, in any tier.
+        has_children: Whether the ledger knows any block that follows it.
+    """
 
     parent: int | None
-    end: int  # tokens from the start of the prompt, if `placed`
-    placed: bool  # its ancestors are known, back to a first block
-    scoped: bool  # and so is its scope
+    end: int
+    placed: bool
+    scoped: bool
     held: bool
     has_children: bool
 
 
 class Ledger:
-    """One worker's cache. An operation that is refused raises ValueError and changes no hold."""
+    """The record of one worker's cache, which a `Translator` keeps up to date. The bridge creates it.
+
+    An operation that refuses its arguments raises ValueError, and leaves every hold as it was.
+
+    Attributes:
+        reserve: The tokens at a prompt's end that the engine always computes. A prefix of n tokens matches
+            only in a prompt of at least n + reserve. It is 1 unless the translator sets it.
+    """
 
     def __init__(self, canonical: CanonicalHash, model: str) -> None:
         self.reserve = 1
-        """A prefix of n tokens counts only in a prompt of at least n + reserve."""
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical = canonical
         self._cap, self._skipped = MOST_HELD, 0
         self._caveats: dict[str, Errs] = {}
-        self._history: dict[str, str] = {}  # why blocks may be missing, until the engine next clears
+        self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
 
         @lru_cache(256)
         def resolve(scope: Scope) -> tuple[int, int]:
@@ -96,23 +150,49 @@ class Ledger:
         lookahead: int = 0,
         nameable: int | None = None,
     ) -> None:
-        """These blocks follow `parent`, or start a prompt, and cover these tokens.
+        """Record which tokens a chain of consecutive blocks covers. This does not make them held.
 
-        `scope` is None when it is unknown; a first block is then kept off the stream, with all below it,
-        until `rescope`. A child inherits its parent's scope, and must have its adapter if it gives one.
-        `tokens` ends with the last block's `lookahead` tokens, and media offsets count from its start.
-        Blocks after the first `nameable` depend on something that no query can give, and never match.
+        Args:
+            hashes: The blocks' native hashes, in prompt order.
+            tokens: `block_size` tokens for each block, followed by the last block's `lookahead` tokens.
+            block_size: The tokens in each block.
+            parent: The native hash of the block before them, or None if they start a prompt.
+            scope: Their adapter and salt, or None if those are unknown. A first block with None is not
+                published, nor are its descendants, until `rescope`. A child always inherits its parent's
+                adapter and salt, and if it gives an adapter, that must be the parent's.
+            media: The media items that start in these blocks, with offsets that count from the start of
+                `tokens`.
+            lookahead: The tokens after a block that must also match for the block to be reused, as with
+                EAGLE.
+            nameable: How many of the blocks a query could match, or None for all. The later ones depend on
+                something that no query can give, so they and their descendants are never published.
+
+        Raises:
+            ValueError: The tokens do not fill the blocks, a hash is repeated, or the blocks contradict
+                earlier ones in their adapter, depth or lookahead.
         """
         marks = self._canonical.marks(media) if media else ()
         resolved = None if scope is None else self._resolve(scope)
         self._native.name(hashes, tokens, block_size, parent, resolved, marks, lookahead, nameable)
 
     def rescope(self, root: NativeHash, scope: Scope) -> None:
-        """This first block of unknown scope, and all below it, belongs to this scope."""
+        """Give `scope` to the first block `root`, which was named without one, and to its descendants.
+
+        This does nothing if `root` is not such a block.
+        """
         self._native.rescope(root, self._resolve(scope))
 
     def group(self, group: int, block_size: int, need: Need) -> None:
-        """This cache group exists. Declare it before its first hold; declaring it again replaces it."""
+        """Declare a cache group, before its first `hold`. A second declaration replaces the first.
+
+        Args:
+            group: The group's number.
+            block_size: The tokens in each of its blocks.
+            need: Which blocks it must hold for the engine to resume.
+
+        Raises:
+            ValueError: A number is out of range, a size is 0, or there would be more than 64 groups.
+        """
         if not all(0 <= number < 2**32 for number in (group, block_size, *need)):
             raise ValueError("a cache group's number, block size or window is out of range")
         self._native.group(group, need.kind, block_size, need.span, need.sink)
@@ -120,7 +200,18 @@ class Ledger:
     def hold(
         self, hashes: Sequence[NativeHash], group: int = 0, tier: Tier = Tier.GPU, *, counted: bool = True
     ) -> None:
-        """The group has one more copy of each block, or if not `counted` simply has it. Names may follow."""
+        """Record that a cache group has stored these blocks. They may be named before or afterwards.
+
+        Args:
+            hashes: The blocks' native hashes.
+            group: The group's number.
+            tier: Where the copies are.
+            counted: Whether this adds a copy, so that two holds need two drops. If not, the block has one
+                copy.
+
+        Raises:
+            ValueError: The group has not been declared, or a hash is neither an integer nor bytes.
+        """
         self._native.hold(hashes, group, tier, counted)
 
     def drop(
@@ -131,15 +222,25 @@ class Ledger:
         *,
         counted: bool = True,
     ) -> None:
-        """The reverse of `hold`, in every tier if `tier` is None. Unknown hashes are passed over."""
+        """Record that a cache group has evicted these blocks. Unknown hashes and groups are ignored.
+
+        Args:
+            hashes: The blocks' native hashes.
+            group: The group's number.
+            tier: The tier that they left, or None for every tier.
+            counted: Whether this removes one copy. If not, it removes them all.
+        """
         self._native.drop(hashes, group, tier, counted)
 
     def move(self, hashes: Sequence[NativeHash], group: int, tier: Tier) -> None:
-        """Those of these blocks that the group holds are now in this tier alone."""
+        """Record that `group` now has the blocks with these `hashes` in `tier` only, if it holds them."""
         self._native.move(hashes, group, tier)
 
     def clear(self, tier: Tier | None = None) -> None:
-        """The worker holds nothing in this tier, or nothing at all, which makes up for every loss."""
+        """Record that the worker holds nothing in `tier` or, with None, nothing at all.
+
+        An empty cache is known exactly, so None also ends the effects of `lost` and `skip` on the accuracy.
+        """
         if tier is None:
             self._native.clear()
             self._history.clear()
@@ -147,27 +248,44 @@ class Ledger:
             self._native.clear_tier(tier)
 
     def limit(self, blocks: int) -> None:
-        """The worker cannot hold more than this. Beyond it the oldest leaves are taken to be gone."""
+        """Declare that the worker cannot hold more than this many `blocks`.
+
+        If the ledger comes to hold more, it assumes that it missed evictions, and drops its oldest leaf
+        blocks.
+        """
         self._native.limit(min(max(blocks, 1), self._cap))
 
     def lost(self, reason: str) -> None:
-        """Events were lost. Every hold is dropped; names stay, so that later stores bring prefixes back."""
+        """Record that events were lost, so any block may have been evicted.
+
+        Every hold is dropped. The names stay, so that later stores can bring prefixes back. Until the next
+        `clear()`, answers are labelled as possibly too low, and `reason` is published.
+        """
         self._native.lose()
         self._history["lost"] = reason
 
     def skip(self, reason: str | None = None) -> None:
-        """Count an event that was passed over. Give a reason if blocks will be missing because of it."""
+        """Count an event that the translator ignored.
+
+        Give a `reason` if blocks will be missing as a result. Until the next `clear()`, answers are then
+        labelled as possibly too low, and the reason is published.
+        """
         self._skipped += 1
         if reason:
             self._history["skipped"] = reason
 
     def caveat(self, errs: Errs, reason: str) -> None:
-        """Answers may be too high, or too low. The reason is published: no token or salt may be in it."""
+        """Label the worker's answers as possibly wrong, until `lift` is called with the same reason.
+
+        Args:
+            errs: "high" if answers may be too high, or "low" if they may be too low.
+            reason: Why. It is published, so it must not contain a token or a salt.
+        """
         if len(self._caveats) < _MOST_CAVEATS or errs not in self._caveats.values():
             self._caveats[reason] = errs
 
     def lift(self, reason: str) -> None:
-        """The caveat with this reason no longer holds."""
+        """Remove the caveat that has this `reason`, if there is one."""
         self._caveats.pop(reason, None)
 
     @property
@@ -176,15 +294,18 @@ class Ledger:
         return "lost" not in self._history
 
     def block(self, block: NativeHash) -> Block | None:
+        """Return what is known about the block with this native hash, or None if it has not been named."""
         found = self._native.describe(block)
         return None if found is None else Block(*found)
 
     def descendants(self, block: NativeHash, most: int) -> list[int]:
-        """Up to `most` of the blocks below this one, held or not, parents first."""
+        """Return the native hashes of up to `most` descendants of `block`, held or not, parents first."""
         return self._native.descendants(block, most)
 
 
 class SavedLedger(msgspec.Struct):
+    """A ledger as a checkpoint stores it. The field names are part of the stored format."""
+
     native: bytes  # see kvbus/native/ledger/storing.cpp
     reserve: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
     caveats: dict[str, Errs]
@@ -192,14 +313,14 @@ class SavedLedger(msgspec.Struct):
 
 
 class BridgeLedger(Ledger):
-    """The bridge's side of a ledger. Plugins see only the operations above."""
+    """A ledger with the further operations that only the bridge uses. Plugins see it as a `Ledger`."""
 
     @property
     def native(self) -> _native.Ledger:
         return self._native
 
     def caveats(self) -> dict[str, Errs]:
-        """Each reason why answers may be wrong, and which way."""
+        """Return each reason why answers may be wrong, with the direction of the error."""
         native = self._native
         reasons = list(self._history.values())
         if native.unplaced:
@@ -217,7 +338,7 @@ class BridgeLedger(Ledger):
         return {"skipped": self._skipped, **{name: getattr(native, name) for name in names}, **tiers}
 
     def cap(self, blocks: int) -> None:
-        """The operator's limit, which a plugin's cannot raise."""
+        """Set the operator's limit on held blocks, which a plugin's `limit` cannot raise."""
         self._cap = blocks
         self.limit(blocks)
 
@@ -228,6 +349,7 @@ class BridgeLedger(Ledger):
         return SavedLedger(self._native.save(), self.reserve, dict(self._caveats), dict(self._history))
 
     def restore(self, saved: SavedLedger, *, with_caveats: bool) -> None:
+        """Load a checkpoint into this new ledger. Leave out its caveats if the options have changed since."""
         self._native.load(saved.native)
         self._native.flush()
         self.reserve, self._history = saved.reserve, saved.history

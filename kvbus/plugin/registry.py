@@ -13,11 +13,13 @@ from kvbus.plugin.engine import Engine
 
 
 class EngineCatalog(Catalog[Engine[Any]]):
+    """The engines that these plugins add, each checked as it is loaded."""
+
     def __init__(self, plugins: Plugins) -> None:
         super().__init__(plugins, "kvbus_engine", _check_engine)
 
     def engine(self, name: str) -> Engine[Any]:
-        """The engine that a user means by this name. If there is none, a KvbusError says why."""
+        """Return the engine with this name, ignoring case, or raise a KvbusError that says why not."""
         key = name.strip().lower()
         if key in self.added:
             return self.added[key]
@@ -33,6 +35,7 @@ class EngineCatalog(Catalog[Engine[Any]]):
 
 @cache
 def installed() -> EngineCatalog:
+    """Return the engines of the installed plugins, which are loaded on the first call."""
     return EngineCatalog(installed_plugins())
 
 

@@ -1,5 +1,6 @@
 // The canonical hash's arithmetic: integers modulo 2^61 - 1, and SipHash-1-3 of one word.
-// The GPU's kernels are compiled with this same text (see kvbus/cuda/device.py), so it can include nothing more.
+// The GPU's kernels are compiled with this same text (see kvbus/consumer/cuda/device.py), so it must not
+// include any further header.
 #pragma once
 
 #include <cstdint>

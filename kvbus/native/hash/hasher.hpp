@@ -52,9 +52,9 @@ private:
 };
 
 // The hash of any prefix of one prompt. It reads tokens only as far as it is asked.
-class Prefixes {
+class PrefixHashes {
 public:
-    Prefixes(const Hasher& hasher, const Prompt& prompt, uint64_t first_state)
+    PrefixHashes(const Hasher& hasher, const Prompt& prompt, uint64_t first_state)
         : hasher_(hasher), prompt_(prompt), states_{first_state} {
         states_.reserve(prompt.size / Hasher::kRun + 1);
     }

@@ -44,7 +44,7 @@ void match_batch(const Index& index, const Hasher& hasher, const Batch& batch, c
                 hits.clear();
                 for (size_t scope = 0; scope < batch.scopes; ++scope) {
                     if (scope && states[scope] == states[scope - 1]) break;  // the rest is padding
-                    Prefixes prefixes(hasher, prompt, reduce(states[scope]));
+                    PrefixHashes prefixes(hasher, prompt, reduce(states[scope]));
                     index.give_way();
                     index.match(prefixes, {kSlowest, kSlowest, true}, hits);
                 }

@@ -79,7 +79,7 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
             if (marks[i] & kFirst && !worker.firsts.find(key)) {
                 worker.firsts.fit(1);
                 worker.firsts.insert(key);
-                starters_[key].push_back(number);
+                workers_by_first_block_[key].push_back(number);
             }
         } else if (entry) {
             worker.entries.erase(entry);
@@ -98,10 +98,10 @@ void Index::refit(Table& table, size_t more) {
 }
 
 void Index::remove_first(uint32_t worker, uint64_t key) {
-    const auto found = starters_.find(key);
+    const auto found = workers_by_first_block_.find(key);
     std::vector<uint32_t>& numbers = found->second;
     numbers.erase(std::find(numbers.begin(), numbers.end(), worker));
-    if (numbers.empty()) starters_.erase(found);
+    if (numbers.empty()) workers_by_first_block_.erase(found);
 }
 
 // A worker's first block may have no hash here, so the map of first blocks cannot choose whom to ask.
@@ -119,8 +119,8 @@ void Index::match(const GivenPrefixes& prefixes, Question question, std::vector<
 }
 
 size_t Index::bytes(uint32_t worker) const {
-    constexpr size_t kStarter = 88;  // a node of the shared map, with its list
-    return at(worker).entries.bytes() + at(worker).firsts.bytes() + at(worker).firsts.size() * kStarter;
+    constexpr size_t kFirstBlockBytes = 88;  // a node of the shared map, with its list
+    return at(worker).entries.bytes() + at(worker).firsts.bytes() + at(worker).firsts.size() * kFirstBlockBytes;
 }
 
 }  // namespace kvbus

@@ -58,13 +58,13 @@ public:
     size_t bytes(uint32_t worker) const;
 
     // `prefixes` has size() tokens, and hash(n) names the first n.
-    template <class Prefixes>
-    void match(Prefixes& prefixes, Question question, std::vector<Hit>& hits) const;
+    template <class PrefixHashes>
+    void match(PrefixHashes& prefixes, Question question, std::vector<Hit>& hits) const;
 
     // Each worker answers at those of its blocks' ends that have a hash.
     void match(const GivenPrefixes& prefixes, Question question, std::vector<Hit>& hits) const;
 
-    // Readers whose matches overlap without end call this between them, or the writer would never get a turn.
+    // Threads that match back to back call this between prompts. Otherwise the writer might never get the lock.
     void give_way() const;
 
 private:
@@ -82,7 +82,7 @@ private:
         }
     };
 
-    template <class Prefixes>
+    template <class PrefixHashes>
     class Search;
 
     Worker& at(uint32_t worker) const;
@@ -93,17 +93,17 @@ private:
     static uint64_t first_key(uint64_t hash) { return hash | kMarkBits; }
 
     std::vector<std::unique_ptr<Worker>> workers_;
-    std::unordered_map<uint64_t, std::vector<uint32_t>> starters_;  // who has this first block
-    std::map<Grid, size_t> grids_;                                  // how many shown workers have each
+    std::unordered_map<uint64_t, std::vector<uint32_t>> workers_by_first_block_;
+    std::map<Grid, size_t> grids_;  // the number of shown workers with each grid
     mutable std::shared_mutex mutex_;
     std::atomic<bool> writer_waits_{false};
 };
 
 // One prompt against the workers of one grid.
-template <class Prefixes>
+template <class PrefixHashes>
 class Index::Search {
 public:
-    Search(Prefixes& prefixes, Grid grid) : prefixes_(prefixes), grid_(grid) {}
+    Search(PrefixHashes& prefixes, Grid grid) : prefixes_(prefixes), grid_(grid) {}
 
     uint64_t hash(size_t blocks) {
         auto& known = known_[blocks % 61];  // a prime, as galloping asks for powers of two
@@ -143,21 +143,21 @@ private:
         return present;
     }
 
-    Prefixes& prefixes_;
+    PrefixHashes& prefixes_;
     Grid grid_;
     size_t guess_ = 1;
     std::pair<size_t, uint64_t> known_[61] = {};
 };
 
-template <class Prefixes>
-void Index::match(Prefixes& prefixes, Question question, std::vector<Hit>& hits) const {
+template <class PrefixHashes>
+void Index::match(PrefixHashes& prefixes, Question question, std::vector<Hit>& hits) const {
     constexpr size_t kPrefetchAhead = 8;
     std::shared_lock lock(mutex_);
     for (const auto& [grid, shown] : grids_) {
         if (prefixes.size() < size_t{grid.first} + grid.second) continue;
-        Search<Prefixes> search(prefixes, grid);
-        const auto found = starters_.find(first_key(search.hash(1)));
-        if (found == starters_.end()) continue;
+        Search<PrefixHashes> search(prefixes, grid);
+        const auto found = workers_by_first_block_.find(first_key(search.hash(1)));
+        if (found == workers_by_first_block_.end()) continue;
         const std::vector<uint32_t>& numbers = found->second;
         for (size_t i = 0; i < numbers.size(); ++i) {
             if (i + kPrefetchAhead < numbers.size()) search.prefetch(*workers_[numbers[i + kPrefetchAhead]]);

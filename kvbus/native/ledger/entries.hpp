@@ -10,7 +10,7 @@
 
 namespace kvbus {
 
-// A state as a word for a table, with room for a mark.
+// Turns a hash state into a key for a Table, leaving the last three bits free for a mark.
 uint64_t word_of(uint64_t state);
 
 struct Changes {
@@ -32,7 +32,7 @@ public:
 
     bool expects_twins() const { return expects_twins_; }
     void expect_twins(bool expects) { expects_twins_ = expects; }
-    // Tells the table of a support from before twins were expected.
+    // Adds to the table a block that was published before twins were expected.
     void enter(uint64_t state, bool first, uint8_t mark) { support(state, first, kRemoved, mark); }
     void prefetch(uint64_t state) const;
 

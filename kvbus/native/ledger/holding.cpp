@@ -24,9 +24,9 @@ void Ledger::group(int64_t key, Need need) {
 
     if (known) known->need = need;
     else groups_.push_back({key, need, {}});
-    if (common != block_size_) withdraw_all();  // other blocks are now the first
+    if (common != block_size_) withdraw_all();  // entries now fall at other prefix lengths
     block_size_ = uint32_t(common);
-    cover(tree_.last_id());
+    grow_cells(tree_.last_id());
     tree_.each([&](Id id) { mark_dirty(id); });
 }
 
@@ -34,12 +34,12 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
     Group* group = find_group(key);
     if (!group) throw std::invalid_argument("a store is for a cache group that has not been declared");
     use_tier(tier);
-    tick();
+    advance_clock();
     const bool proves_ancestors = history_missing_ && tier == kGpu && group->need.kind == Need::kEvery;
     auto add_copy = [&](Id id) {
         Cell& cell = group->cells[tier][id];
         set_copies(id, cell, counted ? std::min<int>(cell.copies + 1, kEndless) : 1);
-        if (tree_[id].unplaced) wait(id);
+        if (tree_[id].unplaced) queue_for_expiry(id);
         else tree_[id].stamp = clock_;
     };
     auto next = just_added_.begin();  // a hold nearly always follows its naming, and then needs no look-up
@@ -52,16 +52,17 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
         tree_.each_named(native, [&](Id id) { known = true, add_copy(id); });
         if (!known) add_copy(add_unnamed(native));
     }
-    if (proves_ancestors && !natives.empty()) tree_.each_named(natives[0], [&](Id id) { heal(id, *group); });
+    if (proves_ancestors && !natives.empty())
+        tree_.each_named(natives[0], [&](Id id) { hold_ancestors(id, *group); });
 }
 
-// The engine stored this block, so it has all that lead to it, whatever was lost.
-void Ledger::heal(Id id, Group& group) {
+// The engine stored this block, so it must hold all its ancestors, even if their events were lost.
+void Ledger::hold_ancestors(Id id, Group& group) {
     if (tree_[id].unplaced) return;
     for (id = tree_[id].parent; id; id = tree_[id].parent) {
         Block& block = tree_[id];
         Cell& cell = group.cells[kGpu][id];
-        if (block.retired) return;  // its removal could not be followed
+        if (block.retired) return;  // no event can refer to it now, so a hold would never be dropped
         if (cell.copies && !cell.shortfall && !block.dirty) return;
         if (cell.copies || block.end % group.need.block_size) continue;
         set_copies(id, cell, 1);
@@ -71,7 +72,7 @@ void Ledger::heal(Id id, Group& group) {
 
 template <class Change>
 void Ledger::each_block(const Natives& natives, Change change) {
-    tick();
+    advance_clock();
     // Look all up first: the look-ups do not depend on one another, so their cache misses overlap.
     for (uint64_t native : natives) tree_.prefetch(native);
     scratch_.clear();
@@ -106,12 +107,12 @@ void Ledger::move(const Natives& natives, int64_t key, uint8_t to) {
 
 void Ledger::clear_tier(uint8_t tier) {
     if (std::find(tiers_.begin(), tiers_.end(), tier) == tiers_.end()) return;
-    tick();
+    advance_clock();
     for (Group& group : groups_) tree_.each([&](Id id) { set_copies(id, group.cells[tier][id], 0); });
 }
 
 void Ledger::clear_adapter(uint16_t adapter) {
-    tick();
+    advance_clock();
     just_added_.clear();
     tree_.each([&](Id id) {
         if (tree_[id].adapter != adapter && !tree_[id].unplaced) return;
@@ -126,8 +127,8 @@ void Ledger::clear() {
     entries_.expect_twins(false);
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
-    cover(0);
-    waiting_ = {}, dirty_ = {}, touched_ = {}, expired_ = {}, just_added_ = {};
+    grow_cells(0);
+    expiry_queue_ = {}, dirty_ = {}, touched_ = {}, expired_ = {}, just_added_ = {};
     counts_ = {0, counts_.orphans};
     checked_ = held_when_lost_ = 0, history_missing_ = false;
 }
@@ -135,7 +136,7 @@ void Ledger::clear() {
 void Ledger::lose() {
     held_when_lost_ = std::max(held_when_lost_, counts_.held);
     history_missing_ = true;
-    tick();
+    advance_clock();
     tree_.each([&](Id id) { drop_all(id); });
 }
 
@@ -149,13 +150,13 @@ void Ledger::use_tier(uint8_t tier) {
     auto at = std::lower_bound(tiers_.begin(), tiers_.end(), tier);
     if (at != tiers_.end() && *at == tier) return;
     tiers_.insert(at, tier);
-    cover(tree_.last_id());
+    grow_cells(tree_.last_id());
     tree_.each([&](Id id) { mark_dirty(id); });
 }
 
-void Ledger::cover(Id id) {
+void Ledger::grow_cells(Id id) {
     for (Group& group : groups_)
-        for (uint8_t tier : tiers_) group.cells[tier].cover(id);
+        for (uint8_t tier : tiers_) group.cells[tier].grow_to(id);
 }
 
 bool Ledger::held(Id id) const {
@@ -172,9 +173,9 @@ void Ledger::set_copies(Id id, Cell& cell, uint16_t copies) {
     cell.copies = copies;
     mark_dirty(id);
     if (held_otherwise) return;
-    tally(tree_[id], copies ? +1 : -1);
+    count_held(tree_[id], copies ? +1 : -1);
     tree_[id].released = !copies, tree_[id].expired = false;
-    if (!copies) wait(id);
+    if (!copies) queue_for_expiry(id);
 }
 
 void Ledger::drop_all(Id id) {
@@ -182,7 +183,7 @@ void Ledger::drop_all(Id id) {
         for (uint8_t tier : tiers_) set_copies(id, group.cells[tier][id], 0);
 }
 
-void Ledger::tally(const Block& block, int step) {
+void Ledger::count_held(const Block& block, int step) {
     counts_.held += step;
     if (block.unplaced) counts_.unplaced += step;
     if (block.unscoped) counts_.unscoped += step;

@@ -1,13 +1,37 @@
-// Where one worker can resume a prompt.
+// The ledger records what one worker's cache holds, and works out where that worker can resume a prompt.
 //
-// Operations only record names and holds, and mark blocks dirty. `flush` then works resumability out
-// from each dirty block downward, for as far as it changes, and gives the entries that changed.
+// It keeps two kinds of fact apart, because engines report them apart. A block's *name* ties the engine's own
+// (native) hash to a parent and to tokens, from which the block's canonical hash follows. A *hold* says that a
+// cache group has a copy of the block in some tier. Named blocks form a tree by prefix (tree.hpp). A hold may
+// arrive before its name, and a child before its parent.
+//
+// A block is hidden, and never published, while it is unplaced (its chain of parents does not reach a prompt's
+// first block), unscoped (its adapter and salt are unknown) or opaque (it depends on something that no query can
+// give). Each of these passes from parent to child. The hash is linear, so when a missing parent or scope arrives,
+// a whole subtree moves into place without its tokens.
+//
+// For each block, group and tier the ledger keeps a *shortfall*: how many more consecutive held blocks the group
+// needs before it could resume (group.hpp). A child's shortfall follows from its parent's. A block is resumable
+// from a tier if it is held, ends on a block boundary of every group, and has a shortfall of 0 in every group.
+//
+// Operations mostly just record names and holds, and mark blocks dirty. `flush` then evaluates each dirty block,
+// and its descendants for as far as anything changes, and returns the entries that changed. After a flush:
+//
+//   - Every resumable block has an entry. So has each of its ancestors that ends on such a boundary, with the
+//     mark kLeads if it is not resumable itself. That is what lets a consumer bisect.
+//   - No more than `most_held` blocks are held. Beyond that limit the oldest leaves are dropped.
+//   - A block that is not held, or not placed, waits in one bounded queue. When it reaches the front, any hold is
+//     dropped, and the block is removed as soon as it has no children. So an evicted parent keeps its name
+//     while anything below it lives, and its children are resumable again when it returns.
+//
+// When events are lost, `lose` drops every hold and keeps the names. An engine does not announce a cached prefix
+// twice, so until the next `clear`, a GPU store in a full-attention group is taken as proof of its ancestors too.
 //
 //   naming.cpp    names, parents and scopes
 //   holding.cpp   groups and copies
 //   resuming.cpp  from holds to entries
-//   bounds.cpp    what is forgotten, and when
-//   twins.cpp     blocks that stand for one prefix
+//   bounds.cpp    what is forgotten to bound memory, and when
+//   twins.cpp     "twins": distinct native blocks that stand for the same prefix, and so share an entry
 //   storing.cpp   checkpoints
 #pragma once
 
@@ -28,10 +52,11 @@ struct Scope {
     uint16_t adapter;
 };
 
+// The arguments of Ledger::name: a chain of consecutive blocks, and their tokens.
 struct Naming {
     const Natives& natives;
     std::optional<uint64_t> parent;
-    std::optional<Scope> scope;  // of a root. For a child, only its adapter counts
+    std::optional<Scope> scope;  // used in full for a first block; for a child, only to check the adapter
     Prompt prompt;               // the blocks' tokens, then the last one's lookahead
     uint32_t block_size, lookahead;
     size_t nameable;  // blocks from this one on are opaque
@@ -51,7 +76,7 @@ public:
         size_t forgotten = 0;  // holds dropped to stay within bounds
     };
 
-    // At least `spare_names` released names and unplaced holds are kept, and at most `most_held` blocks held.
+    // The expiry queue has room for at least `spare_names` blocks. At most `most_held` blocks stay held.
     Ledger(const Hasher& hasher, size_t spare_names, size_t most_held)
         : hasher_(hasher), entries_(hasher), spare_names_(spare_names), most_held_(most_held) {}
 
@@ -59,7 +84,7 @@ public:
     void rescope(uint64_t root, Scope scope);
 
     void group(int64_t key, Need need);
-    // With `counted` each is one more copy; without, it is simply present.
+    // With `counted`, each hash adds one copy. Without it, the block is simply marked as present.
     void hold(const Natives& natives, int64_t group, uint8_t tier, bool counted);
     void drop(const Natives& natives, int64_t group, std::optional<uint8_t> tier, bool counted);
     void move(const Natives& natives, int64_t group, uint8_t tier);
@@ -72,10 +97,10 @@ public:
     Changes flush();
 
     std::vector<uint8_t> save() const;
-    // Into a new ledger, which is of no use if the bytes are refused.
+    // Call this on a new ledger only. If it throws, the ledger is partly loaded and must be discarded.
     void load(const uint8_t* data, size_t size);
 
-    // A name of this native hash, or 0.
+    // Returns a named block that has this native hash, or 0 if there is none.
     Id find(uint64_t native) const;
     bool held(Id id) const;
 
@@ -84,20 +109,20 @@ public:
     const Counts& counts() const { return counts_; }
     uint32_t block_size() const { return block_size_; }
     uint32_t lookahead() const { return lookahead_; }
-    size_t waiting() const { return waiting_.size(); }
+    size_t waiting() const { return expiry_queue_.size(); }
     size_t bytes() const;
 
 private:
-    struct Ticket {
+    struct QueuedBlock {
         Id id;
-        uint32_t stamp;  // the ticket is void once the block has another
+        uint32_t stamp;  // once the block's own stamp differs, this place in the queue is ignored
     };
 
     // naming.cpp
     void check(const Naming& naming);
     void name_under(Id parent, const Naming& naming);
     Id place(const Block& wanted, Id parent);
-    void adopt(Id id, const Block& wanted, Id parent);
+    void reparent(Id id, const Block& wanted, Id parent);
     void rebase(Id top, const Block& wanted);
     Id add(const Block& block, Id parent, const uint64_t* slot = nullptr);
     Id add_unnamed(uint64_t native);
@@ -105,18 +130,18 @@ private:
     // holding.cpp
     Group* find_group(int64_t key);
     void use_tier(uint8_t tier);
-    void cover(Id id);
+    void grow_cells(Id id);
     void set_copies(Id id, Cell& cell, uint16_t copies);
     void drop_all(Id id);
-    void tally(const Block& block, int step);
-    void heal(Id id, Group& group);
+    void count_held(const Block& block, int step);
+    void hold_ancestors(Id id, Group& group);
     template <class Change>
     void each_block(const Natives& natives, Change change);
 
     // resuming.cpp
     void mark_dirty(Id id);
     void touch(Id id);
-    void settle();
+    void evaluate_dirty();
     bool evaluate(Id id);
     void count_leading(Id id, int step);
     void publish();
@@ -129,11 +154,11 @@ private:
     void expect_twins();
 
     // bounds.cpp
-    uint32_t tick() { return clock_ = clock_ + 1 ? clock_ + 1 : 1; }
-    void wait(Id id);
+    uint32_t advance_clock() { return clock_ = clock_ + 1 ? clock_ + 1 : 1; }
+    void queue_for_expiry(Id id);
     void expire();
-    void shed();
-    void sweep();
+    void drop_oldest_leaves();
+    void remove_expired();
     void compact();
 
     const Hasher& hasher_;
@@ -146,8 +171,8 @@ private:
     uint32_t named_size_ = 0;  // the tokens in a block of the first naming
     Table forks_;              // the states of the blocks that have siblings or no parent
 
-    std::deque<Ticket> waiting_;
-    size_t checked_ = 0;  // tickets that were there at the last flush
+    std::deque<QueuedBlock> expiry_queue_;
+    size_t checked_ = 0;  // the queue's length after the last flush
     size_t spare_names_, most_held_;
     size_t held_when_lost_ = 0;
     bool history_missing_ = false;
@@ -155,7 +180,7 @@ private:
     Counts counts_;
 
     std::vector<Id> dirty_, touched_, expired_;
-    std::vector<Id> just_added_;  // by the last naming, each the only name of its hash
+    std::vector<Id> just_added_;  // the blocks that the last `name` added under hashes that were new
     std::vector<Id> scratch_, parents_;  // kept between calls for their capacity
 };
 

@@ -30,7 +30,7 @@ void Ledger::name(const Naming& naming) {
         if (tree_.size() && entries_.size()) refuse("the lookahead differs from that of earlier blocks");
         lookahead_ = naming.lookahead;
     }
-    tick();
+    advance_clock();
     if (!naming.parent) return name_under(0, naming);
 
     parents_.clear();
@@ -90,7 +90,7 @@ void Ledger::name_under(Id parent, const Naming& naming) {
     }
 }
 
-// The block for this name: one that has it, one that waits for it, or a new one.
+// Returns the block for this name: an existing one, an unnamed or unplaced one that it completes, or a new one.
 Id Ledger::place(const Block& wanted, Id parent) {
     Id names[kMostNames];
     size_t count = 0;
@@ -100,19 +100,20 @@ Id Ledger::place(const Block& wanted, Id parent) {
     Id same = 0;
     for (size_t i = 0; i < count && !same; ++i) {
         const Block& block = tree_[names[i]];
-        if (block.unnamed) return adopt(names[i], wanted, parent), names[i];
-        if (block.unplaced && !wanted.unplaced) return adopt(names[i], wanted, parent), names[i];
+        if (block.unnamed) return reparent(names[i], wanted, parent), names[i];
+        if (block.unplaced && !wanted.unplaced) return reparent(names[i], wanted, parent), names[i];
         if (wanted.unplaced) return names[i];  // a name relative to an unknown block adds nothing
         if (block.state == wanted.state && block.end == wanted.end && block.opaque == wanted.opaque) same = names[i];
     }
     if (same) {
         // A group with smaller blocks can show a nearer parent.
-        if (parent && tree_[parent].end > tree_[tree_[same].parent].end) adopt(same, wanted, parent);
-        if (tree_[same].released) tree_[same].released = false, wait(same);
+        if (parent && tree_[parent].end > tree_[tree_[same].parent].end) reparent(same, wanted, parent);
+        if (tree_[same].released) tree_[same].released = false, queue_for_expiry(same);
         return same;
     }
 
-    // One native hash under a second name holds for both, unless the engine had let go of the first.
+    // The native hash is known with other contents. Its holds then count for both blocks, unless the engine has
+    // already evicted the first.
     Id twin = 0;
     for (size_t i = 0; i < count; ++i) {
         if (tree_[names[i]].released) tree_.retire(names[i]);
@@ -128,7 +129,7 @@ Id Ledger::place(const Block& wanted, Id parent) {
 }
 
 // Gives a known block this name and parent. All below it follow.
-void Ledger::adopt(Id id, const Block& wanted, Id parent) {
+void Ledger::reparent(Id id, const Block& wanted, Id parent) {
     if (wanted.unplaced)
         for (Id above = parent; above; above = tree_[above].parent)
             if (above == id) refuse("a block is its own ancestor");
@@ -152,11 +153,11 @@ void Ledger::rebase(Id top, const Block& wanted) {
     tree_.walk(top, [&](Id id) {
         Block& block = tree_[id];
         const bool is_held = held(id);
-        if (is_held) tally(block, -1);
+        if (is_held) count_held(block, -1);
         block.state = multiply_add(shift, hasher_.power(block.end - from), block.state);
         block.end += wanted.end - from;
         inherit(block, wanted);
-        if (is_held) tally(block, +1);
+        if (is_held) count_held(block, +1);
         if (id == top) look_for_twin(id);
         else if (block.next || block.previous) note_fork(id);
         mark_dirty(id);
@@ -185,8 +186,8 @@ Id Ledger::add(const Block& block, Id parent, const uint64_t* slot) {
         if (size != named_size_) expect_twins();
     }
     look_for_twin(id);
-    cover(id);
-    wait(id);
+    grow_cells(id);
+    queue_for_expiry(id);
     mark_dirty(id);
     return id;
 }

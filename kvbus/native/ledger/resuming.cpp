@@ -14,11 +14,11 @@ void reset(std::vector<Id>& ids) {
 }  // namespace
 
 Changes Ledger::flush() {
-    if (counts_.held > most_held_) shed();
+    if (counts_.held > most_held_) drop_oldest_leaves();
     expire();
-    settle();
+    evaluate_dirty();
     publish();
-    sweep();
+    remove_expired();
     for (auto* ids : {&dirty_, &touched_, &expired_, &scratch_, &just_added_}) reset(*ids);
     if (tree_.last_id() > 4096 && tree_.size() < tree_.last_id() / 4) compact();
     return entries_.take_changes();
@@ -33,7 +33,7 @@ void Ledger::touch(Id id) {
 }
 
 // Evaluates dirty blocks, parents first, and the children of each block that changes.
-void Ledger::settle() {
+void Ledger::evaluate_dirty() {
     std::vector<Id>& stack = scratch_;
     stack.clear();
     for (Id start : dirty_) {
@@ -50,7 +50,7 @@ void Ledger::settle() {
     }
 }
 
-// Works out the block's shortfalls and tier from its parent's. Says whether its children need the same.
+// Works out the block's shortfalls and tier from its parent's. Returns whether a shortfall changed.
 bool Ledger::evaluate(Id id) {
     Block& block = tree_[id];
     const uint32_t start = tree_[block.parent].end;  // record 0 stands for the start of a prompt
@@ -79,7 +79,7 @@ bool Ledger::evaluate(Id id) {
     return changed;
 }
 
-// One of the block's children has begun, or ceased, to lead anywhere.
+// Records that one more of the block's children (or one fewer) is resumable or has a resumable descendant.
 void Ledger::count_leading(Id id, int step) {
     for (; id; id = tree_[id].parent) {
         Block& block = tree_[id];

@@ -15,7 +15,7 @@ struct Block {
     Id parent, child, next, previous;
     uint32_t end;      // the prefix's length in tokens
     uint32_t leading;  // children that are resumable or lead to a block that is
-    uint32_t stamp;    // when it was last held or began to wait; 0 for an unused record
+    uint32_t stamp;    // when it was last held or queued for expiry; 0 for an unused record
     uint16_t adapter : 15;  // a tag, to choose among the names of one native hash
     uint16_t at_fork : 1;
 
@@ -26,7 +26,7 @@ struct Block {
     uint16_t unnamed : 1;   // known by its native hash alone
     uint16_t released : 1;  // held once, and not now
     uint16_t retired : 1;   // its native hash no longer means this block
-    uint16_t expired : 1;   // has waited its turn, and goes with its last child
+    uint16_t expired : 1;   // has left the expiry queue, and is removed once it has no children
     uint16_t dirty : 1;     // its resumability has to be worked out again
     uint16_t touched : 1;   // its entry may have changed
     uint16_t first : 1;     // published as a prompt's first block
@@ -45,7 +45,7 @@ public:
     T& operator[](Id id) { return chunks_[id / kChunk][id % kChunk]; }
     const T& operator[](Id id) const { return chunks_[id / kChunk][id % kChunk]; }
     size_t bytes() const { return chunks_.size() * kChunk * sizeof(T); }
-    void cover(Id id) {
+    void grow_to(Id id) {
         while (chunks_.size() <= id / kChunk) chunks_.emplace_back(kChunk);
     }
 
@@ -56,7 +56,7 @@ private:
 
 class Tree {
 public:
-    Tree() { blocks_.cover(0); }
+    Tree() { blocks_.grow_to(0); }
 
     Block& operator[](Id id) { return blocks_[id]; }
     const Block& operator[](Id id) const { return blocks_[id]; }
@@ -101,7 +101,7 @@ public:
     Id add(const Block& block, const uint64_t* slot = nullptr) {
         Id id = unused_;
         if (id) unused_ = blocks_[id].next;
-        else blocks_.cover(id = ++last_);
+        else blocks_.grow_to(id = ++last_);
         blocks_[id] = block;
         if (slot) by_native_.fill(slot, word(block.native, id));
         else if (!block.retired) make_room(1), by_native_.insert(word(block.native, id));
@@ -129,7 +129,7 @@ public:
         blocks_[id].retired = true;
     }
 
-    // The block has no children.
+    // The block must have no children.
     void remove(Id id) {
         retire(id);
         unlink(id);

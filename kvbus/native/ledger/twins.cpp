@@ -1,4 +1,4 @@
-// Notices when two blocks may stand for one prefix.
+// Notices when there may be twins: two native blocks that stand for the same prefix.
 //
 // While every naming has one block size, the first two twins must be siblings, or both roots. So only the
 // blocks at a fork are looked up by state, and a plain chain costs nothing.
@@ -6,7 +6,7 @@
 
 namespace kvbus {
 
-// The block has just been linked, or has just left hiding.
+// Call this when the block has just been linked into the tree, or has just stopped being hidden.
 void Ledger::look_for_twin(Id id) {
     const Block& block = tree_[id];
     if (block.parent && !block.next && !block.previous) return;

@@ -72,7 +72,8 @@ void QueryTokens::read_sequence(nb::handle tokens) {
         if (read_small(items[i], out[i])) continue;
         out[i] = read_any(nb::borrow(items[i]));
         // That may have run Python code.
-        if (size_t(PySequence_Fast_GET_SIZE(list.ptr())) != size) throw nb::value_error("the tokens changed meanwhile");
+        if (size_t(PySequence_Fast_GET_SIZE(list.ptr())) != size)
+            throw nb::value_error("the token list changed while it was being read; pass a copy");
         items = PySequence_Fast_ITEMS(list.ptr());
     }
 }

@@ -53,7 +53,8 @@ void bind_hash(nb::module_& module) {
         return nb::make_tuple(to_bytes(found.tokens), found.from, found.to);
     });
 
-    nb::class_<Tokens>(module, "Tokens")
+    nb::class_<Tokens>(module, "Tokens",
+                       "Token ids of up to 63 bits, held in native memory. Bad input raises ValueError.")
         .def("__init__", [](Tokens* self, nb::iterable items) {
             Tokens tokens;
             extend(tokens, items);

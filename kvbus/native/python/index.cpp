@@ -44,12 +44,12 @@ struct NamedIndex {
         const QueryTokens query(tokens);
         const std::vector<Mark> marks = to_marks(media);
         const Prompt prompt = query.prompt(marks);
-        Prefixes prefixes(hasher, prompt, reduce(first_state));
+        PrefixHashes prefixes(hasher, prompt, reduce(first_state));
         return search(prefixes, question);
     }
 
-    template <class Prefixes>
-    std::vector<Hit> search(Prefixes& prefixes, Question question) const {
+    template <class PrefixHashes>
+    std::vector<Hit> search(PrefixHashes& prefixes, Question question) const {
         std::vector<Hit> hits;
         const uint64_t before = closures;
         {

@@ -10,7 +10,7 @@ namespace {
 
 using ScopePair = std::optional<std::pair<uint64_t, uint16_t>>;
 
-// Signed and unsigned spellings of a hash are one. A longer one is folded to 64 bits.
+// The signed and unsigned forms of an integer hash give the same value. A bytes hash is folded to 64 bits.
 uint64_t to_native(PyObject* hash) {
     if (PyLong_CheckExact(hash)) return PyLong_AsUnsignedLongLongMask(hash);
     if (!PyBytes_Check(hash)) throw nb::value_error("a block hash is neither an integer nor bytes");
