@@ -1,4 +1,4 @@
-"""Carries payloads between bridges and consumers, over ZMQ or NATS. It may lose any of them."""
+"""The bus carries payloads between bridges and consumers, over ZMQ or NATS. It may lose any payload."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.net import addresses
 
 if TYPE_CHECKING:
-    from kvbus.bus.interfaces import BridgeEnd, ConsumerEnd, Listener, Responder
+    from kvbus.bus.interfaces import BridgeTransport, ConsumerTransport, Listener, Responder
     from kvbus.net.access import Access
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7600"
@@ -16,7 +16,11 @@ _EXAMPLES = f"{DEFAULT_ADDRESS} or nats://127.0.0.1:4222"
 
 
 def parse_address(address: str) -> str:
-    """The address in its plain form, or a ValueError. NATS takes several servers with commas between."""
+    """Return a bus address in its normal form. A NATS address may list several servers, with commas.
+
+    Raises:
+        ValueError: The address is malformed. The message reads on from the address, which it does not quote.
+    """
     if addresses.split(address.split(",")[0], ("tcp", "nats", "tls"), _EXAMPLES).scheme == "tcp":
         endpoint = addresses.zmq_endpoint(address, _EXAMPLES)
         addresses.offset_port(endpoint, 1)
@@ -27,27 +31,31 @@ def parse_address(address: str) -> str:
 # Each transport is imported on use, so that a command starts fast.
 
 
-def serve(address: str, responder: Responder, access: Access) -> BridgeEnd:
-    """Call on a running loop, with a parsed address."""
+def serve(address: str, responder: Responder, access: Access) -> BridgeTransport:
+    """Open a bridge's side of the bus. Call this in a running event loop, with a parsed address.
+
+    Raises:
+        KvbusError: `access` has a setting for the other transport, or a ZMQ port cannot be bound.
+    """
     on_zmq = address.startswith("tcp://")
     for key in access.__struct_fields__:
         if getattr(access, key) and key.startswith("curve_") != on_zmq:
             raise KvbusError(f"`{key}` would not protect a {'ZMQ' if on_zmq else 'NATS'} bus; remove it")
     if on_zmq:
-        from kvbus.bus.zmq import ZmqBridgeEnd
+        from kvbus.bus.zmq import ZmqBridgeTransport
 
-        return ZmqBridgeEnd(address, responder, access)
-    from kvbus.bus.nats import NatsBridgeEnd
+        return ZmqBridgeTransport(address, responder, access)
+    from kvbus.bus.nats import NatsBridgeTransport
 
-    return NatsBridgeEnd(address, responder, access)
+    return NatsBridgeTransport(address, responder, access)
 
 
-def follow(address: str, listener: Listener, access: Access) -> ConsumerEnd:
-    """Call on a running loop, with a parsed address."""
+def follow(address: str, listener: Listener, access: Access) -> ConsumerTransport:
+    """Open a consumer's side of the bus. Call this in a running event loop, with a parsed address."""
     if address.startswith("tcp://"):
-        from kvbus.bus.zmq import ZmqConsumerEnd
+        from kvbus.bus.zmq import ZmqConsumerTransport
 
-        return ZmqConsumerEnd(address, listener, access)
-    from kvbus.bus.nats import NatsConsumerEnd
+        return ZmqConsumerTransport(address, listener, access)
+    from kvbus.bus.nats import NatsConsumerTransport
 
-    return NatsConsumerEnd(address, listener, access)
+    return NatsConsumerTransport(address, listener, access)

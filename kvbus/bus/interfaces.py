@@ -1,4 +1,9 @@
-"""What a transport offers to each side, and what it needs from it."""
+"""The interfaces between a transport (ZMQ or NATS) and its two users, the bridge and the consumer.
+
+A bridge is a `Responder`, and publishes through a `BridgeTransport`. A consumer is a `Listener`, and holds a
+`ConsumerTransport`, which presents each bridge to it as a `Peer`. A bridge greets each new consumer with the
+heartbeats of all its workers, so that the consumer need not wait for the next ones.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -8,60 +13,68 @@ from blake3 import blake3
 
 
 class Responder(Protocol):
-    """A bridge, as the bus sees it. `largest` is the size of payload to aim for."""
+    """What a transport needs from a bridge. `largest` is the payload size to aim for, in bytes."""
 
     def when_open(self, greet: Callable[[], None]) -> None:
-        """Call this at once, or when a bridge that is starting has found its workers."""
+        """Call `greet` now or, if the bridge is still starting, once it has found its workers."""
 
     def greet(self, largest: int) -> list[bytes]:
-        """Payloads for a consumer that has just arrived."""
+        """Return the payloads for a consumer that has just connected."""
 
     def beat(self, largest: int) -> None:
         """Publish every worker's heartbeat now, as the bus has just come up."""
 
-    def answer(self, request: bytes, largest: int) -> list[bytes]: ...
+    def answer(self, request: bytes, largest: int) -> list[bytes]:
+        """Return the payloads that answer a consumer's request, such as one for a snapshot page."""
 
 
-class BridgeEnd(Protocol):
+class BridgeTransport(Protocol):
+    """A bridge's side of the bus."""
+
     @property
-    def largest(self) -> int: ...
+    def largest(self) -> int:
+        """The payload size to aim for, in bytes."""
 
     @property
     def connected(self) -> bool:
         """Whether what is published can reach a consumer."""
 
-    def publish(self, model: str, payload: bytes) -> None: ...
+    def publish(self, model: str, payload: bytes) -> None:
+        """Send a payload to the consumers that follow this model. This never waits."""
 
     async def close(self) -> None: ...
 
 
 class Peer(Protocol):
-    """One bridge, as a consumer sees it. It stays the same object until it is `gone`."""
+    """One bridge, as a consumer sees it. It stays the same object until `Listener.gone` reports it."""
 
     name: str
 
     def ask(self, request: bytes) -> None:
-        """The answer, if any, comes to the listener like any other payload."""
+        """Send a request to the bridge. Any answer reaches the listener like any other payload."""
 
 
 class Listener(Protocol):
-    """A consumer, as the bus sees it."""
+    """What a transport needs from a consumer."""
 
-    models: frozenset[str] | None  # whose streams it wants; None for all
+    models: frozenset[str] | None  # the models to subscribe to, or None for all
 
     def receive(self, peer: Peer, payload: bytes) -> None: ...
 
-    def gone(self, peer: Peer) -> None: ...
+    def gone(self, peer: Peer) -> None:
+        """Forget this bridge's workers, as the connection to it has ended."""
 
 
-class ConsumerEnd(Protocol):
+class ConsumerTransport(Protocol):
+    """A consumer's side of the bus, for one address."""
+
     def waiting_for(self) -> str | None:
-        """None once the bridges that are there have greeted this consumer; until then, the reason."""
+        """Return why the bridges at this address have not greeted the consumer yet, or None if they have."""
 
     async def close(self) -> None: ...
 
 
 @lru_cache(4096)
 def model_tag(model: str) -> str:
-    """A model's name, made safe for a topic or a subject."""
+    """Return a short hash of a model's name, which is safe in a ZMQ topic or a NATS subject."""
     return blake3(model.encode(errors="surrogatepass")).hexdigest(8)

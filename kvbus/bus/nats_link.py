@@ -1,4 +1,4 @@
-"""A connection to NATS that keeps itself up, behind a `send` that never waits."""
+"""A connection to NATS that reconnects by itself, and whose `send` never waits."""
 
 import asyncio
 import logging
@@ -15,9 +15,10 @@ from kvbus.net.addresses import without_login
 
 log = logging.getLogger("kvbus")
 
-_RETRY = 0.25  # and up to twice as long again, so that many do not come back at once
-_QUEUED_BYTES = 64 << 20
+_RETRY = 0.25  # seconds; reconnects wait 1 to 3 times this, so that clients do not all return at once
+_MOST_QUEUED_BYTES = 64 << 20
 _MOST_REPORTED = 100
+# The remedy for an error whose text contains each word. The empty word matches any other error.
 _REMEDIES = {
     "authorization": "it refuses the login, so check `nats_credentials`",
     "permissions": "allow this user the subjects kvbus.> and _INBOX.>",
@@ -26,7 +27,13 @@ _REMEDIES = {
 }
 
 
-class NatsLink:
+class NatsConnection:
+    """Connects in the background, and subscribes each handler to its subject.
+
+    `on_connection` is called whenever `connected` changes. `problem` describes the latest failure, and
+    `denied` is set once the server has refused a subject.
+    """
+
     def __init__(
         self,
         address: str,
@@ -50,8 +57,8 @@ class NatsLink:
         return self._client.max_payload
 
     def send(self, subject: str, payload: bytes, reply: str = "") -> None:
-        """Dropped while the link is down or the queue is full: sent late, it would only be stale."""
-        if self.connected and self._queued_bytes < _QUEUED_BYTES:
+        """Queue a message. If the connection is down or the queue is full, drop it: it would arrive stale."""
+        if self.connected and self._queued_bytes < _MOST_QUEUED_BYTES:
             self._queued_bytes += len(payload)
             self._outbox.put_nowait((subject, payload, reply))
 

@@ -1,4 +1,4 @@
-"""The bus with no server: a bridge publishes on its port, and answers requests on the next."""
+"""The bus over ZMQ, with no server. A bridge publishes on one port, and answers requests on the next."""
 
 import asyncio
 import time
@@ -21,14 +21,16 @@ _SUBSCRIBE = b"\x01"
 _LARGEST_REQUEST = 64 << 10
 _LARGEST_PAYLOAD = 16 << 20
 _LONGEST_BACKLOG = 3.0  # seconds; a consumer that is further behind starts over from snapshots
-_QUEUED = 2000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
+_MOST_QUEUED = 2000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
 
 
 def _topic(model: str) -> bytes:
     return b"%s%s/" % (_STREAM, model_tag(model).encode())
 
 
-class ZmqBridgeEnd:
+class ZmqBridgeTransport:
+    """Binds a bridge's two ports: XPUB for the stream and greetings, and ROUTER for requests."""
+
     largest = 1 << 20
     connected = True  # there is no server to lose
 
@@ -39,7 +41,7 @@ class ZmqBridgeEnd:
             "maxmsgsize": _LARGEST_REQUEST,
             **(self._authenticator.options if self._authenticator else {}),
         }
-        publisher = open_socket(zmq.XPUB, address, xpub_verbose=1, sndhwm=_QUEUED, **options)
+        publisher = open_socket(zmq.XPUB, address, xpub_verbose=1, sndhwm=_MOST_QUEUED, **options)
         router = open_socket(zmq.ROUTER, address, sndhwm=64, **options)
         for socket, endpoint in ((publisher, address), (router, offset_port(address, 1))):
             try:
@@ -58,7 +60,7 @@ class ZmqBridgeEnd:
         self._publisher.send([_topic(model), payload])
 
     def _on_subscription(self, frames: list[bytes]) -> None:
-        # The greeting goes the way of the stream, so its arrival proves that the stream's will.
+        # The greeting uses the stream's socket, so a consumer that receives it knows that it is subscribed.
         if frames[0].startswith(_SUBSCRIBE + _HELLO):
             self._responder.when_open(lambda: self._greet(frames[0][1:]))
 
@@ -77,13 +79,13 @@ class ZmqBridgeEnd:
             self._authenticator.close()
 
 
-class ZmqConsumerEnd:
-    """Follows the bridge at an IP address, or one at each address of a name."""
+class ZmqConsumerTransport:
+    """Follows the bridge at an IP address or, given a host name, a bridge at each of its addresses."""
 
     def __init__(self, address: str, listener: Listener, access: Access) -> None:
         self._address, self._listener = address, listener
         self._options = {"maxmsgsize": _LARGEST_PAYLOAD, **consumer_options(access)}
-        self._bridges: dict[str, _Bridge] = {}
+        self._peers: dict[str, _ZmqPeer] = {}
         self._tasks = [asyncio.create_task(self._watch_backlogs())]
         if dns.is_name(host := dns.host_of(address)):
             self._tasks.append(asyncio.create_task(self._follow_name(host)))
@@ -91,15 +93,15 @@ class ZmqConsumerEnd:
             self._follow([address])
 
     def waiting_for(self) -> str | None:
-        bridges = self._bridges.values()
+        bridges = self._peers.values()
         if not bridges:
             return f"the host of {self._address} has no address; check the name"
-        # One dead address among a name's must not hold up the rest for long.
+        # If a name has several addresses and one of them answers, do not wait long for the others.
         waits = [wait for bridge in bridges if (wait := bridge.waiting_for())]
-        patient = len(waits) == len(bridges) or any(
+        keep_waiting = len(waits) == len(bridges) or any(
             b.waiting_for() and b.age < _LONGEST_BACKLOG for b in bridges
         )
-        return "; ".join(waits) if waits and patient else None
+        return "; ".join(waits) if waits and keep_waiting else None
 
     async def _follow_name(self, host: str) -> None:
         while True:
@@ -108,15 +110,15 @@ class ZmqConsumerEnd:
             await asyncio.sleep(dns.INTERVAL)
 
     def _follow(self, addresses: list[str]) -> None:
-        for address in self._bridges.keys() - addresses:
-            self._bridges.pop(address).close()
-        for address in [address for address in addresses if address not in self._bridges]:
-            self._bridges[address] = _Bridge(address, self._listener, self._options)
+        for address in self._peers.keys() - addresses:
+            self._peers.pop(address).close()
+        for address in [address for address in addresses if address not in self._peers]:
+            self._peers[address] = _ZmqPeer(address, self._listener, self._options)
 
     async def _watch_backlogs(self) -> None:
         while True:
             await asyncio.sleep(_LONGEST_BACKLOG / 10)
-            for bridge in self._bridges.values():
+            for bridge in self._peers.values():
                 if bridge.subscriber.backlog > _LONGEST_BACKLOG:
                     bridge.subscriber.start_over()
 
@@ -126,7 +128,9 @@ class ZmqConsumerEnd:
         self._follow([])
 
 
-class _Bridge:
+class _ZmqPeer:
+    """The connection to one bridge. The socket for requests is opened on first use."""
+
     def __init__(self, address: str, listener: Listener, options: dict[str, Any]) -> None:
         self.name = address
         self._listener, self._options = listener, options
@@ -141,7 +145,7 @@ class _Bridge:
             ],
             on_message=self._on_message,
             on_connection=self._on_connection,
-            rcvhwm=_QUEUED,
+            rcvhwm=_MOST_QUEUED,
             **options,
         )
 
@@ -171,7 +175,7 @@ class _Bridge:
         if frames[-1]:
             self._listener.receive(self, frames[-1])
         else:
-            self._greeted = True
+            self._greeted = True  # an empty payload ends the greeting
 
     def _on_connection(self, connected: bool) -> None:
         self._connected = connected

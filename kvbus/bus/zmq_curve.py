@@ -1,4 +1,8 @@
-"""CURVE on the ZMQ bus. Alone it admits anyone who knows the bridge's public key, so there is a list too."""
+"""CURVE encryption and authentication for the ZMQ bus.
+
+CURVE alone admits anyone who knows the bridge's public key, so the bridge also checks each consumer's key
+against the keys in the folder `curve_consumers`.
+"""
 
 import logging
 from typing import Any
@@ -24,7 +28,10 @@ def consumer_options(keys: Access) -> dict[str, Any]:
 
 
 class CurveAuthenticator:
-    """Checks each consumer's key against the folder as it is then. A context can have only one."""
+    """Admits a consumer if its key is in the folder, which is read again for each connection.
+
+    A ZMQ context can have only one authenticator, so this makes its own. Open sockets with its `options`.
+    """
 
     def __init__(self, keys: Access) -> None:
         context: Context = zmq.Context()
@@ -37,13 +44,16 @@ class CurveAuthenticator:
         self._reported: set[str] = set()
         socket = open_socket(zmq.ROUTER, "", context=context)
         socket.bind("inproc://zeromq.zap.01")
-        self._requests = Reader(socket, self._judge)
+        self._requests = Reader(socket, self._authenticate)
 
-    def _judge(self, frames: list[bytes]) -> None:
+    def _authenticate(self, frames: list[bytes]) -> None:
         sender, _, version, request, _domain, address, _identity, _mechanism, key = frames
         try:
             admitted = z85.encode(key) in access.consumer_keys(self._keys)
-            problem = f"a consumer at {address.decode()} is refused: its key is not in `curve_consumers`"
+            problem = (
+                f"a consumer at {address.decode()} is refused: its key is not in `curve_consumers`; "
+                "to admit it, copy its public key there"
+            )
         except KvbusError as error:
             admitted, problem = False, str(error)
         if not admitted and problem not in self._reported and len(self._reported) < _MOST_REPORTED:
@@ -52,6 +62,6 @@ class CurveAuthenticator:
         self._requests.send([sender, b"", version, request, b"200" if admitted else b"400", b"", b"", b""])
 
     def close(self) -> None:
-        """After the sockets that it guards."""
+        """Call this after closing the sockets that it guards, or it blocks."""
         self._requests.close()
         self._context.term()

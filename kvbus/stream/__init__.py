@@ -1,1 +1,1 @@
-"""What bridges and consumers say to each other. schemas/README.md is the specification."""
+"""The messages between bridges and consumers, and their encoding. schemas/README.md specifies them."""

@@ -1,4 +1,4 @@
-"""Messages to payloads and back."""
+"""Encodes messages into MessagePack payloads, and decodes them."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ import msgspec
 from kvbus.stream.messages import Message, Snapshot, Update
 
 VERSION = 1
-ENTRY_BYTES = 9
+ENTRY_BYTES = 9  # an 8-byte hash and its mark
 
 
 class _Payload(msgspec.Struct):
@@ -44,7 +44,13 @@ def encode_one(message: Message) -> bytes:
 
 
 def decode(payload: bytes) -> list[Message]:
-    """The messages that this version understands. Skipping a broken update is safe: it shows as a gap."""
+    """Return the payload's messages, leaving out any that are malformed or of an unknown type.
+
+    Skipping a malformed update is safe, because the consumer then sees a gap and fetches a snapshot.
+
+    Raises:
+        UnreadableError: The payload is not a kvbus stream, or is of another version.
+    """
     try:
         outer = _decode_payload(payload)
     except (ValueError, RecursionError):

@@ -18,8 +18,14 @@ def _about(text: str, **limits: Any) -> Meta:
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=0, le=2**31)]
 Hashes = Annotated[bytes, _about("Canonical hashes, 8 little-endian bytes each.")]
-Marks = Annotated[bytes, _about("One byte for each hash: 0 removed, 1-4 a tier, 5 leads on; +8 first block.")]
-Digest = Annotated[bytes, _about("The order-free digest of all entries, as 8 little-endian bytes.")]
+Marks = Annotated[
+    bytes,
+    _about(
+        "One byte for each hash. 0: removed. 1 to 4: resumable from gpu, cpu, disk or remote. "
+        "5: resumable only further on. 8 is added for a prompt's first block."
+    ),
+]
+Digest = Annotated[bytes, _about("A checksum of all entries, in any order, as 8 little-endian bytes.")]
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -27,7 +33,7 @@ class Description(Struct, frozen=True, kw_only=True):
 
     engine: str
     model: Annotated[str, _about("The model's name in the canonical hash.")]
-    fingerprint: Annotated[str, _about("Of the hash secret, in hex.")]
+    fingerprint: Annotated[str, _about("Identifies the bridge's hash secret, in hex.")]
     state: Annotated[State, _about("connecting, syncing, live or down. Only a live worker matches.")]
     accuracy: Annotated[Accuracy, _about("exact, at_least, at_most or estimate.")]
     block_size: Annotated[Size, _about("Tokens between entries; 0 until the engine has stored a block.")]
@@ -36,15 +42,15 @@ class Description(Struct, frozen=True, kw_only=True):
     reasons: Annotated[tuple[str, ...], _about("Why the accuracy is not exact.")] = ()
     aliases: Annotated[tuple[str, ...], _about("The engine's own names for the model.")] = ()
     adapters: tuple[str, ...] = ()
-    instance: Annotated[str, _about("The engine that this worker is one rank of.")] = ""
-    instance_id: Annotated[int | None, _about("A number for it, for clients that need one.")] = None
+    instance: Annotated[str, _about("The running engine that this worker is a rank of.")] = ""
+    instance_id: Annotated[int | None, _about("The instance's number, for clients that need one.")] = None
     rank: int = 0
     url: Annotated[str | None, _about("Where to send requests.")] = None
     headers: Annotated[dict[str, str], _about("HTTP headers that send a request to this rank.")] = {}
     role: Annotated[Role, _about("aggregated, prefill or decode.")] = "aggregated"
 
 
-class _OfWorker(Struct, tag=str.lower, omit_defaults=True, gc=False):
+class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):
     worker: str
     epoch: Annotated[
         Count, _about("One life of the worker's ledger. It starts empty, and later ones are higher.")
@@ -52,16 +58,16 @@ class _OfWorker(Struct, tag=str.lower, omit_defaults=True, gc=False):
     sequence: Annotated[Count, _about("The number of updates so far in this epoch.")]
 
 
-class Update(_OfWorker):
+class Update(_WorkerMessage):
     """Entries that are set or removed, in order. The first update of an epoch has a description."""
 
     hashes: Hashes
     marks: Marks
-    description: Annotated[Description | None, _about("Present when it has changed.")] = None
+    description: Annotated[Description | None, _about("Present only if the description has changed.")] = None
 
 
-class Heartbeat(_OfWorker):
-    """The worker as of `sequence`."""
+class Heartbeat(_WorkerMessage):
+    """The worker's description, and the count and digest of its entries, as of `sequence`."""
 
     count: Count
     digest: Digest
@@ -70,7 +76,7 @@ class Heartbeat(_OfWorker):
     counters: dict[str, int] = {}
 
 
-class Snapshot(_OfWorker):
+class Snapshot(_WorkerMessage):
     """One page of the worker's entries as of `sequence`."""
 
     count: Annotated[Count, _about("Entries in all pages.")]
@@ -81,17 +87,17 @@ class Snapshot(_OfWorker):
     marks: Marks
 
 
-class Goodbye(_OfWorker):
+class Goodbye(_WorkerMessage):
     """The bridge no longer publishes this worker."""
 
 
-class Fetch(_OfWorker):
-    """Asks for a page. With offset 0, any snapshot as of `sequence` or later will do."""
+class Fetch(_WorkerMessage):
+    """Asks for a page of a snapshot. With offset 0, any snapshot as of `sequence` or later will do."""
 
     offset: Count
 
 
-class Reset(_OfWorker):
+class Reset(_WorkerMessage):
     """Asks the bridge to clear the worker, or one adapter's blocks. It answers with a heartbeat."""
 
     adapter: str | None = None

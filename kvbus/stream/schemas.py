@@ -11,7 +11,7 @@ from kvbus.stream.messages import Message
 
 
 def generate() -> dict[str, str]:
-    """File name to content."""
+    """Return the text of each schema by its file name."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return {
         f"{kind.__name__.lower()}.schema.json": json.dumps(dialect | msgspec.json.schema(kind), indent=2)
