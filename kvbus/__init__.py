@@ -28,14 +28,21 @@ __all__ = [
     "connect",
 ]
 
-# Where those names are defined, from the quickest module to import to the slowest.
-_HOMES = ("base.errors", "base.terms", "base.hashing", "net.access", "consumer.answers", "consumer.index")
+# The modules that define those names, from the quickest module to import to the slowest.
+_DEFINING_MODULES = (
+    "base.errors",
+    "base.terms",
+    "base.hashing",
+    "net.access",
+    "consumer.answers",
+    "consumer.index",
+)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Imported on first use, so that the command's help need not wait for sockets and codecs."""
-        for module in _HOMES:
+        """Import a name on first use, so that `kvbus --help` does not have to load sockets and codecs."""
+        for module in _DEFINING_MODULES:
             if name in __all__ and (found := getattr(import_module(f"kvbus.{module}"), name, None)):
                 return globals().setdefault(name, found)
         raise AttributeError(f"module 'kvbus' has no attribute {name!r}")

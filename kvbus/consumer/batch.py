@@ -1,4 +1,4 @@
-"""`match_batch`'s arguments, checked and laid out as arrays for either kind of index."""
+"""Checks the arguments of `match_batch`, and lays them out as arrays for the CPU or the GPU index."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -11,19 +11,29 @@ from kvbus.base.hashing import CanonicalHash, Media
 from kvbus.consumer.block_index import BlockIndex
 from kvbus.native import _native
 
-Words: TypeAlias = NDArray[np.uint64]
+Uint64Array: TypeAlias = NDArray[np.uint64]
 
 TOKEN_TYPES = tuple(map(np.dtype, (np.uint32, np.int32, np.uint64, np.int64)))
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
-_LONGEST = 2**31 - 1  # answers are int32
+_LONGEST_PROMPT = 2**31 - 1  # answers are int32
 _NOT_FLAT = "with offsets, the tokens must be one flat array of integers"
 
 
-class Batch(NamedTuple):
-    tokens: Any  # a list of prompts; or with offsets one flat array, of NumPy or on a GPU
-    offsets: Words | None
-    states: Words  # a row for each prompt: the first state of each of its scopes, padded with the last
-    media: Words  # sorted rows of a prompt's number, a position and a mark
+class PromptBatch(NamedTuple):
+    """Many prompts, in the form that both kinds of index read.
+
+    Attributes:
+        tokens: A list of prompts or, with `offsets`, one flat array in host or GPU memory.
+        offsets: Where each prompt starts in the flat array, followed by the array's length.
+        states: A row for each prompt, with the hash's first state for each model that the prompt's model name
+            can mean. A short row is padded by repeating its last state.
+        media: Sorted rows of a prompt's number, a token position, and what a media item adds to that token.
+    """
+
+    tokens: Any
+    offsets: Uint64Array | None
+    states: Uint64Array
+    media: Uint64Array
 
 
 def on_gpu(array: Any) -> bool:
@@ -32,7 +42,8 @@ def on_gpu(array: Any) -> bool:
     return hasattr(array, "__cuda_array_interface__")
 
 
-def read_prompts(prompts: Any, offsets: Any) -> tuple[Any, Words | None]:
+def read_prompts(prompts: Any, offsets: Any) -> tuple[Any, Uint64Array | None]:
+    """Check the caller's prompts and offsets, and return the `tokens` and `offsets` of a `PromptBatch`."""
     if offsets is None:
         if not on_gpu(prompts):
             prompts = list(prompts)
@@ -58,13 +69,13 @@ def _flat(tokens: Any) -> NDArray[Any]:
     return np.require(flat, flat.dtype if flat.dtype in TOKEN_TYPES else np.int64, ["C", "A"])
 
 
-def _offsets(offsets: Any, total: int) -> Words:
+def _offsets(offsets: Any, total: int) -> Uint64Array:
     if on_gpu(offsets):
         raise TypeError("offsets must be in host memory, wherever the tokens are; copy them there")
     given = np.asarray(offsets)
     if given.ndim == 1 and given.size and given.dtype.kind in "iu" and (given[0], given[-1]) == (0, total):
         bounds = given.astype(np.uint64)
-        if (np.diff(bounds) <= _LONGEST).all():  # a step down wraps around
+        if (np.diff(bounds) <= _LONGEST_PROMPT).all():  # being unsigned, a decrease shows as a huge step
             return bounds
     raise ValueError(
         f"offsets must be integers that rise from 0 to the number of tokens, {total}: "
@@ -74,47 +85,50 @@ def _offsets(offsets: Any, total: int) -> Words:
 
 def first_states(
     canonical: CanonicalHash,
-    scopes_of: Callable[[str], tuple[str, ...]],
+    models_for: Callable[[str], tuple[str, ...]],
     count: int,
     model: str | Sequence[str],
     adapter: str | Sequence[str | None] | None,
     salt: str | Sequence[str | None] | None,
-) -> Words:
+) -> Uint64Array:
+    """Return the `states` of a `PromptBatch` of `count` prompts. Each distinct row is computed once."""
     given = {"model": model, "adapter": adapter, "salt": salt}
-    rows = 1 if all(map(_is_one, given.values())) else count
+    rows = 1 if all(map(_is_single_value, given.values())) else count
     columns = [
-        [value] * rows if _is_one(value) else _one_each(name, value, count) for name, value in given.items()
+        [value] * rows if _is_single_value(value) else _one_per_prompt(name, value, count)
+        for name, value in given.items()
     ]
     numbers: dict[tuple[Any, ...], int] = {}
     chosen = [numbers.setdefault(scope, len(numbers)) for scope in zip(*columns, strict=True)]
-    found = [[canonical.first_state(scope, *rest) for scope in scopes_of(name)] for name, *rest in numbers]
+    found = [[canonical.first_state(each, *rest) for each in models_for(name)] for name, *rest in numbers]
     width = max(map(len, found), default=1)
     padded = np.array([states + states[-1:] * (width - len(states)) for states in found], np.uint64)
     return padded.reshape(-1, width)[chosen].repeat(count if rows == 1 else 1, axis=0)
 
 
-def media_marks(canonical: CanonicalHash, count: int, media: Sequence[Iterable[Media]] | None) -> Words:
+def media_marks(canonical: CanonicalHash, count: int, media: Sequence[Iterable[Media]] | None) -> Uint64Array:
+    """Return the `media` of a `PromptBatch` of `count` prompts."""
     rows = []
     if media is not None and len(media):
         if isinstance(media[0], Media):
             raise TypeError("in a batch, media has a list of items for each prompt")
-        for number, items in enumerate(_one_each("media", media, count)):
+        for number, items in enumerate(_one_per_prompt("media", media, count)):
             rows += [(number, *mark) for mark in sorted(canonical.marks(items))]
     return np.array(rows, np.uint64).reshape(-1, 3)
 
 
-def _is_one(value: object) -> bool:
+def _is_single_value(value: object) -> bool:
     return isinstance(value, str | bytes) or not isinstance(value, Iterable)
 
 
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
+def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:
     listed = list(values)
     if len(listed) != count:
         raise ValueError(f"there are {count} prompts, but {name} lists {len(listed)}; give one for each")
     return listed
 
 
-def match(index: BlockIndex, batch: Batch, workers: Sequence[str], threads: int | None) -> Any:
+def match(index: BlockIndex, batch: PromptBatch, workers: Sequence[str], threads: int | None) -> Any:
     if threads is not None and threads < 1:
         raise ValueError("threads must be at least 1")
     if not isinstance(index, _native.Index):

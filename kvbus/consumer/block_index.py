@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from kvbus.native import _native
 
+# For each worker, the tokens resumable from each of the four tiers, and then the length of its deepest entry.
 Survey: TypeAlias = dict[str, tuple[int, int, int, int, int]]
 _Marks: TypeAlias = Sequence[tuple[int, int]]
 
@@ -16,8 +17,8 @@ _Marks: TypeAlias = Sequence[tuple[int, int]]
 class GpuIndex(Protocol):
     """An index in GPU memory. It is declared here so that only `connect` has to import the CUDA code."""
 
-    room: int  # the bytes that all workers' tables may take
-    entry_bytes: int
+    table_budget: int  # the bytes that all workers' tables may take together
+    entry_bytes: int  # the bytes that one entry takes in a newly sized table
 
     def open(self, name: str, expected: int, /) -> int: ...
     def close(self, worker: int, /) -> None: ...

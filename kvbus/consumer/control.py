@@ -1,4 +1,4 @@
-"""An operator's request to a bridge."""
+"""Sends an operator's reset request to a bridge."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,11 +12,11 @@ from kvbus.net.access import Access
 from kvbus.stream import codec
 from kvbus.stream.messages import Heartbeat, Reset
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
-class _Heartbeats:
-    """The latest of each worker."""
+class _HeartbeatListener:
+    """Keeps each worker's latest heartbeat, and the bridge that sent it."""
 
     models: frozenset[str] | None = None
 
@@ -35,31 +35,42 @@ class _Heartbeats:
 
 
 async def reset(address: str, access: Access, worker: str, adapter: str | None) -> list[str]:
-    """Clear a worker, or all the ranks of an engine. Gives their names once the bridge has done so."""
-    heard = _Heartbeats()
-    end = bus.follow(address, heard, access)
+    """Ask a bridge to clear one worker, or every rank of an instance, and return the workers' names.
+
+    With `adapter`, only that adapter's blocks are cleared. This returns once the bridge has confirmed.
+
+    Raises:
+        KvbusError: The bus cannot be reached, no worker has that name, or the bridge does not confirm.
+    """
+    listener = _HeartbeatListener()
+    transport = bus.follow(address, listener, access)
     try:
-        await _until(end.waiting_for)
+        await _wait_until_solved(transport.waiting_for)
         names = [
-            name for name, (_, beat) in heard.latest.items() if worker in (name, beat.description.instance)
+            name for name, (_, beat) in listener.latest.items() if worker in (name, beat.description.instance)
         ]
         if not names:
-            remedy = settings.suggest(worker, heard.latest) if heard.latest else "there are none on this bus"
+            remedy = (
+                settings.suggest(worker, listener.latest) if listener.latest else "there are none on this bus"
+            )
             raise KvbusError(f"no worker is named {worker!r}; {remedy}")
-        before = {name: heard.resets(name) for name in names}
+        before = {name: listener.resets(name) for name in names}
         for name in names:
-            peer, beat = heard.latest[name]
+            peer, beat = listener.latest[name]
             peer.ask(codec.encode_one(Reset(name, beat.epoch, beat.sequence, adapter)))
         silent = "the bridge did not confirm; check that its second port can be reached, and try again"
-        await _until(lambda: silent if any(heard.resets(name) == before[name] for name in names) else None)
+        await _wait_until_solved(
+            lambda: silent if any(listener.resets(name) == before[name] for name in names) else None
+        )
         return names
     finally:
-        await end.close()
+        await transport.close()
 
 
-async def _until(problem: Callable[[], str | None]) -> None:
+async def _wait_until_solved(problem: Callable[[], str | None]) -> None:
+    """Wait until `problem` returns None. On a timeout, raise what it returns as a KvbusError."""
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             while problem():
                 await asyncio.sleep(0.01)
     except TimeoutError:

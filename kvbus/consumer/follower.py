@@ -1,4 +1,31 @@
-"""Follows the stream: which workers there are, whose word counts for each, and when to ask for a page."""
+"""Follows the bridges' stream, and keeps a replica of each worker's entries in the index.
+
+The follower is a state machine with no I/O. One thread gives it each payload (`receive`), tells it when a
+bridge disconnects (`gone`), and calls `tick` several times a second. Its only output is a request for a
+snapshot page, which it hands to the bridge's `Peer`.
+
+A worker gets a replica with its first update or heartbeat. The replica belongs to the bridge that sent that
+message, and to the message's epoch, which is one life of the worker's ledger in the bridge. A later epoch
+from the same bridge replaces the replica with an empty one. Earlier epochs are ignored, and so is any other
+bridge that uses the name. The replica is dropped when the bridge says goodbye, disconnects, or sends nothing
+about the worker for longer than its heartbeat's timeout.
+
+A replica is in one of three states (see replica.py). While it is following, it applies each update in order.
+After a gap or a wrong digest it is fetching, and reads a snapshot page by page. When the index is out of
+memory it is shed, and holds no entries until there is room. The follower decides when to request each page.
+It backs off at random, and limits how many fetches run at once, so that a gap which hits every consumer does
+not flood the bridge.
+
+These invariants hold:
+
+- Queries see a worker only while its replica is following, its bridge calls it live, and the two sides hash
+  with the same secret. Its entries are then those that the bridge had published as of the replica's sequence
+  number, unless they are damaged, which the next heartbeat's digest reveals.
+- When `receive` returns, the replicas together are within the memory budget. The largest are shed first.
+- If `tick` has not run for two seconds, the follower is `stalled`, and `Index` gives no matches. The next
+  tick hides every worker that has entries until it has a new snapshot, as the payloads that queued up are
+  old.
+"""
 
 import logging
 from collections.abc import Callable
@@ -16,23 +43,36 @@ from kvbus.stream.messages import Description, Goodbye, Heartbeat, Message, Snap
 
 log = logging.getLogger("kvbus")
 
-_LOADS_AT_ONCE = 8
-_PAGE_TIMEOUT, _LONGEST_WAIT = 0.5, 8.0
-_FIRST_BACKOFF, _CALM = 0.05, 30.0
+_FETCHES_AT_ONCE = 8
+_PAGE_TIMEOUT, _LONGEST_WAIT = 0.5, 8.0  # seconds, as are the next two
+_FIRST_BACKOFF, _BACKOFF_RESETS_AFTER = 0.05, 30.0
 _MOST_WARNINGS = 1024
 MOST_WORKERS = 65_536
 MAX_MEMORY = 8 << 30
-STALL = 2.0  # seconds without a tick, after which nothing is claimed
+_STALL_SECONDS = 2.0
 
 
 class KnownWorker(NamedTuple):
+    """One worker as this consumer sees it."""
+
     description: Description
     state: State  # in this consumer, which may differ from the state in the description
     bridge: str  # the name of the bridge that publishes it
 
 
 class Follower:
-    """Driven by one thread. Others may read `replicas` and `scopes`, and query `index`."""
+    """Turns the stream into an index.
+
+    Only one thread may drive it. Any thread may query `index`, and read `replicas` and `scopes`.
+
+    Args:
+        canonical: The hash under this consumer's secret.
+        clock: Gives steady time in seconds.
+        random: Spreads out the requests for snapshots.
+        max_memory: The bytes that an index in host memory may use.
+        on_device: An index on a GPU, to use in place of one in host memory. It has its own memory limit.
+        models: The models whose workers to follow, or None for all.
+    """
 
     def __init__(
         self,
@@ -48,12 +88,13 @@ class Follower:
         self.canonical = canonical
         self.index: BlockIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
-        self.scopes: dict[str, tuple[str, ...]] = {}  # a model's name or alias, to the scopes that it means
+        # Maps each name that a query may use to the models that it means. Two models can share an alias.
+        self.scopes: dict[str, tuple[str, ...]] = {}
         self._clock, self._random = clock, random
-        self._loading: dict[str, Replica] = {}  # oldest first
+        self._fetching: dict[str, Replica] = {}  # oldest first
         self._warned: set[str] = set()
         self._budget = (
-            MemoryBudget(on_device.room, entry_bytes=on_device.entry_bytes)
+            MemoryBudget(on_device.table_budget, entry_bytes=on_device.entry_bytes)
             if on_device
             else MemoryBudget(max_memory)
         )
@@ -61,7 +102,8 @@ class Follower:
 
     @property
     def stalled(self) -> bool:
-        return self._ticked_at is not None and self._clock() - self._ticked_at > STALL
+        """Whether the driving thread has stopped ticking, so that the index may be out of date."""
+        return self._ticked_at is not None and self._clock() - self._ticked_at > _STALL_SECONDS
 
     def description(self, worker: str) -> Description | None:
         """What the worker's bridge last said of it, if anything. Safe from any thread."""
@@ -77,77 +119,87 @@ class Follower:
         }
 
     def receive(self, peer: Peer, payload: bytes) -> None:
+        """Apply one payload from a bridge. One that cannot be read is skipped, with a warning."""
         try:
             messages = codec.decode(payload)
         except codec.UnreadableError as error:
             self.warn_once(f"ignoring {peer.name}: {error}")
             return
         now = self._clock()
-        renamed = False
+        names_changed = False
         for message in messages:
             if replica := self._replica_for(peer, message):
                 replica.heard_at = now
-                renamed |= self._deliver(replica, message)
-        if renamed:
-            self._list_scopes()
+                names_changed |= self._deliver(replica, message)
+        if names_changed:
+            self._rebuild_model_names()
         if self._budget.used > self._budget.limit:
-            self._shed()
-        if self._loading:
-            self._ask(now)
+            self._shed_largest()
+        if self._fetching:
+            self._request_pages(now)
 
     def gone(self, peer: Peer) -> None:
+        """Drop the workers of a bridge that has disconnected."""
         self._drop([replica for replica in self.replicas.values() if replica.peer is peer])
 
     def close(self) -> None:
         self._drop(list(self.replicas.values()))
 
     def tick(self) -> None:
+        """Recover from a stall, drop workers that have timed out, and request the pages that are due."""
         now = self._clock()
         if self.stalled:
             for replica in self.replicas.values():
-                replica.doubt()
-                replica.heard_at = now  # the silence was ours
-                self._track(replica)
+                replica.mark_stale()
+                replica.heard_at = now  # this process paused, so the bridge must not time out
+                self._note_fetch_state(replica)
         self._ticked_at = now
         self._drop([each for each in self.replicas.values() if now - each.heard_at > each.timeout])
-        self._ask(now)
+        self._request_pages(now)
 
     def waiting_for(self) -> str | None:
-        """Why the workers heard of cannot yet be asked, if they cannot."""
+        """Return why the known workers cannot be queried yet, or None if they can."""
         if self.replicas and all(replica.state == "wrong_secret" for replica in self.replicas.values()):
             return "the bridge hashes with another secret; pass the same one as secret="
-        return f"the snapshot of {next(iter(self._loading))} has not arrived" if self._loading else None
+        return f"the snapshot of {next(iter(self._fetching))} has not arrived" if self._fetching else None
 
     def warn_once(self, text: str, detail: Callable[[], str] | None = None) -> None:
+        """Log `text` unless it has been logged before. `detail` is called only if it is logged."""
         if len(self._warned) < _MOST_WARNINGS and text not in self._warned:
             self._warned.add(text)
             log.warning("%s", f"{text}; {detail()}" if detail else text)
 
     def _replica_for(self, peer: Peer, message: Message) -> Replica | None:
+        """Return the replica that this message is for, creating it if need be, or None to ignore it."""
         replica = self.replicas.get(message.worker)
         if replica and replica.peer is not peer:
-            if replica.epoch != message.epoch:  # or it is one bridge, heard by two ways
-                replica.rival = peer
+            if replica.epoch != message.epoch:  # the same epoch means one bridge, reached by two addresses
+                replica.conflicting_peer = peer
             return None
-        if replica and replica.rival:  # both still speak, so this is not one bridge that has restarted
+        # The first bridge is still publishing, so the other one is not just its restarted successor.
+        if replica and replica.conflicting_peer:
             self.warn_once(
-                f"{replica.rival.name} also publishes a worker named {message.worker!r}, and is ignored while "
-                f"{peer.name} does; give each worker its own name"
+                f"{replica.conflicting_peer.name} also publishes a worker named {message.worker!r}, "
+                f"and is ignored while {peer.name} does; give each worker its own name"
             )
-            replica.rival = None
+            replica.conflicting_peer = None
         if replica and replica.epoch >= message.epoch:
             return replica if replica.epoch == message.epoch else None
-        # A page is no sign of life, but one of a later epoch does show that this one is over.
+        # A late snapshot page must not bring back a worker that was dropped. But for a known worker, a page
+        # of a later epoch does show that the replica's epoch is over.
         if not isinstance(message, Update | Heartbeat | Snapshot) or (
             isinstance(message, Snapshot) and not replica
         ):
             return None
         if self.models and message.description and message.description.model not in self.models:
-            return None  # a greeting has every model's workers
+            return None  # a bridge greets with all its workers, whatever models were subscribed to
         if replica:
             replica.close()
         elif len(self.replicas) >= MOST_WORKERS:
-            self.warn_once(f"a consumer follows {MOST_WORKERS} workers at most, and ignores the rest")
+            self.warn_once(
+                f"the index is at its limit of {MOST_WORKERS} workers, and ignores any more; "
+                "follow fewer bridges or models"
+            )
             return None
         replica = Replica(
             self.index, self._budget, self.canonical.fingerprint, peer, message.worker, message.epoch
@@ -156,7 +208,7 @@ class Follower:
         return replica
 
     def _deliver(self, replica: Replica, message: Message) -> bool:
-        """Says whether the worker's model or aliases changed."""
+        """Pass the message to its replica, and return whether the worker's model or aliases changed."""
         before = replica.description
         if isinstance(message, Update):
             replica.update(message)
@@ -168,66 +220,78 @@ class Follower:
             self._drop([replica])
             return False
 
-        self._track(replica)
+        self._note_fetch_state(replica)
         after = replica.description
         if after is before or after is None:
             return False
         if replica.state == "wrong_secret":
-            self.warn_once(f"{replica.peer.name} hashes with another secret, so its workers never match")
+            self.warn_once(
+                f"{replica.peer.name} hashes with another secret, so its workers never match; "
+                "give the bridge and this consumer the same secret"
+            )
         return before is None or (before.model, before.aliases) != (after.model, after.aliases)
 
-    def _track(self, replica: Replica) -> None:
+    def _note_fetch_state(self, replica: Replica) -> None:
         if replica.load:
-            self._loading[replica.name] = replica
+            self._fetching[replica.name] = replica
             return
-        self._loading.pop(replica.name, None)
+        self._fetching.pop(replica.name, None)
         if replica.is_shed:
             self.warn_once(
-                f"the index is at its max_memory, so {replica.name} matches nothing until there is room"
+                f"the index is at its max_memory, so {replica.name} matches nothing until there is room; "
+                "raise the limit, or follow fewer models"
             )
 
-    def _shed(self) -> None:
+    def _shed_largest(self) -> None:
         while self._budget.used > self._budget.limit:
             largest = max(self.replicas.values(), key=lambda replica: replica.bytes)
             largest.shed()
-            self._track(largest)
+            self._note_fetch_state(largest)
 
     def _backoff(self, replica: Replica, now: float) -> float:
-        """A gap strikes every consumer at once, and may strike again. Only a new worker is loaded at once."""
-        replica.loads = replica.loads + 1 if now - replica.loaded_at < _CALM else 1
-        replica.loaded_at = now
-        if replica.loads == 1 and not replica.sequence:
-            return 0.0
-        return self._random.uniform(0, min(_FIRST_BACKOFF * 2 ** min(replica.loads, 8), _LONGEST_WAIT / 4))
+        """Record the start of a fetch, and return how long to wait before its first request.
 
-    def _ask(self, now: float) -> None:
-        # A load whose requests go unanswered gives up its place, so that a dead bridge holds up no other.
-        places = _LOADS_AT_ONCE
-        for replica in list(self._loading.values()):
-            load = replica.load
-            if not load or not places:
+        A gap hits every consumer at once and may recur, so the wait is random, and grows with each fetch that
+        soon follows another. Only a new worker's first fetch starts at once.
+        """
+        replica.recent_fetches = (
+            replica.recent_fetches + 1 if now - replica.last_fetch_at < _BACKOFF_RESETS_AFTER else 1
+        )
+        replica.last_fetch_at = now
+        if replica.recent_fetches == 1 and not replica.sequence:
+            return 0.0
+        return self._random.uniform(
+            0, min(_FIRST_BACKOFF * 2 ** min(replica.recent_fetches, 8), _LONGEST_WAIT / 4)
+        )
+
+    def _request_pages(self, now: float) -> None:
+        # A fetch that has had to retry gives up its slot, so that a dead bridge cannot block the others.
+        slots = _FETCHES_AT_ONCE
+        for replica in list(self._fetching.values()):
+            fetch = replica.load
+            if not fetch or not slots:
                 break
-            if load.ask_at is None:
-                load.ask_at = now + self._backoff(replica, now)
-            if now >= load.ask_at:
-                wait = min(_PAGE_TIMEOUT * 2 ** min(load.tries, 8), _LONGEST_WAIT)
-                load.ask_at = now + wait * self._random.uniform(1, 1.5)
-                load.tries += 1
-                replica.peer.ask(codec.encode_one(replica.request(load)))
-            places -= load.tries <= 1
+            if fetch.request_at is None:
+                fetch.request_at = now + self._backoff(replica, now)
+            if now >= fetch.request_at:
+                wait = min(_PAGE_TIMEOUT * 2 ** min(fetch.tries, 8), _LONGEST_WAIT)
+                fetch.request_at = now + wait * self._random.uniform(1, 1.5)
+                fetch.tries += 1
+                replica.peer.ask(codec.encode_one(replica.request(fetch)))
+            slots -= fetch.tries <= 1
 
     def _drop(self, replicas: list[Replica]) -> None:
         for replica in replicas:
             del self.replicas[replica.name]
-            self._loading.pop(replica.name, None)
+            self._fetching.pop(replica.name, None)
             replica.close()
         if replicas:
-            self._list_scopes()
+            self._rebuild_model_names()
 
-    def _list_scopes(self) -> None:
-        scopes: dict[str, dict[str, None]] = {}
+    def _rebuild_model_names(self) -> None:
+        models_by_name: dict[str, dict[str, None]] = {}
         for replica in self.replicas.values():
             if description := replica.description:
                 for name in (description.model, *description.aliases):
-                    scopes.setdefault(name, {})[description.model] = None
-        self.scopes = {name: tuple(models) for name, models in scopes.items()}
+                    models_by_name.setdefault(name, {})[description.model] = None
+        self.scopes = {name: tuple(models) for name, models in models_by_name.items()}

@@ -1,4 +1,4 @@
-"""`kvbus.connect`: a view that a thread of its own keeps up to date from the bus."""
+"""`kvbus.connect`, and the index that it returns, which a background thread keeps up to date."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ from kvbus.net.addresses import without_login
 _TICK, _TICK_UNTIL_READY = 0.1, 0.005
 _CLOSED = "the index is closed"
 
-_open: "weakref.WeakSet[Follower]" = weakref.WeakSet()
+_open_followers: "weakref.WeakSet[Follower]" = weakref.WeakSet()
 
 
 def connect(
@@ -31,7 +31,23 @@ def connect(
     models: str | Iterable[str] | None = None,
     device: str = "cpu",
 ) -> "Index":
-    """Follow one bus address or several. This returns at once: see `Index.wait_ready`."""
+    """Start following one or more bus addresses, and return an index of their workers' caches.
+
+    This returns at once, and the index fills in the background. Call `Index.wait_ready` to wait for it.
+
+    Args:
+        address: A bridge's `tcp://` address, a `nats://` or `tls://` address of NATS, or a list of these.
+        secret: The secret that the bridges hash with. A bridge with another secret never matches.
+        access: The keys, certificates or credentials that the bus needs, if any.
+        max_memory: The bytes that the index may use. Beyond that, the largest workers are "shed": they match
+            nothing until there is room again.
+        models: The model or models to follow, as in `WorkerStatus.model`. None follows them all.
+        device: Where to keep the index: "cpu", "cuda", or a numbered GPU such as "cuda:1".
+
+    Raises:
+        ValueError: An address or `device` is malformed, a list is empty, or `max_memory` is not positive.
+        KvbusError: `access` is incomplete or names a file that cannot be used, or the GPU cannot be used.
+    """
     return open_index(
         address, secret=secret, access=access, max_memory=max_memory, models=models, device=device
     )[0]
@@ -77,35 +93,51 @@ def open_index(
 
 
 class Index(View):
-    """Made by `kvbus.connect`. Its methods are safe from any thread or event loop."""
+    """Answers which workers hold a prompt's KV cache. Create one with `kvbus.connect`.
+
+    Queries read this process's own copy of the workers' entries, and never wait for the network. Any thread
+    or event loop may call them. Use the index in `with` or `async with`, or call `close`. It does not survive
+    a fork: in a child process, its queries raise RuntimeError.
+    """
 
     def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
         super().__init__(follower)
-        self._ingest = _Ingest(addresses, access, follower)
+        self._ingest = _IngestThread(addresses, access, follower)
         self._ingest.start()
         weakref.finalize(self, self._ingest.stopping.set)
-        _open.add(follower)
+        _open_followers.add(follower)
 
     @property
     def ready(self) -> bool:
-        """Whether the bus has been reached, its bridges have answered and their snapshots are loaded."""
-        self._check_process()
+        """Whether the bus has been reached, its bridges have answered and their snapshots have arrived.
+
+        Once it is true, it stays true for as long as any one of the addresses answers.
+        """
+        self._check_not_forked()
         return self._ingest.ready.is_set()
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until `ready`, or raise TimeoutError with the reason."""
+        """Block until the index is `ready`.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The time ran out, or the index is closed. The message says what it was waiting for.
+            RuntimeError: The index was created before this process forked.
+        """
         deadline = _deadline(timeout)
         while self._still_waiting(deadline):
             self._ingest.ready.wait(min(_TICK, deadline - time.monotonic()))
 
     async def wait_ready_async(self, timeout: float | None = None) -> None:
-        """As `wait_ready`, for an event loop."""
+        """As `wait_ready`, with the same argument and errors, but without blocking the event loop."""
         deadline = _deadline(timeout)
         while self._still_waiting(deadline):
             await asyncio.sleep(_TICK_UNTIL_READY)
 
     def close(self) -> None:
-        """Stop following the bus. Later matches are empty."""
+        """Stop following the bus, and wait for the background thread to end. Later matches are empty."""
         if not self._follower.forked:
             self._ingest.stopping.set()
             self._ingest.join()
@@ -129,16 +161,20 @@ class Index(View):
             raise TimeoutError(f"the kvbus index is not ready: {self._ingest.problem}")
         return True
 
-    def _scopes(self, model: str) -> tuple[str, ...]:
-        scopes = super()._scopes(model)
-        return ("",) if self._follower.stalled else scopes  # no model has that name
+    def _resolve_model(self, model: str) -> tuple[str, ...]:
+        models = super()._resolve_model(model)
+        # A stalled index may be out of date, so it matches under the empty name, which no model has.
+        return ("",) if self._follower.stalled else models
 
-    def _why_unknown(self) -> str:
-        return self._ingest.problem or super()._why_unknown()
+    def _unknown_model_hint(self) -> str:
+        return self._ingest.problem or super()._unknown_model_hint()
 
 
-class _Ingest(threading.Thread):
-    """The only writer. It does not refer to its index, so that an abandoned one is collected and stops it."""
+class _IngestThread(threading.Thread):
+    """Reads the bus and drives the follower. It is the only thread that writes to the index.
+
+    It holds no reference to its `Index`, so an abandoned index is garbage-collected, which stops the thread.
+    """
 
     def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
         super().__init__(name="kvbus", daemon=True)
@@ -155,22 +191,22 @@ class _Ingest(threading.Thread):
             self._follower.close()
 
     async def _follow(self) -> None:
-        ends = [bus.follow(address, self._follower, self._access) for address in self._addresses]
+        transports = [bus.follow(address, self._follower, self._access) for address in self._addresses]
         started = time.monotonic()
         try:
             while not self.stopping.is_set():
                 self._follower.tick()
-                self._judge([end.waiting_for() for end in ends])
-                hurry = not self.ready.is_set() and time.monotonic() - started < 2
-                await asyncio.sleep(_TICK_UNTIL_READY if hurry else _TICK)
+                self._update_readiness([transport.waiting_for() for transport in transports])
+                poll_fast = not self.ready.is_set() and time.monotonic() - started < 2
+                await asyncio.sleep(_TICK_UNTIL_READY if poll_fast else _TICK)
         finally:
-            await asyncio.gather(*(end.close() for end in ends))
+            await asyncio.gather(*(transport.close() for transport in transports))
 
-    def _judge(self, waits: list[str | None]) -> None:
-        # Once ready, an index stays so while any address answers: one worker's resync is no outage.
-        if self.ready.is_set() and None in waits:
+    def _update_readiness(self, problems: list[str | None]) -> None:
+        # One worker's resync is not an outage, so a ready index stays ready while any address answers.
+        if self.ready.is_set() and None in problems:
             return
-        self.problem = "; ".join(filter(None, waits)) or self._follower.waiting_for()
+        self.problem = "; ".join(filter(None, problems)) or self._follower.waiting_for()
         if self.problem:
             self.ready.clear()
         else:
@@ -182,7 +218,7 @@ def _deadline(timeout: float | None) -> float:
 
 
 def _after_fork() -> None:
-    for follower in _open:
+    for follower in _open_followers:
         follower.forked = True
 
 

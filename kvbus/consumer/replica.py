@@ -1,9 +1,12 @@
-"""A consumer's copy of one worker's entries. It is shown only while it is known to be right.
+"""A consumer's copy of one worker's entries. Queries see it only while it is believed to be right.
 
-A replica is either following or loading. Following, it applies each update in turn and checks itself
-against each heartbeat. On a gap or a wrong digest it hides, and loads a snapshot page by page while it
-keeps the updates that arrive meanwhile. To save memory it can also be shed: it is then empty, and goes by
-heartbeats alone until there is room.
+A replica is in one of three states:
+
+- Following. It applies each update in order, and checks its count and digest against each heartbeat.
+- Fetching, after a gap in the sequence numbers or a failed check. It is hidden from queries while it reads a
+  snapshot page by page. It buffers the updates that arrive meanwhile, and applies them after the last page.
+- Shed, to stay within the memory budget. It has no entries and ignores updates. When a heartbeat shows that
+  the worker would fit again, it starts fetching.
 """
 
 from dataclasses import dataclass, field
@@ -15,24 +18,27 @@ from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import Description, Fetch, Heartbeat, Snapshot, Update
 
 _DEFAULT_TIMEOUT = 3.0
-_MOST_KEPT = 4 << 20  # entries in the updates that wait for a snapshot
-_BYTES_TO_LOAD = 16
-_MOST_RESERVED = 1 << 24  # entries to make room for on a page's word alone
+_MOST_BUFFERED = 4 << 20  # entries in the updates that wait for a snapshot
+_HOST_ENTRY_BYTES = 16
+_MOST_RESERVED = 1 << 24  # the most entries to allocate for before they have arrived
 
 
 @dataclass
 class SnapshotFetch:
-    since: int  # every update after this one is in `kept`, so no older snapshot will do
-    kept: list[Update] = field(default_factory=list)
-    kept_entries: int = 0
-    snapshot: int | None = None  # the sequence number of the one in progress
-    offset: int = 0
-    ask_at: float | None = None  # None until the follower has scheduled it
-    tries: int = 0
+    """The progress of reading one worker's snapshot, and the updates that have arrived meanwhile."""
+
+    since: int  # every update after this one is in `buffered`, so no older snapshot will do
+    buffered: list[Update] = field(default_factory=list)
+    buffered_entries: int = 0
+    snapshot: int | None = None  # the sequence number of the snapshot that is being read
+    offset: int = 0  # the entries of that snapshot that have arrived
+    request_at: float | None = None  # when to request the next page; None until the follower decides
+    tries: int = 0  # requests sent for that page
 
     @property
     def newest(self) -> int:
-        return self.since + len(self.kept)
+        """The sequence number of the last buffered update, or `since` if there is none."""
+        return self.since + len(self.buffered)
 
 
 @dataclass
@@ -41,14 +47,19 @@ class MemoryBudget:
 
     limit: int
     used: int = 0
-    entry_bytes: int = _BYTES_TO_LOAD
+    entry_bytes: int = _HOST_ENTRY_BYTES
 
     def fits(self, entries: int) -> bool:
-        """With an eighth to spare, so that a worker at the edge is not loaded and shed by turns."""
+        """Whether this many more entries would leave an eighth of the limit free.
+
+        Without that margin, a worker that barely fits would be fetched and shed over and over.
+        """
         return self.used + entries * self.entry_bytes <= self.limit - self.limit // 8
 
 
 class Replica:
+    """One worker's entries in one epoch, kept in a table of the shared index."""
+
     def __init__(
         self, index: BlockIndex, budget: MemoryBudget, fingerprint: str, peer: Peer, name: str, epoch: int
     ) -> None:
@@ -56,12 +67,12 @@ class Replica:
         self.sequence = 0
         self.description: Description | None = None
         self.counters: dict[str, int] = {}
-        self.load: SnapshotFetch | None = None
-        self.rival: Peer | None = None  # another bridge that has used this name
+        self.load: SnapshotFetch | None = None  # set while the replica is fetching
+        self.conflicting_peer: Peer | None = None  # another bridge that has used this name
         self.is_shed = False
         self.bytes = 0
         self.heard_at = 0.0
-        self.loads, self.loaded_at = 0, 0.0  # in quick succession, and when the last began
+        self.recent_fetches, self.last_fetch_at = 0, 0.0  # the follower's back-off grows with these
         self.timeout = _DEFAULT_TIMEOUT
         self._index, self._budget, self._fingerprint = index, budget, fingerprint
         self._slot = index.open(name, 0)
@@ -79,11 +90,11 @@ class Replica:
         if self.is_shed:
             return
         if self.load:
-            self._keep(self.load, update)
+            self._buffer(self.load, update)
         elif update.sequence == self.sequence + 1:
             self._apply(update)
         elif update.sequence > self.sequence:
-            self._keep(self._start_load(update.sequence - 1), update)
+            self._buffer(self._start_fetch(update.sequence - 1), update)
 
     def heartbeat(self, beat: Heartbeat) -> None:
         self.timeout = beat.timeout
@@ -91,53 +102,56 @@ class Replica:
         if beat.sequence < newest:
             return
         self.is_shed = self.is_shed and not self._budget.fits(beat.count)
-        if self.is_shed or (not self.load and beat.sequence == newest and self._agrees(beat)):
+        if self.is_shed or (not self.load and beat.sequence == newest and self._digest_matches(beat)):
             pass
-        elif beat.count == 0:  # there is nothing to load
-            self._empty(0)
+        elif beat.count == 0:  # an empty worker needs no snapshot
+            self._reset_table(0)
             self.load, self.sequence = None, beat.sequence
         elif not self.load or beat.sequence > newest:
-            self._start_load(beat.sequence)
-        self._describe(beat.description)
+            self._start_fetch(beat.sequence)
+        self._set_description(beat.description)
         self.counters = beat.counters
 
     def page(self, page: Snapshot) -> None:
+        """Take one page of a snapshot. A page that is not the next one expected adds no entries."""
         if not self.is_shed and page.sequence > (self.load.newest if self.load else self.sequence):
-            self._start_load(page.sequence)  # even a stray page shows that updates are missing
-        load = self.load
-        if not load or page.sequence < load.since:
+            self._start_fetch(page.sequence)  # even a stray page shows that updates are missing
+        fetch = self.load
+        if not fetch or page.sequence < fetch.since:
             return
-        if page.offset == 0 and (load.snapshot is None or page.sequence > load.snapshot):
-            self._empty(0)
+        if page.offset == 0 and (fetch.snapshot is None or page.sequence > fetch.snapshot):
+            self._reset_table(0)
             if not self._budget.fits(page.count):
                 self.description = page.description
                 self.shed()
                 return
-            self._empty(min(page.count, _MOST_RESERVED))
-            load.snapshot, load.offset = page.sequence, 0
-        if (page.sequence, page.offset) != (load.snapshot, load.offset):
+            self._reset_table(min(page.count, _MOST_RESERVED))
+            fetch.snapshot, fetch.offset = page.sequence, 0
+        if (page.sequence, page.offset) != (fetch.snapshot, fetch.offset):
             return
         self._write(page)
-        load.offset += len(page.marks)
-        if load.offset < page.count and page.marks:
-            load.ask_at, load.tries = 0.0, 0
-        elif self._agrees(page):
-            self._finish(load, page)
+        fetch.offset += len(page.marks)
+        if fetch.offset < page.count and page.marks:
+            fetch.request_at, fetch.tries = 0.0, 0
+        elif self._digest_matches(page):
+            self._finish_fetch(fetch, page)
         else:
-            load.snapshot, load.offset = None, 0
+            fetch.snapshot, fetch.offset = None, 0
 
-    def request(self, load: SnapshotFetch) -> Fetch:
+    def request(self, fetch: SnapshotFetch) -> Fetch:
+        """Return the message that asks the bridge for the next page."""
         return Fetch(
-            self.name, self.epoch, load.since if load.snapshot is None else load.snapshot, load.offset
+            self.name, self.epoch, fetch.since if fetch.snapshot is None else fetch.snapshot, fetch.offset
         )
 
-    def doubt(self) -> None:
-        """The consumer did not run for a while, so what it has, and what is queued for it, is stale."""
+    def mark_stale(self) -> None:
+        """Fetch a new snapshot. The consumer paused, so its entries and its queued payloads are old."""
         if not self.is_shed:
-            self._start_load(self.load.newest if self.load else self.sequence)
+            self._start_fetch(self.load.newest if self.load else self.sequence)
 
     def shed(self) -> None:
-        self._empty(0)
+        """Free the worker's entries. It matches nothing until it has been fetched again."""
+        self._reset_table(0)
         self.load, self.is_shed = None, True
 
     def close(self) -> None:
@@ -156,42 +170,42 @@ class Replica:
         self._write(update)
         self.sequence = update.sequence
         if update.description:
-            self._describe(update.description)
+            self._set_description(update.description)
 
-    def _describe(self, description: Description) -> None:
+    def _set_description(self, description: Description) -> None:
         self.description = description
         if self.state == LIVE and not self.load:
             self._index.show(self._slot, description.block_size, description.lookahead, description.reserve)
         else:
             self._index.hide(self._slot)
 
-    def _agrees(self, claim: Heartbeat | Snapshot) -> bool:
+    def _digest_matches(self, claim: Heartbeat | Snapshot) -> bool:
         index, slot = self._index, self._slot
         return (claim.count, claim.digest) == (index.count(slot), pack_digest(index.digest(slot)))
 
-    def _empty(self, expected: int) -> None:
+    def _reset_table(self, expected: int) -> None:
         self.close()
         self._slot = self._index.open(self.name, expected)
 
-    def _start_load(self, since: int) -> SnapshotFetch:
+    def _start_fetch(self, since: int) -> SnapshotFetch:
         self._index.hide(self._slot)
-        load = self.load = self.load or SnapshotFetch(since)
-        load.since, load.kept, load.kept_entries = since, [], 0
-        if load.snapshot is not None and load.snapshot < since:
-            load.snapshot, load.offset = None, 0
-        return load
+        fetch = self.load = self.load or SnapshotFetch(since)
+        fetch.since, fetch.buffered, fetch.buffered_entries = since, [], 0
+        if fetch.snapshot is not None and fetch.snapshot < since:
+            fetch.snapshot, fetch.offset = None, 0
+        return fetch
 
-    def _keep(self, load: SnapshotFetch, update: Update) -> None:
-        if update.sequence <= load.newest:
+    def _buffer(self, fetch: SnapshotFetch, update: Update) -> None:
+        if update.sequence <= fetch.newest:
             return
-        if update.sequence > load.newest + 1 or load.kept_entries > _MOST_KEPT:
-            self._start_load(update.sequence - 1)
-        load.kept.append(update)
-        load.kept_entries += len(update.marks) + 32  # an update costs something however small
+        if update.sequence > fetch.newest + 1 or fetch.buffered_entries > _MOST_BUFFERED:
+            self._start_fetch(update.sequence - 1)
+        fetch.buffered.append(update)
+        fetch.buffered_entries += len(update.marks) + 32  # even an empty update takes memory
 
-    def _finish(self, load: SnapshotFetch, page: Snapshot) -> None:
+    def _finish_fetch(self, fetch: SnapshotFetch, page: Snapshot) -> None:
         self.sequence, self.description = page.sequence, page.description
-        for update in load.kept[page.sequence - load.since :]:
+        for update in fetch.buffered[page.sequence - fetch.since :]:
             self._apply(update)
         self.load = None
-        self._describe(self.description)
+        self._set_description(self.description)

@@ -1,4 +1,4 @@
-"""Questions about the workers that a follower knows. Safe from any thread."""
+"""Answers queries from a follower's index. It does no I/O, and any thread may call it."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -11,16 +11,21 @@ from kvbus.consumer.block_index import Survey
 from kvbus.consumer.follower import Follower
 
 _SLOWEST_TIER = len(TierMatch._fields) - 1
-_DESCRIBED = [field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters")]
+_FIELDS_FROM_DESCRIPTION = [
+    field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters")
+]
 _WHY_HIDDEN = {
     "connecting": "the bridge has not reached the engine's events",
     "syncing": "its entries are being brought up to date",
     "down": "the bridge has lost touch with the engine",
+    "shed": "the index is at its max_memory, and has dropped this worker's entries",
     "wrong_secret": "its bridge hashes with another secret",
 }
 
 
 class View:
+    """The query methods of `kvbus.Index`, over a follower that something else keeps up to date."""
+
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
         self._canonical = follower.canonical
@@ -33,11 +38,27 @@ class View:
         salt: str | None = None,
         media: Iterable[Media] = (),
     ) -> dict[str, int]:
-        """Worker name to the tokens that it would reuse, from any tier. Workers with none are left out."""
+        """Return how many of the prompt's tokens each worker would reuse, from any tier of its cache.
+
+        The result maps worker names to tokens. Workers that would reuse none, or are not live, are left out.
+
+        Args:
+            tokens: The prompt's token ids, as a list or a one-dimensional integer buffer.
+            model: The model's name, or one of its aliases. An unknown one matches nothing, and logs a
+                warning.
+            adapter: The name of the request's LoRA adapter, if it has one.
+            salt: The request's cache salt, if it has one.
+            media: The prompt's images and other media items.
+
+        Raises:
+            TypeError: The tokens are not a flat sequence of integers, or a name is not a string.
+            ValueError: A token or a media offset is outside 0 to 2^32 - 1, or two items share an offset.
+            RuntimeError: The index was created before this process forked.
+        """
         marks = self._canonical.marks(media) if media else ()
         answer: dict[str, int] = {}
-        for scope in self._scopes(model):
-            state = self._canonical.first_state(scope, adapter, salt)
+        for resolved in self._resolve_model(model):
+            state = self._canonical.first_state(resolved, adapter, salt)
             found = self._follower.index.match(tokens, state, marks, _SLOWEST_TIER)
             answer = answer | found if answer else found
         return answer
@@ -53,17 +74,30 @@ class View:
         offsets: TokenIds | None = None,
         threads: int | None = None,
     ) -> BatchMatch:
-        """As `match`, for many prompts. With `offsets`, prompt i is `prompts[offsets[i]:offsets[i + 1]]`.
+        """Match many prompts in one call, on several threads or on the GPU. See docs/batches.md.
 
-        `model`, `adapter` and `salt` are each one for all, or a list with one for each prompt.
+        Args:
+            prompts: A list of prompts or, with `offsets`, one flat array of all their tokens.
+            model: One name for all the prompts, or a list with one for each.
+            adapter: One adapter for all the prompts, or a list with one for each.
+            salt: One cache salt for all the prompts, or a list with one for each.
+            media: A list of items for each prompt, with offsets that count from that prompt's start.
+            offsets: Integers in host memory, such that prompt i is `prompts[offsets[i]:offsets[i + 1]]`.
+            threads: The most CPU threads to use. The default is one for each available core.
+
+        Raises:
+            TypeError: As for `match`, or the prompts are in a form or on a device that the index cannot read.
+            ValueError: As for `match`, or `offsets`, `threads` or the length of a list is wrong.
+            KvbusError: An index on a GPU has no memory left to hash a prompt.
+            RuntimeError: The index was created before this process forked.
         """
-        from kvbus.consumer import batch  # only a process that asks in batches loads NumPy
+        from kvbus.consumer import batch  # imported here so that only batch queries load NumPy
 
-        self._check_process()
+        self._check_not_forked()
         tokens, bounds = batch.read_prompts(prompts, offsets)
         count = len(tokens) if bounds is None else len(bounds) - 1
-        states = batch.first_states(self._canonical, self._scopes, count, model, adapter, salt)
-        asked = batch.Batch(tokens, bounds, states, batch.media_marks(self._canonical, count, media))
+        states = batch.first_states(self._canonical, self._resolve_model, count, model, adapter, salt)
+        asked = batch.PromptBatch(tokens, bounds, states, batch.media_marks(self._canonical, count, media))
         workers = tuple(sorted(self._follower.replicas))
         return BatchMatch(workers, batch.match(self._follower.index, asked, workers, threads))
 
@@ -77,17 +111,34 @@ class View:
         *,
         reserve: bool = True,
     ) -> dict[str, TierMatch]:
-        """As `match`, with a figure for each tier. With no `reserve`, the prompt's last token may count."""
-        return _by_tier(self._survey(tokens, model, adapter, salt, media, reserve))
+        """As `match`, but return each worker's tokens for each tier: GPU, CPU, disk and remote.
+
+        The arguments and errors are those of `match`, with one more argument.
+
+        Args:
+            reserve: Whether to leave out the tokens at the prompt's end that the engine always computes. Pass
+                False to learn what is cached, rather than what this request would reuse.
+        """
+        return _by_tier(self._survey(tokens, self._resolve_model(model), adapter, salt, media, reserve))
 
     def match_hashes(
         self, hashes: Iterable[int], block_size: int, length: int | None = None, *, reserve: bool = True
     ) -> dict[str, TierMatch]:
-        """As `match_by_tier`, for a prompt of `length` tokens that is known by its `kvbus.block_hashes`.
+        """As `match_by_tier`, for a prompt that is known only by its `kvbus.block_hashes`.
 
-        A worker answers only where the end of one of its blocks, plus its lookahead, has a hash.
+        A worker can match only at lengths where the end of one of its blocks, plus its lookahead, has a hash.
+
+        Args:
+            hashes: One hash for each whole block of the prompt, made with this index's secret.
+            block_size: The block size that the hashes were made with.
+            length: The prompt's length in tokens. The default is the length that the hashes cover.
+            reserve: As for `match_by_tier`.
+
+        Raises:
+            ValueError: A number is out of range, or there is not one hash for each whole block of `length`.
+            RuntimeError: The index was created before this process forked.
         """
-        self._check_process()
+        self._check_not_forked()
         try:
             packed = array("Q", hashes)
         except OverflowError:
@@ -100,13 +151,17 @@ class View:
         return _by_tier(self._follower.index.survey_hashes(packed, block_size, length, reserve))
 
     def workers(self) -> dict[str, WorkerStatus]:
-        """Worker name to status, for every worker heard of, whether or not it can match."""
-        self._check_process()
+        """Return the status of every known worker by name, whether or not it can match.
+
+        Raises:
+            RuntimeError: The index was created before this process forked.
+        """
+        self._check_not_forked()
         return {
             replica.name: WorkerStatus(
                 state=replica.state,
                 counters=dict(replica.counters),
-                **{name: getattr(description, name) for name in _DESCRIBED},
+                **{name: getattr(description, name) for name in _FIELDS_FROM_DESCRIPTION},
             )
             for replica in list(self._follower.replicas.values())
             if (description := replica.description)
@@ -120,13 +175,16 @@ class View:
         salt: str | None = None,
         media: Iterable[Media] = (),
     ) -> dict[str, Explanation]:
-        """For every worker, how far the prompt matches and why it goes no further."""
-        found = self._survey(tokens, model, adapter, salt, media)
-        scopes = self._scopes(model)
+        """Return, for every known worker, how far the prompt matches and why the match stops there.
+
+        The arguments and errors are those of `match`.
+        """
+        models = self._resolve_model(model)
+        found = self._survey(tokens, models, adapter, salt, media)
         explanations = {}
         for name, status in self.workers().items():
             *_, matched, reach = found.get(name, (0, 0))
-            if status.model in scopes:
+            if status.model in models:
                 reason = _why_no_further(status, len(tokens), matched, reach)
             else:
                 reason = f"it serves {status.model!r}, not {model!r}"
@@ -136,7 +194,7 @@ class View:
     def _survey(
         self,
         tokens: TokenIds,
-        model: str,
+        models: tuple[str, ...],
         adapter: str | None,
         salt: str | None,
         media: Iterable[Media],
@@ -144,23 +202,24 @@ class View:
     ) -> Survey:
         marks = self._canonical.marks(media)
         found: Survey = {}
-        for scope in self._scopes(model):
-            state = self._canonical.first_state(scope, adapter, salt)
+        for model in models:
+            state = self._canonical.first_state(model, adapter, salt)
             found |= self._follower.index.survey(tokens, state, marks, reserve)
         return found
 
-    def _check_process(self) -> None:
+    def _check_not_forked(self) -> None:
         if self._follower.forked:
             raise RuntimeError("a kvbus index does not survive a fork; call kvbus.connect() in the child")
 
-    def _scopes(self, model: str) -> tuple[str, ...]:
-        self._check_process()
-        if scopes := self._follower.scopes.get(model):
-            return scopes
-        self._follower.warn_once(f"no worker serves the model {model!r}", self._why_unknown)
-        return (model,)  # so that bad tokens are refused all the same
+    def _resolve_model(self, model: str) -> tuple[str, ...]:
+        """Return the models that this name or alias means, as workers name them in their hashes."""
+        self._check_not_forked()
+        if models := self._follower.scopes.get(model):
+            return models
+        self._follower.warn_once(f"no worker serves the model {model!r}", self._unknown_model_hint)
+        return (model,)  # the query still runs, so that bad tokens raise the same errors
 
-    def _why_unknown(self) -> str:
+    def _unknown_model_hint(self) -> str:
         known = sorted(self._follower.scopes)
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
 

@@ -24,7 +24,7 @@ def apply(index, slot, changes):
 
 def match_batch(index, prompts, names, media=None):
     states = np.full((len(prompts), 1), STATE, np.uint64)
-    asked = batch.Batch(prompts, None, states, batch.media_marks(CANONICAL, len(prompts), media))
+    asked = batch.PromptBatch(prompts, None, states, batch.media_marks(CANONICAL, len(prompts), media))
     return batch.match(index, asked, names, threads=2).tolist()
 
 

@@ -1,1 +1,1 @@
-"""The index in GPU memory. Only `gpu.py` knows CuPy; the rest runs on any `Device`."""
+"""The index in GPU memory. Only `gpu.py` uses CuPy; the rest runs on anything that is a `Device`."""

@@ -22,48 +22,53 @@ using uint64_t = unsigned long long;
 
 
 def source() -> str:
-    """One text with no includes: NVRTC has no standard library, and CuPy's cache would not see them change."""
+    """Return the kernels' source as one text with no includes.
+
+    NVRTC has no standard library, and CuPy's compile cache would not notice a change in an included file.
+    """
     package = Path(__file__).parents[2]
     text = "".join(f'#line 1 "{name}"\n{(package / name).read_text()}' for name in _FILES)
     return _CSTDINT + re.sub(r"#pragma once|#include <cstdint>", "", text)
 
 
 class Memory(Protocol):
-    """It is freed, in the stream's order, when the last reference goes."""
+    """GPU memory. It is freed, in the CUDA stream's order, when the last reference to it goes."""
 
     @property
     def ptr(self) -> int: ...
 
 
 class DeviceArray(NamedTuple):
+    """An array in GPU memory. `owner` is the Python object that keeps the memory alive."""
+
     owner: Any
     ptr: int
     dtype: np.dtype[Any]
 
 
 class Device(Protocol):
-    """One stream of one GPU. Work runs in the order of the calls, which are made inside `current()`."""
+    """One CUDA stream of one GPU. Call its methods inside `current()`; their work runs in call order."""
 
     def current(self) -> AbstractContextManager[object]: ...
 
     def allocate(self, size: int) -> Memory:
-        """Raises MemoryError."""
+        """Allocate `size` bytes, or raise MemoryError."""
 
     def zero(self, ptr: int, size: int) -> None: ...
 
     def upload(self, ptr: int, array: NDArray[Any]) -> None:
-        """A pinned array is read until the next `wait`, and any other at once."""
+        """Copy to the GPU. A pinned array must stay unchanged until the next `wait`; others need not."""
 
     def download(self, array: NDArray[Any], ptr: int) -> None:
-        """Waits for it."""
+        """Copy from the GPU into `array`, and wait until the copy is done."""
 
     def launch(self, kernel: str, threads: int, *arguments: int) -> None:
-        """`threads` is also the kernel's first argument."""
+        """Run a kernel on this many threads. It receives `threads` as its first argument."""
 
     def wait(self) -> None: ...
 
     def borrow(self, array: Any) -> DeviceArray:
-        """The caller's contiguous array, with no copy, once the work that fills it is done."""
+        """Wrap the caller's contiguous GPU array without a copy, once the work that fills it is done."""
 
     def answers(self, rows: int, width: int) -> DeviceArray:
-        """An int32 matrix for the caller to keep. Its contents are undefined."""
+        """Allocate an uninitialised int32 matrix, which the caller will keep."""

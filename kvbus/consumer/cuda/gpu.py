@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 from kvbus.base.errors import KvbusError
 from kvbus.consumer.cuda.device import KERNELS, OPTIONS, DeviceArray, Memory, source
 
-_BLOCK = 128
+_THREADS_PER_BLOCK = 128
 _OUT_OF_MEMORY, _STUB_DRIVER, _OLD_DRIVER = 2, 34, 35  # cudaError_t
 
 
 def open_gpu(name: str) -> "Gpu":
-    """`name` is "cuda" for the current GPU, or "cuda:N". Raises KvbusError with what is missing."""
+    """Open the current GPU ("cuda") or a numbered one ("cuda:1"), and compile the kernels.
+
+    Raises:
+        ValueError: The name has neither form.
+        KvbusError: CuPy, the driver, the GPU or the compiler is missing. The message says which.
+    """
     if not (parsed := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise ValueError(f'the device must be "cpu", "cuda" or one such as "cuda:1", not {name!r}')
     needs = f'device="{name}" needs'
@@ -44,6 +49,8 @@ def open_gpu(name: str) -> "Gpu":
 
 
 class Gpu:
+    """The `Device` for a real GPU."""
+
     def __init__(self, cupy: Any, number: int) -> None:
         self._cupy, self._runtime, self._number = cupy, cupy.cuda.runtime, number
         with self.current():
@@ -57,7 +64,7 @@ class Gpu:
         return device
 
     def allocate(self, size: int) -> Memory:
-        # Not from CuPy's pool: that gives memory back by cudaFree, which waits for the whole GPU.
+        # CuPy's pool is avoided: it gives memory back by cudaFree, which waits for the whole GPU.
         try:
             with self._stream:
                 memory: Memory = self._cupy.cuda.malloc_async(size)
@@ -80,24 +87,28 @@ class Gpu:
     def launch(self, kernel: str, threads: int, *arguments: int) -> None:
         words = tuple(map(np.uint64, (threads, *arguments)))
         with self._stream:
-            self._kernels[kernel]((-(-threads // _BLOCK),), (_BLOCK,), words)
+            self._kernels[kernel]((-(-threads // _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), words)
 
     def wait(self) -> None:
         self._stream.synchronize()
 
     def borrow(self, array: Any) -> DeviceArray:
-        # Either protocol orders the producer's work before CuPy's current stream, or waits for it.
+        # DLPack and the CUDA array interface both either wait for the producer's work, or order it before
+        # CuPy's current stream. So it is enough to wait for that stream.
         array = self._cupy.from_dlpack(array) if hasattr(array, "__dlpack__") else self._cupy.asarray(array)
         self._cupy.cuda.get_current_stream().synchronize()
         if array.size and array.device.id != self._number:
-            raise ValueError(f"the tokens are on GPU {array.device.id}, and the index is on {self._number}")
+            raise ValueError(
+                f"the tokens are on GPU {array.device.id}, and the index is on {self._number}; "
+                "move the tokens to the index's GPU"
+            )
         if not array.flags.c_contiguous:
-            raise TypeError("tokens on a GPU must be contiguous")
+            raise TypeError("tokens on a GPU must be contiguous; pass a contiguous copy")
         return DeviceArray(array, array.data.ptr, array.dtype)
 
     def answers(self, rows: int, width: int) -> DeviceArray:
         array = self._cupy.empty((rows, width), np.int32)
-        self._cupy.cuda.get_current_stream().synchronize()  # its work may still use that memory
+        self._cupy.cuda.get_current_stream().synchronize()  # work queued there may still use that memory
         return DeviceArray(array, array.data.ptr, array.dtype)
 
     def _copy(self, to: int, origin: int, size: int, kind: int) -> None:

@@ -1,4 +1,4 @@
-"""`_native.Index`, with its tables on a device."""
+"""The interface of `_native.Index`, with its tables in GPU memory."""
 
 import itertools
 import math
@@ -12,11 +12,11 @@ import numpy as np
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
-from kvbus.consumer.batch import TOKEN_TYPES, Batch, Words, on_gpu
+from kvbus.consumer.batch import TOKEN_TYPES, PromptBatch, Uint64Array, on_gpu
 from kvbus.consumer.cuda.device import Device
-from kvbus.consumer.cuda.memory import Heap
-from kvbus.consumer.cuda.queries import KEEP_RESERVE, SURVEY, SURVEY_CELLS, Queries
-from kvbus.consumer.cuda.tables import ENTRY_BYTES, Table, Tables
+from kvbus.consumer.cuda.memory import DeviceHeap
+from kvbus.consumer.cuda.queries import KEEP_RESERVE, SURVEY, SURVEY_CELLS, QueryLauncher
+from kvbus.consumer.cuda.tables import ENTRY_BYTES, DeviceTable, DeviceTables
 from kvbus.native import _native
 
 _Survey: TypeAlias = dict[str, tuple[int, int, int, int, int]]
@@ -26,40 +26,40 @@ _NO_COLUMN = (0, 0, *_HIDDEN)
 
 
 @dataclass
-class _Worker:
+class _IndexedWorker:
     name: str
-    table: Table
+    table: DeviceTable
     shape: tuple[int, int, int] = _HIDDEN  # block size, lookahead and reserve
 
 
 class DeviceIndex:
-    """Calls take turns, and their work runs in order on one stream. So a query sees only whole updates."""
+    """A `GpuIndex`. Calls hold a lock and queue work on one stream, so a query sees only whole updates."""
 
     entry_bytes = ENTRY_BYTES
 
     def __init__(self, canonical: CanonicalHash, device: Device, max_memory: int) -> None:
-        self.room = max_memory // 2  # for tables; the rest is for resizing one, and for batches
-        self._device, self._heap = device, Heap(device, max_memory)
-        self._tables, self._queries = Tables(self._heap), Queries(self._heap, *canonical.keys)
-        self._workers: dict[int, _Worker] = {}
+        self.table_budget = max_memory // 2  # the other half is for resizing a table, and for batches
+        self._device, self._heap = device, DeviceHeap(device, max_memory)
+        self._tables, self._queries = DeviceTables(self._heap), QueryLauncher(self._heap, *canonical.keys)
+        self._workers: dict[int, _IndexedWorker] = {}
         self._numbers = itertools.count()
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._lock, self._queue_lock = threading.Lock(), threading.Lock()
 
     def open(self, name: str, expected: int) -> int:
-        with self._turn():
+        with self._exclusive():
             number = next(self._numbers)
-            self._workers[number] = _Worker(name, Table(expected))
+            self._workers[number] = _IndexedWorker(name, DeviceTable(expected))
             return number
 
     def close(self, worker: int) -> None:
-        with self._turn():
+        with self._exclusive():
             if gone := self._workers.pop(worker, None):
                 self._tables.empty(gone.table)
             self._heap.trim(idle=not self._workers)
             self._device.wait()  # only then does the driver take freed memory back
 
     def show(self, worker: int, block_size: int, lookahead: int, reserve: int) -> None:
-        with self._turn():
+        with self._exclusive():
             self._workers[worker].shape = block_size, lookahead, reserve
 
     def hide(self, worker: int) -> None:
@@ -69,23 +69,23 @@ class DeviceIndex:
         packed, marked = memoryview(hashes).cast("B"), memoryview(marks).cast("B")
         if len(packed) != 8 * len(marked):
             raise ValueError("there is not one mark for each hash")
-        with self._turn():
+        with self._exclusive():
             self._tables.change(self._workers[worker].table, packed, marked)
 
     def count(self, worker: int) -> int:
-        with self._turn():
+        with self._exclusive():
             return self._tables.totals(self._workers[worker].table)[0]
 
     def digest(self, worker: int) -> int:
-        with self._turn():
+        with self._exclusive():
             return self._tables.totals(self._workers[worker].table)[1]
 
     def bytes(self, worker: int) -> int:
-        """A worker for which memory ran out counts as more than there is room for, so that it is shed."""
+        """Return the size of the worker's table, or more than the limit if memory ran out, to get it shed."""
         table = self._workers[worker].table
-        if table.starved:
+        if table.out_of_memory:
             return self._heap.limit + 1
-        return block.size if (block := table.block) else 0
+        return allocation.size if (allocation := table.allocation) else 0
 
     def match(self, tokens: Any, state: int, marks: _Marks, tier: int) -> dict[str, int]:
         return {name: hit[tier] for name, hit in self.survey(tokens, state, marks, True).items() if hit[tier]}
@@ -97,8 +97,8 @@ class DeviceIndex:
         with self._query():
             workers = list(self._workers.values())
             out = np.empty((1, len(workers), SURVEY_CELLS), np.int32)
-            how = SURVEY | KEEP_RESERVE * reserve
-            self._queries.match(flat, offsets, states, media, _columns(workers), how, out)
+            flags = SURVEY | KEEP_RESERVE * reserve
+            self._queries.match(flat, offsets, states, media, _columns(workers), flags, out)
         return _by_name(workers, out[0])
 
     def survey_hashes(self, hashes: Any, step: int, length: int, reserve: bool) -> _Survey:
@@ -112,12 +112,13 @@ class DeviceIndex:
             )
         return _by_name(workers, out.view(np.uint32))
 
-    def match_batch(self, batch: Batch, names: Sequence[str]) -> Any:
-        """The answers are where the tokens are."""
+    def match_batch(self, batch: PromptBatch, names: Sequence[str]) -> Any:
+        """Return a matrix of prompts by workers, on the GPU if the tokens are, and otherwise on the host."""
         tokens, offsets = _flatten(batch.tokens) if batch.offsets is None else (batch.tokens, batch.offsets)
         out: Any
         if on_gpu(tokens):
-            with self._device.current():  # these wait for the caller's work, so they must not hold up updates
+            # These wait for the caller's GPU work, so they run outside the lock and do not delay updates.
+            with self._device.current():
                 tokens = self._device.borrow(tokens)
                 out = self._device.answers(len(batch.states), len(names))
             if tokens.dtype not in TOKEN_TYPES:
@@ -132,8 +133,9 @@ class DeviceIndex:
         return answers
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._next_in_line:  # or a tight loop of queries could keep the lock from the writer
+    def _exclusive(self) -> Iterator[None]:
+        # Python's locks are not fair. Without this queue, a tight loop of queries could starve the writer.
+        with self._queue_lock:
             self._lock.acquire()
         try:
             with self._device.current():
@@ -143,7 +145,7 @@ class DeviceIndex:
 
     @contextmanager
     def _query(self) -> Iterator[None]:
-        with self._turn():
+        with self._exclusive():
             self._tables.flush()
             try:
                 yield
@@ -156,24 +158,24 @@ class DeviceIndex:
                 self._device.wait()
 
 
-def _flatten(prompts: Sequence[Any]) -> tuple[Any, Words]:
+def _flatten(prompts: Sequence[Any]) -> tuple[Any, Uint64Array]:
     tokens, offsets = _native.flatten(prompts)
     return np.frombuffer(tokens, np.uint32), np.frombuffer(offsets, np.uint64)
 
 
-def _columns(workers: Sequence[_Worker | None], step: int = 1) -> Words:
-    """The kernels' view of these workers, at those of their blocks' ends that fall on a `step`."""
+def _columns(workers: Sequence[_IndexedWorker | None], step: int = 1) -> Uint64Array:
+    """Describe these workers for the kernels. Each is matched only at block ends that `step` divides."""
     rows = []
     for worker in workers:
         size, lookahead, reserve = worker.shape if worker else _HIDDEN
-        if worker and worker.table.block and size and lookahead % step == 0:
+        if worker and worker.table.allocation and size and lookahead % step == 0:
             rows.append(
-                (worker.table.block.ptr, worker.table.capacity, math.lcm(size, step), lookahead, reserve)
+                (worker.table.allocation.ptr, worker.table.capacity, math.lcm(size, step), lookahead, reserve)
             )
         else:
             rows.append(_NO_COLUMN)
     return np.array(rows, np.uint64)
 
 
-def _by_name(workers: Sequence[_Worker], hits: Any) -> _Survey:
+def _by_name(workers: Sequence[_IndexedWorker], hits: Any) -> _Survey:
     return {worker.name: tuple(hit) for worker, hit in zip(workers, hits.tolist(), strict=True) if hit[-1]}

@@ -1,4 +1,4 @@
-"""The index's GPU memory, under its cap."""
+"""Allocates the index's GPU memory, and keeps it within `max_memory`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,38 +15,44 @@ _MOST_SCRATCH = 256 << 20
 
 
 @dataclass
-class Block:
+class Allocation:
     memory: Memory | None  # None once it is freed
     ptr: int
     size: int
 
 
-class Heap:
+class DeviceHeap:
+    """Counts the bytes that are allocated, and keeps one scratch buffer for the kernels' arguments."""
+
     def __init__(self, device: Device, limit: int) -> None:
         self.device, self.limit, self.used = device, limit, 0
-        self.scratch_size = min(limit // 8, _MOST_SCRATCH)  # what one step of work should keep to
-        self._scratch: Block | None = None
+        self.scratch_size = min(limit // 8, _MOST_SCRATCH)  # the size that one launch should stay within
+        self._scratch: Allocation | None = None
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int) -> Allocation:
         if self.used + size > self.limit:
             raise MemoryError("the index is at its max_memory")
         memory = self.device.allocate(size)
         self.used += size
-        return Block(memory, memory.ptr, size)
+        return Allocation(memory, memory.ptr, size)
 
-    def free(self, block: Block | None) -> None:
-        if block:
-            self.used -= block.size
-            block.memory = None
+    def free(self, allocation: Allocation | None) -> None:
+        if allocation:
+            self.used -= allocation.size
+            allocation.memory = None
 
     def stage(self, arrays: Sequence[NDArray[Any]], *spaces: int) -> list[int]:
-        """Where these arrays now are on the device, and then spaces of these sizes, until the next call."""
+        """Copy these arrays into the scratch buffer, and reserve spaces of these sizes after them.
+
+        Return the device address of each array and then of each space. They are valid until the next call.
+        """
         sizes = [array.nbytes for array in arrays] + list(spaces)
         *starts, total = accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
         if not self._scratch or self._scratch.size < total:
             self.trim(idle=True)
             self._scratch = self.allocate(max(total, min(2 * total, self.scratch_size)))
-        packed = np.empty(starts[len(arrays)] if spaces else total, np.uint8)  # one copy, as each has a cost
+        # Each upload has a fixed cost, so the arrays are packed into one.
+        packed = np.empty(starts[len(arrays)] if spaces else total, np.uint8)
         for start, array in zip(starts, arrays, strict=False):
             packed[start : start + array.nbytes] = array.reshape(-1).view(np.uint8)
         self.device.upload(self._scratch.ptr, packed)
