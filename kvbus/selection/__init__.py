@@ -1,4 +1,4 @@
-"""Choosing a worker for a request, with no I/O and no clock. See docs/selection.md."""
+"""Chooses a worker for each request. It does no I/O and reads no clock. See docs/selection.md."""
 
 from kvbus.base.terms import Role
 from kvbus.selection.catalog import make_policy, policies

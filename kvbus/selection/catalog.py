@@ -1,4 +1,4 @@
-"""Policies by name: ours, and those of plugins."""
+"""Finds policies by name, among the built-in ones and those of plugins."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -30,7 +30,15 @@ def policies() -> dict[str, type[Policy]]:
 
 
 def make_policy(name: str = "kv", options: Mapping[str, Any] | None = None) -> Policy:
-    """Raises KvbusError for an unknown name, or an option that the policy does not take."""
+    """Create a policy from its name and options.
+
+    Args:
+        name: One of the names in `policies()`. Case is ignored.
+        options: Values for the policy's fields. Those that are left out keep their defaults.
+
+    Raises:
+        KvbusError: The name is unknown, or an option is unknown or has a bad value.
+    """
     key = name.strip().lower()
     known = BUILT_IN if key in BUILT_IN else policies()
     if key not in known:

@@ -10,31 +10,59 @@ from kvbus.selection.terms import Amount, Worker
 
 
 class Candidate(Struct, gc=False):
-    """A worker as it stands for one request. Whatever the request's role must ignore is 0."""
+    """One worker, as a policy sees it for one request.
+
+    Figures that the request's role must ignore are 0, so a policy need not look at roles. A prefill request
+    has only the first four after `worker`, and a decode request only `decode_tokens` and `added_tokens`.
+
+    Attributes:
+        worker: The worker.
+        prompt_tokens: The length of the request's prompt.
+        match: The index's answer for this worker, by tier.
+        cached_tokens: That answer, discounted for slower tiers and doubtful accuracy. If the policy takes
+            guesses and the guess is higher, it is the guess.
+        prefill_tokens: The prefill that is booked on the worker and not done yet.
+        decode_tokens: The tokens in the prompts of its requests, with a shared prefix counted once.
+        added_tokens: What this request would add to `decode_tokens`.
+        requests: How many requests it has in flight.
+        hot_tokens: The length of the prompt's prefix that at least `Settings.hot_requests` requests in flight
+            share, on any workers.
+    """
 
     worker: Worker
     prompt_tokens: int
-    match: TierMatch  # the index's own answer
-    cached_tokens: float  # that answer weighed by tier and accuracy, or a guess if it is higher
-    prefill_tokens: float  # booked and not yet done
-    decode_tokens: float  # in the prompts of its requests, with a shared prefix counted once
-    added_tokens: float  # what this request would add to `decode_tokens`
+    match: TierMatch
+    cached_tokens: float
+    prefill_tokens: float
+    decode_tokens: float
+    added_tokens: float
     requests: float
-    hot_tokens: int = 0  # the start of the prompt that many requests in flight share, on any workers
+    hot_tokens: int = 0
 
 
 class Policy(Struct):
-    """Its fields are its options, and each needs a default."""
+    """The base class of routing policies. A subclass's fields are its options, and each needs a default.
+
+    Attributes:
+        name: The name that users type, in lower case.
+        guesses: Whether `Candidate.cached_tokens` should assume that a prompt which was just sent to a worker
+            is cached there, before any event confirms it.
+    """
 
     name: ClassVar[str]
-    guesses: ClassVar[bool] = False  # whether `cached_tokens` counts requests that no event has confirmed
+    guesses: ClassVar[bool] = False
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
-        """A cost for each candidate. The lowest wins, and ties rotate."""
+        """Return a cost for each of the `candidates`, in order.
+
+        The lowest cost wins, and a tie goes to the worker that was chosen longest ago.
+        """
         raise NotImplementedError
 
 
 class RoundRobin(Policy):
+    """Gives every worker the same cost, so that they are chosen in turn."""
+
     name = "round_robin"
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
@@ -42,6 +70,8 @@ class RoundRobin(Policy):
 
 
 class LeastLoaded(Policy):
+    """Chooses the worker with the least booked load, and ignores the cache."""
+
     name = "least_loaded"
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
@@ -69,18 +99,23 @@ class Baseline(Policy):
 
 
 class Kv(Policy):
-    """A miss costs more than the wait for it: it also delays others, and evicts what they could reuse."""
+    """The default policy. It weighs cache misses against booked load.
+
+    A missed token costs more than the time to compute it, because it also delays other requests and evicts
+    blocks that they could reuse.
+    """
 
     name = "kv"
     guesses = True
     overlap_credit: Amount = 5.0
-    hot_credit: Amount = 1.0  # a copy of a hot prefix serves many, so a miss costs only the wait
+    hot_credit: Amount = 1.0  # lower, since another copy of a hot prefix will serve many requests
     decode_weight: Amount = 0.13
     request_weight: Amount = 0.15
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
-        # Requests that share one cached prefix add almost no tokens, so only their number shows a herd.
-        # It is weighed by the prompt, so a herd spills over at the same size whatever its prefix's length.
+        # Requests that share one cached prefix add almost no tokens, so only their number shows that
+        # they are piling up on one worker. That number is multiplied by the prompt's length, so that they
+        # spill over to other workers at the same count however long the prefix is.
         return [
             c.prefill_tokens
             + self.hot_credit * max(c.hot_tokens - c.cached_tokens, 0)

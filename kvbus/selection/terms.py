@@ -1,4 +1,4 @@
-"""What a selector is told, and what it answers."""
+"""The values that a selector takes and returns."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
@@ -16,57 +16,124 @@ Positive = Annotated[int, Meta(ge=1)]
 
 
 class NoWorker(KvbusError):
-    """No worker can take the request."""
+    """No worker can take the request: each is draining, has another role, or is not allowed."""
 
 
 class QueueFull(KvbusError):
-    """Every worker is busy, and too many requests wait already."""
+    """The request would have to wait, and `Settings.queue_limit` requests are waiting already."""
 
 
 class Worker(Struct, frozen=True):
+    """A worker that a selector may choose: one data-parallel rank of one engine.
+
+    Attributes:
+        name: Its name, as in the index's matches.
+        instance: The name of the running engine that it is a rank of.
+        role: "aggregated", "prefill" or "decode". It takes only requests of the same role.
+        accuracy: The accuracy of its matches. Those that may be too high are discounted.
+        addressable: False if the engine, and not the router, picks which of its ranks serves a request.
+    """
+
     name: str
-    instance: str = ""  # the engine that it is one rank of
+    instance: str = ""
     role: Role = "aggregated"
     accuracy: Accuracy = "exact"
-    addressable: bool = True  # false if the engine, and not the router, picks among the instance's ranks
+    addressable: bool = True
 
 
 class Request(Struct, frozen=True):
+    """A request that needs a worker.
+
+    Attributes:
+        id: A name that no other reserved or waiting request has.
+        tokens: The length of its prompt. An estimate will do.
+        matches: The result of `Index.match` or `Index.match_by_tier` for its prompt.
+        hashes: The prompt's `kvbus.block_hashes`, with `Settings.hash_tokens` as the block size. Without
+            them, the selector cannot see that requests share a prefix, and makes no guesses.
+        allowed: The names of the workers that can serve it, or None for all.
+        role: The role of the worker that it needs.
+    """
+
     id: str
-    tokens: int  # in the prompt; an estimate will do
-    matches: Matches = {}  # from `match` or `match_by_tier`
-    hashes: Sequence[int] = ()  # `kvbus.block_hashes` at `Settings.hash_tokens`; without them, no guesses
-    allowed: Collection[str] | None = None  # the workers that can serve it, if not all
+    tokens: int
+    matches: Matches = {}
+    hashes: Sequence[int] = ()
+    allowed: Collection[str] | None = None
     role: Role = "aggregated"
 
 
 class Choice(Struct, frozen=True):
+    """The worker that was chosen for a request.
+
+    Attributes:
+        request: The request's id.
+        worker: The worker's name.
+        cached_tokens: The tokens that the index says the worker would reuse, from any tier.
+        guessed_tokens: The tokens that it would reuse if the prompts sent to it recently are cached.
+        prefill_tokens: The prefill work that a reservation books on it.
+        cost: The cost that the policy gave it.
+    """
+
     request: str
     worker: str
-    cached_tokens: int  # what the index says that it holds, in any tier
-    guessed_tokens: int  # what it will hold if requests sent there lately are cached
-    prefill_tokens: int  # the work that a reservation books
+    cached_tokens: int
+    guessed_tokens: int
+    prefill_tokens: int
     cost: float
 
 
 class Load(Struct, frozen=True):
+    """The load that one selector has booked on a worker. Other routers' requests are not in it.
+
+    Attributes:
+        requests: How many requests are in flight.
+        prefill_tokens: The prefill that is booked and not done yet.
+        decode_tokens: The tokens in those requests' prompts, with a shared prefix counted once.
+        draining: Whether the worker is being sent no new requests.
+    """
+
     requests: int
     prefill_tokens: int
-    decode_tokens: int  # in the prompts of its requests, with a shared prefix counted once
+    decode_tokens: int
     draining: bool
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    cpu_credit: Fraction = 0.75  # what a token in each slower tier is worth, beside one on the GPU
+    """The settings of a selector, which apply whatever its policy is.
+
+    Attributes:
+        cpu_credit: What a token cached in CPU memory is worth, as a fraction of one on the GPU.
+        disk_credit: The same for a token on disk.
+        remote_credit: The same for a token in remote storage.
+        doubt_credit: The factor applied to the matches of a worker whose answers may be too high.
+        hash_tokens: The block size of `Request.hashes`.
+        hot_requests: A prefix is hot while this many requests that share it are in flight.
+        guess_seconds: How long a prompt is assumed to be cached where it was sent. 0 turns guesses off.
+        prefill_tokens_per_second: The rate at which booked prefill is assumed to get done. With 0, it stays
+            booked until `Selector.prefill_complete`.
+        reservation_seconds: How long a reservation lasts unless it is renewed or released.
+        temperature: Above 0, workers are sampled by cost, and the lowest does not always win.
+        queue: The order in which requests wait while every worker is busy: "first_come", or "least_work" for
+            the fewest uncached tokens first. With "none", no request waits.
+        queue_limit: The most requests that may wait.
+        busy_requests: With a queue, a worker is busy once it has this many requests in flight.
+        busy_prefill_tokens: The same threshold for its booked prefill.
+        busy_decode_tokens: The same threshold for its decode tokens.
+
+    Raises:
+        ValueError: A value is out of range, or there is a queue without a threshold, or the reverse.
+    """
+
+    cpu_credit: Fraction = 0.75
     disk_credit: Fraction = 0.25
     remote_credit: Fraction = 0.1
-    doubt_credit: Fraction = 0.8  # and one claimed by a worker whose answers may be too high
+    doubt_credit: Fraction = 0.8
     hash_tokens: Positive = 64
-    hot_requests: Positive = 8  # a prefix is hot while this many requests that share it are in flight
-    guess_seconds: Amount = 5.0  # 0 turns guesses off
-    prefill_tokens_per_second: Amount = 0.0  # booked prefill decays at this rate
+    hot_requests: Positive = 8
+    guess_seconds: Amount = 5.0
+    prefill_tokens_per_second: Amount = 0.0
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0
-    temperature: Amount = 0.0  # above 0, sample by cost instead of taking the lowest
+    temperature: Amount = 0.0
     queue: Literal["none", "first_come", "least_work"] = "none"
     queue_limit: Positive = 10_000
     busy_requests: Positive | None = None

@@ -1,4 +1,4 @@
-"""What the router has sent to one worker."""
+"""The load that a selector has booked on each worker, and the prefixes that its requests share."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -9,37 +9,40 @@ from kvbus.selection.terms import Settings
 Hashes: TypeAlias = tuple[int, ...]
 
 
-class Prefixes:
-    """A bag of prompts. In sorted order, those that share most with a prompt are its neighbours."""
+class PrefixCounter:
+    """A multiset of prompts, each as its block hashes, that finds how much of a prompt others share.
 
-    def __init__(self, whole: "Prefixes | None" = None) -> None:
+    The prompts are kept sorted, so those that share the most with a given prompt are its neighbours.
+    """
+
+    def __init__(self, parent: "PrefixCounter | None" = None) -> None:
         self._sorted: list[Hashes] = []
-        self._whole = whole  # a larger bag that holds all these too
+        self._parent = parent  # the whole fleet's counter, which gets every change too
 
     def add(self, hashes: Hashes) -> None:
         insort(self._sorted, hashes)
-        if self._whole:
-            self._whole.add(hashes)
+        if self._parent:
+            self._parent.add(hashes)
 
     def remove(self, hashes: Hashes) -> None:
         del self._sorted[bisect_left(self._sorted, hashes)]
-        if self._whole:
-            self._whole.remove(hashes)
+        if self._parent:
+            self._parent.remove(hashes)
 
     def shared(self, hashes: Hashes, prompts: int = 1) -> int:
-        """The most leading hashes that this many prompts here have in common with these."""
+        """Return the length of the longest prefix of `hashes` that at least this many prompts here have."""
         if len(self._sorted) < prompts or not hashes:
             return 0
         at = bisect_left(self._sorted, hashes)
         if at + prompts <= len(self._sorted) and self._sorted[at + prompts - 1][: len(hashes)] == hashes:
             return len(hashes)
         near = self._sorted[max(at - prompts, 0) : at + prompts]
-        return sorted([_common(hashes, other) for other in near])[-prompts]
+        return sorted([_common_length(hashes, other) for other in near])[-prompts]
 
 
-def _common(one: Hashes, other: Hashes) -> int:
+def _common_length(one: Hashes, other: Hashes) -> int:
     low, high = 0, min(len(one), len(other))
-    while low < high:  # a hash names its whole prefix, so the first difference can be bisected
+    while low < high:  # each hash covers its whole prefix, so bisection finds the first difference
         middle = (low + high) // 2
         if one[middle] == other[middle]:
             low = middle + 1
@@ -48,12 +51,20 @@ def _common(one: Hashes, other: Hashes) -> int:
     return low
 
 
-class Account:
-    def __init__(self, settings: Settings, all_active: Prefixes, all_guesses: Prefixes) -> None:
+class WorkerBookings:
+    """The requests that are reserved on one worker, and the load that they add up to.
+
+    Attributes:
+        requests: How many are in flight.
+        decode_tokens: The tokens in their prompts, with a shared prefix counted once.
+        guesses: The prompts sent here recently, which are assumed to be cached before any event says so.
+    """
+
+    def __init__(self, settings: Settings, all_active: PrefixCounter, all_guesses: PrefixCounter) -> None:
         self.requests = 0
         self.decode_tokens = 0
-        self.guesses = Prefixes(all_guesses)
-        self._active = Prefixes(all_active)
+        self.guesses = PrefixCounter(all_guesses)
+        self._active = PrefixCounter(all_active)
         self._hash_tokens = settings.hash_tokens
         self._rate = settings.prefill_tokens_per_second
         self._prefills: OrderedDict[str, float] = OrderedDict()  # tokens left, oldest first
@@ -61,6 +72,7 @@ class Account:
         self._as_of = 0.0
 
     def added_tokens(self, tokens: int, hashes: Hashes) -> int:
+        """Return the tokens of a prompt that no request in flight on this worker shares."""
         return tokens - self._active.shared(hashes) * self._hash_tokens
 
     def book(self, request: str, tokens: int, hashes: Hashes, prefill: int, now: float) -> None:
@@ -81,7 +93,10 @@ class Account:
         self.decode_tokens -= self.added_tokens(tokens, hashes)
 
     def prefill_tokens(self, now: float) -> float:
-        """The engine is taken to work through its prefills in order, at the estimated rate."""
+        """Return the booked prefill that is not done yet.
+
+        If a prefill rate is set, the engine is assumed to work through its prefills in order at that rate.
+        """
         if not self._rate:
             return self._prefill_tokens
         done, self._as_of = self._rate * (now - self._as_of), now

@@ -1,4 +1,4 @@
-"""From matches and bookings to the candidates that a policy compares."""
+"""Combines the index's matches with the booked load, into the candidates that a policy compares."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from functools import lru_cache
 from statistics import fmean
 
 from kvbus.base.terms import MAY_BE_HIGH, TierMatch
-from kvbus.selection.load import Account, Hashes
+from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.policy import Candidate
 from kvbus.selection.terms import Request, Settings, Worker
 
-_NOTHING = TierMatch(0, 0, 0, 0)
+_NO_MATCH = TierMatch(0, 0, 0, 0)
 
 
 @lru_cache(1024)
@@ -18,18 +18,19 @@ def _on_gpu(tokens: int) -> TierMatch:
     return TierMatch(tokens, tokens, tokens, tokens)
 
 
-def weigh(
+def make_candidate(
     request: Request,
     hashes: Hashes,
-    hot: int,
+    hot_tokens: int,
     worker: Worker,
-    account: Account,
+    bookings: WorkerBookings,
     settings: Settings,
     now: float,
 ) -> Candidate:
+    """Describe one worker for one request. The figures that the request's role must ignore are 0."""
     if request.role == "decode":  # the prompt's cache arrives from the prefill worker
-        return Candidate(worker, 0, _NOTHING, 0, 0, account.decode_tokens, request.tokens, 0)
-    match = request.matches.get(worker.name, _NOTHING)
+        return Candidate(worker, 0, _NO_MATCH, 0, 0, bookings.decode_tokens, request.tokens, 0)
+    match = request.matches.get(worker.name, _NO_MATCH)
     if isinstance(match, int):
         match = _on_gpu(match)
     gpu, cpu, disk, remote = match
@@ -41,25 +42,30 @@ def weigh(
     )
     if worker.accuracy in MAY_BE_HIGH:
         cached *= settings.doubt_credit
-    cached = min(max(cached, guessed_tokens(request, hashes, account, settings)), request.tokens)
-    candidate = Candidate(worker, request.tokens, match, cached, account.prefill_tokens(now), 0, 0, 0)
+    cached = min(max(cached, guessed_tokens(request, hashes, bookings, settings)), request.tokens)
+    candidate = Candidate(worker, request.tokens, match, cached, bookings.prefill_tokens(now), 0, 0, 0)
     if request.role == "aggregated":
-        candidate.decode_tokens = account.decode_tokens
-        candidate.added_tokens = account.added_tokens(request.tokens, hashes)
-        candidate.requests = account.requests
-        candidate.hot_tokens = hot
+        candidate.decode_tokens = bookings.decode_tokens
+        candidate.added_tokens = bookings.added_tokens(request.tokens, hashes)
+        candidate.requests = bookings.requests
+        candidate.hot_tokens = hot_tokens
     return candidate
 
 
-def guessed_tokens(request: Request, hashes: Hashes, account: Account, settings: Settings) -> int:
-    if not (shared := account.guesses.shared(hashes)):
+def guessed_tokens(request: Request, hashes: Hashes, bookings: WorkerBookings, settings: Settings) -> int:
+    """Return the tokens that the worker will reuse if the prompts sent to it recently are cached."""
+    if not (shared := bookings.guesses.shared(hashes)):
         return 0
     most = max(request.tokens - 1, 0) // settings.hash_tokens  # an engine always computes the last token
     return min(shared, most) * settings.hash_tokens
 
 
-def blur_ranks(candidates: Sequence[Candidate]) -> None:
-    """Where the engine picks the rank, expect the mean of its ranks, and promise only the worst."""
+def average_unaddressable_ranks(candidates: Sequence[Candidate]) -> None:
+    """Make ranks look alike where the engine, and not the router, picks the rank.
+
+    Each gets the mean of its instance's figures, for the policy to compare, and the worst of its instance's
+    matches, since that is all that can be promised.
+    """
     instances = defaultdict(list)
     for candidate in candidates:
         if not candidate.worker.addressable:
