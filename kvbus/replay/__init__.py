@@ -1,4 +1,7 @@
-"""`kvbus replay`. Only what a plugin needs in order to add a scaler is public. See docs/replay.md."""
+"""The simulator behind `kvbus replay`, which is unrelated to an engine's replay socket.
+
+Only what a plugin needs in order to add a scaler is public. See docs/replay.md.
+"""
 
 from kvbus.replay.scaling import Observation, Scaler
 

@@ -1,4 +1,4 @@
-"""From a TOML file and flags to one validated spec."""
+"""Builds one validated `Spec` from a TOML file and command-line flags."""
 
 import secrets
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from kvbus.replay import layout, scaling, spec
 from kvbus.replay.spec import Spec
 from kvbus.selection import Policy, Settings, make_policy
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 _NOT_SIMULATED = (
     *("cpu_credit", "disk_credit", "remote_credit", "doubt_credit"),
     *("hash_tokens", "reservation_seconds"),
@@ -22,7 +22,9 @@ _NOT_SIMULATED = (
 _AGGREGATED_ONLY = (("kv", "hot_credit"), ("kv", "request_weight"), ("baseline", "request_weight"))
 
 
-class _File(Struct):
+class _SpecFile(Struct):
+    """The top level of the TOML file. Its tables are validated one by one, for clearer errors."""
+
     trace: Annotated[str, Meta(min_length=1)] | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None
     policies: list[str] | str = "round_robin,kv"
@@ -30,21 +32,21 @@ class _File(Struct):
     workers: spec.Workers | None = None
     prefill_workers: spec.Workers | None = None
     decode_workers: spec.Workers | None = None
-    layout: list[Table] = []
-    policy: dict[str, Table] = {}
-    scaler: dict[str, Table] = {}
-    selection: Table = {}
-    scaling: Table = {}
-    traffic: Table = {}
-    engine: Table = {}
-    timing: Table = {}
-    transfer: Table = {}
-    faults: Table = {}
-    sla: Table = {}
+    layout: list[TomlTable] = []
+    policy: dict[str, TomlTable] = {}
+    scaler: dict[str, TomlTable] = {}
+    selection: TomlTable = {}
+    scaling: TomlTable = {}
+    traffic: TomlTable = {}
+    engine: TomlTable = {}
+    timing: TomlTable = {}
+    transfer: TomlTable = {}
+    faults: TomlTable = {}
+    sla: TomlTable = {}
 
 
-def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> Table:
-    """The table with its keys in lower case, and these dotted keys set over it."""
+def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> TomlTable:
+    """Return the table with its keys in lower case, and with these dotted keys set over it."""
     merged = _lowered(table)
     for dotted, value in settings.items():
         *path, key = dotted.strip().lower().split(".")
@@ -57,7 +59,8 @@ def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> Table:
 
 
 def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
-    file = convert(_lowered(table), _File, where)
+    """Validate a TOML table, or raise a KvbusError. `where` names the table's source in errors."""
+    file = convert(_lowered(table), _SpecFile, where)
     engine = convert(file.engine, spec.EngineSpec, f"{where}: [engine]")
     faults = convert(file.faults, spec.Faults, f"{where}: [faults]")
     bounds = convert(file.scaling, spec.Scaling, f"{where}: [scaling]")
@@ -92,9 +95,9 @@ def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
     return made
 
 
-def _lowered(table: Mapping[str, Any], levels: int = 3) -> Table:
-    """Below `policy.NAME.option`, keys are a plugin's own data."""
-    lowered: Table = {}
+def _lowered(table: Mapping[str, Any], levels: int = 3) -> TomlTable:
+    """Put the first three levels of keys in lower case. Deeper keys are a plugin's own data."""
+    lowered: TomlTable = {}
     for key, value in table.items():
         if key.lower() in lowered:
             raise KvbusError(f"`{key.lower()}` is given twice; keep one")
@@ -106,19 +109,19 @@ def _lowered(table: Mapping[str, Any], levels: int = 3) -> Table:
     return lowered
 
 
-def _policies(file: _File) -> dict[str, Policy]:
+def _policies(file: _SpecFile) -> dict[str, Policy]:
     listed = [file.policies] if isinstance(file.policies, str) else file.policies
     names = [name.strip().lower() for names in listed for name in names.split(",") if name.strip()]
     if not names:
         raise KvbusError("`policies` is empty; name one, such as `kv`")
     policies = {name: make_policy(name, file.policy.get(name)) for name in names}
     for name in sorted(file.policy.keys() - policies.keys()):
-        make_policy(name)  # an unknown name has a better error
+        make_policy(name)  # for an unknown name, this raises a more helpful error
         raise KvbusError(f"`policy.{name}` has settings, but is not chosen; add it to `policies`")
     return policies
 
 
-def _scaler(name: str, options: dict[str, Table]) -> scaling.Scaler | None:
+def _scaler(name: str, options: dict[str, TomlTable]) -> scaling.Scaler | None:
     known = scaling.BUILT_IN | scaling.installed_scalers().added
     for one in (name, *options):
         if one != "none" and one not in known:
@@ -130,7 +133,9 @@ def _scaler(name: str, options: dict[str, Table]) -> scaling.Scaler | None:
     return None if name == "none" else convert(options.get(name, {}), known[name], f"scaler `{name}`")
 
 
-def _refuse_unused(file: _File, made: Spec) -> None:
+def _refuse_unused(file: _SpecFile, made: Spec) -> None:
+    """Raise a KvbusError for any setting that would have no effect, so that it cannot mislead."""
+
     def refuse(table: str, keys: Iterable[str], why: str) -> None:
         for key in keys:
             if key in getattr(file, table):

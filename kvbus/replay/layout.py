@@ -13,6 +13,7 @@ _DEFAULT_WORKERS = 8
 def pool_sizes(
     topology: str | None, workers: int | None, prefill: int | None, decode: int | None
 ) -> dict[Role, int]:
+    """Return the number of workers in each pool, or raise a KvbusError if the settings disagree."""
     split = "prefill_workers" if prefill else "decode_workers" if decode else None
     if topology == "aggregated" and split:
         raise KvbusError(f"`{split}` does not fit the aggregated topology; set `workers` instead")
@@ -31,7 +32,7 @@ def pool_sizes(
 def arrange(
     sizes: dict[Role, int], engine: EngineSpec, placements: Sequence[Placement]
 ) -> dict[Role, list[list[int]]]:
-    """Worker ids run through the prefill pool and then the decode pool."""
+    """Return `Spec.pools`. Worker ids are counted through the prefill pool, and then the decode pool."""
     for role, size in sizes.items():
         if size % engine.ranks:
             key = "workers" if role == "aggregated" else f"{role}_workers"

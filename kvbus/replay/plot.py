@@ -11,7 +11,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from kvbus.base.errors import KvbusError
-from kvbus.replay.runner import Result
+from kvbus.replay.runner import PolicyResult
 from kvbus.replay.spec import Spec
 from kvbus.replay.table import title
 
@@ -23,7 +23,7 @@ def check(path: Path) -> None:
         raise KvbusError(f"{path}: is not the name of a picture; end it with .png, .svg or .pdf")
 
 
-def draw(spec: Spec, results: Mapping[str, Result], path: Path) -> None:
+def draw(spec: Spec, results: Mapping[str, PolicyResult], path: Path) -> None:
     labels = ["Mean TTFT, ms", "Mean inter-token, ms", "Prefix reuse, %", *["Workers"] * bool(spec.scaler)]
     figure = Figure(figsize=(8, 2.1 * len(labels)), layout="constrained")
     axes = figure.subplots(len(labels), sharex=True)

@@ -7,18 +7,22 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from kvbus.replay.fleet.cache import Cache
-from kvbus.replay.fleet.job import Job
+from kvbus.replay.fleet.cache import PrefixCache
 from kvbus.replay.fleet.pool import Pool
+from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.fleet.simulation import Simulation
 from kvbus.replay.spec import Sla, Spec
 from kvbus.replay.trace import Trace
 
 
 def pooled_reuse(spec: Spec, trace: Trace) -> float:
-    """The reuse of one cache as large as all that take prompts at the start, serving each in no time."""
+    """Return the reuse of one shared cache, as a yardstick for the fleet's.
+
+    That cache is as large as those of the first pool's initial workers together, and serves each request in
+    no time.
+    """
     capacity = sum(map(sum, next(iter(spec.pools.values()))))
-    cache, block = Cache(capacity), spec.engine.block_size
+    cache, block = PrefixCache(capacity), spec.engine.block_size
     limit = (spec.traffic.duration_s or math.inf) * 1000
     reused = asked = 0
     for entry in trace.entries:
@@ -35,65 +39,67 @@ def pooled_reuse(spec: Spec, trace: Trace) -> float:
 
 
 def summary(run: Simulation, pooled: float) -> dict[str, Any]:
-    jobs, now, gaps = run.jobs, run.clock.now, run.pools[-1].gaps
+    requests, now, token_intervals = run.requests, run.clock.now, run.pools[-1].token_intervals
     seconds = now / 1000 or math.inf
-    started = [job for job in jobs if job.cached_tokens is not None]
-    asked = sum(job.entry.prompt for job in started) or math.inf
-    outcomes = Counter(job.outcome for job in jobs)
-    good = sum(_meets(job, run.spec.sla) for job in jobs)
-    worker_ms = sum(ms for pool in run.pools for ms in _lives_ms(pool).values())
+    started = [request for request in requests if request.cached_tokens is not None]
+    asked = sum(request.entry.prompt for request in started) or math.inf
+    outcomes = Counter(request.outcome for request in requests)
+    good = sum(_meets_sla(request, run.spec.sla) for request in requests)
+    worker_ms = sum(ms for pool in run.pools for ms in _lifetimes_ms(pool).values())
     figures = {
         "simulated": True,
         "seed": run.spec.seed,
-        "requests": len(jobs),
+        "requests": len(requests),
         **{key: outcomes[key] for key in ("completed", "unfinished", "too_long", "refused", "failed")},
-        "reuse": sum(job.cached_tokens or 0 for job in started) / asked,
-        "predicted_reuse": sum(job.choice.cached_tokens for job in started if job.choice) / asked,
+        "reuse": sum(request.cached_tokens or 0 for request in started) / asked,
+        "predicted_reuse": sum(request.choice.cached_tokens for request in started if request.choice) / asked,
         "pooled_reuse": pooled,
-        **_spread("ttft", Counter(ms for job in jobs if (ms := job.ttft_ms) is not None)),
-        **_spread("itl", {hundredths / 100: count for hundredths, count in gaps.counts.items()}),
-        **_spread("e2e", Counter(ms for job in jobs if (ms := job.e2e_ms) is not None)),
+        **_distribution("ttft", Counter(ms for request in requests if (ms := request.ttft_ms) is not None)),
+        **_distribution(
+            "itl", {hundredths / 100: count for hundredths, count in token_intervals.counts.items()}
+        ),
+        **_distribution("e2e", Counter(ms for request in requests if (ms := request.e2e_ms) is not None)),
         "duration_s": now / 1000,
         "requests_per_s": outcomes["completed"] / seconds,
-        "output_tokens_per_s": sum(job.made for job in jobs) / seconds,
+        "output_tokens_per_s": sum(request.generated for request in requests) / seconds,
         "goodput_per_s": good / seconds,
-        "within_sla": good / len(jobs),
+        "within_sla": good / len(requests),
         "load_imbalance": max(map(_imbalance, run.pools)),
         "gpu_hours": worker_ms * run.spec.engine.gpus / 3_600_000,
         "peak_workers": max(count for _, count in fleet_sizes(run)),
-        "preemptions": sum(job.preemptions for job in jobs),
+        "preemptions": sum(request.preemptions for request in requests),
         "restarts": run.restarts,
     }
-    if gaps.tokens:
-        figures["itl_mean_ms"] = gaps.total_ms / gaps.tokens
+    if token_intervals.tokens:
+        figures["itl_mean_ms"] = token_intervals.total_ms / token_intervals.tokens
     return _rounded(figures)
 
 
 def records(run: Simulation) -> Iterator[dict[str, Any]]:
-    """In order of arrival. No adapter or salt is written."""
-    for job in run.jobs:
-        choice = job.choice
+    """Yield a record for each request, in order of arrival. Adapters and salts are left out."""
+    for request in run.requests:
+        choice = request.choice
         yield _rounded(
             {
                 "simulated": True,
-                "request": int(job.id),
-                "outcome": job.outcome,
-                "arrival_ms": job.entry.at_ms,
-                "sent_ms": job.sent_ms,
-                "routed_ms": job.routed_ms,
-                "prompt_tokens": job.entry.prompt,
-                "output_tokens": job.made,
-                "worker": job.worker,
-                "decode_worker": job.decode_worker,
+                "request": int(request.id),
+                "outcome": request.outcome,
+                "arrival_ms": request.entry.at_ms,
+                "sent_ms": request.sent_ms,
+                "routed_ms": request.routed_ms,
+                "prompt_tokens": request.entry.prompt,
+                "output_tokens": request.generated,
+                "worker": request.worker,
+                "decode_worker": request.decode_worker,
                 "cost": choice and choice.cost,
                 "overlap_tokens": choice and choice.cached_tokens,
                 "guessed_tokens": choice and choice.guessed_tokens,
-                "cached_tokens": job.cached_tokens,
-                "ttft_ms": job.ttft_ms,
-                "itl_ms": job.itl_ms,
-                "e2e_ms": job.e2e_ms,
-                "preemptions": job.preemptions,
-                "retries": job.retries,
+                "cached_tokens": request.cached_tokens,
+                "ttft_ms": request.ttft_ms,
+                "itl_ms": request.itl_ms,
+                "e2e_ms": request.e2e_ms,
+                "preemptions": request.preemptions,
+                "retries": request.retries,
             }
         )
 
@@ -113,12 +119,12 @@ def _rounded(figures: Mapping[str, Any]) -> dict[str, Any]:
     return {key: round(value, 5) if isinstance(value, float) else value for key, value in figures.items()}
 
 
-def _meets(job: Job, sla: Sla) -> bool:
-    limits = (job.ttft_ms, sla.ttft_ms), (job.itl_ms, sla.itl_ms), (job.e2e_ms, sla.e2e_ms)
-    return job.outcome == "completed" and all((ms or 0) <= (most or math.inf) for ms, most in limits)
+def _meets_sla(request: SimulatedRequest, sla: Sla) -> bool:
+    limits = (request.ttft_ms, sla.ttft_ms), (request.itl_ms, sla.itl_ms), (request.e2e_ms, sla.e2e_ms)
+    return request.outcome == "completed" and all((ms or 0) <= (most or math.inf) for ms, most in limits)
 
 
-def _spread(name: str, counts: Mapping[float, int]) -> dict[str, float | None]:
+def _distribution(name: str, counts: Mapping[float, int]) -> dict[str, float | None]:
     keys = [f"{name}_{figure}_ms" for figure in ("mean", "median", "p99")]
     if not counts:
         return dict.fromkeys(keys)
@@ -129,7 +135,7 @@ def _spread(name: str, counts: Mapping[float, int]) -> dict[str, float | None]:
     return dict(zip(keys, (mean, median, p99), strict=True))
 
 
-def _lives_ms(pool: Pool) -> dict[str, float]:
+def _lifetimes_ms(pool: Pool) -> dict[str, float]:
     return {
         name: (pool.clock.now if instance.removed_ms is None else instance.removed_ms) - instance.added_ms
         for instance in pool.instances
@@ -138,9 +144,11 @@ def _lives_ms(pool: Pool) -> dict[str, float]:
 
 
 def _imbalance(pool: Pool) -> float:
-    """The busiest worker's computed tokens a second, over the pool's."""
-    lives = _lives_ms(pool)
+    """Return the busiest worker's rate of computed tokens, divided by the pool's mean rate."""
+    lifetimes = _lifetimes_ms(pool)
     tokens = {name: count for instance in pool.instances for name, count in instance.tokens().items()}
-    if not (rates := [count / lives[name] for name, count in tokens.items() if count and lives[name]]):
+    if not (
+        rates := [count / lifetimes[name] for name, count in tokens.items() if count and lifetimes[name]]
+    ):
         return 1.0
-    return max(rates) * sum(lives.values()) / sum(tokens.values())
+    return max(rates) * sum(lifetimes.values()) / sum(tokens.values())

@@ -1,4 +1,4 @@
-"""A whole run: the trace, then each policy in turn."""
+"""Runs a whole simulation: it loads the trace, and then plays it under each policy in turn."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,9 @@ from kvbus.replay.spec import Spec
 _MOST_PERIODS = 1_000_000
 
 
-class Result(NamedTuple):
+class PolicyResult(NamedTuple):
+    """One policy's summary figures, a record for each request, and the fleet's size over time."""
+
     summary: dict[str, Any]
     records: list[dict[str, Any]]
     fleet_sizes: list[tuple[float, int]]
@@ -29,22 +31,25 @@ def load(spec: Spec) -> trace.Trace:
 
 def replay(
     spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: None, *, records: bool = True
-) -> dict[str, Result]:
-    """`progress` is told the policy, how many requests there are, and how many have ended."""
+) -> dict[str, PolicyResult]:
+    """Simulate each of the spec's policies, and return the results by policy name.
+
+    `progress` is called with the policy's name, the number of requests, and how many have ended.
+    """
     requests = load(spec)
     _check_periods(spec, requests.entries[-1].at_ms / 1000)
     pooled = report.pooled_reuse(spec, requests)
     results = {}
     for name, policy in spec.policies.items():
         run = Simulation(spec, requests, policy).run(partial(progress, name, len(requests.entries)))
-        results[name] = Result(
+        results[name] = PolicyResult(
             report.summary(run, pooled), list(report.records(run)) if records else [], report.fleet_sizes(run)
         )
     return results
 
 
 def _check_periods(spec: Spec, span_s: float) -> None:
-    """A scaler and restarts take their steps however idle the fleet is."""
+    """Refuse a run that would take too long: a scaler and restarts take steps even in an idle fleet."""
     span_s = min(span_s, spec.traffic.duration_s or span_s)
     periods = {
         "scaling.interval_s": spec.scaling.interval_s if spec.scaler else None,

@@ -1,4 +1,4 @@
-"""The interface for scalers, and the planner."""
+"""The interface for scalers, which size a simulated pool, and the built-in one."""
 
 import math
 from collections.abc import Sequence
@@ -15,29 +15,53 @@ _Target = Annotated[float, Meta(ge=0.001, le=1e12)]
 
 
 class Observation(Struct, frozen=True, kw_only=True):
-    """One pool over one interval."""
+    """What one pool of simulated workers did during one scaling interval.
 
-    seconds: float  # at its end
+    Attributes:
+        seconds: The simulated time at the end of the interval.
+        role: The role of the pool's workers.
+        workers: How many workers are taking requests.
+        starting: How many more are starting or restarting.
+        requests: The mean number of requests that were in the pool or waiting for it.
+        ttft_ms: The mean time to first token, in which a request that has none yet counts with its wait so
+            far. It is None for a decode pool, or if there were no such requests.
+        itl_ms: The mean inter-token latency. It is None for a prefill pool, or if nothing was decoded.
+    """
+
+    seconds: float
     role: Role
-    workers: int  # that take requests
+    workers: int
     starting: int
-    requests: float  # in the pool or waiting for it, on average
-    ttft_ms: float | None  # the mean, counting the wait so far of those with no token; None for decode
-    itl_ms: float | None  # the mean; None for prefill, or if nothing was decoded
+    requests: float
+    ttft_ms: float | None
+    itl_ms: float | None
 
 
 class Scaler(Struct):
-    """Its fields are its options, and each needs a default."""
+    """The base class of autoscaling rules. A subclass's fields are its options, and each needs a default.
+
+    Attributes:
+        name: The name that users type, in lower case.
+    """
 
     name: ClassVar[str]
 
     def workers(self, history: Sequence[Observation]) -> int:
-        """How many workers the pool should have, counting those that are starting. The latest is last."""
+        """Return how many workers the pool should have, including those that are starting.
+
+        The simulator rounds the answer up to whole engines, and keeps it within the run's bounds.
+
+        Args:
+            history: An observation of the pool for each interval so far, with the latest last.
+        """
         raise NotImplementedError
 
 
 class Planner(Scaler):
-    """Scales in proportion to the target that is furthest off: up at once, and down after a calm spell."""
+    """Scales in proportion to the target that is missed by most.
+
+    It scales up at once, but down only after `calm_intervals` intervals in a row that needed fewer workers.
+    """
 
     name = "planner"
     requests: _Target | None = None  # for each worker; 4 if the pool has no other target

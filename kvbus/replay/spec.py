@@ -19,6 +19,8 @@ Period = Annotated[float, Meta(ge=0.1, le=1e9)]
 
 
 class Traffic(Struct, frozen=True):
+    """`[traffic]`: how the requests arrive."""
+
     speedup: Size = 1.0
     concurrency: Count | None = None
     duration_s: Size | None = None
@@ -27,6 +29,8 @@ class Traffic(Struct, frozen=True):
 
 
 class EngineSpec(Struct, frozen=True):
+    """`[engine]`: each engine's ranks, and each rank's cache and batch limits."""
+
     block_size: Count = 64
     blocks: Count = 16_384
     max_sequences: Count = 256
@@ -37,7 +41,10 @@ class EngineSpec(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True):
-    """A pass takes its prefill's time plus its decoding's. The defaults follow Dynamo's mock engine."""
+    """`[timing]`: a forward pass takes its prefill time plus its decode time.
+
+    The defaults follow Dynamo's mock engine.
+    """
 
     prefill_ms: Amount = 16.5
     prefill_token_ms: Amount = 0.0152
@@ -48,14 +55,20 @@ class Timing(Struct, frozen=True):
     decode_context_ms: Amount = 5.15e-5
 
     def prefill(self, tokens: int, attended: int) -> float:
-        """`attended` sums, over the new tokens, the tokens cached before their chunk."""
+        """Return the milliseconds that one pass spends on prefilling this many tokens.
+
+        `attended` is the sum, over those tokens, of the tokens that were computed before their chunk.
+        """
         if not tokens:
             return 0.0
         per_token = self.prefill_token_ms + self.prefill_square_ms * tokens
         return self.prefill_ms + per_token * tokens + self.prefill_context_ms * attended
 
     def decode(self, sequences: int, context: int, passes: int) -> float:
-        """`context` is the tokens in all the sequences at the first pass; each pass adds one to each."""
+        """Return the milliseconds that this many passes in a row spend on decoding.
+
+        `context` is the total length of the sequences at the first pass. Each pass adds a token to each.
+        """
         if not sequences:
             return 0.0
         read = passes * context + sequences * (passes * (passes - 1) // 2)
@@ -63,6 +76,8 @@ class Timing(Struct, frozen=True):
 
 
 class Transfer(Struct, frozen=True):
+    """`[transfer]`: the cost of sending a prompt's KV cache from a prefill worker to a decode worker."""
+
     latency_ms: Amount = 1.0
     bytes_per_token: Amount = 131_072
     gigabytes_per_second: Size = 50.0
@@ -72,6 +87,8 @@ class Transfer(Struct, frozen=True):
 
 
 class Scaling(Struct, frozen=True):
+    """`[scaling]`: which scaler runs, how often, and within what bounds."""
+
     provider: str = "none"
     interval_s: Period = 10.0
     startup_s: Delay = 30.0
@@ -80,6 +97,8 @@ class Scaling(Struct, frozen=True):
 
 
 class Faults(Struct, frozen=True):
+    """`[faults]`: lost or late events, restarts, and a router that ignores adapters and salts."""
+
     event_loss: Fraction = 0.0
     event_lag_ms: Amount = 0.0
     restart_every_s: Period | None = None
@@ -88,13 +107,15 @@ class Faults(Struct, frozen=True):
 
 
 class Sla(Struct, frozen=True):
+    """`[sla]`: the latency limits within which a request counts towards goodput."""
+
     ttft_ms: Size = 1000.0
     itl_ms: Size = 25.0  # a request's mean
     e2e_ms: Size | None = None
 
 
 class Placement(Struct, frozen=True):
-    """One worker of a layout."""
+    """`[[layout]]`: the engine and rank of one worker, and its cache size if that differs."""
 
     id: int
     engine: int
@@ -104,6 +125,8 @@ class Placement(Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """A validated run, as `config.make_spec` builds it."""
+
     trace: Path | None
     seed: int
     policies: dict[str, Policy]
@@ -120,7 +143,7 @@ class Spec:
 
     @cached_property
     def longest(self) -> int:
-        """The most tokens that every worker's cache can hold."""
+        """The most tokens that a request may have, which is the size of the smallest worker's cache."""
         sizes = [blocks for engines in self.pools.values() for ranks in engines for blocks in ranks]
         if self.scaler:
             sizes.append(self.engine.blocks)

@@ -1,4 +1,4 @@
-"""The policies side by side, as text."""
+"""Formats the policies' results side by side, as text."""
 
 from collections.abc import Mapping
 from typing import Any

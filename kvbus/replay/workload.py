@@ -1,9 +1,9 @@
-"""The built-in workload: chats of several turns, from tenants who have a salt each."""
+"""The built-in workload: chats of several turns, from tenants who each have their own cache salt."""
 
 from itertools import count
 from random import Random
 
-from kvbus.replay.trace import Line
+from kvbus.replay.trace import TraceLine
 
 CHUNK_TOKENS = 256
 _CHATS_PER_SECOND = 1.5
@@ -11,10 +11,10 @@ _SYSTEM_PROMPTS = 6
 _TENANTS = 4
 
 
-def conversations(requests: int, seed: int) -> list[Line]:
+def conversations(requests: int, seed: int) -> list[TraceLine]:
     random, ids = Random(seed), count()
     systems = [[next(ids) for _ in range(random.randint(2, 16))] for _ in range(_SYSTEM_PROMPTS)]
-    lines: list[Line] = []
+    lines: list[TraceLine] = []
     start_ms = 0.0
     while len(lines) < requests:
         start_ms += random.expovariate(_CHATS_PER_SECOND) * 1000
@@ -25,7 +25,7 @@ def conversations(requests: int, seed: int) -> list[Line]:
             length += 1 + int(random.expovariate(1 / 400))
             output = 1 + int(random.expovariate(1 / 250))
             history = history + [next(ids) for _ in range(length // CHUNK_TOKENS - len(history))]
-            lines.append(Line(round(at_ms), length, output, history, salt=salt))
+            lines.append(TraceLine(round(at_ms), length, output, history, salt=salt))
             length += output
             at_ms += output * 20 + random.expovariate(1 / 15_000)  # reading the answer, and typing
     return lines

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from kvbus.replay.fleet.cache import Cache
+from kvbus.replay.fleet.cache import PrefixCache
 
 
 class NaiveCache:
@@ -34,7 +34,7 @@ class NaiveCache:
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_cache_agrees_with_a_naive_one(seed):
-    random, cache, naive, active, names = Random(seed), Cache(40), NaiveCache(40), [], {}
+    random, cache, naive, active, names = Random(seed), PrefixCache(40), NaiveCache(40), [], {}
     evictions = refusals = 0
     for _ in range(2000):
         if active and random.random() < 0.45:

@@ -8,7 +8,7 @@ import pytest
 
 from kvbus import KvbusError
 from kvbus.replay.config import make_spec
-from kvbus.replay.trace import Line, Trace, read
+from kvbus.replay.trace import Trace, TraceLine, read
 
 LINE = '{"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]}'
 
@@ -119,7 +119,7 @@ def test_prompts_share_the_blocks_that_lie_within_their_shared_ids(tmp_path, blo
 
 
 def test_a_short_last_id_has_only_the_prompts_blocks():
-    trace = Trace([Line(0, 600, 1, [1])], 10**10, 64, 1)
+    trace = Trace([TraceLine(0, 600, 1, [1])], 10**10, 64, 1)
     assert sum(map(len, trace.entries[0].spans)) == 9
 
 

@@ -1,3 +1,5 @@
+"""`kvbus replay`: turns its flags into a spec, runs the simulator, and writes the results."""
+
 import gc
 import json
 import os
@@ -9,7 +11,7 @@ from typer import Argument, Option
 from kvbus.base.errors import KvbusError
 
 if TYPE_CHECKING:
-    from kvbus.replay.runner import Result
+    from kvbus.replay.runner import PolicyResult
     from kvbus.replay.spec import Spec
 
 Number = int | None
@@ -126,13 +128,13 @@ def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> Non
         taken.append(real)
 
 
-def _replay(spec: "Spec", records: bool) -> "dict[str, Result]":
+def _replay(spec: "Spec", records: bool) -> "dict[str, PolicyResult]":
     from rich.console import Console
     from rich.progress import Progress
 
     from kvbus.replay.runner import replay
 
-    gc.set_threshold(100_000)  # a run makes many objects, and next to no cycles
+    gc.set_threshold(100_000)  # collect rarely: a run makes many objects, and almost no reference cycles
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         tasks = {name: bar.add_task(f"Simulating {name}", total=None) for name in spec.policies}

@@ -7,6 +7,8 @@ from kvbus.replay.scaling import Observation, Scaler
 
 
 class Autoscaler:
+    """Resizes one pool at each scaling interval. It schedules itself on the pool's clock."""
+
     def __init__(self, pool: Pool, scaler: Scaler) -> None:
         self._pool, self._scaler = pool, scaler
         self._interval_ms = pool.spec.scaling.interval_s * 1000
@@ -24,24 +26,26 @@ class Autoscaler:
         wanted = min(-(-workers // engine.ranks), bounds.max_workers // engine.ranks)
         for _ in range(wanted - len(present)):
             pool.clock.after(bounds.startup_s * 1000, pool.start, pool.add([engine.blocks] * engine.ranks))
-        # Those that are not up go first, and then the newest, whose caches are coldest.
+        # Drain the engines that are not up first, and then the newest, whose caches are coldest.
         for instance in sorted(present, key=lambda instance: not instance.engines)[wanted:]:
             pool.drain(instance)
         pool.clock.after(self._interval_ms, self._tick)
 
     def _observe(self, workers: int, starting: int) -> Observation:
         pool, now = self._pool, self._pool.clock.now
-        totals = pool.job_ms(), pool.gaps.total_ms, pool.gaps.tokens
-        job_ms, gap_ms, tokens = (total - before for total, before in zip(totals, self._before, strict=True))
+        totals = pool.request_ms(), pool.token_intervals.total_ms, pool.token_intervals.tokens
+        request_ms, gap_ms, tokens = (
+            total - before for total, before in zip(totals, self._before, strict=True)
+        )
         self._before = totals
-        waits = pool.waits_ms + [now - job.sent_ms for job in pool.unprefilled.values()]
+        waits = pool.waits_ms + [now - request.sent_ms for request in pool.awaiting_prefill.values()]
         pool.waits_ms = []
         return Observation(
             seconds=now / 1000,
             role=pool.role,
             workers=workers,
             starting=starting,
-            requests=job_ms / self._interval_ms,
+            requests=request_ms / self._interval_ms,
             ttft_ms=fmean(waits) if waits and pool.role != "decode" else None,
             itl_ms=gap_ms / tokens if tokens else None,
         )

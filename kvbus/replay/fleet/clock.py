@@ -1,3 +1,5 @@
+"""Simulated time."""
+
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
@@ -5,7 +7,7 @@ from typing import Any
 
 
 class Clock:
-    """Runs actions in order of time, and those at one time in the order given."""
+    """Runs scheduled actions in order of time. Actions at the same time run in the order of scheduling."""
 
     def __init__(self) -> None:
         self.now = 0.0

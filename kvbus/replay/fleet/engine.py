@@ -1,30 +1,32 @@
-"""One rank's scheduler: continuous batching with chunked prefill and preemption, after vLLM's."""
+"""One rank's scheduler, modelled on vLLM's: continuous batching, chunked prefill and preemption."""
 
 from bisect import bisect_left
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvbus.replay.fleet.cache import Cache
+from kvbus.replay.fleet.cache import PrefixCache
 from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.events import Event, Feed, Stored
-from kvbus.replay.fleet.job import Job
+from kvbus.replay.fleet.events import Event, EventChannel, StoredEvent
+from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
 
 
 @dataclass(slots=True, eq=False)
-class Sequence:
-    job: Job
+class ScheduledSequence:
+    """A request's progress on one worker."""
+
+    request: SimulatedRequest
     received: bool = False  # its prompt's cache came from a prefill worker
     prefilled: bool = False
     computed: int = 0  # tokens in the cache
     shared: int = 0  # the blocks of its prompt that it uses
-    private: int = 0
+    private: int = 0  # its other blocks, which no request can share
 
 
 @dataclass
-class Gaps:
-    """The times between tokens, to a hundredth of a millisecond."""
+class TokenIntervals:
+    """A histogram of the times between output tokens, to a hundredth of a millisecond."""
 
     counts: Counter[int] = field(default_factory=Counter)
     total_ms: float = 0.0
@@ -36,69 +38,75 @@ class Gaps:
         self.tokens += times
 
 
-class Owner(Protocol):
+class WorkerPool(Protocol):
+    """What a worker needs from the pool that it is in."""
+
     spec: Spec
     clock: Clock
-    gaps: Gaps
+    token_intervals: TokenIntervals
 
     @property
     def role(self) -> str: ...
-    def prefilled(self, job: Job) -> None: ...
-    def finished(self, job: Job) -> None: ...
+    def prefilled(self, request: SimulatedRequest) -> None: ...
+    def finished(self, request: SimulatedRequest) -> None: ...
 
 
 @dataclass(slots=True)
-class _Run:
-    """One pass, or a stretch of passes that only decode."""
+class _Step:
+    """One forward pass, or a stretch of passes that only decode, which are simulated together for speed."""
 
     start_ms: float
-    batch: list[tuple[Sequence, int]]
+    batch: list[tuple[ScheduledSequence, int]]
     prefill_ms: float
     decoding: int
     context: int
     passes: int = 1
 
 
-class Engine:
+class SimulatedWorker:
+    """One rank of an engine, with a cache of `blocks` blocks, whose events go to `channel`."""
+
     longest_stretch = 1 << 30
 
-    def __init__(self, owner: Owner, blocks: int, feed: Feed | None) -> None:
+    def __init__(self, owner: WorkerPool, blocks: int, channel: EventChannel | None) -> None:
         self.tokens = 0
-        """How many it has computed."""
-        self._owner, self._clock, self._feed = owner, owner.clock, feed
+        """How many tokens it has computed."""
+        self._owner, self._clock, self._channel = owner, owner.clock, channel
         self._limits, self._timing = owner.spec.engine, owner.spec.timing
         self._block = self._limits.block_size
-        self._cache = Cache(blocks)
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []
+        self._cache = PrefixCache(blocks)
+        self._waiting: deque[ScheduledSequence] = deque()
+        self._running: list[ScheduledSequence] = []
         self._events: list[Event] = []
-        self._run: _Run | None = None
+        self._step: _Step | None = None
         self._awake = False
         self.stopped = False
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: ScheduledSequence) -> None:
         self._waiting.append(sequence)
         self._wake()
-        if (run := self._run) and run.passes > 1:  # cut the stretch short, after the pass that is under way
-            passes = self._passes_to(run, self._clock.now)
-            if passes < run.passes:
-                run.passes = passes
-                self._clock.at(self._end_ms(run, passes), self._end, run)
+        if (
+            step := self._step
+        ) and step.passes > 1:  # cut the stretch short, after the pass that is under way
+            passes = self._passes_to(step, self._clock.now)
+            if passes < step.passes:
+                step.passes = passes
+                self._clock.at(self._end_ms(step, passes), self._end, step)
 
-    def free(self, sequence: Sequence) -> None:
-        """Give back its blocks, which a finished prefill keeps until they have been sent on."""
+    def free(self, sequence: ScheduledSequence) -> None:
+        """Free the sequence's blocks. A finished prefill keeps them until they have been transferred."""
         whole = max(sequence.computed // self._block - sequence.shared, 0)
-        self._cache.release(sequence.job.keys, sequence.shared, sequence.private, whole)
+        self._cache.release(sequence.request.keys, sequence.shared, sequence.private, whole)
         sequence.computed = sequence.shared = sequence.private = 0
         self._wake()
 
     def stop(self) -> None:
-        self.stopped, self._run, self._cache = True, None, Cache(0)
-        if self._feed:
-            self._feed.close()
+        self.stopped, self._step, self._cache = True, None, PrefixCache(0)
+        if self._channel:
+            self._channel.close()
 
     def _wake(self) -> None:
-        if not self._awake:  # through the clock, so that requests of one instant share a pass
+        if not self._awake:  # start via the clock, so that requests which arrive together share a pass
             self._awake = True
             self._clock.after(0, self._start)
 
@@ -111,39 +119,43 @@ class Engine:
             return
         prefill = attended = decoding = context = 0
         for sequence, tokens in batch:
-            if sequence.computed + 1 == sequence.job.entry.prompt + sequence.job.made:
+            if sequence.computed + 1 == sequence.request.entry.prompt + sequence.request.generated:
                 decoding += 1
                 context += sequence.computed + 1
             else:
                 prefill += tokens
                 attended += tokens * sequence.computed
-        run = _Run(self._clock.now, batch, self._timing.prefill(prefill, attended), decoding, context)
+        step = _Step(self._clock.now, batch, self._timing.prefill(prefill, attended), decoding, context)
         if not prefill and not preempted and all(sequence.prefilled for sequence, _ in batch):
             # Nothing changes until a request ends or arrives, or the cache may fill.
-            run.passes = min(
-                min(sequence.job.entry.output - sequence.job.made for sequence, _ in batch),
+            step.passes = min(
+                min(sequence.request.entry.output - sequence.request.generated for sequence, _ in batch),
                 1 + self._cache.room // len(batch) * self._block,
                 self.longest_stretch,
             )
-            if (limit_s := self._owner.spec.traffic.duration_s) and run.passes > 1:
-                run.passes = max(self._passes_to(run, limit_s * 1000) - 1, 1)  # so that its tokens count
-        self._run = run
-        self._clock.at(self._end_ms(run, run.passes), self._end, run)
+            if (limit_s := self._owner.spec.traffic.duration_s) and step.passes > 1:
+                # A step's tokens count only when it ends, so end it before the simulation's time limit.
+                step.passes = max(self._passes_to(step, limit_s * 1000) - 1, 1)
+        self._step = step
+        self._clock.at(self._end_ms(step, step.passes), self._end, step)
 
-    def _end_ms(self, run: _Run, passes: int) -> float:
-        return run.start_ms + run.prefill_ms + self._timing.decode(run.decoding, run.context, passes)
+    def _end_ms(self, step: _Step, passes: int) -> float:
+        return step.start_ms + step.prefill_ms + self._timing.decode(step.decoding, step.context, passes)
 
-    def _passes_to(self, run: _Run, ms: float) -> int:
-        """The first of its passes to end at or after this time, or one more than it has."""
-        return bisect_left(range(run.passes + 1), ms, 1, key=lambda passes: self._end_ms(run, passes))
+    def _passes_to(self, step: _Step, ms: float) -> int:
+        """Return the first of the step's passes to end at or after `ms`, or one more than it has."""
+        return bisect_left(range(step.passes + 1), ms, 1, key=lambda passes: self._end_ms(step, passes))
 
-    def _schedule(self) -> tuple[list[tuple[Sequence, int]], bool]:
+    def _schedule(self) -> tuple[list[tuple[ScheduledSequence, int]], bool]:
+        """Return the next pass's sequences with their tokens, and whether any sequence was preempted."""
         running, budget = self._running, self._limits.batch_tokens
-        batch: list[tuple[Sequence, int]] = []
+        batch: list[tuple[ScheduledSequence, int]] = []
         preempted = False
         while len(batch) < len(running) and budget:
             sequence = running[len(batch)]
-            tokens = min(sequence.job.entry.prompt + sequence.job.made - sequence.computed, budget)
+            tokens = min(
+                sequence.request.entry.prompt + sequence.request.generated - sequence.computed, budget
+            )
             if self._grow(sequence, sequence.computed + tokens):
                 batch.append((sequence, tokens))
                 budget -= tokens
@@ -160,81 +172,85 @@ class Engine:
             return self._schedule()
         return batch, preempted
 
-    def _admit(self, sequence: Sequence, budget: int) -> int:
-        job, block = sequence.job, self._block
-        length = job.entry.prompt + job.made
-        if -(-length // block) - self._cache.in_use(job.keys) > self._cache.room:
+    def _admit(self, sequence: ScheduledSequence, budget: int) -> int:
+        """Start a waiting sequence, and return the tokens of its first chunk, or 0 if it does not fit."""
+        request, block = sequence.request, self._block
+        length = request.entry.prompt + request.generated
+        if -(-length // block) - self._cache.in_use(request.keys) > self._cache.room:
             return 0
         if sequence.received:
-            sequence.computed = job.entry.prompt - 1
+            sequence.computed = request.entry.prompt - 1
         else:
-            reusable = min((length - 1) // block, len(job.keys))
-            sequence.computed = self._cache.held(job.keys, reusable) * block
-            if job.cached_tokens is None:
-                job.cached_tokens = sequence.computed
+            reusable = min((length - 1) // block, len(request.keys))
+            sequence.computed = self._cache.held(request.keys, reusable) * block
+            if request.cached_tokens is None:
+                request.cached_tokens = sequence.computed
         tokens = min(length - sequence.computed, budget)
         self._grow(sequence, sequence.computed + tokens)
         return tokens
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: ScheduledSequence) -> None:
         self.free(sequence)
         sequence.received = False
-        sequence.job.preemptions += 1
+        sequence.request.preemptions += 1
         self._waiting.appendleft(sequence)
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        job, start = sequence.job, sequence.shared
-        shared = min(tokens // self._block, len(job.keys))
+    def _grow(self, sequence: ScheduledSequence, tokens: int) -> bool:
+        """Give the sequence the blocks for this many tokens, and return whether there was room."""
+        request, start = sequence.request, sequence.shared
+        shared = min(tokens // self._block, len(request.keys))
         private = -(-tokens // self._block) - shared
         if shared == start and private == sequence.private:
             return True
-        if not (taken := self._cache.take(job.keys, start, shared, private - sequence.private)):
+        if not (taken := self._cache.take(request.keys, start, shared, private - sequence.private)):
             return False
         sequence.shared, sequence.private = shared, private
         new, evicted = taken
-        if self._feed and evicted:
+        if self._channel and evicted:
             self._events.append(evicted)
-        if self._feed and new < shared:
-            parent = job.keys[new - 1] if new else None
+        if self._channel and new < shared:
+            parent = request.keys[new - 1] if new else None
             self._events.append(
-                Stored(parent, job.keys[new:shared], job.content[new:shared], job.entry.scope)
+                StoredEvent(
+                    parent, request.keys[new:shared], request.content[new:shared], request.entry.scope
+                )
             )
         return True
 
-    def _end(self, run: _Run) -> None:
-        if run is not self._run:
+    def _end(self, step: _Step) -> None:
+        if step is not self._step:
             return
-        self._run, owner = None, self._owner
-        now, first_ms, more = self._clock.now, self._end_ms(run, 1), run.passes - 1
+        self._step, owner = None, self._owner
+        now, first_ms, more = self._clock.now, self._end_ms(step, 1), step.passes - 1
         prefilled, finished = [], []
-        for sequence, tokens in run.batch:
-            job = sequence.job
+        for sequence, tokens in step.batch:
+            request = sequence.request
             sequence.computed += tokens + more
             self.tokens += tokens + more
             if more:
                 self._grow(sequence, sequence.computed)
-            if sequence.computed - more < job.entry.prompt + job.made:
+            if sequence.computed - more < request.entry.prompt + request.generated:
                 continue
             if not sequence.prefilled:
                 sequence.prefilled = True
-                prefilled.append(job)
+                prefilled.append(request)
             if owner.role != "prefill":
-                if job.made:
-                    owner.gaps.add(first_ms - job.last_token_ms, 1)
+                if request.generated:
+                    owner.token_intervals.add(first_ms - request.last_token_ms, 1)
                 else:
-                    job.first_token_ms = now
-                job.made += run.passes
-                job.last_token_ms = now
-            if owner.role == "prefill" or job.made == job.entry.output:
+                    request.first_token_ms = now
+                request.generated += step.passes
+                request.last_token_ms = now
+            if owner.role == "prefill" or request.generated == request.entry.output:
                 self._running.remove(sequence)
-                finished.append(job)
+                finished.append(request)
         if more:
-            owner.gaps.add((now - first_ms) / more, more * len(run.batch))
-        if self._feed and self._events:
-            self._feed.publish(self._events)
+            owner.token_intervals.add((now - first_ms) / more, more * len(step.batch))
+        if self._channel and self._events:
+            self._channel.publish(self._events)
             self._events = []
-        for job in prefilled:
-            owner.prefilled(job)
-        for job in finished:
-            owner.finished(job)
+        for request in prefilled:
+            owner.prefilled(request)
+        for request in finished:
+            owner.finished(request)
         self._clock.after(0, self._start)

@@ -11,74 +11,75 @@ from kvbus.base.terms import Tier
 from kvbus.native import _native
 from kvbus.plugin.ledger import BridgeLedger, Need, Scope
 from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.job import Job
+from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
 
 _MODEL = "replay"
 
 
-class Stored(NamedTuple):
+class StoredEvent(NamedTuple):
     parent: int | None
     keys: tuple[int, ...]
     content: tuple[int, ...]
     scope: Scope
 
 
-Event: TypeAlias = Stored | list[int]  # or the keys removed
+Event: TypeAlias = StoredEvent | list[int]  # a list has the keys of evicted blocks
 
 
-class Bus:
-    """What the router knows."""
+class SimulatedIndex:
+    """What the simulated router knows about the workers' caches: the real index, fed by their channels."""
 
     def __init__(self, spec: Spec, clock: Clock) -> None:
         self.faults, self.clock = spec.faults, clock
         self.random = Random(f"loss {spec.seed}")
         self.canonical = canonical_hash()
-        self.index = _native.Index(self.canonical.native)
-        self.unread: dict[Feed, None] = {}
+        self.native = _native.Index(self.canonical.native)
+        self.unread: dict[EventChannel, None] = {}
         self._block_size = spec.engine.block_size
 
     def scope(self, scope: Scope) -> Scope:
+        """Return the adapter and salt as the router sees them."""
         return Scope() if self.faults.ignore_scopes else scope
 
-    def hashes(self, job: Job) -> tuple[int, ...]:
-        return job.content if self.faults.ignore_scopes else job.keys
+    def hashes(self, request: SimulatedRequest) -> tuple[int, ...]:
+        return request.content if self.faults.ignore_scopes else request.keys
 
-    def match(self, job: Job) -> dict[str, int]:
-        while self.unread:  # taking events in only when asked gives the same answers, in fewer steps
+    def match(self, request: SimulatedRequest) -> dict[str, int]:
+        while self.unread:  # applying events only at a query gives the same answers in fewer steps
             self.unread.popitem()[0].read()
-        reusable = job.content[: (job.entry.prompt - 1) // self._block_size]
-        state = self.canonical.first_state(_MODEL, *self.scope(job.entry.scope))
-        found = self.index.match(reusable, state, (), Tier.GPU)
+        reusable = request.content[: (request.entry.prompt - 1) // self._block_size]
+        state = self.canonical.first_state(_MODEL, *self.scope(request.entry.scope))
+        found = self.native.match(reusable, state, (), Tier.GPU)
         return {name: blocks * self._block_size for name, blocks in found.items()}
 
 
-class Feed:
-    """One life of one worker's events."""
+class EventChannel:
+    """Carries one worker's events to the index until the worker stops, with any simulated loss and lag."""
 
-    def __init__(self, bus: Bus, name: str) -> None:
-        self._bus = bus
-        self._ledger = BridgeLedger(bus.canonical, _MODEL)
+    def __init__(self, index: SimulatedIndex, name: str) -> None:
+        self._index = index
+        self._ledger = BridgeLedger(index.canonical, _MODEL)
         self._ledger.group(0, 1, Need.every_block())
-        self._slot: int | None = bus.index.open(name, 0)
-        bus.index.show(self._slot, 1, 0, 0)
+        self._slot: int | None = index.native.open(name, 0)
+        index.native.show(self._slot, 1, 0, 0)
         self._gap = False
         self._batches: list[tuple[list[Event], bool]] = []
 
     def publish(self, events: list[Event]) -> None:
-        bus = self._bus
-        if bus.faults.event_loss and bus.random.random() < bus.faults.event_loss:
-            self._gap = True  # which only the next batch shows
+        index = self._index
+        if index.faults.event_loss and index.random.random() < index.faults.event_loss:
+            self._gap = True  # as in a real bridge, the gap is noticed only when the next batch arrives
             return
         gap, self._gap = self._gap, False
-        if bus.faults.event_lag_ms:
-            bus.clock.after(bus.faults.event_lag_ms, self._deliver, events, gap)
+        if index.faults.event_lag_ms:
+            index.clock.after(index.faults.event_lag_ms, self._deliver, events, gap)
         else:
             self._deliver(events, gap)
 
     def close(self) -> None:
         if self._slot is not None:
-            self._bus.index.close(self._slot)
+            self._index.native.close(self._slot)
             self._slot = None
 
     def read(self) -> None:
@@ -89,16 +90,16 @@ class Feed:
             if gap:
                 ledger.lost("a batch was lost")
             for event in events:
-                if isinstance(event, Stored):
-                    scope = self._bus.scope(event.scope)
+                if isinstance(event, StoredEvent):
+                    scope = self._index.scope(event.scope)
                     ledger.name(
                         event.keys, _native.Tokens(event.content), 1, parent=event.parent, scope=scope
                     )
                     ledger.hold(event.keys)
                 else:
                     ledger.drop(event)
-        self._bus.index.apply(self._slot, *ledger.native.flush())
+        self._index.native.apply(self._slot, *ledger.native.flush())
 
     def _deliver(self, events: list[Event], gap: bool) -> None:
         self._batches.append((events, gap))
-        self._bus.unread[self] = None
+        self._index.unread[self] = None

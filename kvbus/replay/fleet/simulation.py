@@ -5,10 +5,10 @@ from random import Random
 
 from kvbus.replay.fleet.autoscaler import Autoscaler
 from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.engine import Engine, Sequence
-from kvbus.replay.fleet.events import Bus
-from kvbus.replay.fleet.job import Job
+from kvbus.replay.fleet.engine import ScheduledSequence, SimulatedWorker
+from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.pool import Pool
+from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
 from kvbus.replay.trace import Trace
 from kvbus.selection import Choice, Policy
@@ -17,19 +17,21 @@ MOST_RETRIES = 3
 
 
 class Simulation:
+    """One run. After `run`, the report reads its requests, pools and clock."""
+
     def __init__(self, spec: Spec, trace: Trace, policy: Policy) -> None:
         self.spec, self.clock = spec, Clock()
-        self.jobs: list[Job] = []
+        self.requests: list[SimulatedRequest] = []
         self.restarts = 0
         self._trace = trace
         self._ended = 0
-        self._held_back = False  # by the cap on requests in flight
+        self._at_concurrency_limit = False
         self._random = Random(f"restarts {spec.seed}")
-        bus = Bus(spec, self.clock)
-        self.pools = [Pool(spec, role, policy, self.clock, bus) for role in spec.pools]
+        index = SimulatedIndex(spec, self.clock)
+        self.pools = [Pool(spec, role, policy, self.clock, index) for role in spec.pools]
         for pool in self.pools:
             pool.on_placed = self._transfer if pool.role == "decode" else self._begin
-            pool.on_refused = lambda job: self._end(job, "refused")
+            pool.on_refused = lambda request: self._end(request, "refused")
             pool.finished = self.pools[1].submit if pool.role == "prefill" else self._complete
             if spec.scaler:
                 Autoscaler(pool, spec.scaler)
@@ -47,50 +49,54 @@ class Simulation:
 
     def _send(self) -> None:
         entries, cap = self._trace.entries, self.spec.traffic.concurrency
-        while len(self.jobs) < len(entries):
-            entry = entries[len(self.jobs)]
+        while len(self.requests) < len(entries):
+            entry = entries[len(self.requests)]
             if entry.at_ms > self.clock.now:
                 self.clock.at(entry.at_ms, self._send)
                 return
-            if cap and len(self.jobs) - self._ended >= cap:
-                self._held_back = True
+            if cap and len(self.requests) - self._ended >= cap:
+                self._at_concurrency_limit = True
                 return
-            job = Job(str(len(self.jobs)), entry, self.clock.now, *self._trace.blocks(entry))
-            self.jobs.append(job)
+            request = SimulatedRequest(
+                str(len(self.requests)), entry, self.clock.now, *self._trace.blocks(entry)
+            )
+            self.requests.append(request)
             if entry.fits(self.spec.longest):
-                self.pools[0].submit(job)
+                self.pools[0].submit(request)
             else:
-                self._end(job, "too_long")
+                self._end(request, "too_long")
 
-    def _begin(self, choice: Choice, worker: str, engine: Engine, sequence: Sequence) -> None:
-        job = sequence.job
-        if not job.choice:
-            job.choice, job.worker, job.routed_ms = choice, worker, self.clock.now
+    def _begin(
+        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence
+    ) -> None:
+        request = sequence.request
+        if not request.choice:
+            request.choice, request.worker, request.routed_ms = choice, worker, self.clock.now
         engine.add(sequence)
 
-    def _transfer(self, _: Choice, worker: str, engine: Engine, sequence: Sequence) -> None:
-        job, attempt = sequence.job, sequence.job.retries
-        job.decode_worker = worker
+    def _transfer(self, _: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence) -> None:
+        request, attempt = sequence.request, sequence.request.retries
+        request.decode_worker = worker
 
         def arrive() -> None:
-            if job.retries == attempt:
-                self.pools[0].release(job)
+            if request.retries == attempt:
+                self.pools[0].release(request)
                 self.pools[0].admit()
                 engine.add(sequence)
 
-        self.clock.after(self.spec.transfer.ms(job.entry.prompt), arrive)
+        self.clock.after(self.spec.transfer.ms(request.entry.prompt), arrive)
 
-    def _complete(self, job: Job) -> None:
-        self._end(job, "completed")
+    def _complete(self, request: SimulatedRequest) -> None:
+        self._end(request, "completed")
 
-    def _end(self, job: Job, outcome: str) -> None:
+    def _end(self, request: SimulatedRequest, outcome: str) -> None:
         for pool in self.pools:
-            pool.release(job, failed=outcome != "completed")
+            pool.release(request, failed=outcome != "completed")
             pool.admit()
-        job.outcome, job.content, job.keys = outcome, (), ()
+        request.outcome, request.content, request.keys = outcome, (), ()
         self._ended += 1
-        if self._held_back:
-            self._held_back = False
+        if self._at_concurrency_limit:
+            self._at_concurrency_limit = False
             self.clock.after(0, self._send)
 
     def _plan_restart(self) -> None:
@@ -104,17 +110,17 @@ class Simulation:
             return
         self.restarts += 1
         home, instance = self._random.choice(up)
-        jobs = list(instance.jobs.values())
+        requests = list(instance.requests.values())
         home.stop(instance)
         self.clock.after(self.spec.faults.restart_down_s * 1000, home.start, instance)
-        for job in jobs:
-            job.retries += 1
+        for request in requests:
+            request.retries += 1
             for pool in self.pools:
-                pool.release(job, failed=True)
-        for job in jobs:  # each goes on from the tokens that it has
-            if job.retries > MOST_RETRIES:
-                self._end(job, "failed")
+                pool.release(request, failed=True)
+        for request in requests:  # a retry keeps the tokens that it has already generated
+            if request.retries > MOST_RETRIES:
+                self._end(request, "failed")
             else:
-                self.pools[0].submit(job)
+                self.pools[0].submit(request)
         for pool in self.pools:
             pool.admit()

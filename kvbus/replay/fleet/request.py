@@ -1,25 +1,27 @@
+"""The state of one request in the simulation."""
+
 from dataclasses import dataclass
 
-from kvbus.replay.trace import Entry
+from kvbus.replay.trace import TraceRequest
 from kvbus.selection import Choice
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class SimulatedRequest:
     """A request on its way through the fleet, and afterwards its record."""
 
     id: str
-    entry: Entry
+    entry: TraceRequest
     sent_ms: float
-    content: tuple[int, ...]  # its blocks, as `Trace.blocks` gives them; emptied when it ends
+    content: tuple[int, ...]  # this and `keys` are from `Trace.blocks`, and are emptied when it ends
     keys: tuple[int, ...]
     outcome: str = "unfinished"
-    choice: Choice | None = None  # the first
+    choice: Choice | None = None  # the router's first choice, whatever retries follow
     routed_ms: float | None = None
     worker: str | None = None
     decode_worker: str | None = None
-    cached_tokens: int | None = None  # when an engine first took it in
-    made: int = 0  # output tokens
+    cached_tokens: int | None = None  # its real cache hit, when a worker first scheduled it
+    generated: int = 0  # output tokens so far
     first_token_ms: float | None = None
     last_token_ms: float = 0.0
     preemptions: int = 0
@@ -31,9 +33,9 @@ class Job:
 
     @property
     def itl_ms(self) -> float | None:
-        if self.first_token_ms is None or self.made < 2:
+        if self.first_token_ms is None or self.generated < 2:
             return None
-        return (self.last_token_ms - self.first_token_ms) / (self.made - 1)
+        return (self.last_token_ms - self.first_token_ms) / (self.generated - 1)
 
     @property
     def e2e_ms(self) -> float | None:
