@@ -73,8 +73,8 @@ def check_toml(text):
         load(path)
         return
     readers = [lambda: make_spec(table), lambda: load(path, ["vllm=http://127.0.0.1:1"])]
-    for plugin in installed().engines.values():
-        readers.append(lambda kind=plugin.engine.options: settings.convert(table, kind, "options"))
+    for engine in installed().added.values():
+        readers.append(lambda kind=engine.options: settings.convert(table, kind, "options"))
     refusals = []
     for read in readers:
         try:
