@@ -20,7 +20,7 @@ from kvbus.bridge.logic.worker import RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.tools.recordings.format import Message, Probe, Recording
 from kvbus.tools.recordings.score import Score
-from kvbus.tools.recordings.verify import Pipeline, profile_of
+from kvbus.tools.recordings.verify import Pipeline, deliver, profile_of
 
 __all__ = ["Conformance"]
 
@@ -28,18 +28,31 @@ _WORKER = "worker"
 
 
 class Conformance:
-    """Subclass it as `TestSomething`, and set both members."""
+    """The tests that an engine plugin should pass. Subclass it as `TestSomething`, and set both attributes.
 
-    engine: ClassVar[str]  # the plugin's name, which is also that of its entry point
-    recordings: ClassVar[Iterable[Path]]  # each has probes, with the engine's own answers
+    pytest then checks the plugin's packaging and engine discovery, and plays each recording through the
+    bridge's logic: whole, from the middle, with a lost message, with a damaged one, and across a checkpoint.
+    A test fails if an answer breaks the accuracy that the worker claims. If the plugin raises an exception,
+    the test's captured log gives its place.
+
+    Attributes:
+        engine: The plugin's name, which must also be the name of its entry point.
+        recordings: The paths of at least one recording. Each needs probes with the engine's own answers,
+            and at least two messages with events in its second half.
+    """
+
+    engine: ClassVar[str]
+    recordings: ClassVar[Iterable[Path]]
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Run each test that takes a `path` once for each recording. pytest calls this."""
         if "path" in metafunc.fixturenames:
             paths = type(self).recordings = sorted(self.recordings)
             assert paths, "`recordings` is empty; give the path of at least one"
             metafunc.parametrize("path", paths, ids=[path.name.split(".")[0] for path in paths])
 
     def test_it_states_the_core_versions_that_it_works_with(self) -> None:
+        """The package depends on a bounded range of kvbus versions that includes the installed one."""
         package = self._entry_point().dist
         needs = [Requirement(text) for text in (package and package.requires) or ()]
         ranges = [need.specifier for need in needs if need.name == "kvbus"]
@@ -49,6 +62,7 @@ class Conformance:
             assert not allowed.contains("1000"), "give the dependency on kvbus an upper bound"
 
     def test_it_imports_only_the_plugin_interface(self) -> None:
+        """The plugin imports none of kvbus's private modules."""
         top = Path(import_module(self._entry_point().module.partition(".")[0]).__file__ or "")
         for file in top.parent.rglob("*.py") if top.stem == "__init__" else [top]:
             ours = {name for name in _imports(file) if name.partition(".")[0] == "kvbus"}
@@ -56,29 +70,34 @@ class Conformance:
             assert not private, f"{file} imports {sorted(private)}; use kvbus.plugin"
 
     def test_discovery_copes_with_a_server_that_has_no_routes(self) -> None:
+        """If every route is missing, `discover` raises KvbusError or finds no model."""
         engine = installed().engine(self.engine)
         with suppress(KvbusError):
             found = asyncio.run(engine.discover(_NoRoutes(), engine.options()))
             assert not found.models, "it found a model on a server that names none"
 
     def test_answers_are_as_accurate_as_the_worker_says(self, path: Path) -> None:
+        """With every message delivered, each answer keeps to the worker's accuracy."""
         run = _Run(path)
         assert run.engine is installed().engine(self.engine), "the recording is of another engine"
         run.play(run.records)
         assert any(run.score.answers), "no probe matched anything"
-        assert not run.worker.counters["undecodable"], "`decode` or `apply` raised an exception"
+        assert not run.worker.counters["undecodable"], "`decode` or `apply` raised an exception; see the log"
 
     def test_a_bridge_that_starts_late_does_not_overclaim(self, path: Path) -> None:
+        """The answers keep to the worker's accuracy when the first half of the messages is missed."""
         run = _Run(path)
         run.play(run.records[run.middle :])
 
     def test_a_lost_message_does_not_lead_to_overclaiming(self, path: Path) -> None:
+        """A missing message is noticed as a gap, and later answers keep to the worker's accuracy."""
         run = _Run(path)
         run.play(run.records[: run.middle])
-        run.play(run.records[run.next_message(run.middle + 1) :])  # nothing shows the loss until then
+        run.play(run.records[run.next_message(run.middle + 1) :])  # no probe until a message reveals the gap
         assert run.worker.counters["gaps"], "the gap went unnoticed; give each batch the engine's own number"
 
     def test_a_damaged_message_counts_as_a_loss(self, path: Path) -> None:
+        """The plugin raises an exception for a message that is cut in half."""
         run = _Run(path)
         run.play(run.records[: run.middle])
         message = run.records[run.middle]
@@ -88,6 +107,7 @@ class Conformance:
         assert run.worker.counters["undecodable"], "half a message was taken for a whole one; raise an error"
 
     def test_a_checkpoint_changes_no_answer(self, path: Path) -> None:
+        """Saving and restoring the worker half way through gives the same answers as not doing so."""
         steady, restored = _Run(path), _Run(path)
         steady.play(steady.records)
         restored.play(restored.records[: restored.middle])
@@ -103,7 +123,7 @@ class Conformance:
 
 
 class _Run:
-    """A recording on its way through a bridge's and a consumer's logic. Each probe checks the promise."""
+    """Plays a recording through the bridge's and consumer's logic, and checks the accuracy at each probe."""
 
     def __init__(self, path: Path) -> None:
         recording = Recording.open(path)
@@ -119,7 +139,7 @@ class _Run:
         return self.next_message(len(self.records) // 2)
 
     def next_message(self, start: int) -> int:
-        """The first one from `start` that holds a batch."""
+        """The position of the first message from `start` on that holds a batch."""
         for number, record in enumerate(self.records[start:], start):
             if isinstance(record, Message) and list(self.engine.decode(record.frames[-1])):
                 return number
@@ -130,13 +150,7 @@ class _Run:
             if isinstance(record, Probe):
                 self._ask(record)
             else:
-                self._send(record)
-
-    def _send(self, message: Message) -> None:
-        if len(message.frames) == 1:
-            self._feed.message(None, message.frames[0], 0.0)
-        else:
-            self._feed.frames(message.frames, 0.0)
+                deliver(record, self._feed)
 
     def restore_from_checkpoint(self) -> None:
         saved = msgspec.msgpack.decode(msgspec.msgpack.encode(self.worker.translator.save()))
@@ -151,10 +165,14 @@ class _Run:
         wrong = f"probe {len(score.answers)}: kvbus gives {ours}, as {score.accuracy}; the engine, {theirs}"
         assert ours <= theirs or score.accuracy in MAY_BE_HIGH, wrong
         assert ours >= theirs or score.accuracy in MAY_BE_LOW, wrong
-        assert not (probe.salt and probe.salt in " ".join(score.reasons)), "a reason gives a salt away"
+        assert not (probe.salt and probe.salt in " ".join(score.reasons)), (
+            "a published reason contains a salt"
+        )
 
 
 class _NoRoutes:
+    """An HTTP server that answers 404 to everything."""
+
     url = "http://engine.invalid"
 
     async def text(self, path: str) -> None:

@@ -15,6 +15,7 @@ import msgspec
 import pluggy
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.tracebacks import type_and_place
 
 hookimpl = pluggy.HookimplMarker("kvbus")
 """Marks a plugin's `kvbus_engine`, `kvbus_policy` or `kvbus_scaler` function as a hook."""
@@ -39,7 +40,7 @@ class _Hooks:
         """Return the `kvbus.replay.Scaler` subclass that this plugin adds."""
 
 
-class _Origin(NamedTuple):
+class _PluginPackage(NamedTuple):
     entry_point: str
     package: str  # its name and version
 
@@ -49,7 +50,7 @@ class Plugins:
 
     def __init__(self) -> None:
         self.refused: dict[str, str] = {}  # the reason, by entry point
-        self._origins: dict[str, _Origin] = {}  # by the plugin's name in pluggy
+        self._packages: dict[str, _PluginPackage] = {}  # by the plugin's name in pluggy
         self._manager = pluggy.PluginManager("kvbus")
         self._manager.add_hookspecs(_Hooks)
 
@@ -60,7 +61,7 @@ class Plugins:
             self._manager.check_pending()
             if not self._manager.get_hookcallers(plugin):
                 raise KvbusError("it has no hook; define `kvbus_engine()` under `@kvbus.plugin.hookimpl`")
-            self._origins[name] = _Origin(entry_point, package)
+            self._packages[name] = _PluginPackage(entry_point, package)
         except Exception as error:
             if self._manager.is_registered(plugin):
                 self._manager.unregister(plugin)
@@ -69,9 +70,9 @@ class Plugins:
                 advice = "; the hook is `kvbus_engine()`, `kvbus_policy()` or `kvbus_scaler()`"
                 self.refused[entry_point] += advice
 
-    def implementations(self, hook: str) -> Iterator[tuple[Callable[[], object], _Origin]]:
+    def implementations(self, hook: str) -> Iterator[tuple[Callable[[], object], _PluginPackage]]:
         for each in getattr(self._manager.hook, hook).get_hookimpls():
-            yield each.function, self._origins[each.plugin_name]
+            yield each.function, self._packages[each.plugin_name]
 
 
 @cache
@@ -83,7 +84,9 @@ def installed_plugins() -> Plugins:
         try:
             plugin = point.load()
         except Exception as error:
-            plugins.refused[point.name] = f"plugin {package} cannot be imported ({error!r}); reinstall it"
+            plugins.refused[point.name] = (
+                f"plugin {package} cannot be imported: {_cause(error)}; reinstall it"
+            )
         else:
             plugins.register(plugin, point.name, package)
     return plugins
@@ -102,13 +105,13 @@ class Catalog(Generic[Value]):
         self.added: dict[str, Value] = {}
         self.packages: dict[str, str] = {}  # the package that added each name
         self.refused = dict(plugins.refused)
-        for function, origin in plugins.implementations(hook):
+        for function, plugin in plugins.implementations(hook):
             try:
                 name, value = check(function(), self.packages)
             except Exception as error:
-                self.refused[origin.entry_point] = _refusal(origin.package, error)
+                self.refused[plugin.entry_point] = _refusal(plugin.package, error)
             else:
-                self.added[name], self.packages[name] = value, origin.package
+                self.added[name], self.packages[name] = value, plugin.package
 
 
 def check_name(value: object, class_name: str) -> str:
@@ -141,4 +144,12 @@ def check_named_struct(
 
 
 def _refusal(package: str, error: Exception) -> str:
-    return f"plugin {package} is refused: {' '.join(str(error).split())}"
+    return f"plugin {package} is refused: {_cause(error)}"
+
+
+def _cause(error: Exception) -> str:
+    """A plugin has seen no tokens or salts while it loads, so here its exception's text is safe to show."""
+    text = " ".join(str(error).split())
+    if isinstance(error, KvbusError | pluggy.PluginValidationError):
+        return text
+    return f"{text} ({type_and_place(error)})"

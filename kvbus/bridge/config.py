@@ -14,6 +14,7 @@ from kvbus import bus
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
+from kvbus.bridge.sources import transport_of
 from kvbus.net import access, addresses, dns
 from kvbus.net.access import Access
 from kvbus.plugin import Engine, PollSource, Source, ZmqSource
@@ -27,7 +28,7 @@ Text = Annotated[str, Meta(min_length=1, max_length=512)]
 
 
 class WorkerTable(msgspec.Struct, kw_only=True):
-    """One [[worker]]."""
+    """One [[worker]] table as the user wrote it. docs/configuration.md explains the keys."""
 
     engine: Text
     name: Text | None = None
@@ -48,7 +49,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     options: dict[str, Any] = {}
 
 
-class _File(msgspec.Struct, kw_only=True):
+class _TopLevel(msgspec.Struct, kw_only=True):
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
     checkpoint: Text | None = None
@@ -60,25 +61,25 @@ class _File(msgspec.Struct, kw_only=True):
 
 @dataclass(frozen=True)
 class InstanceConfig:
-    """One engine, which has a worker for each rank."""
+    """The checked settings of one instance: a running engine, which has a worker for each rank."""
 
     name: str
-    engine: Engine[Any]
+    engine: Engine[Any]  # its plugin
     options: msgspec.Struct
     model: str | None = None
     url: str | None = None
     advertised_url: str | None = None
-    sources: tuple[Source, ...] = ()  # none if they are to be discovered
+    sources: tuple[Source, ...] = ()  # empty if the engine is to be asked for them
     role: Role = "aggregated"
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
-    dns_name: str | None = None  # there is an engine at each of its addresses
+    dns_name: str | None = None  # with `follow_dns`, the name that has an engine at each of its addresses
     api_key: str = field(default="", repr=False)
     ca_file: str | None = None
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConfigFile:
     """The file that a config came from, what it held, and how to read it again."""
 
     path: Path
@@ -88,6 +89,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class BridgeConfig:
+    """All the checked settings of a bridge. `load` makes one."""
+
     bus: str
     instances: tuple[InstanceConfig, ...]
     heartbeat: float = 1.0
@@ -95,7 +98,7 @@ class BridgeConfig:
     checkpoint: Path | None = None
     access: Access = field(default_factory=Access)
     metrics: tuple[str, int] | None = None  # the host and port of the HTTP routes
-    origin: Origin | None = field(default=None, compare=False)
+    file: ConfigFile | None = field(default=None, compare=False)
 
 
 def load(
@@ -106,10 +109,14 @@ def load(
     metrics: str | None = None,
     running: bool = False,
 ) -> BridgeConfig:
-    """Join a file's workers with those given as ENGINE=URL. `address` and `metrics` override the file's."""
+    """Join the workers in the file at `path` with the `arguments`, which are each ENGINE=URL.
+
+    `address` and `metrics` override the file's `bus` and `metrics`. `running` says that this is a reload,
+    which may remove the last worker. A wrong setting is a KvbusError that names its file and key.
+    """
     arguments, content = list(arguments), settings.read_file(path) if path else b""
     table = settings.parse_toml(content, path) if path else {}
-    file = settings.convert(table, _File, str(path))
+    file = settings.convert(table, _TopLevel, str(path))
     tables = [(f"{path}: worker {number}", table) for number, table in enumerate(file.worker or (), 1)]
     tables += [(f"argument {number}", _from_argument(text)) for number, text in enumerate(arguments, 1)]
     # A fleet may be empty on purpose, or become so. An empty file is more likely a mistake.
@@ -122,7 +129,7 @@ def load(
 
     keys = msgspec.structs.asdict(Access.from_environment()) | {k.lower(): v for k, v in file.access.items()}
     bus_access = settings.convert(keys, Access, f"{path}: access")
-    with _under(str(path) if path else "the environment"):
+    with _errors_prefixed(str(path) if path else "the environment"):
         access.check(bus_access, bridge=True)
         secret = file.secret_file and access.read_secret("secret_file", file.secret_file)
     listen = metrics or file.metrics
@@ -132,36 +139,37 @@ def load(
         return load(path, arguments, address, metrics=metrics, running=True)
 
     return BridgeConfig(
-        bus=_checked(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
+        bus=_parsed(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
         instances=tuple(instances.values()),
         heartbeat=file.heartbeat,
         secret=secret or access.secret_from_environment("KVBUS_SECRET"),
         checkpoint=Path(file.checkpoint) if file.checkpoint else None,
         access=bus_access,
-        metrics=None if listen is None else _checked(_host_and_port, str(listen), named),
-        origin=Origin(path, content, reload) if path else None,
+        metrics=None if listen is None else _parsed(_host_and_port, str(listen), named),
+        file=ConfigFile(path, content, reload) if path else None,
     )
 
 
 def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
-    worded = {key: str(value).lower() for key, value in raw.items() if key.lower() == "role"}
-    table = settings.convert({**raw, **worded}, WorkerTable, where)
-    with _under(f"{where}: `engine`"):
+    """Check one [[worker]] table. `where` begins each error."""
+    lowered_role = {key: str(value).lower() for key, value in raw.items() if key.lower() == "role"}
+    table = settings.convert({**raw, **lowered_role}, WorkerTable, where)
+    with _errors_prefixed(f"{where}: `engine`"):
         engine = installed().engine(table.engine)
     if not table.url and not (table.model and table.events):
         missing = "`url`" if not (table.model or table.events) else "`events`" if table.model else "`model`"
         raise KvbusError(f"{where}: {missing} is missing; give the engine's `url`, or `model` and `events`")
 
-    url = table.url and _checked(addresses.http_url, table.url, f"{where}: `url`").removesuffix("/v1")
-    advertised = table.advertise_url and _checked(
+    url = table.url and _parsed(addresses.http_url, table.url, f"{where}: `url`").removesuffix("/v1")
+    advertised = table.advertise_url and _parsed(
         addresses.http_url, table.advertise_url, f"{where}: `advertise_url`"
     )
     advertised = advertised or url
     sources = _sources(table, where)
     options = settings.convert(table.options, engine.options, f"{where}: options")
-    with _under(f"{where}: options"):
-        engine.reload(options)
-    with _under(where):
+    with _errors_prefixed(f"{where}: options"):
+        engine.reload(options)  # so that a bad file named in the options is an error at the start
+    with _errors_prefixed(where):
         access.tls_context(table.ca_file)
         api_key = table.api_key_file and access.read_secret("api_key_file", table.api_key_file)
         api_key = api_key or access.secret_from_environment("KVBUS_API_KEY")
@@ -209,10 +217,10 @@ def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
         for key in ("replay", "bind", "topic", "ranks"):
             if getattr(table, key) != getattr(defaults, key):
                 raise KvbusError(f"{where}: `{key}` goes with a ZMQ `events` endpoint; add one, or remove it")
-        return (PollSource(_checked(addresses.http_url, events, f"{where}: `events`")),) if events else ()
+        return (PollSource(_parsed(addresses.http_url, events, f"{where}: `events`")),) if events else ()
 
     def endpoint(key: str, given: str, rank: int) -> str:
-        found = _checked(
+        found = _parsed(
             lambda a: addresses.offset_port(addresses.zmq_endpoint(a), rank), given, f"{where}: `{key}`"
         )
         if addresses.is_wildcard(found) and not (table.bind and key == "events"):
@@ -232,14 +240,14 @@ def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
 
 
 @contextmanager
-def _under(where: str) -> Iterator[None]:
+def _errors_prefixed(where: str) -> Iterator[None]:
     try:
         yield
     except KvbusError as error:
         raise KvbusError(f"{where}: {error}") from None
 
 
-def _checked(parse: Callable[[str], _Parsed], text: str, where: str) -> _Parsed:
+def _parsed(parse: Callable[[str], _Parsed], text: str, where: str) -> _Parsed:
     try:
         return parse(text)
     except ValueError as error:
@@ -254,11 +262,10 @@ def _check_distinct(instances: Mapping[str, InstanceConfig]) -> None:
             raise KvbusError(f"{where}: the name {instance.name!r} is taken; give each worker its own `name`")
         names.add(instance.name)
         for source in instance.sources:
-            zmq = source if isinstance(source, ZmqSource) else ZmqSource(source.events)
-            for endpoint in filter(None, (zmq.events, zmq.replay)):
-                if (endpoint, zmq.topic) in endpoints:
+            for endpoint, topic in transport_of(source).endpoints():
+                if (endpoint, topic) in endpoints:
                     raise KvbusError(
                         f"{where}: {addresses.without_login(endpoint)} is used twice; give each `events` and "
-                        "`replay` its own port, and mind that rank n adds n to both"
+                        "`replay` its own port, and note that rank n adds n to both"
                     )
-                endpoints.add((endpoint, zmq.topic))
+                endpoints.add((endpoint, topic))

@@ -7,13 +7,14 @@ from contextlib import AsyncExitStack
 
 from kvbus import bus
 from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import BridgeConfig
-from kvbus.bridge.fleet import Fleet
-from kvbus.bridge.instance import Instance, Shared
+from kvbus.bridge.fleet import fleet_discovery
+from kvbus.bridge.fleet.reconciler import Reconciler
+from kvbus.bridge.instance import BridgeResources, Instance
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.routes import serve_routes
-from kvbus.bridge.store import Store
 from kvbus.net import addresses
 from kvbus.net.engine_http import open_session
 from kvbus.plugin import Scope
@@ -21,18 +22,21 @@ from kvbus.stream.messages import Description
 
 log = logging.getLogger("kvbus")
 
-_TICK = 0.1
-_STALL = 1.5
-_OPENING = 1.0
-_COALESCE = 0.001  # the shortest time between flushes
+# All in seconds.
+_TICK_INTERVAL = 0.1
+_SHORTEST_STALL = 1.5  # a longer pause of the event loop may have cost events
+_LONGEST_OPENING = 1.0  # how long consumers wait for a starting bridge to find its workers
+_FLUSH_INTERVAL = 0.001  # the shortest time between flushes
 
 
 class Bridge:
+    """Joins the engines of a config to its bus. It owns the timers that drive the state machines."""
+
     def __init__(self, config: BridgeConfig) -> None:
         self._config = config
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
-        self._flushing: asyncio.TimerHandle | None = None
+        self._flush_timer: asyncio.TimerHandle | None = None
         self._flushed_at = 0.0
         self._opened = False
         self.publisher = Publisher(
@@ -48,32 +52,31 @@ class Bridge:
         """Serve until cancelled. A KvbusError means that it could not start."""
         config = self._config
         async with AsyncExitStack() as stack:
-            store = Store(config.checkpoint) if config.checkpoint else None
+            checkpoints = CheckpointStore(config.checkpoint) if config.checkpoint else None
             self._bus = bus.serve(config.bus, self.publisher, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
-            fleet = Fleet(
-                config, Shared(self.publisher, await stack.enter_async_context(open_session()), store)
-            )
+            session = await stack.enter_async_context(open_session())
+            fleet = Reconciler(fleet_discovery(config), BridgeResources(self.publisher, session, checkpoints))
             stack.callback(fleet.close)
             self.instances = fleet.instances
             if config.metrics:
                 metrics = BridgeMetrics(self.publisher.workers, self.instances)
                 await stack.enter_async_context(serve_routes(*config.metrics, metrics, self._status))
             fleet.start()
-            self._announce()
+            self._log_address()
             async with asyncio.TaskGroup() as tasks:
                 for coroutine in (
-                    self._open(),
-                    self._beat(),
+                    self._open_when_settled(),
+                    self._send_heartbeats(),
                     self._tick(),
                     fleet.run(),
-                    *([store.run()] if store else []),
+                    *([checkpoints.run()] if checkpoints else []),
                 ):
                     tasks.create_task(coroutine)
 
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
-        """Tell every translator of a scope that a request has shown. Call on the bridge's loop."""
+        """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""
         for worker in self.publisher.workers.values():
             worker.learn(scope, adapter_id)
             self.publisher.changed(worker)
@@ -100,12 +103,12 @@ class Bridge:
         return found
 
     def _status(self) -> str:
-        """An engine that is down does not count: the bridge is still right about it, and about the others."""
+        """The status for /ready. An engine that is down does not count, as the bridge reports it correctly."""
         if not self._opened:
             return "starting"
         return "ok" if self._bus.connected else "no_bus"
 
-    def _announce(self) -> None:
+    def _log_address(self) -> None:
         address = self._config.bus
         log.info("publishing on %s", addresses.without_login(address))
         if all(map(addresses.is_loopback, address.split(","))):
@@ -121,15 +124,15 @@ class Bridge:
                 "unsalted prompts, and at a block size of 1 can read them; set KVBUS_SECRET"
             )
 
-    async def _open(self) -> None:
+    async def _open_when_settled(self) -> None:
         """Hold greetings back for a moment, or a consumer would be ready before there is anything to match."""
-        deadline = time.monotonic() + _OPENING
+        deadline = time.monotonic() + _LONGEST_OPENING
         while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
             await asyncio.sleep(0.005)
         self.publisher.open()
         self._opened = True
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             self._notice_stall()
             self.publisher.beat(self._bus.largest)
@@ -137,26 +140,29 @@ class Bridge:
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(_TICK_INTERVAL)
             self._notice_stall()
             for instance in self.instances.values():
                 instance.tick(self._ran_at)
 
     def _notice_stall(self) -> None:
         before, self._ran_at = self._ran_at, time.monotonic()
-        if self._ran_at - before > _STALL:
-            log.warning("the bridge did not run for %.1f seconds", self._ran_at - before)
+        if self._ran_at - before > _SHORTEST_STALL:
+            log.warning(
+                "the bridge did not run for %.1f seconds, and may have missed events; check its CPU limit",
+                self._ran_at - before,
+            )
             for instance in self.instances.values():
                 for feed in instance.feeds:
                     feed.stalled(self._ran_at)
 
     def _flush_soon(self) -> None:
-        if self._flushing is None:
-            delay = self._flushed_at + _COALESCE - time.monotonic()
-            self._flushing = asyncio.get_running_loop().call_later(max(delay, 0), self._flush)
+        if self._flush_timer is None:
+            delay = self._flushed_at + _FLUSH_INTERVAL - time.monotonic()
+            self._flush_timer = asyncio.get_running_loop().call_later(max(delay, 0), self._flush)
 
     def _flush(self) -> None:
-        if self._flushing:
-            self._flushing.cancel()
-        self._flushing, self._flushed_at = None, time.monotonic()
+        if self._flush_timer:
+            self._flush_timer.cancel()
+        self._flush_timer, self._flushed_at = None, time.monotonic()
         self.publisher.flush(self._bus.largest)

@@ -10,44 +10,52 @@ from typing import Any
 import aiohttp
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.tracebacks import type_and_place
+from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.discovery import discover, http_of, identity_of, profile_of, sources_of
+from kvbus.bridge.engine_discovery import discover, http_of, identity_of, profile_of, sources_of
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.worker import Profile
-from kvbus.bridge.sources.poll import PollReader
-from kvbus.bridge.sources.zmq import ZmqReader
-from kvbus.bridge.store import Store
-from kvbus.net.addresses import is_loopback, without_login
-from kvbus.plugin import Deployment, Source, ZmqSource
+from kvbus.bridge.sources import transport_of
+from kvbus.bridge.sources.interfaces import SourceReader
+from kvbus.net.addresses import without_login
+from kvbus.plugin import Deployment, Source
 
 log = logging.getLogger("kvbus")
 
-_STEP = 1.0
-_REDISCOVER = 10.0  # adapters come and go while an engine runs
+_STEP_INTERVAL = 1.0  # seconds
+_DISCOVERY_INTERVAL = 10.0  # seconds; it is repeated because adapters come and go while an engine runs
 
 
 @dataclass(frozen=True)
-class Shared:
+class BridgeResources:
     """What all the instances of a bridge use."""
 
     publisher: Publisher
     session: aiohttp.ClientSession
-    store: Store | None
-    owners: dict[str, str] = field(default_factory=dict)  # which instance reads each endpoint
+    checkpoints: CheckpointStore | None
+    endpoint_owners: dict[str, str] = field(default_factory=dict)  # which instance reads each endpoint
 
 
 class Instance:
-    def __init__(self, config: InstanceConfig, shared: Shared) -> None:
+    """One running engine, with a reader for each of its sources.
+
+    Once a second it brings its readers into line with the config and with what the engine last said about
+    itself. If that fails, the cause is logged once and kept in `problem`, and it tries again.
+    """
+
+    def __init__(self, config: InstanceConfig, resources: BridgeResources) -> None:
         self.config = config
-        self._publisher, self._store, self._owners = shared.publisher, shared.store, shared.owners
-        self._http = http_of(config, shared.session)
+        self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
+        self._endpoint_owners = resources.endpoint_owners
+        self._http = http_of(config, resources.session)
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self.profile: Profile | None = None  # known once the model is, even if the engine has no events
-        self._profile: Profile | None = None  # the one that the open readers have
+        self._readers_profile: Profile | None = None
         self._sources: Sequence[Source] = ()
-        self._readers: list[ZmqReader | PollReader] = []
+        self._readers: list[SourceReader] = []
         self.problem, self._tried = "", False
         self._task = asyncio.create_task(self._run())
 
@@ -61,28 +69,27 @@ class Instance:
         return self._tried and all(worker.state == "live" for feed in self.feeds for worker in feed.workers)
 
     def start(self) -> None:
-        """Open what needs no discovery, without waiting for the first step."""
+        """If the config leaves nothing to ask the engine, open the readers now. May raise KvbusError."""
         if self.config.sources and self.config.model and not self.config.url:
-            self._follow()
+            self._update_readers()
 
     def tick(self, now: float) -> None:
         for reader in self._readers:
-            reader.feed.tick(now)
-            if isinstance(reader, ZmqReader):
-                reader.tick()
+            reader.tick(now)
 
-    def close(self, *, for_good: bool = False) -> None:
+    def close(self, *, removed: bool = False) -> None:
+        """`removed` says that the engine has left the fleet, so its checkpoints can go."""
         self._task.cancel()
-        self._close_readers(for_good=for_good)
+        self._close_readers(removed=removed)
 
-    def _close_readers(self, *, for_good: bool = False) -> None:
+    def _close_readers(self, *, removed: bool = False) -> None:
         for reader in self._readers:
-            if self._store:
-                self._store.release(reader.feed, keep=not for_good)
+            if self._checkpoints:
+                self._checkpoints.release(reader.feed, keep=not removed)
             reader.close()
         for source in self._sources:
-            self._owners.pop(source.events, None)
-        self._readers, self._sources, self._profile = [], (), None
+            self._endpoint_owners.pop(source.events, None)
+        self._readers, self._sources, self._readers_profile = [], (), None
 
     async def _run(self) -> None:
         while True:
@@ -90,35 +97,35 @@ class Instance:
                 await self._step()
                 self.problem = ""
             except Exception as error:  # one engine's plugin must not stop the others
-                problem = str(error) if isinstance(error, KvbusError) else f"its plugin failed: {error!r}"
+                problem = _describe_failure(error)
                 if problem != self.problem:
                     log.warning("%s: %s", self.config.name, problem)
                 self.problem = problem
             self._tried = True
-            await asyncio.sleep(_STEP)
+            await asyncio.sleep(_STEP_INTERVAL)
 
     async def _step(self) -> None:
         config = self.config
         if not self._readers or any(worker.state != "live" for feed in self.feeds for worker in feed.workers):
-            self._discover_at = 0.0  # it may come back with another model
+            self._discover_at = 0.0  # ask at once, as the engine may come back with another model
         failure, connections = None, {feed: feed.connections for feed in self.feeds}
         discovered = False
         if config.url and time.monotonic() >= self._discover_at:
             try:
                 self.deployment = await discover(config, self._http)
-                self._discover_at = time.monotonic() + _REDISCOVER
+                self._discover_at = time.monotonic() + _DISCOVERY_INTERVAL
                 discovered = True
             except KvbusError as error:
                 failure = error
         if self.deployment or (config.sources and config.model):
-            self._follow()
+            self._update_readers()
         for feed in self.feeds if discovered and not config.model else ():
             feed.confirm_model(connections.get(feed, 0))
         if failure:
             raise failure
 
-    def _follow(self) -> None:
-        """Make the readers agree with the config and the last discovery."""
+    def _update_readers(self) -> None:
+        """Make the readers agree with the config and what the engine last said about itself."""
         config = self.config
         found = self.deployment or Deployment(config.options, ())
         sources = sources_of(config, found)
@@ -127,33 +134,38 @@ class Instance:
             self.profile = profile_of(config, found) if config.model or found.models else None
             raise KvbusError(found.no_sources)
         profile = self.profile = profile_of(config, found)
-        if not self._profile or (profile.model, list(sources)) != (self._profile.model, list(self._sources)):
-            self._open(profile, sources)
-        elif profile != self._profile:
+        before = self._readers_profile
+        if not before or profile.model != before.model or list(sources) != list(self._sources):
+            self._open_readers(profile, sources)
+        elif profile != before:
             for reader in self._readers:
                 reader.feed.configure(profile)
-        self._profile = profile
+        self._readers_profile = profile
 
-    def _open(self, profile: Profile, sources: Sequence[Source]) -> None:
+    def _open_readers(self, profile: Profile, sources: Sequence[Source]) -> None:
         self._close_readers()
         for source in () if self.config.sources else sources:
-            if (owner := self._owners.get(source.events)) is not None:
-                raise KvbusError(f"{source.events} belongs to {owner}; set `events` to this engine's own")
+            if (owner := self._endpoint_owners.get(source.events)) is not None:
+                raise KvbusError(
+                    f"{source.events} is already read for {owner}; set `events` to this engine's own"
+                )
         self._sources = sources
         try:
             for source in sources:
-                self._owners[source.events] = profile.instance
+                self._endpoint_owners[source.events] = profile.instance
                 identity = identity_of(profile.instance, source, len(sources))
-                name = identity.name
-                if isinstance(source, ZmqSource):
-                    self._readers.append(ZmqReader(source, self._publisher, profile, identity))
-                else:
-                    self._readers.append(PollReader(source, self._publisher, profile, identity, self._http))
-                log.info("%s: reading %s for the model %s", name, without_login(source.events), profile.model)
-                if isinstance(source, ZmqSource) and source.bind and not is_loopback(source.events):
-                    log.warning("%s: anyone who can reach %s can send it events", name, source.events)
-                if self._store:
-                    self._store.adopt(self._readers[-1].feed)
+                reader = transport_of(source).open_reader(self._publisher, profile, identity, self._http)
+                self._readers.append(reader)
+                events = without_login(source.events)
+                log.info("%s: reading %s for the model %s", identity.name, events, profile.model)
+                if self._checkpoints:
+                    self._checkpoints.adopt(reader.feed)
         except KvbusError:
             self._close_readers()
             raise
+
+
+def _describe_failure(error: Exception) -> str:
+    if isinstance(error, KvbusError):
+        return str(error)
+    return f"its plugin failed: {type_and_place(error)}; report this to the plugin's author"

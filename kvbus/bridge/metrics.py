@@ -18,20 +18,21 @@ _PREFIX = "kvbus_bridge_"
 # By their keys in a heartbeat's counters.
 _COUNTERS = {
     "batches": "Batches of events applied.",
-    "gaps": "Gaps in the engine's numbering, whether or not replay filled them.",
+    "gaps": "Gaps in the engine's numbering, whether or not its replay socket filled them.",
     "losses": "Times that the worker's claims were dropped, as events were lost.",
-    "undecodable": "Messages that could not be decoded.",
+    "undecodable": "Messages that the plugin could not decode or apply.",
     "skipped": "Events that were passed over.",
     "orphans": "Stores that came with an unknown parent.",
     "forgotten": "Blocks that were forgotten to stay within bounds.",
     "resets": "Resets by an operator.",
 }
+# Each has the metric's name, a divisor that gives its unit, and its help.
 _GAUGES = {
     "held": ("held_blocks", 1, "Blocks that the engine holds."),
     "names": ("named_blocks", 1, "Blocks that the ledger can name, held or not."),
     "unplaced": ("unplaced_blocks", 1, "Blocks whose parent or tokens were never announced."),
     "unscoped": ("unscoped_blocks", 1, "Blocks of an unknown adapter or salt."),
-    "idle_ms": ("idle_seconds", 1000, "Since the worker's last batch."),
+    "idle_ms": ("idle_seconds", 1000, "Time since the worker's last batch."),
     "lag_ms": ("lag_seconds", 1000, "For how long the engine's socket has had a backlog."),
 }
 
@@ -46,39 +47,39 @@ class BridgeMetrics(Collector):
         for name, instance in self._instances.items():
             up.add_metric([name], bool(instance.feeds) and not instance.problem)
         yield up
-        beats = [worker.heartbeat(0) for worker in self._workers.values()]
-        yield from _described(beats)
-        yield from _counted(beats)
+        heartbeats = [worker.heartbeat(0) for worker in self._workers.values()]
+        yield from _from_descriptions(heartbeats)
+        yield from _from_counters(heartbeats)
 
 
-def _described(beats: list[Heartbeat]) -> Iterator[Metric]:
+def _from_descriptions(heartbeats: list[Heartbeat]) -> Iterator[Metric]:
     info = _gauge("worker_info", "Always 1.", "worker", "engine", "model")
     live = _gauge("worker_live", "Whether the worker can match.", "worker")
     accuracy = _gauge("worker_accuracy", "1 for the worker's accuracy.", "worker", "accuracy")
-    for beat in beats:
-        described = beat.description
-        info.add_metric([beat.worker, described.engine, described.model], 1)
-        live.add_metric([beat.worker], described.state == LIVE)
+    for heartbeat in heartbeats:
+        described = heartbeat.description
+        info.add_metric([heartbeat.worker, described.engine, described.model], 1)
+        live.add_metric([heartbeat.worker], described.state == LIVE)
         for each in get_args(Accuracy):
-            accuracy.add_metric([beat.worker, each], described.accuracy == each)
+            accuracy.add_metric([heartbeat.worker, each], described.accuracy == each)
     yield from (info, live, accuracy)
 
 
-def _counted(beats: list[Heartbeat]) -> Iterator[Metric]:
+def _from_counters(heartbeats: list[Heartbeat]) -> Iterator[Metric]:
     blocks = _gauge("blocks", "Blocks at which a prompt can resume, by their fastest tier.", "worker", "tier")
-    for beat in beats:
+    for heartbeat in heartbeats:
         for tier in (tier.name.lower() for tier in Tier):
-            blocks.add_metric([beat.worker, tier], beat.counters[tier])
+            blocks.add_metric([heartbeat.worker, tier], heartbeat.counters[tier])
     yield blocks
     for key, about in _COUNTERS.items():
         counter = CounterMetricFamily(_PREFIX + key, about, labels=["worker"])
-        for beat in beats:
-            counter.add_metric([beat.worker], beat.counters[key])
+        for heartbeat in heartbeats:
+            counter.add_metric([heartbeat.worker], heartbeat.counters[key])
         yield counter
     for key, (name, per_unit, about) in _GAUGES.items():
         gauge = _gauge(name, about, "worker")
-        for beat in beats:
-            gauge.add_metric([beat.worker], beat.counters[key] / per_unit)
+        for heartbeat in heartbeats:
+            gauge.add_metric([heartbeat.worker], heartbeat.counters[key] / per_unit)
         yield gauge
 
 

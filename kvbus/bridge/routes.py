@@ -17,6 +17,7 @@ log = logging.getLogger("kvbus")
 async def serve_routes(
     host: str, port: int, collector: Collector, status: Callable[[], str]
 ) -> AsyncIterator[None]:
+    """Serve the routes while the context is open. /ready answers 200 when `status` returns "ok"."""
     registry = CollectorRegistry()
     registry.register(collector)
     ProcessCollector(registry=registry)

@@ -1,25 +1,62 @@
-"""Subscribes to an engine's publisher, and asks its replay socket."""
+"""The transport for an engine that publishes its events over ZMQ, as vLLM does."""
 
+import asyncio
+import logging
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
-
-import zmq
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.sequencer import REPLAY_TIMEOUT
 from kvbus.bridge.logic.worker import Profile, RankIdentity
-from kvbus.net.addresses import zmq_endpoint
-from kvbus.net.zmq_sockets import Reader, Subscriber, attach, open_socket
+from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
+from kvbus.bridge.sources.zmq_replay import ReplayClient
+from kvbus.net.addresses import is_loopback, zmq_endpoint
+from kvbus.net.engine_http import EngineHttp
+from kvbus.net.zmq_sockets import Subscriber
 from kvbus.plugin import ZmqSource
 
-_QUEUED = 10_000  # messages; past that the engine's own queue takes over
+log = logging.getLogger("kvbus")
+
+_MOST_QUEUED = 10_000  # unread messages; further ones wait in the engine's own queue
 _PINGS = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
-_DROP_AFTER = 60.0  # seconds of backlog
+_LONGEST_BACKLOG = 60.0  # seconds, after which the unread messages are dropped
+_MOST_TOPICS = 16
 
 
-class ZmqReader:
+class ZmqTransport(Transport[ZmqSource]):
+    def endpoints(self) -> list[tuple[str, str]]:
+        source = self.source
+        return [(address, source.topic) for address in (source.events, source.replay) if address]
+
+    def with_addresses(self, change: Callable[[str], str]) -> ZmqSource:
+        source = self.source
+        return replace(source, events=change(source.events), replay=source.replay and change(source.replay))
+
+    def open_reader(
+        self, publisher: Publisher, profile: Profile, identity: RankIdentity, http: EngineHttp
+    ) -> SourceReader:
+        reader = _ZmqReader(self.source, publisher, profile, identity)
+        if self.source.bind and not is_loopback(self.source.events):
+            log.warning(
+                "%s: anyone who can reach %s can send it events; let only the engine reach that port",
+                identity.name,
+                self.source.events,
+            )
+        return reader
+
+    def capture(self, http: EngineHttp, on_message: Callable[[list[bytes]], None]) -> Capture:
+        return _ZmqCapture(self.source, on_message)
+
+    def deliver(self, frames: list[bytes], feed: Feed, now: float) -> None:
+        feed.frames(frames, now)
+
+
+class _ZmqReader:
     def __init__(
         self, source: ZmqSource, publisher: Publisher, profile: Profile, identity: RankIdentity
     ) -> None:
@@ -29,14 +66,15 @@ class ZmqReader:
             self._topic = source.topic.encode()
         except (ValueError, AttributeError):
             raise KvbusError("the engine reports endpoints that cannot be used; set `events`") from None
-        self.feed = Feed(publisher, profile, identity, request_replay=self._ask if source.replay else None)
-        self._source = source
-        self._dealer: Reader | None = None
-        self._answering = False
-        self._watch: Subscriber | None = None
-        # Only pings show a frozen engine, but libzmq aborts if a socket with pings stays full. So they go on
-        # a second connection that subscribes to nothing; or, when bound, on a socket with no limit.
-        options: dict[str, Any] = {**_PINGS, "rcvhwm": 0} if source.bind else {"rcvhwm": _QUEUED}
+        self._replay = ReplayClient(source.replay, self._on_replay, _MOST_QUEUED) if source.replay else None
+        self.feed = Feed(
+            publisher, profile, identity, request_replay=self._replay.request if self._replay else None
+        )
+        self._pinger: Subscriber | None = None
+        # Only pings reveal an engine that has hung, but libzmq aborts if a socket with pings stays full. So
+        # the pings use a second connection that subscribes to nothing. When the bridge binds, it cannot open
+        # a second connection, so the one socket has pings and an unbounded queue.
+        options: dict[str, Any] = {**_PINGS, "rcvhwm": 0} if source.bind else {"rcvhwm": _MOST_QUEUED}
         try:
             self._subscriber = Subscriber(
                 source.events,
@@ -47,61 +85,108 @@ class ZmqReader:
                 **options,
             )
             if not source.bind:
-                self._watch = Subscriber(
+                self._pinger = Subscriber(
                     source.events,
                     [],
                     on_message=lambda _: None,
-                    on_connection=self._on_watch,
+                    on_connection=lambda connected: self.feed.set_unresponsive(not connected),
                     bind=False,
                     **_PINGS,
                 )
         except OSError as error:
             self.feed.close()
-            verb = "listen on" if source.bind else "connect to"
-            raise KvbusError(f"cannot {verb} {source.events}: {error.strerror}; check `events`") from None
+            raise _cannot_open(source, error) from None
 
-    def _on_message(self, frames: list[bytes]) -> None:
-        if not self._topic or frames[0] == self._topic:  # ZMQ goes by prefix, so w1 also gets w10
-            self.feed.frames(frames, time.monotonic())
-
-    def _on_connection(self, connected: bool) -> None:
-        if not connected:
-            self._close_dealer()
-        self.feed.connection(connected, time.monotonic())
-
-    def _on_watch(self, answers: bool) -> None:
-        self.feed.set_unresponsive(not answers)
-
-    def tick(self) -> None:
-        if self._subscriber.backlog > _DROP_AFTER:
+    def tick(self, now: float) -> None:
+        self.feed.tick(now)
+        if self._subscriber.backlog > _LONGEST_BACKLOG:
             self._subscriber.start_over()
         self.feed.set_backlog(self._subscriber.backlog)
 
-    def _ask(self, start: int) -> None:
-        # Answers do not name their request, so an unfinished one must not share a socket with the next.
-        if self._answering:
-            self._close_dealer()
-        if self._dealer is None and self._source.replay:
-            socket = open_socket(zmq.DEALER, self._source.replay, rcvhwm=_QUEUED)
-            with suppress(OSError):  # then the request goes unanswered, like any to a dead socket
-                attach(socket, self._source.replay, bind=False)
-            self._dealer = Reader(socket, self._on_replay)
-        if self._dealer:
-            self._answering = True
-            self._dealer.send([b"", start.to_bytes(8)])
+    def close(self) -> None:
+        for socket in (self._subscriber, self._pinger, self._replay):
+            if socket:
+                socket.close()
+        self.feed.close()
+
+    def _on_message(self, frames: list[bytes]) -> None:
+        if not self._topic or frames[0] == self._topic:  # ZMQ matches by prefix, so w1 also gets w10
+            self.feed.frames(frames, time.monotonic())
 
     def _on_replay(self, frames: list[bytes]) -> None:
-        self._answering = bool(frames[-1])
         self.feed.replay_frames(frames, time.monotonic())
 
-    def _close_dealer(self) -> None:
-        if self._dealer:
-            self._dealer.close()
-        self._dealer, self._answering = None, False
+    def _on_connection(self, connected: bool) -> None:
+        if self._replay and not connected:
+            self._replay.close()
+        self.feed.connection(connected, time.monotonic())
 
-    def close(self) -> None:
-        self._subscriber.close()
-        if self._watch:
-            self._watch.close()
-        self._close_dealer()
-        self.feed.close()
+
+class _ZmqCapture(Capture):
+    def __init__(self, source: ZmqSource, on_message: Callable[[list[bytes]], None]) -> None:
+        super().__init__()
+        self._source, self._on_message, self._topic = source, on_message, source.topic.encode()
+        self._live: asyncio.Queue[list[bytes] | None] = asyncio.Queue()  # None marks a broken connection
+
+    async def run(self) -> None:
+        source = self._source
+        try:
+            subscriber = Subscriber(
+                source.events,
+                [b""],  # every topic, so that the doctor can name the right one
+                on_message=self._live.put_nowait,
+                on_connection=self._on_connection,
+                bind=source.bind,
+            )
+        except OSError as error:
+            raise _cannot_open(source, error) from None
+        with closing(subscriber):
+            await self.connected.wait()
+            last_replayed = await self._read_replay(source.replay) if source.replay else b""
+            self.caught_up.set()
+            while (frames := await self._live.get()) is not None:
+                if (
+                    len(frames) != 3 or frames[1] > last_replayed
+                ):  # big-endian, so bytes compare as numbers do
+                    self._take(frames)
+        raise KvbusError(f"the connection to {source.events} broke; check that the engine still runs")
+
+    def _on_connection(self, connected: bool) -> None:
+        if connected:
+            self.connected.set()
+        elif self.connected.is_set():
+            self._live.put_nowait(None)
+
+    def _take(self, frames: list[bytes]) -> None:
+        if len(self.topics) < _MOST_TOPICS:
+            self.topics.add(frames[0][:256])
+        if not self._topic or frames[0] == self._topic:
+            self._on_message(frames)
+
+    async def _read_replay(self, endpoint: str) -> bytes:
+        """Hand over all that the engine can replay, and return the frame with the last sequence number."""
+        last = b""
+        answers: asyncio.Queue[list[bytes]] = asyncio.Queue()
+        client = ReplayClient(endpoint, answers.put_nowait, most_queued=0)
+        with closing(client), suppress(TimeoutError):
+            client.request(0)
+            while len(frames := await _next_answer(answers)) >= 3:
+                self.replay_answered = True
+                if not frames[-1]:
+                    break
+                last = frames[-2]
+                if len(frames) > 3:
+                    self._take(frames[-3:])
+                else:  # this engine's replay leaves the topic out
+                    self._on_message([self._topic, *frames[-2:]])
+        return last
+
+
+async def _next_answer(answers: asyncio.Queue[list[bytes]]) -> list[bytes]:
+    async with asyncio.timeout(REPLAY_TIMEOUT):  # in Python 3.11, wait_for can swallow a cancellation
+        return await answers.get()
+
+
+def _cannot_open(source: ZmqSource, error: OSError) -> KvbusError:
+    verb = "listen on" if source.bind else "connect to"
+    return KvbusError(f"cannot {verb} {source.events}: {error.strerror}; check `events`")

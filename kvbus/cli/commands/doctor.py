@@ -33,7 +33,8 @@ def run(
         list[str] | None, Option(metavar="ID@OFFSET", help="A media item in the prompt.")
     ] = None,
     wait: Annotated[
-        float, Option(min=0.1, max=3600, metavar="SECONDS", help="For a connection, and for events.")
+        float,
+        Option(min=0.1, max=3600, metavar="SECONDS", help="How long to wait for connections and events."),
     ] = 3.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object for each finding.")] = False,
 ) -> None:
@@ -51,26 +52,27 @@ def run(
     from kvbus.bridge.config import load
     from kvbus.cli.process import bus_access, bus_address, hash_secret
     from kvbus.cli.prompts import read_prompt
-    from kvbus.tools.doctor.examine import Questions, examine_bus, examine_engines
+    from kvbus.tools.doctor.examine import DoctorOptions, examine_bus, examine_engines
     from kvbus.tools.doctor.findings import render
     from kvbus.tools.doctor.prompts import read_request
 
     logging.getLogger("kvbus").setLevel(logging.ERROR)  # a consumer's warnings come back as findings
-    logging.getLogger("kvbus.doctor").setLevel(logging.WARNING)
+    for name in ("kvbus.doctor", "kvbus.plugins"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     body = read_request(request) if request else None
     if body and not salt and isinstance(body.get("cache_salt"), str):
         salt = body["cache_salt"]
     prompt = read_prompt([tokens or ""], adapter, salt, media or ())
     if not (prompt.tokens or body) and (tokens is not None or adapter or salt or media):
         raise KvbusError("there is no prompt to explain; give token ids as --tokens, or a --request")
-    asked = Questions(model=model, prompt=prompt, request=body, probe=probe, poll=poll, wait=wait)
+    options = DoctorOptions(model=model, prompt=prompt, request=body, probe=probe, poll=poll, wait=wait)
 
     bridge = load(config, workers or ()) if workers or config else None
     address = bus_address(bus or DEFAULT_ADDRESS) if bus or not bridge else None
-    findings = asyncio.run(examine_engines(bridge.instances, asked)) if bridge else []
+    findings = asyncio.run(examine_engines(bridge, options)) if bridge else []
     if address:
         secret = hash_secret() or (bridge.secret if bridge else b"")
-        findings += asyncio.run(examine_bus(address, bus_access(), secret, asked))
+        findings += asyncio.run(examine_bus(address, bus_access(), secret, options))
     findings = list(dict.fromkeys(findings))
     if as_json:
         print(msgspec.json.Encoder().encode_lines(findings).decode(), end="")

@@ -19,15 +19,20 @@ def run(
 ) -> None:
     """Compare kvbus's answers with an engine's own, from recordings.
 
-    Exits with 1 if any answer differs, and with 2 if a file cannot be read.
+    Exits with 1 if any answer differs, and with 2 if a file cannot be read. If a plugin raises an
+    exception, its place is printed on standard error.
 
     Example: kvbus verify plugins/*/tests/recordings/*.jsonl.gz
     """
+    import logging
+
     from kvbus.tools.recordings.format import Recording
     from kvbus.tools.recordings.verify import verify
 
     status = 0
     for file in files:
+        # The bridge's logic logs where a plugin raised an exception. Say which recording made it do so.
+        logging.basicConfig(format=f"kvbus: {file.replace('%', '%%')}: %(message)s", force=True)
         try:
             score = verify(Recording.open(Path(file)))
         except KvbusError as error:

@@ -11,24 +11,23 @@ from typing import Any
 import aiohttp
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge import discovery
+from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
-from kvbus.net.addresses import without_login
+from kvbus.bridge.sources import transport_of
 from kvbus.net.engine_http import EngineHttp
-from kvbus.plugin import Deployment, PollSource, Source, ZmqSource
+from kvbus.plugin import Deployment, Source
 from kvbus.tools.doctor import wiring
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.workers import about_worker
-from kvbus.tools.recordings.capture import Capture, drains
 from kvbus.tools.recordings.verify import Pipeline
 
 log = logging.getLogger("kvbus.doctor")
 
 
-class Line:
-    """One source, open for as long as the examination lasts."""
+class ExaminedSource:
+    """One source of an engine, read into the doctor's pipeline for as long as the examination lasts."""
 
     def __init__(
         self,
@@ -37,19 +36,20 @@ class Line:
         http: EngineHttp,
         profile: Profile,
         identity: RankIdentity,
-        to: Pipeline,
+        pipeline: Pipeline,
     ) -> None:
-        self.name, self._source, self._found, self._pipeline = identity.name, source, found, to
-        self._answers = bool(found.models)
-        told = next((each for each in found.sources if each.rank == source.rank), None)
-        self._told = told if isinstance(told, ZmqSource) else None
-        self.feed = Feed(to.publisher, profile, identity)
-        self._capture = Capture(source, http, self._on_message)
+        self.name, self._pipeline = identity.name, pipeline
+        self._wiring = wiring.checks_for(identity.name, source, found)
+        self.feed = Feed(pipeline.publisher, profile, identity)
+        transport = transport_of(source)
+        self._capture = transport.capture(
+            http, lambda frames: transport.deliver(frames, self.feed, monotonic())
+        )
         self._task = asyncio.create_task(self._capture.run())
 
     async def connect(self, wait: float) -> Finding | None:
-        """Gives the fault, if it cannot."""
-        capture, source, deadline = self._capture, self._source, monotonic() + wait
+        """Wait up to `wait` seconds for a connection, and then for any replay. Return the fault, if any."""
+        capture, deadline = self._capture, monotonic() + wait
         while not (capture.caught_up.is_set() or self._task.done()):
             if not capture.connected.is_set() and monotonic() > deadline:
                 break
@@ -59,43 +59,33 @@ class Line:
             return None
         failure = await self.close()
         self.feed.close()
-        if not isinstance(source, ZmqSource) or (failure and not source.bind):
-            words = failure or f"{without_login(source.events)} does not answer; check the engine"
-            return Finding.from_words("fault", self.name, "unreachable", words)
-        if not failure:
-            return await wiring.why_unconnected(
-                self.name, source, self._told, self._found, answers=self._answers
-            )
-        fix = "if a bridge listens there, examine it with --bus; if the engine does, remove `bind`"
-        return wiring.about_direction(self.name, source, self._told) or Finding(
-            "fault", self.name, "cannot_listen", failure.partition("; ")[0], fix
-        )
+        return await self._wiring.why_unconnected(failure)
 
     @property
-    def heard(self) -> bool:
+    def has_messages(self) -> bool:
         return any(
             worker.counters["batches"] or worker.counters["undecodable"] for worker in self.feed.workers
         )
 
     def findings(self, probed: set[str]) -> Iterator[Finding]:
-        """Call it last, as it empties the ledgers."""
+        """The findings about this source's workers. Call it last, as it empties their ledgers."""
         if self._task.done():
-            yield Finding.from_words("fault", self.name, "down", self._task.exception())
+            yield Finding.from_message("fault", self.name, "down", self._task.exception())
             return
-        if isinstance(self._source, ZmqSource):
-            if finding := wiring.about_topic(self.name, self._source, self._told, self._capture):
-                yield finding
-                return
-            yield from wiring.about_replay(self.name, self._source, self._told, self._capture)
+        if finding := self._wiring.about_topic(self._capture):
+            yield finding
+            return
+        yield from self._wiring.about_replay(self._capture)
         for worker in self.feed.workers:
             status = self._pipeline.view.workers()[worker.identity.name]
-            # What the doctor missed by coming late is no fault of the engine's. A clear leaves the other reasons.
+            # Events from before the doctor connected are no fault of the engine's. Clearing the ledger
+            # removes that reason for inexact answers, and leaves the others.
             worker.ledger.clear()
             status = replace(status, reasons=tuple(worker.ledger.caveats()))
             yield from about_worker(worker.identity.name, status, probed=worker.identity.name in probed)
 
     async def close(self) -> str | None:
-        """Gives the reason, if it had already failed."""
+        """Stop reading. If reading had already failed, return the error's message."""
         self._task.cancel()
         try:
             with suppress(asyncio.CancelledError):
@@ -104,43 +94,37 @@ class Line:
             return str(error)
         return None
 
-    def _on_message(self, frames: list[bytes]) -> None:
-        if isinstance(self._source, PollSource):
-            self.feed.message(None, frames[0], monotonic())
-        else:
-            self.feed.frames(frames, monotonic())
-
 
 async def open_engine(
     config: InstanceConfig, session: aiohttp.ClientSession, pipeline: Pipeline, *, poll: bool, wait: float
-) -> tuple[list[Finding], list[Line]]:
-    """What there is to say so far, and the sources that have connected."""
-    name, http = config.name, discovery.http_of(config, session)
+) -> tuple[list[Finding], list[ExaminedSource]]:
+    """Connect to an engine. Return the findings so far, and those of its sources that connected."""
+    name, http = config.name, engine_discovery.http_of(config, session)
     try:
-        found = await discovery.discover(config, http)
+        found = await engine_discovery.discover(config, http)
     except KvbusError as error:
-        return [Finding.from_words("fault", name, "unreachable", error)], []
-    sources = discovery.sources_of(config, found)
+        return [Finding.from_message("fault", name, "unreachable", error)], []
+    sources = engine_discovery.sources_of(config, found)
     if not sources:
-        return [Finding.from_words("fault", name, "events_off", found.no_sources, "turn them on")], []
+        return [Finding.from_message("fault", name, "events_off", found.no_sources, "turn them on")], []
     try:
-        profile = discovery.profile_of(config, found)
+        profile = engine_discovery.profile_of(config, found)
     except KvbusError as error:
-        return [Finding.from_words("fault", name, "bad_config", error)], []
+        return [Finding.from_message("fault", name, "bad_config", error)], []
 
-    findings, lines = list(_about_engine(config, found)), []
+    findings, examined = list(_about_engine(config, found)), []
     for source in sources:
-        identity = discovery.identity_of(name, source, len(sources))
-        if isinstance(source, PollSource) and not poll:
-            fix = "examine the running bridge with --bus; or, if there is none, add --poll"
-            findings.append(Finding("warning", identity.name, "not_read", drains(source), fix))
-            continue
-        if isinstance(source, PollSource):
-            log.warning("%s", drains(source))
-        lines.append(Line(source, found, http, profile, identity, pipeline))
-    faults = await asyncio.gather(*(line.connect(wait) for line in lines))
+        identity = engine_discovery.identity_of(name, source, len(sources))
+        if warning := transport_of(source).read_warning:
+            if not poll:
+                fix = "examine the running bridge with --bus; or, if there is none, add --poll"
+                findings.append(Finding("warning", identity.name, "not_read", warning, fix))
+                continue
+            log.warning("%s", warning)
+        examined.append(ExaminedSource(source, found, http, profile, identity, pipeline))
+    faults = await asyncio.gather(*(each.connect(wait) for each in examined))
     findings += filter(None, faults)
-    return findings, [line for line, fault in zip(lines, faults, strict=True) if not fault]
+    return findings, [each for each, fault in zip(examined, faults, strict=True) if not fault]
 
 
 def _about_engine(config: InstanceConfig, found: Deployment[Any]) -> Iterator[Finding]:

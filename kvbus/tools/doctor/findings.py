@@ -1,4 +1,4 @@
-"""What the doctor has to say."""
+"""The doctor's findings, and their text form."""
 
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
@@ -11,6 +11,8 @@ Level: TypeAlias = Literal["ok", "warning", "fault"]
 
 
 class Finding(msgspec.Struct, frozen=True):
+    """One result of a check. Its fields are the keys that `kvbus doctor --json` prints."""
+
     level: Level
     subject: str  # a worker, an engine or a bus
     code: str  # docs/operations.md lists them
@@ -18,9 +20,9 @@ class Finding(msgspec.Struct, frozen=True):
     fix: str = ""
 
     @classmethod
-    def from_words(cls, level: Level, subject: str, code: str, words: object, fix: str = "") -> "Finding":
-        """Errors and plugins' reasons give a cause, and then any remedy after a semicolon."""
-        cause, _, remedy = str(words).partition("; ")
+    def from_message(cls, level: Level, subject: str, code: str, message: object, fix: str = "") -> "Finding":
+        """Split an error or a plugin's reason, "cause; remedy". `fix` is used if it has no remedy."""
+        cause, _, remedy = str(message).partition("; ")
         return cls(level, subject, code, cause, remedy or fix)
 
 

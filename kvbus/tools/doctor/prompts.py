@@ -1,4 +1,4 @@
-"""Findings about one prompt: how far it matches, and where a router's tokens part from the engine's."""
+"""Findings about one prompt: how far it matches, and where a router's tokens differ from the engine's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +12,11 @@ from kvbus.base.terms import LIVE
 from kvbus.consumer.view import View
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.findings import Finding
-from kvbus.tools.doctor.requests import Server
+from kvbus.tools.doctor.requests import WorkerClient
 from kvbus.tools.doctor.workers import models_of
 
 _SUBJECT = "the prompt"
-_WHOLE = "give `match` the engine's own token ids, with its chat template, start token and tools"
+_USE_ENGINE_TOKENS = "give `match` the engine's own token ids, with its chat template, start token and tools"
 
 
 def read_request(path: Path) -> Body:
@@ -30,27 +30,27 @@ def read_request(path: Path) -> Body:
 
 
 async def about_prompt(
-    view: View, servers: Mapping[str, Server], model: str | None, prompt: Prompt, request: Body | None
+    view: View, clients: Mapping[str, WorkerClient], model: str | None, prompt: Prompt, request: Body | None
 ) -> list[Finding]:
-    """With no `model`, it is tried on each that there is."""
+    """Explain the prompt on the workers of `model`, or on those of every model if that is None."""
     findings = []
-    live = {name: server for name, server in servers.items() if server.status.state == LIVE}
-    for scope in sorted({server.status.model for server in live.values()}):
-        names = [name for name, server in live.items() if server.status.model == scope]
+    live = {name: client for name, client in clients.items() if client.status.state == LIVE}
+    for served_model in sorted({client.status.model for client in live.values()}):
+        names = [name for name, client in live.items() if client.status.model == served_model]
         if model and model not in models_of(live[name].status for name in names):
             continue
         asked = prompt
         if request:
-            server = live[next((name for name in names if live[name].url), names[0])]
+            client = live[next((name for name in names if live[name].url), names[0])]
             try:
-                theirs = await server.tokenize(request)
+                theirs = await client.tokenize(request)
             except KvbusError as error:
-                findings.append(Finding.from_words("fault", _SUBJECT, "cannot_tokenize", error))
+                findings.append(Finding.from_message("fault", _SUBJECT, "cannot_tokenize", error))
                 continue
             if prompt.tokens:
-                findings.append(compare(prompt.tokens, theirs, server.status.block_size))
+                findings.append(compare(prompt.tokens, theirs, client.status.block_size))
             asked = replace(prompt, tokens=prompt.tokens or theirs)
-        findings += _explain(view, names, scope, asked)
+        findings += _explain(view, names, served_model, asked)
     return findings
 
 
@@ -63,12 +63,12 @@ def compare(ours: Sequence[int], theirs: Sequence[int], block_size: int) -> Find
     at = next((n for n in range(shorter) if ours[n] != theirs[n]), shorter)
     block = f", in block {at // block_size}" if block_size else ""
     text = f"your {len(ours)} tokens and the engine's {len(theirs)} first differ at token {at}{block}"
-    return Finding("fault", _SUBJECT, "prompt_differs", text, _WHOLE)
+    return Finding("fault", _SUBJECT, "prompt_differs", text, _USE_ENGINE_TOKENS)
 
 
-def _explain(view: View, names: Sequence[str], scope: str, prompt: Prompt) -> Iterator[Finding]:
+def _explain(view: View, names: Sequence[str], served_model: str, prompt: Prompt) -> Iterator[Finding]:
     try:
-        explained = view.explain(prompt.tokens, scope, prompt.adapter, prompt.salt, prompt.media)
+        explained = view.explain(prompt.tokens, served_model, prompt.adapter, prompt.salt, prompt.media)
     except ValueError as error:
         raise KvbusError(str(error)) from None
     mine = {name: explained[name] for name in names if name in explained}
@@ -76,5 +76,7 @@ def _explain(view: View, names: Sequence[str], scope: str, prompt: Prompt) -> It
         text = f"{name} matches {one.tokens} of {len(prompt.tokens)} tokens ({one.accuracy}): {one.reason}"
         yield Finding("ok", _SUBJECT, "explain", text)
     if not any(one.tokens for one in mine.values()):
-        fix = f"if it has been served, check --adapter and --salt, and {_WHOLE}; --request compares them"
-        yield Finding("warning", _SUBJECT, "nothing_matches", f"no worker of {scope} holds any of it", fix)
+        fix = f"if it has been served, check --adapter and --salt, and {_USE_ENGINE_TOKENS}; --request compares them"
+        yield Finding(
+            "warning", _SUBJECT, "nothing_matches", f"no worker of {served_model} holds any of it", fix
+        )

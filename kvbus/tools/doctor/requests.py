@@ -17,13 +17,15 @@ _TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=4)
 
 
 @dataclass(frozen=True)
-class Server:
+class WorkerClient:
+    """Sends requests to one worker, with the headers that select its rank. A failure is a KvbusError."""
+
     session: aiohttp.ClientSession
     status: WorkerStatus
     url: str | None
     api_key: str = field(default="", repr=False)
     ca_file: str | None = None
-    server_name: str | None = None  # on its certificate, where `url` has an address
+    server_name: str | None = None  # the name on its certificate, if `url` has an IP address in its place
 
     @property
     def _dialect(self) -> Dialect:
@@ -35,9 +37,9 @@ class Server:
         return next(iter(self.status.aliases), self.status.model)
 
     async def cached_tokens(self, tokens: Sequence[int]) -> int | None:
-        """Has the engine serve this prompt, and gives its own figure if it reports one."""
+        """Have the engine serve this prompt, and return the cached tokens that it reports, if it does."""
         body = {"prompt": tokens, "max_tokens": 1, "temperature": 0}
-        answer = await self._post("/v1/completions", self._spelt(body))
+        answer = await self._post("/v1/completions", self._body_for_worker(body))
         try:
             cached = self._dialect.cached_tokens(answer["usage"])
         except (LookupError, TypeError, AttributeError):
@@ -46,7 +48,7 @@ class Server:
 
     async def tokenize(self, body: Body) -> list[int]:
         try:
-            if not (asked := self._dialect.tokenize(self._spelt(body))):
+            if not (asked := self._dialect.tokenize(self._body_for_worker(body))):
                 raise KvbusError(f"{self.status.engine} cannot tokenize this request; give --tokens alone")
             tokens = list(self._dialect.tokens(await self._post(*asked)))
             if all(type(token) is int and 0 <= token < 2**32 for token in tokens):
@@ -55,7 +57,7 @@ class Server:
             pass
         raise KvbusError("the engine gives no token ids for this request; check it, or give --tokens alone")
 
-    def _spelt(self, body: Body) -> Body:
+    def _body_for_worker(self, body: Body) -> Body:
         return {**body, **(self._dialect.spell(body, self._model, None, self.status.adapters) or {})}
 
     async def _post(self, path: str, body: Body) -> Any:

@@ -8,7 +8,8 @@ from kvbus.consumer.answers import WorkerStatus
 from kvbus.tools.doctor.findings import Finding, Level
 
 _ASK_THE_ENGINE = "give `kvbus doctor` the bridge's --config or ENGINE=URL, on the bridge's machine"
-_HIDDEN: dict[str, tuple[Level, str, str, str]] = {
+# For each state, the level, code, text and fix of its finding.
+_NOT_LIVE: dict[str, tuple[Level, str, str, str]] = {
     "connecting": ("fault", "unreachable", "the bridge has never connected to its events", _ASK_THE_ENGINE),
     "down": ("fault", "down", "the bridge has lost touch with the engine", "check that the engine runs"),
     "wrong_secret": (
@@ -21,16 +22,19 @@ _HIDDEN: dict[str, tuple[Level, str, str, str]] = {
 
 
 def about_worker(name: str, status: WorkerStatus, *, probed: bool) -> Iterator[Finding]:
-    """`probed` says that the engine has just served a prompt, so that silence is no longer idleness."""
+    """`probed` says that the engine has just served a prompt, so a lack of events is a fault."""
     if status.state != LIVE:
-        level, *words = _HIDDEN.get(status.state) or _busy(status.state)
-        yield Finding(level, name, *words)
+        level, *details = _NOT_LIVE.get(status.state) or _catching_up(status.state)
+        yield Finding(level, name, *details)
         return
     page = f"docs/{status.engine}.md"
     batches, bad = status.counters.get("batches", 0), status.counters.get("undecodable", 0)
     if bad:
-        text = f"{bad} messages could not be decoded as {status.engine} events"
-        fix = 'set `engine = "..."` to what runs there, or upgrade its plugin; `kvbus record` saves a sample'
+        text = f"{bad} messages could not be decoded or applied as {status.engine} events"
+        fix = (
+            'set `engine = "..."` to what runs there, or upgrade its plugin; '
+            "the log says where the plugin failed, and `kvbus record` saves a sample"
+        )
         yield Finding("fault" if 2 * bad >= batches else "warning", name, "cannot_decode", text, fix)
     elif batches:
         blocks = f"{status.counters.get('held', 0)} blocks of {status.block_size} tokens"
@@ -46,7 +50,7 @@ def about_worker(name: str, status: WorkerStatus, *, probed: bool) -> Iterator[F
     yield from _about_accuracy(name, status, page)
 
 
-def _busy(state: str) -> tuple[Level, str, str, str]:
+def _catching_up(state: str) -> tuple[Level, str, str, str]:
     return "warning", "not_live", f"it is {state}, and matches nothing for now", "watch it in `kvbus top`"
 
 
@@ -63,7 +67,7 @@ def _about_accuracy(name: str, status: WorkerStatus, page: str) -> Iterator[Find
         yield Finding("warning", name, "lost_events", f"events were lost {losses} times", fix)
     for reason in status.reasons:
         fix = f"see {page} and docs/guarantees.md"
-        yield Finding.from_words("warning", name, "inexact", reason, fix)
+        yield Finding.from_message("warning", name, "inexact", reason, fix)
 
 
 def models_of(statuses: Iterable[WorkerStatus]) -> set[str]:

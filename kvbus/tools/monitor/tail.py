@@ -1,4 +1,4 @@
-"""A line for each message on the stream."""
+"""`kvbus tail`: a line for each message on the stream."""
 
 import json
 import struct
@@ -14,8 +14,9 @@ from kvbus.base.settings import suggest
 from kvbus.base.terms import TierMatch
 from kvbus.net.access import Access
 from kvbus.stream.messages import Description, Heartbeat, Message, Update
-from kvbus.tools.monitor.listening import listen
+from kvbus.tools.monitor.bus_listener import listen
 
+# An update has a mark byte for each hash. schemas/README.md explains its values and this flag.
 _MARKS = dict(enumerate(("removed", *TierMatch._fields, "leads_on")))
 _FIRST_BLOCK = 8
 
@@ -26,8 +27,8 @@ async def tail(
     """A worker's first heartbeat is always shown, as it says what the worker is."""
     introduced: set[str] = set()
     printed, problem = 0, None
-    async with listen(address, access) as listening:
-        messages = await listening.take()  # the bridges' greetings
+    async with listen(address, access) as listener:
+        messages = await listener.take()  # the bridges' greetings
         if worker and worker not in (known := {name for each in messages for name in _names(each)}):
             hint = suggest(worker, known) if known else "the bridge's log says why"
             print(printable(f"kvbus: no worker is named {worker!r} yet; {hint}"), file=sys.stderr)
@@ -43,13 +44,13 @@ async def tail(
                 if (printed := printed + 1) == count:
                     return
             sys.stdout.flush()
-            if problem != (problem := listening.problem):
+            if problem != (problem := listener.problem):
                 print(f"kvbus: {problem or 'the bus answers again'}", file=sys.stderr)
-            messages = await listening.take()
+            messages = await listener.take()
 
 
 def _names(message: Message) -> set[str]:
-    """A rank also goes by its engine's name."""
+    """The names by which --worker selects this message: its worker's, and for a rank its engine's."""
     return {message.worker, message.worker.rpartition("/")[0]} - {""}
 
 

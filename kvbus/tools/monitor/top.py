@@ -1,4 +1,4 @@
-"""Draws the board."""
+"""`kvbus top`: a table with a row for each worker."""
 
 from collections.abc import Sequence
 from time import monotonic
@@ -12,26 +12,27 @@ from rich.text import Text
 from kvbus.base.printing import printable
 from kvbus.base.terms import LIVE, TierMatch
 from kvbus.net.access import Access
-from kvbus.tools.monitor.board import Board, Row
-from kvbus.tools.monitor.listening import Listening, listen
+from kvbus.tools.monitor.bus_listener import BusListener, listen
+from kvbus.tools.monitor.rows import HeartbeatTracker, WorkerRow
 
-_REDRAW = 0.5
+_REDRAW_INTERVAL = 0.5
 _LONGEST_WAIT_FOR_RATES = 3.0
 
 
 async def top(address: str, access: Access, *, once: bool, as_json: bool) -> None:
-    console, board = Console(highlight=False), Board()
-    async with listen(address, access) as listening:
+    """Redraw the table until cancelled. With `once` or `as_json`, or in a pipe, print it once."""
+    console, tracker = Console(highlight=False), HeartbeatTracker()
+    async with listen(address, access) as listener:
         if console.is_terminal and not (once or as_json):
             with Live(console=console, auto_refresh=False, screen=True) as live:
                 while True:
-                    rows = await _watch(listening, board, _REDRAW)
-                    live.update(draw(rows, listening.problem), refresh=True)
+                    rows = await _watch(listener, tracker, _REDRAW_INTERVAL)
+                    live.update(draw(rows, listener.problem), refresh=True)
         deadline = monotonic() + _LONGEST_WAIT_FOR_RATES
-        rows = await _watch(listening, board, _REDRAW)
+        rows = await _watch(listener, tracker, _REDRAW_INTERVAL)
         while any(row.batches_per_second is None for row in rows) and monotonic() < deadline:
-            rows = await _watch(listening, board, 0)
-        problem = listening.problem
+            rows = await _watch(listener, tracker, 0)
+        problem = listener.problem
     if as_json:
         print(msgspec.json.encode(rows).decode())
     else:
@@ -39,16 +40,16 @@ async def top(address: str, access: Access, *, once: bool, as_json: bool) -> Non
         console.print(draw(rows, problem))
 
 
-async def _watch(listening: Listening, board: Board, seconds: float) -> list[Row]:
+async def _watch(listener: BusListener, tracker: HeartbeatTracker, seconds: float) -> list[WorkerRow]:
     end = monotonic() + seconds
     while True:
-        for message in await listening.take():
-            board.hear(message, monotonic())
+        for message in await listener.take():
+            tracker.add(message, monotonic())
         if monotonic() >= end:
-            return board.rows(monotonic())
+            return tracker.rows(monotonic())
 
 
-def draw(rows: Sequence[Row], problem: str | None) -> Group:
+def draw(rows: Sequence[WorkerRow], problem: str | None) -> Group:
     """Tiers that no worker uses are left out, and each reason is given once, under the table."""
     tiers = [tier for tier in TierMatch._fields if tier == "gpu" or any(row.blocks[tier] for row in rows)]
     reasons = {reason: n for n, reason in enumerate(dict.fromkeys(r for row in rows for r in row.reasons), 1)}

@@ -21,14 +21,14 @@ from kvbus.tools.recordings.verify import profile_of
 
 _WORKER = "demo"
 _HEARTBEAT = 0.001  # each probe waits for one, as proof that the consumer has caught up
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 _Send: TypeAlias = Callable[[list[bytes]], None]
-_StandIn: TypeAlias = tuple[Source, _Send, asyncio.Event]  # the event is set once the bridge is there
+_StandIn: TypeAlias = tuple[Source, _Send, asyncio.Event]  # the event is set once the bridge has connected
 
 
 def free_bus_address() -> str:
-    """Two free ports in a row, on loopback."""
+    """A loopback address for a ZMQ bus, which needs two free ports in a row."""
     while True:
         with socket.socket() as first, socket.socket() as second, suppress(OSError, OverflowError):
             first.bind(("127.0.0.1", 0))
@@ -41,13 +41,13 @@ async def play(recording: Recording) -> Score:
     profile = profile_of(recording, _WORKER)
     polled = any(isinstance(record, Message) and len(record.frames) == 1 for record in recording)
     score, batches = Score(recording), 0
-    async with (_polled_engine if polled else _zmq_engine)() as (source, send, reached):
+    async with (_polled_engine if polled else _zmq_engine)() as (source, send, bridge_connected):
         instance = InstanceConfig(_WORKER, profile.engine, profile.options, profile.model, sources=(source,))
         config = BridgeConfig(free_bus_address(), (instance,), _HEARTBEAT)
         bridge = asyncio.create_task(Bridge(config).run())
         try:
-            async with connect(config.bus) as index, asyncio.timeout(_PATIENCE):
-                await reached.wait()
+            async with connect(config.bus) as index, asyncio.timeout(_TIMEOUT):
+                await bridge_connected.wait()
                 for record in recording:
                     if isinstance(record, Probe):
                         await _caught_up(index, batches)

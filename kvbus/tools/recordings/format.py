@@ -19,7 +19,7 @@ _U32 = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Header(RecordingHeader, tag="header"):
-    options: dict[str, Any] | None = None  # the plugin's, which then stand in place of `config`
+    options: dict[str, Any] | None = None  # the plugin's options; if given, `config` is not used
 
 
 class Message(msgspec.Struct, tag="message"):
@@ -32,14 +32,14 @@ class _MediaItem(msgspec.Struct):
 
 
 class Probe(msgspec.Struct, tag="probe"):
-    """The engine's own answer, after all earlier messages."""
+    """A prompt, and how many of its tokens the engine had cached after all the earlier messages."""
 
     tokens: list[_U32]
     cached_tokens: int
     adapter: str | None = None
     salt: str | None = None
     items: list[_MediaItem] | None = msgspec.field(default=None, name="media")
-    full_attention_tokens: int | None = None  # the best that the events allow, where they hide windows
+    full_attention_tokens: int | None = None  # the best answer possible if the events omit sliding windows
 
     @property
     def media(self) -> list[Media]:
@@ -51,6 +51,8 @@ _decode = msgspec.json.Decoder(Header | Message | Probe).decode
 
 @dataclass(frozen=True)
 class Recording:
+    """A recording on disk. Each iteration reads the file again, and a bad file is a KvbusError."""
+
     path: Path
     header: Header
 

@@ -4,8 +4,9 @@ import asyncio
 import gzip
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -13,21 +14,23 @@ import msgspec
 
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
-from kvbus.bridge import discovery
+from kvbus.base.throttle import Throttle
+from kvbus.base.tracebacks import type_and_place
+from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.worker import Profile
+from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import open_session
-from kvbus.plugin import PollSource
-from kvbus.tools.recordings.capture import Capture, drains
 from kvbus.tools.recordings.format import Header, Message
 
 log = logging.getLogger("kvbus")
 
-_PATIENCE = 5.0
+_CONNECT_TIMEOUT = 5.0  # seconds
 
 
 def choose(instances: Sequence[InstanceConfig], name: str | None) -> InstanceConfig:
+    """The engine that --worker names, or the only one."""
     named = {instance.name: instance for instance in instances}
     if name is None and len(named) != 1:
         raise KvbusError(f"a recording is of one worker; choose with --worker from: {', '.join(named)}")
@@ -39,31 +42,35 @@ def choose(instances: Sequence[InstanceConfig], name: str | None) -> InstanceCon
 async def record(
     config: InstanceConfig, path: Path, *, rank: int | None, poll: bool, seconds: float | None
 ) -> None:
-    """Until cancelled, or for `seconds` after the replay. The file is whole however it ends."""
+    """Save what the engine can replay, and then its live events for `seconds`, or until cancelled.
+
+    `poll` allows reading a source that a running bridge may need. The file is valid however this ends.
+    """
     async with open_session() as session:
-        http = discovery.http_of(config, session)
-        found = await discovery.discover(config, http)
-        sources = {source.rank: source for source in discovery.sources_of(config, found)}
+        http = engine_discovery.http_of(config, session)
+        found = await engine_discovery.discover(config, http)
+        sources = {source.rank: source for source in engine_discovery.sources_of(config, found)}
         if not sources:
             raise KvbusError(found.no_sources)
         if not (source := sources.get(min(sources) if rank is None else rank)):
             raise KvbusError(f"the engine has no rank {rank}; use one of: {', '.join(map(str, sources))}")
-        if isinstance(source, PollSource):
+        transport = transport_of(source)
+        if transport.read_warning:
             if not poll:
-                raise KvbusError(f"{drains(source)}; stop the bridge, and add --poll")
-            log.warning("%s", drains(source))
-        profile = discovery.profile_of(config, found)
-        with _created(path) as file:
-            writer = _Writer(file, profile)
+                raise KvbusError(f"{transport.read_warning}; stop the bridge, and add --poll")
+            log.warning("%s", transport.read_warning)
+        profile = engine_discovery.profile_of(config, found)
+        with _create_private(path) as file:
+            writer = _RecordingWriter(file, profile)
             log.warning("%s will hold prompt tokens and salts in the clear; guard it like the prompts", path)
-            capture = Capture(source, http, writer.write)
+            capture = transport.capture(http, writer.write)
             running = asyncio.create_task(capture.run())
             try:
                 events = without_login(source.events)
-                if not await _comes(capture.connected, running, _PATIENCE):
+                if not await _wait_for(capture.connected, running, _CONNECT_TIMEOUT):
                     raise KvbusError(f"nothing answers at {events}; `kvbus doctor` can say why")
                 log.info("recording rank %d from %s", source.rank, events)
-                await _comes(capture.caught_up, running, None)
+                await _wait_for(capture.caught_up, running, None)
                 if (await asyncio.wait([running], timeout=seconds))[0]:
                     running.result()
             finally:
@@ -75,8 +82,8 @@ async def record(
                     path.unlink()
 
 
-async def _comes(event: asyncio.Event, running: "asyncio.Task[None]", seconds: float | None) -> bool:
-    """Raises what `running` does, if it ends first."""
+async def _wait_for(event: asyncio.Event, running: "asyncio.Task[None]", seconds: float | None) -> bool:
+    """Wait for `event`, and say whether it was set in time. If `running` fails first, raise its error."""
     waiting = asyncio.create_task(event.wait())
     try:
         await asyncio.wait([running, waiting], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -87,32 +94,41 @@ async def _comes(event: asyncio.Event, running: "asyncio.Task[None]", seconds: f
     return event.is_set()
 
 
-class _Writer:
+class _RecordingWriter:
     def __init__(self, file: IO[bytes] | gzip.GzipFile, profile: Profile) -> None:
         self.count = 0
         self._file, self._engine = file, profile.engine
         self._ranks: set[int | None] = set()
+        self._decode_errors = Throttle()
         options = msgspec.to_builtins(profile.options)
-        self._line(Header(self._engine.name, profile.model, origin="kvbus record", options=options))
+        self._write_line(Header(self._engine.name, profile.model, origin="kvbus record", options=options))
 
     def write(self, frames: list[bytes]) -> None:
-        with suppress(Exception):  # what cannot be decoded is the best reason to make a recording
+        try:
             ranks = {batch.rank for batch in self._engine.decode(frames[-1])}
-            if not ranks and len(frames) == 1:
+        except Exception as error:  # a message that cannot be decoded is the best reason to make a recording
+            if self._decode_errors.due(place := type_and_place(error), time.monotonic()):
+                log.warning(
+                    "the %s plugin could not decode a message: %s; it is saved anyway",
+                    self._engine.name,
+                    place,
+                )
+        else:
+            if not ranks and len(frames) == 1:  # an empty answer to a poll
                 return
             if len(self._ranks) < 2 <= len(self._ranks | ranks):
                 log.warning("several ranks share this source, and `kvbus verify` will take them for one")
             self._ranks |= ranks
-        self._line(Message(frames))
+        self._write_line(Message(frames))
         self.count += 1
 
-    def _line(self, record: Header | Message) -> None:
+    def _write_line(self, record: Header | Message) -> None:
         self._file.write(msgspec.json.encode(record) + b"\n")
         self._file.flush()
 
 
 @contextmanager
-def _created(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def _create_private(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if path.suffix.lower() == ".gz":

@@ -10,6 +10,8 @@ from kvbus.tools.recordings.format import Probe, Recording
 
 @dataclass
 class Score:
+    """The answers so far. `against` names the probe field that gave `expected`."""
+
     recording: Recording
     probes: list[Probe] = field(default_factory=list)
     answers: list[int] = field(default_factory=list)
@@ -19,6 +21,7 @@ class Score:
     reasons: tuple[str, ...] = ()
 
     def ask(self, view: View, worker: str, probe: Probe) -> None:
+        """Match the probe's prompt now, and keep the answer beside the expected one."""
         try:
             found = view.match(
                 probe.tokens, self.recording.header.model, probe.adapter, probe.salt, probe.media
@@ -27,7 +30,7 @@ class Score:
             raise KvbusError(f"{self.recording.path}: probe {len(self.probes) + 1}: {error}") from None
         self.note_status(view, worker)
         expected = probe.cached_tokens
-        # A worker that admits to over-claiming is held to the best that its events allow.
+        # A worker whose answers may be too high is compared with the best answer that its events allow.
         if probe.full_attention_tokens is not None and self.accuracy in MAY_BE_HIGH:
             expected, self.against = probe.full_attention_tokens, "full_attention_tokens"
         self.probes.append(probe)

@@ -11,35 +11,38 @@ from kvbus.net.access import Access
 from kvbus.stream import codec
 from kvbus.stream.messages import Message
 
-_PATIENCE = 5.0
-_TURN = 0.1
+_CONNECT_TIMEOUT = 5.0  # seconds
+_LONGEST_WAIT = 0.1  # seconds
 
 
-class Listening:
-    models: frozenset[str] | None = None
+class BusListener:
+    """Decodes and queues every message on a bus, without building an index."""
+
+    models: frozenset[str] | None = None  # it wants the streams of all models
 
     def __init__(self, address: str, access: Access) -> None:
-        self._heard: list[Message] = []
+        self._received: list[Message] = []
         self._arrived = asyncio.Event()
         self._unreadable: str | None = None
-        self.end = bus.follow(address, self, access)
+        self.connection = bus.follow(address, self, access)
 
     @property
     def problem(self) -> str | None:
-        return self._unreadable or self.end.waiting_for()
+        """Why messages may be missing just now, if they may be."""
+        return self._unreadable or self.connection.waiting_for()
 
     async def take(self) -> list[Message]:
         """What has arrived since the last call. It waits only a moment for something."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_TURN):  # in Python 3.11, wait_for can swallow a cancellation
+            async with asyncio.timeout(_LONGEST_WAIT):  # in Python 3.11, wait_for can swallow a cancellation
                 await self._arrived.wait()
         self._arrived.clear()
-        heard, self._heard = self._heard, []
-        return heard
+        received, self._received = self._received, []
+        return received
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         try:
-            self._heard += codec.decode(payload)
+            self._received += codec.decode(payload)
             self._unreadable = None
         except codec.UnreadableError as error:
             self._unreadable = f"{peer.name}: {error}"
@@ -50,16 +53,16 @@ class Listening:
 
 
 @asynccontextmanager
-async def listen(address: str, access: Access) -> AsyncIterator[Listening]:
+async def listen(address: str, access: Access) -> AsyncIterator[BusListener]:
     """A bus that does not answer at the start is a KvbusError. Later it is only a `problem`."""
-    listening = Listening(address, access)
+    listener = BusListener(address, access)
     try:
         try:
-            async with asyncio.timeout(_PATIENCE):
-                while listening.problem:
-                    await asyncio.sleep(_TURN / 10)
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                while listener.problem:
+                    await asyncio.sleep(_LONGEST_WAIT / 10)
         except TimeoutError:
-            raise KvbusError(listening.problem) from None
-        yield listening
+            raise KvbusError(listener.problem) from None
+        yield listener
     finally:
-        await listening.end.close()
+        await listener.connection.close()

@@ -1,4 +1,7 @@
-"""Asks an engine about itself, and joins the answer with its config."""
+"""Engine discovery: asks one running engine about itself, and joins the answer with its config.
+
+Finding which engines there are is fleet discovery, in `kvbus.bridge.fleet`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.net.addresses import without_login
@@ -19,20 +23,22 @@ def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHtt
 
 
 async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
-    """An engine with no URL says nothing."""
+    """Have the plugin query the engine. Without a URL, the result is empty. A failure is a KvbusError."""
     if not config.url:
         return Deployment(config.options, ())
     try:
         return await config.engine.discover(http, config.options)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        # Usually another kind of server is at the URL, but it may also be a bug in the plugin.
         url = without_login(http.url)
         raise KvbusError(
-            f"{url} does not answer as {config.engine.name} does; check `engine` and `url`"
+            f"{url} does not answer as {config.engine.name} does ({type_and_place(error)}); "
+            "check `engine` and `url`"
         ) from None
 
 
 def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:
-    """Configured sources lead, with what discovery knows of how to send a request to each rank."""
+    """Configured sources override discovered ones, but take their headers for reaching each rank."""
     if len(config.sources) != len(found.sources):
         return config.sources or found.sources
     pairs = zip(config.sources, found.sources, strict=True)
@@ -58,6 +64,7 @@ def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
 
 
 def identity_of(instance: str, source: Source, ranks: int) -> RankIdentity:
+    """A worker has its engine's name, with the rank added if the engine has several."""
     return RankIdentity(
         instance if ranks == 1 else f"{instance}/{source.rank}", source.rank, dict(source.headers)
     )

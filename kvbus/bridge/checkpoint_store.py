@@ -18,23 +18,25 @@ from kvbus.bridge.logic.feed import Feed
 
 log = logging.getLogger("kvbus")
 
-_SOONEST, _LATEST = 1.0, 30.0
-_GRACE = 600.0
-_SHARE = 100  # a source is saved again after this many times what saving it took
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 30.0  # seconds between saves of one source
+_DELETE_AFTER = 600.0  # seconds for which the file of a removed engine is kept, in case it returns
+_INTERVAL_FACTOR = 100  # the interval is this many times what the last save took, so saving costs about 1%
 
 
 @dataclass
-class _Kept:
+class _CheckpointFile:
     path: Path
-    saved: object = None  # the feed's progress at the last save
+    saved_progress: object = None
     save_at: float = 0.0
 
 
-class Store:
+class CheckpointStore:
+    """Saves each feed as it changes. If `folder` cannot be written, making the store is a KvbusError."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._kept: dict[Feed, _Kept] = {}
-        self._leaving: dict[Path, float] = {}
+        self._files: dict[Feed, _CheckpointFile] = {}
+        self._delete_at: dict[Path, float] = {}
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes and its removal keep their order
         self._problem = ""
         try:
@@ -50,9 +52,9 @@ class Store:
         name = feed.owner.worker
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
-        self._kept[feed] = _Kept(path)
-        self._leaving.pop(path, None)
-        feed.on_reset = lambda: self._save_now(feed)  # or a restart would undo it
+        self._files[feed] = _CheckpointFile(path)
+        self._delete_at.pop(path, None)
+        feed.on_reset = lambda: self._save_now(feed)  # or a restart of the bridge would undo the reset
         try:
             feed.resume(checkpoint.decode(path.read_bytes()))
             log.info("%s: resuming from %s", name, path)
@@ -72,30 +74,38 @@ class Store:
             )
 
     def release(self, feed: Feed, *, keep: bool) -> None:
-        """Save a feed that is about to close. Without `keep`, its file goes unless it comes back soon."""
+        """Save a feed that is about to close. Without `keep`, its file is deleted unless it returns soon."""
         self._save_now(feed)
-        if (kept := self._kept.pop(feed, None)) and not keep:
-            self._leaving[kept.path] = time.monotonic() + _GRACE
+        if (file := self._files.pop(feed, None)) and not keep:
+            self._delete_at[file.path] = time.monotonic() + _DELETE_AFTER
 
     def _save_now(self, feed: Feed) -> None:
-        if (kept := self._kept.get(feed)) and kept.saved != feed.progress:
-            self._writer.submit(self._save, kept.path, feed.save()).result()
+        file = self._files.get(feed)
+        if file and file.saved_progress != feed.progress and (saved := _state_of(feed)):
+            self._writer.submit(self._save, file.path, saved).result()
 
     async def run(self) -> None:
+        """Save the feeds that change, and delete the files of removed engines, until cancelled."""
         while True:
-            for feed, kept in list(self._kept.items()):
-                started = time.monotonic()
-                if feed in self._kept and started >= kept.save_at and kept.saved != feed.progress:
-                    progress, saved = feed.progress, feed.save()
-                    if await asyncio.wrap_future(self._writer.submit(self._save, kept.path, saved)):
-                        kept.saved = progress
-                    kept.save_at = started + min(
-                        max((time.monotonic() - started) * _SHARE, _SOONEST), _LATEST
-                    )
-            for path in [path for path, deadline in self._leaving.items() if deadline < time.monotonic()]:
-                del self._leaving[path]
+            for feed, file in list(self._files.items()):
+                # A feed may have been released while an earlier one was being written.
+                if feed in self._files and time.monotonic() >= file.save_at:
+                    await self._save_if_changed(feed, file)
+            for path in [path for path, deadline in self._delete_at.items() if deadline < time.monotonic()]:
+                del self._delete_at[path]
                 self._writer.submit(path.unlink)
-            await asyncio.sleep(_SOONEST / 4)
+            await asyncio.sleep(_SHORTEST_INTERVAL / 4)
+
+    async def _save_if_changed(self, feed: Feed, file: _CheckpointFile) -> None:
+        started, progress = time.monotonic(), feed.progress
+        if file.saved_progress == progress:
+            return
+        if saved := _state_of(feed):
+            writing = self._writer.submit(self._save, file.path, saved)
+            if await asyncio.wrap_future(writing):
+                file.saved_progress = progress
+        interval = (time.monotonic() - started) * _INTERVAL_FACTOR
+        file.save_at = started + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
     def _save(self, path: Path, saved: checkpoint.Checkpoint) -> bool:
         try:
@@ -103,9 +113,17 @@ class Store:
             self._problem = ""
         except (OSError, TypeError, OverflowError) as error:
             if self._problem != (problem := getattr(error, "strerror", None) or type(error).__name__):
-                log.warning("cannot write %s (%s); the last checkpoint stays", path, problem)
+                log.warning("cannot write %s (%s); the previous checkpoint is kept", path, problem)
             self._problem = problem
         return not self._problem
+
+
+def _state_of(feed: Feed) -> checkpoint.Checkpoint | None:
+    try:
+        return feed.save()
+    except Exception as error:  # one engine's plugin must not stop the bridge
+        feed.workers[0].log_plugin_error("save its state for a checkpoint", error)
+        return None
 
 
 def _write(path: Path, parts: list[bytes]) -> None:

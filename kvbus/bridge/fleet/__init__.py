@@ -1,0 +1,15 @@
+"""Fleet discovery: which engines the bridge should follow, as that changes while it runs.
+
+A `FleetDiscovery` gives the wanted instances, and the `Reconciler` starts and stops instances to match.
+`config_file` gives the entries of the config, and `dns` expands those that stand for many engines. Another
+kind of membership, such as Kubernetes, would be a module beside them that `fleet_discovery` adds.
+"""
+
+from kvbus.bridge.config import BridgeConfig
+from kvbus.bridge.fleet.config_file import ConfigFileDiscovery
+from kvbus.bridge.fleet.dns import DnsDiscovery
+from kvbus.bridge.fleet.interfaces import FleetDiscovery
+
+
+def fleet_discovery(config: BridgeConfig) -> FleetDiscovery:
+    return DnsDiscovery(ConfigFileDiscovery(config))

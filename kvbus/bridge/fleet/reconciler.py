@@ -1,0 +1,43 @@
+"""Keeps the running instances equal to those that fleet discovery wants."""
+
+import logging
+
+from kvbus.bridge.config import MOST_ENGINES
+from kvbus.bridge.fleet.interfaces import FleetDiscovery
+from kvbus.bridge.instance import BridgeResources, Instance
+
+log = logging.getLogger("kvbus")
+
+
+class Reconciler:
+    """Starts new instances, stops unwanted ones and restarts those whose settings changed."""
+
+    def __init__(self, discovery: FleetDiscovery, resources: BridgeResources) -> None:
+        self.instances: dict[str, Instance] = {}
+        self._discovery, self._resources = discovery, resources
+
+    def start(self) -> None:
+        """Start the instances that are already known. A KvbusError here is a fault in the config."""
+        self._reconcile()
+        for instance in self.instances.values():
+            instance.start()
+
+    async def run(self) -> None:
+        await self._discovery.watch(self._reconcile)
+
+    def close(self) -> None:
+        while self.instances:
+            self.instances.popitem()[1].close()
+
+    def _reconcile(self) -> None:
+        wanted = {config.name: config for config in self._discovery.wanted()}
+        if len(wanted) > MOST_ENGINES:
+            log.warning("a bridge follows at most %d engines; give the rest to another bridge", MOST_ENGINES)
+            wanted = dict(list(wanted.items())[:MOST_ENGINES])
+        for name, instance in list(self.instances.items()):
+            if wanted.get(name) != instance.config:
+                self.instances.pop(name).close(removed=name not in wanted)
+                log.info("%s: %s", name, "its settings changed" if name in wanted else "removed")
+        for name, config in wanted.items():
+            if name not in self.instances:
+                self.instances[name] = Instance(config, self._resources)
