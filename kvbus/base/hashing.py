@@ -1,4 +1,8 @@
-"""The canonical hash, which names a prefix of a prompt within a scope. See schemas/README.md."""
+"""The canonical hash, which identifies a prompt's prefix in the same way for every engine.
+
+A hash covers all the tokens up to a position, together with the prompt's hash scope: its model, LoRA
+adapter and cache salt. schemas/README.md specifies it.
+"""
 
 import struct
 from array import array
@@ -17,14 +21,25 @@ TokenIds: TypeAlias = Sequence[int] | Any
 
 
 class Media(NamedTuple):
-    """An image or other item: the engine's identifier for it, and the position of its first token."""
+    """An image, or another multimodal item, in a prompt.
+
+    Different images have the same placeholder tokens, so the hash has to cover the item itself.
+
+    Attributes:
+        id: The engine's identifier for the item, such as vLLM's `mm_hash`.
+        offset: The position of its first placeholder token in the prompt, counted from 0.
+    """
 
     id: str
     offset: int
 
 
 class CanonicalHash:
-    """The hash under one secret. Texts are digested here, and tokens natively."""
+    """The hash under one secret. Strings are hashed here with BLAKE3, and tokens in C++ by `native`.
+
+    `fingerprint` lets a bridge and a consumer check that they have the same secret without revealing it.
+    `path` chooses one of the native implementations for a test; the default is the best for this CPU.
+    """
 
     def __init__(self, secret: bytes | str = b"", path: str | None = None) -> None:
         secret = secret.encode() if isinstance(secret, str) else secret
@@ -32,7 +47,8 @@ class CanonicalHash:
         seed, key0, key1 = struct.unpack_from("<3Q", material)
         self._digest_key = material[24:56]
         self.fingerprint = material[56:].hex()
-        self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)  # the base, and SipHash's
+        # The base of the polynomial, and the two halves of the SipHash key.
+        self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)
         self.native = _native.Hasher(*self.keys, path or _native.Hasher.paths()[-1])
         self.first_state = lru_cache(4096)(self._first_state)
 
@@ -46,6 +62,7 @@ class CanonicalHash:
         return int.from_bytes(hasher.digest(8), "little") % _PRIME
 
     def _first_state(self, model: str, adapter: str | None, salt: str | None) -> int:
+        """The hash's state before the first token, which is how the hash scope enters every hash."""
         return self.digest("scope", model, "" if adapter is None else adapter, "" if salt is None else salt)
 
     def marks(self, media: Iterable[Media]) -> list[tuple[int, int]]:
@@ -72,7 +89,22 @@ def block_hashes(
     media: Iterable[Media] = (),
     secret: bytes | str = b"",
 ) -> list[int]:
-    """The canonical hashes of a prompt's first `block_size` tokens, its first two blocks, and so on."""
+    """Return the canonical hash of each whole block of a prompt. Each covers the prompt up to its block's end.
+
+    Args:
+        tokens: The prompt's token ids, as a list or a one-dimensional integer buffer such as a NumPy array.
+        block_size: The tokens in a block. Those after the last whole block are not hashed.
+        model: The model's name, as the bridge publishes it.
+        adapter: The LoRA adapter's name, if the request uses one.
+        salt: The request's cache salt, if it has one.
+        media: The prompt's multimodal items.
+        secret: The bridge's hash secret, if it has one.
+
+    Raises:
+        ValueError: `block_size` is below 1, a token id or a media offset is out of range, or two different
+            media items have the same offset.
+        TypeError: `tokens` does not hold integers, or a name, salt or media id is not a string.
+    """
     if block_size < 1:
         raise ValueError("the block size must be at least 1")
     canonical = canonical_hash(secret)

@@ -1,4 +1,4 @@
-"""From what a user typed to typed settings, with errors that name the key and the remedy."""
+"""Reads settings files and converts them to structs, with errors that name the key and the remedy."""
 
 import difflib
 import re
@@ -21,6 +21,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_file(path: Path) -> bytes:
+    """Read a small file. One that is unreadable or over `LARGEST_FILE` is a KvbusError."""
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
@@ -41,7 +42,7 @@ def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The remedy for an unknown word."""
+    """The remedy for an unknown word: the closest known one, or else the list of them."""
     choices = sorted(known)
     if close := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean `{close[0]}`?"
@@ -49,13 +50,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def convert(table: Mapping[str, Any], kind: type[Settings], where: str) -> Settings:
-    """Build `kind` from a table. Keys may be in any letter case. `where` begins each error."""
+    """Build `kind` from a table. Keys may be in any letter case. `where` begins each KvbusError."""
     known = {field.encode_name for field in msgspec.structs.fields(kind)}
     values: dict[str, Any] = {}
-    for spelt, value in table.items():
-        key = spelt.lower()
+    for as_typed, value in table.items():
+        key = as_typed.lower()
         if key not in known:
-            raise KvbusError(f"{where}: unknown key `{spelt}`; {suggest(key, known)}")
+            raise KvbusError(f"{where}: unknown key `{as_typed}`; {suggest(key, known)}")
         if key in values:
             raise KvbusError(f"{where}: `{key}` is given twice; keep one")
         values[key] = value
@@ -66,6 +67,7 @@ def convert(table: Mapping[str, Any], kind: type[Settings], where: str) -> Setti
 
 
 def _in_plain_words(message: str, kind: type[msgspec.Struct]) -> str:
+    """Reword msgspec's error in the terms of a TOML file."""
     if missing := re.fullmatch(r"Object missing required field (`.+`)", message):
         return f"{missing[1]} is missing; add it"
     problem, _, path = message.partition(" - at `$.")

@@ -47,9 +47,11 @@ def _take_flags_from_environment(group: Any) -> None:
 
 
 def _variables(command: str, flag: str) -> list[str]:
-    # A fleet's settings are not a simulation's. And a router would run a second bridge from the first's config.
-    apart = command == "replay" or (command, flag) == ("router", "config")
-    names = [f"{command}_{flag}"] if apart else [f"{command}_{flag}", flag]
+    """The environment variables that can give a flag, the most specific first."""
+    # The simulator must not take a real fleet's settings. And a router that took KVBUS_CONFIG would run a
+    # second bridge for the engines of the first.
+    own_only = command == "replay" or (command, flag) == ("router", "config")
+    names = [f"{command}_{flag}"] if own_only else [f"{command}_{flag}", flag]
     return [f"KVBUS_{name}".upper().replace("-", "_") for name in names]
 
 

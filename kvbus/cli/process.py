@@ -23,7 +23,7 @@ def hash_secret() -> bytes:
 
 
 def bus_access() -> access.Access:
-    """For a command that consumes the stream."""
+    """The checked credentials from the environment, for a command that consumes the stream."""
     keys = access.Access.from_environment()
     access.check(keys, bridge=False)
     return keys
@@ -69,7 +69,7 @@ def start_logs(log_format: str, log_level: str = "info") -> None:
 
 
 def complain(error: KvbusError) -> None:
-    """A command's last words, in the form of its logs."""
+    """Report the error that ends a command: as a JSON log line if it logs JSON, and otherwise as text."""
     if any(isinstance(handler.formatter, _JsonLines) for handler in logging.root.handlers):
         logging.getLogger("kvbus").error("%s", error)
     else:

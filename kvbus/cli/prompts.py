@@ -13,7 +13,7 @@ from kvbus.plugin import Prompt
 
 
 def read_prompt(words: list[str], adapter: str | None, salt: str | None, media: Iterable[str]) -> Prompt:
-    """Token ids with spaces or commas between, or a JSON list. `-` reads standard input."""
+    """Parse token ids that have spaces or commas between them, or are a JSON list. `-` reads standard input."""
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if words == ["-"] else " ".join(words)
     tokens = []
     for number, word in enumerate(re.findall(r"[^\s,\[\]]+", text), 1):

@@ -17,7 +17,19 @@ _Loaded = TypeVar("_Loaded")
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
-    """The files that admit a program to the bus. See docs/access.md."""
+    """The paths of the credentials with which a program joins the bus. See docs/access.md.
+
+    All are optional. The files are read when a connection is set up, and an unusable one is a KvbusError.
+
+    Attributes:
+        nats_credentials: For NATS, a file with a token, `user:password`, an NKey seed or a user JWT.
+        ca_file: For NATS over TLS, the PEM certificate of the authority that signed the server's.
+        cert_file: For NATS over mutual TLS, this program's PEM certificate.
+        key_file: The private key of `cert_file`.
+        curve_key: For ZMQ, this program's `.key_secret` file from `kvbus keygen`.
+        curve_bridge: For a ZMQ consumer, the bridge's public `.key` file. It goes with `curve_key`.
+        curve_consumers: For a ZMQ bridge, a folder with the `.key` file of each consumer that it admits.
+    """
 
     nats_credentials: str | None = None
     ca_file: str | None = None
@@ -29,14 +41,14 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_environment(cls) -> "Access":
-        """Each field from KVBUS_ and its name in capitals."""
+        """Read each field from its variable: `ca_file` from KVBUS_CA_FILE, and so on. Empty means unset."""
         return cls(
             **{name: os.environ.get(f"KVBUS_{name.upper()}") or None for name in cls.__struct_fields__}
         )
 
 
 def check(access: Access, *, bridge: bool) -> None:
-    """Read every file now, so that a bad one is an error at the start and not a silence later."""
+    """Read every file now, so that a bad one is a KvbusError at the start and not a silent failure later."""
     tls_context(access.ca_file, access.cert_file, access.key_file)
     nats_login(access)
     other = "curve_consumers" if bridge else "curve_bridge"
@@ -48,6 +60,7 @@ def check(access: Access, *, bridge: bool) -> None:
 
 
 def tls_context(ca: str | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext | None:
+    """A client's TLS context from these PEM files, or None if there are none."""
     if not (ca or cert or key):
         return None
     context = _load("ca_file", ca, "a PEM certificate", lambda: ssl.create_default_context(cafile=ca))
@@ -58,7 +71,7 @@ def tls_context(ca: str | None, cert: str | None = None, key: str | None = None)
 
 
 def nats_login(access: Access) -> dict[str, str]:
-    """Options for the NATS client, by what the credentials file holds."""
+    """Options for the NATS client, according to what the credentials file holds."""
     if not (path := access.nats_credentials):
         return {}
     text = read_secret("nats_credentials", path).decode(errors="replace")
@@ -73,6 +86,7 @@ def nats_login(access: Access) -> dict[str, str]:
 
 
 def own_keys(access: Access) -> tuple[bytes, bytes]:
+    """This program's public and secret CURVE keys."""
     public, secret = _certificate("curve_key", access.curve_key or "")
     if secret is None:
         raise KvbusError(f"`curve_key`: {access.curve_key} has no secret key; give the .key_secret file")
@@ -84,18 +98,19 @@ def bridge_key(access: Access) -> bytes:
 
 
 def consumer_keys(access: Access) -> set[bytes]:
+    """The public CURVE keys of the consumers that a bridge admits."""
     folder = Path(access.curve_consumers or "")
     if not folder.is_dir():
         raise KvbusError(f"`curve_consumers`: {folder} is not a folder; give one that holds .key files")
     keys = set()
     for path in folder.glob("*.key"):
-        with suppress(KvbusError):  # one bad file must not lock the others out; its owner is told of refusal
+        with suppress(KvbusError):  # one bad file must not lock the other consumers out
             keys.add(_certificate("curve_consumers", path)[0])
     return keys
 
 
 def read_secret(key: str, path: str | Path) -> bytes:
-    """A file's content, less what an editor adds around a line."""
+    """Read a file without its byte order mark and line ending. `key` names the setting, for errors."""
     secret = _load(key, path, "a file", Path(path).read_bytes).removeprefix(codecs.BOM_UTF8).strip(b"\r\n")
     if not secret:
         raise KvbusError(f"`{key}`: {path} is empty; put the secret in it")
@@ -103,7 +118,7 @@ def read_secret(key: str, path: str | Path) -> bytes:
 
 
 def secret_from_environment(name: str) -> bytes:
-    """From the file that NAME_FILE names, or else from NAME."""
+    """Read the file that the variable NAME_FILE names, or else the variable NAME. Unset gives b""."""
     if path := os.environ.get(f"{name}_FILE"):
         return read_secret(f"{name}_FILE", path)
     return os.environb.get(name.encode(), b"")
@@ -122,6 +137,6 @@ def _certificate(key: str, path: str | Path) -> tuple[bytes, bytes | None]:
 def _load(key: str, path: object, what: str, load: Callable[[], _Loaded]) -> _Loaded:
     try:
         return load()
-    except (OSError, ValueError, IndexError) as error:  # their text could quote the file
+    except (OSError, ValueError, IndexError) as error:  # their text is left out, as it could quote a secret
         cause = f" ({error.strerror})" if isinstance(error, OSError) and error.strerror else ""
         raise KvbusError(f"`{key}`: cannot read {path}{cause}; give {what}") from None

@@ -16,6 +16,7 @@ def split(address: str, schemes: tuple[str, ...], example: str) -> SplitResult:
 
 
 def zmq_endpoint(address: str, example: str = "tcp://gpu-1:5557") -> str:
+    """Check a tcp:// or ipc:// endpoint, and return it in the form that ZMQ takes."""
     if address.startswith("ipc://") and len(address) > len("ipc://") and "[" not in address:
         return address
     parts = split(address, ("tcp",), example)
@@ -29,19 +30,29 @@ def http_url(address: str) -> str:
 
 
 def host_and_port(address: str) -> str:
-    """Without the scheme, path and any login."""
+    """The address without its scheme, path and any login, as a default name for an engine."""
     parts = urlsplit(address)
     return parts.netloc.rpartition("@")[2] or parts.path
 
 
 def without_login(address: str) -> str:
-    """Fit for a log or the bus."""
+    """Remove any user and password, so that the address can be logged or published."""
     parts = re.split(r",(?=\w+://)", address)
     return ",".join(re.sub(r"^(\w+://)?.*@", r"\1", part, flags=re.DOTALL) for part in parts)
 
 
 def offset_port(endpoint: str, offset: int) -> str:
-    """A TCP endpoint, `offset` ports further on."""
+    """Add `offset` to the port of a ZMQ endpoint, as engines do for each data-parallel rank.
+
+    For example, `offset_port("tcp://gpu-1:5557", 2)` is "tcp://gpu-1:5559".
+
+    Args:
+        endpoint: A tcp:// endpoint. With an offset of 0, any endpoint is returned as it is.
+        offset: The number to add.
+
+    Raises:
+        ValueError: The endpoint has no TCP port, or the new port would be above 65535.
+    """
     if not offset:
         return endpoint
     head, _, port = endpoint.rpartition(":")
@@ -55,7 +66,17 @@ def is_wildcard(endpoint: str) -> bool:
 
 
 def reachable(endpoint: str, url: str) -> str:
-    """An endpoint that an engine binds, with the host of its URL in place of a wildcard."""
+    """Turn an endpoint that an engine binds into one that the bridge can connect to.
+
+    For example, `reachable("tcp://*:5557", "http://gpu-1:8000")` is "tcp://gpu-1:5557".
+
+    Args:
+        endpoint: The engine's ZMQ endpoint. It is returned as it is unless its host is *, 0.0.0.0 or [::].
+        url: The engine's HTTP URL, whose host replaces the wildcard.
+
+    Raises:
+        ValueError: An address is malformed, or a wildcard endpoint's port is not a number up to 65535.
+    """
     if not is_wildcard(endpoint):
         return endpoint
     host, port = urlsplit(url).hostname or "", urlsplit(endpoint).port

@@ -1,11 +1,11 @@
-"""Follows all the addresses of a DNS name, as for a Kubernetes headless service."""
+"""Looks up all the addresses of a DNS name, as for a Kubernetes headless service."""
 
 import asyncio
 import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-INTERVAL = 2.0
+INTERVAL = 2.0  # seconds between lookups of a name
 
 
 def host_of(address: str) -> str:
@@ -13,6 +13,7 @@ def host_of(address: str) -> str:
 
 
 def is_name(host: str) -> bool:
+    """Whether the host is a DNS name, and not an IP address."""
     try:
         ipaddress.ip_address(host)
     except ValueError:

@@ -22,6 +22,8 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class EngineHttp:
+    """The `kvbus.plugin.Http` that a plugin is given: a missing route is None, and a failure a KvbusError."""
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -30,7 +32,7 @@ class EngineHttp:
         ca_file: str | None = None,
         server_name: str | None = None,
     ) -> None:
-        """`server_name` is the name on the certificate, where `url` has one of that name's addresses."""
+        """`server_name` is the name on the certificate, for a `url` that has an IP address in its place."""
         self.url = url
         self._session = session
         self._options: dict[str, Any] = {
@@ -52,7 +54,7 @@ class EngineHttp:
             raise KvbusError(f"{without_login(self.url)}{path} does not give JSON; check the URL") from None
 
     async def post(self, url: str) -> bytes:
-        """One request, never repeated."""
+        """POST to a full URL. It is never retried, as a poll takes events that the engine will not resend."""
         body = await self._request("POST", url)
         if body is None:
             raise KvbusError(f"{without_login(url)} does not exist; check the URL and the engine")
@@ -66,7 +68,9 @@ class EngineHttp:
                     return None
                 if response.status in (401, 403):
                     cause = "refuses the API key" if self._options["headers"] else "wants an API key"
-                    raise KvbusError(f"{shown} {cause}; give the engine's in `api_key_file` or KVBUS_API_KEY")
+                    raise KvbusError(
+                        f"{shown} {cause}; give the engine's key in `api_key_file` or KVBUS_API_KEY"
+                    )
                 if response.status != 200:
                     raise KvbusError(
                         f"{shown} answers with status {response.status}; it may still be loading"
@@ -75,7 +79,9 @@ class EngineHttp:
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > LARGEST_BODY:
-                        raise KvbusError(f"{shown} gives an answer of over {LARGEST_BODY >> 20} MiB")
+                        raise KvbusError(
+                            f"{shown} gives an answer of over {LARGEST_BODY >> 20} MiB; check the URL"
+                        )
                 return bytes(body)
         except aiohttp.ClientConnectorCertificateError:
             raise KvbusError(

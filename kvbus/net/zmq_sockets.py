@@ -15,11 +15,11 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
 LARGEST_MESSAGE = 128 << 20
-_RECONNECT = 0.1  # and up to twice as long again, so that many do not come back at once
-_TURN = 0.002  # seconds of reading before other sockets get theirs
+_RECONNECT_DELAY = 0.1  # seconds; a random factor of 1 to 3 keeps many sockets from reconnecting at once
+_TURN = 0.002  # seconds for which one socket is read before the others get a turn
 
 _NOBLOCK = int(zmq.NOBLOCK)
-_FAILED = (
+_HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -29,7 +29,7 @@ _FAILED = (
 def open_socket(kind: int, address: str, context: "Context | None" = None, **options: Any) -> Socket:
     """A socket that never holds up an exit, and that notices a peer that has vanished. Not yet attached."""
     context = context or zmq.Context.instance()
-    context.set(zmq.MAX_SOCKETS, 1 << 16)  # the default of 1,023 is a few hundred workers
+    context.set(zmq.MAX_SOCKETS, 1 << 16)  # the default of 1,023 is enough for only a few hundred workers
     socket = context.socket(kind)
     defaults = {
         "linger": 0,
@@ -57,13 +57,20 @@ def attach(socket: Socket, address: str, *, bind: bool) -> None:
 
 
 class Reader:
-    """Owns a socket, and hands each of its messages to a function."""
+    """Owns a socket, and calls `handle` with the frames of each message, on the running event loop.
+
+    `before_reading` is called at the start of each turn. `Subscriber` uses it to learn of a broken
+    connection before it delivers any more messages.
+    """
 
     def __init__(
-        self, socket: Socket, handle: Callable[[list[bytes]], None], first: Callable[[], None] | None = None
+        self,
+        socket: Socket,
+        handle: Callable[[list[bytes]], None],
+        before_reading: Callable[[], None] | None = None,
     ) -> None:
         self.socket = socket
-        self._handle, self._first = handle, first
+        self._handle, self._before_reading = handle, before_reading
         self._loop = asyncio.get_running_loop()
         self._fd, self._open = socket.fileno(), True
         self._busy_since: float | None = None
@@ -77,13 +84,14 @@ class Reader:
         return 0.0 if self._busy_since is None else monotonic() - self._busy_since
 
     def drain(self) -> None:
+        """Handle the waiting messages for one turn, and schedule another turn if some are left."""
         if self._next_turn:
             self._next_turn.cancel()
             self._next_turn = None
-        if self._first and self._open:
-            self._first()
+        if self._before_reading and self._open:
+            self._before_reading()
         started, handle = monotonic(), self._handle
-        # The descriptor signals an edge, so only an empty socket may be left without a further turn.
+        # ZMQ's descriptor is edge-triggered: it will not signal again until the socket has been emptied.
         try:
             for frames in self._messages():
                 handle(frames)
@@ -128,7 +136,11 @@ class Reader:
 
 
 class Subscriber:
-    """A SUB socket that reports its connection. Nothing from before a break is delivered after it."""
+    """A SUB socket that calls `on_connection` when its connection is made or broken.
+
+    No message from before a break is delivered after it. Making one raises OSError if the address cannot
+    be used.
+    """
 
     def __init__(
         self,
@@ -143,7 +155,7 @@ class Subscriber:
         self._address, self._topics, self._bind, self._options = address, topics, bind, options
         self._on_message, self._on_connection = on_message, on_connection
         self.refused = False  # whether the other end answered and then broke off the handshake
-        self._peers = 0  # that have finished a handshake
+        self._peers = 0  # when bound, how many peers have finished a handshake
         self._reopening: asyncio.TimerHandle | None = None
         self._open()
 
@@ -151,18 +163,20 @@ class Subscriber:
         socket = open_socket(zmq.SUB, self._address, **self._options)
         for topic in self._topics:
             socket.subscribe(topic)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _FAILED
-        self._monitor = Reader(socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._notice)
-        self._reader = Reader(socket, self._on_message, first=self._monitor.drain)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
+        self._monitor = Reader(
+            socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._on_monitor_event
+        )
+        self._reader = Reader(socket, self._on_message, before_reading=self._monitor.drain)
         try:
             attach(socket, self._address, bind=self._bind)
         except OSError:
             self.close()
             raise
 
-    def _notice(self, frames: list[bytes]) -> None:
+    def _on_monitor_event(self, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]
-        if event & _FAILED:
+        if event & _HANDSHAKE_FAILED:
             self.refused = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.refused = False
@@ -187,7 +201,7 @@ class Subscriber:
                 self._on_connection(True)
         else:  # a new socket, as libzmq does not reconnect after an oversize message
             self.close()
-            delay = _RECONNECT * random.uniform(1, 3) * (4 if self.refused else 1)
+            delay = _RECONNECT_DELAY * random.uniform(1, 3) * (4 if self.refused else 1)
             self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
             self._on_connection(False)
 

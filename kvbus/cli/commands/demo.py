@@ -51,7 +51,7 @@ def _show(console: "Console", score: "Score") -> None:
     console.print(f"Origin: {header.origin}", style="dim")
     figures = [Column(title, justify="right") for title in ("prompt", "engine", "kvbus")]
     table = Table("adapter", "salt", *figures, box=SIMPLE_HEAD, show_edge=False)
-    for number in _telling_probes(score):
+    for number in _probes_to_show(score):
         probe = score.probes[number]
         counts = (len(probe.tokens), probe.cached_tokens, score.answers[number])
         table.add_row(probe.adapter or "-", probe.salt or "-", *map(str, counts))
@@ -62,8 +62,8 @@ def _show(console: "Console", score: "Score") -> None:
         console.print(f"  {reason}", style="dim")
 
 
-def _telling_probes(score: "Score") -> list[int]:
-    """A few probes: any where the answers differ, a hit in each scope, and then an even spread."""
+def _probes_to_show(score: "Score") -> list[int]:
+    """A few probes: any where the answers differ, a hit for each adapter and salt, and then an even spread."""
     probes, answers = score.probes, score.answers
     differing = [n for n, probe in enumerate(probes) if answers[n] != probe.cached_tokens][:2]
     hits = {(probe.adapter, probe.salt): n for n, probe in enumerate(probes) if answers[n]}

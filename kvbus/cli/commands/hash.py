@@ -11,7 +11,7 @@ def run(
     tokens: Annotated[
         list[str], Argument(metavar="TOKEN...", help="Token ids, or - to read standard input.")
     ],
-    model: Annotated[str, Option(help="The scope's model.")],
+    model: Annotated[str, Option(help="The model's name, as the bridge publishes it.")],
     block_size: Annotated[int, Option(min=1, max=2**24, help="Tokens in a block.")] = 16,
     adapter: Annotated[str | None, Option(help="The LoRA adapter's name.")] = None,
     salt: Annotated[str | None, Option(help="The cache salt.")] = None,

@@ -7,7 +7,7 @@ from typer import Argument
 from kvbus.base.errors import KvbusError
 
 
-def run(name: Annotated[Path, Argument(help="The files' path, less their endings.")]) -> None:
+def run(name: Annotated[Path, Argument(help="The path of the two files, without an extension.")]) -> None:
     """Make a CURVE key pair for the ZMQ bus: NAME.key to hand out, and NAME.key_secret to keep.
 
     Example: kvbus keygen keys/bridge

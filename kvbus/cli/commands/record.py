@@ -13,7 +13,10 @@ def run(
     worker: Annotated[str | None, Option(metavar="NAME", help="Which engine, if there are several.")] = None,
     rank: Annotated[int | None, Option(metavar="NUMBER", help="Which rank. Default: the first.")] = None,
     seconds: Annotated[
-        float | None, Option(min=0, max=1e9, metavar="NUMBER", help="Of live events. Default: until Ctrl-C.")
+        float | None,
+        Option(
+            min=0, max=1e9, metavar="NUMBER", help="How long to record live events. Default: until Ctrl-C."
+        ),
     ] = None,
     poll: Poll = False,
     log_level: LogLevel = "info",

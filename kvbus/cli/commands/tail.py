@@ -12,7 +12,7 @@ def run(
         str | None, Option(metavar="NAME", help="Only this worker, or this engine's ranks.")
     ] = None,
     heartbeats: Annotated[
-        bool, Option("--heartbeats", help="Show them all, and not just each worker's first.")
+        bool, Option("--heartbeats", help="Show every heartbeat, not just each worker's first.")
     ] = False,
     count: Annotated[int | None, Option(min=1, metavar="NUMBER", help="Stop after this many lines.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON Lines, with the hashes.")] = False,
