@@ -44,12 +44,12 @@ def measure(prompts: list[list[int]], page: int) -> tuple[float, ...]:
         canonical, first_epoch=1, heartbeat=1.0, clock=float, send=lambda _, sent: payloads.append(sent)
     )
     feed = Feed(publisher, Profile("w", engine, engine.options(), "m"), RankIdentity("w"))
-    feed.connection(True, 0.0)
+    feed.on_connection(True, 0.0)
     follower, link = Follower(canonical, clock=float, random=random.Random(0)), Link()
 
     start = time.process_time()
     for message in frames:
-        feed.frames(message, 0.0)
+        feed.on_frames(message, 0.0)
         publisher.flush(LARGEST)
     bridged = time.process_time()
     for payload in payloads:

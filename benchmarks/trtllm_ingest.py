@@ -126,7 +126,7 @@ def ingest(bodies: list[bytes]) -> None:
     options = Options(adapters=ADAPTERS, salts=SALTS, tokens_per_block=BLOCK)
     feed = Feed(publisher, Profile("w", Trtllm(), options, "m"), RankIdentity("w"))
     for body in bodies:
-        feed.message(None, body, 0.0)
+        feed.on_message(None, body, 0.0)
         publisher.flush(1 << 20)
     counters = feed.workers[0].ledger.counters()
     assert counters["gpu"] == counters["held"] > CAPACITY // 2, counters

@@ -18,9 +18,10 @@ from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import RankIdentity
 from kvbus.plugin.registry import installed
-from kvbus.tools.recordings.format import Message, Probe, Recording
+from kvbus.tools.pipeline import Pipeline
+from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
 from kvbus.tools.recordings.score import Score
-from kvbus.tools.recordings.verify import Pipeline, deliver, profile_of
+from kvbus.tools.recordings.verify import deliver, profile_of
 
 __all__ = ["Conformance"]
 
@@ -101,9 +102,9 @@ class Conformance:
         run = _Run(path)
         run.play(run.records[: run.middle])
         message = run.records[run.middle]
-        assert isinstance(message, Message)
+        assert isinstance(message, RecordedMessage)
         *envelope, payload = message.frames
-        run.play([Message([*envelope, payload[: len(payload) // 2]]), *run.records[run.middle + 1 :]])
+        run.play([RecordedMessage([*envelope, payload[: len(payload) // 2]]), *run.records[run.middle + 1 :]])
         assert run.worker.counters["undecodable"], "half a message was taken for a whole one; raise an error"
 
     def test_a_checkpoint_changes_no_answer(self, path: Path) -> None:
@@ -131,7 +132,7 @@ class _Run:
         self.engine, self.records, self.score = profile.engine, list(recording), Score(recording)
         self._pipeline = Pipeline()
         self._feed = Feed(self._pipeline.publisher, profile, RankIdentity(_WORKER), one_rank=True)
-        self._feed.connection(True, 0.0)
+        self._feed.on_connection(True, 0.0)
         [self.worker] = self._feed.workers
 
     @property
@@ -141,11 +142,11 @@ class _Run:
     def next_message(self, start: int) -> int:
         """The position of the first message from `start` on that holds a batch."""
         for number, record in enumerate(self.records[start:], start):
-            if isinstance(record, Message) and list(self.engine.decode(record.frames[-1])):
+            if isinstance(record, RecordedMessage) and list(self.engine.decode(record.frames[-1])):
                 return number
         pytest.fail("the recording needs at least two messages with events in its second half")
 
-    def play(self, records: Iterable[Message | Probe]) -> None:
+    def play(self, records: Iterable[RecordedMessage | Probe]) -> None:
         for record in records:
             if isinstance(record, Probe):
                 self._ask(record)

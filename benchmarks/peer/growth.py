@@ -15,7 +15,7 @@ from benchmarks.peer.report import Report
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin import Need, Scope, Tokens
 from kvbus.plugin.registry import installed
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 
 SYSTEM = list(range(2048))  # the prompt that every worker shares
 CHAIN = 512  # blocks in each store below it
@@ -55,7 +55,7 @@ def _grow(workers: int, blocks: int) -> str:
         worker.ledger.name(hashes, tokens, load.BLOCK, parent=shared[-1], scope=Scope())
         worker.ledger.hold(hashes)
         pipeline.publisher.changed(worker)
-        pipeline.settle(beat=False)
+        pipeline.settle(heartbeats=False)
     held = sum(worker.ledger.native.held for worker in fleet)
     cost, size = (time.process_time() - cpu) / held * 1e9, (_resident() - memory) / held
 

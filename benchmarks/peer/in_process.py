@@ -15,7 +15,7 @@ from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.native import _native
 from kvbus.plugin.registry import installed
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 
 MODEL = "m"
 LENGTHS = {"1k": 1024, "12k": 12_288, "128k": 131_072}
@@ -52,8 +52,8 @@ def _match(report: Report, work: load.Load) -> None:
         [0] * workers,
     )
     for frame, payload in zip(work.frames, work.payloads, strict=True):
-        feeds[frame.worker].message(sent[frame.worker], payload, 0)
-        pipeline.settle(beat=False)
+        feeds[frame.worker].on_message(sent[frame.worker], payload, 0)
+        pipeline.settle(heartbeats=False)
         sent[frame.worker] += 1
         # Dynamo's hash of a block does not depend on the blocks before it.
         hashes = (value for chunk in frame.stored for value in _dynamo_hashes(chunk))

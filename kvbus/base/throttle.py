@@ -11,7 +11,7 @@ class Throttle:
     def __init__(self) -> None:
         self._quiet_until: dict[Hashable, float] = {}
 
-    def due(self, subject: Hashable, now: float) -> bool:
+    def allows(self, subject: Hashable, now: float) -> bool:
         """Whether to log about this subject now. If so, its next minute starts."""
         if now < self._quiet_until.get(subject, now):
             return False

@@ -14,6 +14,7 @@ from kvbus import bus
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
+from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.sources import transport_of
 from kvbus.net import access, addresses, dns
 from kvbus.net.access import Access
@@ -168,7 +169,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     sources = _sources(table, where)
     options = settings.convert(table.options, engine.options, f"{where}: options")
     with _errors_prefixed(f"{where}: options"):
-        engine.reload(options)  # so that a bad file named in the options is an error at the start
+        _reload(engine, options)
     with _errors_prefixed(where):
         access.tls_context(table.ca_file)
         api_key = table.api_key_file and access.read_secret("api_key_file", table.api_key_file)
@@ -192,6 +193,16 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         api_key=api_key.decode(errors="replace").strip(),
         ca_file=table.ca_file,
     )
+
+
+def _reload(engine: Engine[Any], options: msgspec.Struct) -> None:
+    """Read any file that the options name, so that a bad one is an error at the start."""
+    try:
+        engine.reload(options)
+    except KvbusError:
+        raise
+    except Exception as error:
+        raise KvbusError(f"the plugin failed: {type_and_place(error)}; report this to its author") from None
 
 
 def _from_argument(text: str) -> dict[str, str]:

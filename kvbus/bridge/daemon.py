@@ -135,7 +135,7 @@ class Bridge:
     async def _send_heartbeats(self) -> None:
         while True:
             self._notice_stall()
-            self.publisher.beat(self._bus.largest)
+            self.publisher.send_heartbeats(self._bus.largest)
             await asyncio.sleep(self._config.heartbeat)
 
     async def _tick(self) -> None:

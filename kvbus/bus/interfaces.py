@@ -21,7 +21,7 @@ class Responder(Protocol):
     def greet(self, largest: int) -> list[bytes]:
         """Return the payloads for a consumer that has just connected."""
 
-    def beat(self, largest: int) -> None:
+    def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat now, as the bus has just come up."""
 
     def answer(self, request: bytes, largest: int) -> list[bytes]:

@@ -45,7 +45,7 @@ class NatsBridgeTransport:
             "%s NATS at %s", "connected to" if connected else "lost the connection to", self._connection.name
         )
         if connected:
-            self._responder.beat(self.largest)
+            self._responder.send_heartbeats(self.largest)
 
     def _on_hello(self, message: Msg) -> None:
         self._responder.when_open(lambda: self._reply(message, [*self._responder.greet(self.largest), b""]))

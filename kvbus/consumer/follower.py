@@ -63,7 +63,7 @@ class KnownWorker(NamedTuple):
 class Follower:
     """Turns the stream into an index.
 
-    Only one thread may drive it. Any thread may query `index`, and read `replicas` and `scopes`.
+    Only one thread may drive it. Any thread may query `index`, and read `replicas` and `models_by_name`.
 
     Args:
         canonical: The hash under this consumer's secret.
@@ -89,7 +89,7 @@ class Follower:
         self.index: BlockIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
         # Maps each name that a query may use to the models that it means. Two models can share an alias.
-        self.scopes: dict[str, tuple[str, ...]] = {}
+        self.models_by_name: dict[str, tuple[str, ...]] = {}
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._warned: set[str] = set()
@@ -232,7 +232,7 @@ class Follower:
         return before is None or (before.model, before.aliases) != (after.model, after.aliases)
 
     def _note_fetch_state(self, replica: Replica) -> None:
-        if replica.load:
+        if replica.fetch:
             self._fetching[replica.name] = replica
             return
         self._fetching.pop(replica.name, None)
@@ -268,7 +268,7 @@ class Follower:
         # A fetch that has had to retry gives up its slot, so that a dead bridge cannot block the others.
         slots = _FETCHES_AT_ONCE
         for replica in list(self._fetching.values()):
-            fetch = replica.load
+            fetch = replica.fetch
             if not fetch or not slots:
                 break
             if fetch.request_at is None:
@@ -294,4 +294,4 @@ class Follower:
             if description := replica.description:
                 for name in (description.model, *description.aliases):
                     models_by_name.setdefault(name, {})[description.model] = None
-        self.scopes = {name: tuple(models) for name, models in models_by_name.items()}
+        self.models_by_name = {name: tuple(models) for name, models in models_by_name.items()}

@@ -67,7 +67,7 @@ class Replica:
         self.sequence = 0
         self.description: Description | None = None
         self.counters: dict[str, int] = {}
-        self.load: SnapshotFetch | None = None  # set while the replica is fetching
+        self.fetch: SnapshotFetch | None = None  # set while the replica is fetching
         self.conflicting_peer: Peer | None = None  # another bridge that has used this name
         self.is_shed = False
         self.bytes = 0
@@ -84,13 +84,13 @@ class Replica:
             return "wrong_secret"
         if self.is_shed:
             return "shed"
-        return "syncing" if self.load or not description else description.state
+        return "syncing" if self.fetch or not description else description.state
 
     def update(self, update: Update) -> None:
         if self.is_shed:
             return
-        if self.load:
-            self._buffer(self.load, update)
+        if self.fetch:
+            self._buffer(self.fetch, update)
         elif update.sequence == self.sequence + 1:
             self._apply(update)
         elif update.sequence > self.sequence:
@@ -98,25 +98,25 @@ class Replica:
 
     def heartbeat(self, beat: Heartbeat) -> None:
         self.timeout = beat.timeout
-        newest = self.load.newest if self.load else self.sequence
+        newest = self.fetch.newest if self.fetch else self.sequence
         if beat.sequence < newest:
             return
         self.is_shed = self.is_shed and not self._budget.fits(beat.count)
-        if self.is_shed or (not self.load and beat.sequence == newest and self._digest_matches(beat)):
+        if self.is_shed or (not self.fetch and beat.sequence == newest and self._digest_matches(beat)):
             pass
         elif beat.count == 0:  # an empty worker needs no snapshot
             self._reset_table(0)
-            self.load, self.sequence = None, beat.sequence
-        elif not self.load or beat.sequence > newest:
+            self.fetch, self.sequence = None, beat.sequence
+        elif not self.fetch or beat.sequence > newest:
             self._start_fetch(beat.sequence)
         self._set_description(beat.description)
         self.counters = beat.counters
 
     def page(self, page: Snapshot) -> None:
         """Take one page of a snapshot. A page that is not the next one expected adds no entries."""
-        if not self.is_shed and page.sequence > (self.load.newest if self.load else self.sequence):
+        if not self.is_shed and page.sequence > (self.fetch.newest if self.fetch else self.sequence):
             self._start_fetch(page.sequence)  # even a stray page shows that updates are missing
-        fetch = self.load
+        fetch = self.fetch
         if not fetch or page.sequence < fetch.since:
             return
         if page.offset == 0 and (fetch.snapshot is None or page.sequence > fetch.snapshot):
@@ -147,12 +147,12 @@ class Replica:
     def mark_stale(self) -> None:
         """Fetch a new snapshot. The consumer paused, so its entries and its queued payloads are old."""
         if not self.is_shed:
-            self._start_fetch(self.load.newest if self.load else self.sequence)
+            self._start_fetch(self.fetch.newest if self.fetch else self.sequence)
 
     def shed(self) -> None:
         """Free the worker's entries. It matches nothing until it has been fetched again."""
         self._reset_table(0)
-        self.load, self.is_shed = None, True
+        self.fetch, self.is_shed = None, True
 
     def close(self) -> None:
         self._index.close(self._slot)
@@ -174,7 +174,7 @@ class Replica:
 
     def _set_description(self, description: Description) -> None:
         self.description = description
-        if self.state == LIVE and not self.load:
+        if self.state == LIVE and not self.fetch:
             self._index.show(self._slot, description.block_size, description.lookahead, description.reserve)
         else:
             self._index.hide(self._slot)
@@ -189,7 +189,7 @@ class Replica:
 
     def _start_fetch(self, since: int) -> SnapshotFetch:
         self._index.hide(self._slot)
-        fetch = self.load = self.load or SnapshotFetch(since)
+        fetch = self.fetch = self.fetch or SnapshotFetch(since)
         fetch.since, fetch.buffered, fetch.buffered_entries = since, [], 0
         if fetch.snapshot is not None and fetch.snapshot < since:
             fetch.snapshot, fetch.offset = None, 0
@@ -207,5 +207,5 @@ class Replica:
         self.sequence, self.description = page.sequence, page.description
         for update in fetch.buffered[page.sequence - fetch.since :]:
             self._apply(update)
-        self.load = None
+        self.fetch = None
         self._set_description(self.description)

@@ -214,13 +214,13 @@ class View:
     def _resolve_model(self, model: str) -> tuple[str, ...]:
         """Return the models that this name or alias means, as workers name them in their hashes."""
         self._check_not_forked()
-        if models := self._follower.scopes.get(model):
+        if models := self._follower.models_by_name.get(model):
             return models
         self._follower.warn_once(f"no worker serves the model {model!r}", self._unknown_model_hint)
         return (model,)  # the query still runs, so that bad tokens raise the same errors
 
     def _unknown_model_hint(self) -> str:
-        known = sorted(self._follower.scopes)
+        known = sorted(self._follower.models_by_name)
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
 
 

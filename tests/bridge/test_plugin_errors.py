@@ -169,7 +169,7 @@ def test_each_place_is_logged_once_a_minute(plugin, caplog):
     publisher = Publisher(canonical_hash(), first_epoch=1, heartbeat=1, clock=lambda: now[0], send=print)
     feed = Feed(publisher, Profile("w", engine, engine.options(), "m"), RankIdentity("w"))
     for number, now[0] in enumerate([0, 1, 59, 60, 61]):
-        feed.message(number, b"[]", now[0])
+        feed.on_message(number, b"[]", now[0])
         feed.workers[0].learn(Scope(salt=SALT), None)
     assert [caplog.text.count(f"{plugin.place(name)} in") for name in ("apply", "learn")] == [2, 2]
     assert_no_secret(caplog.text)

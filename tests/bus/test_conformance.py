@@ -14,7 +14,7 @@ class Bridge:
     def when_open(self, greet):
         greet()
 
-    def beat(self, largest):
+    def send_heartbeats(self, largest):
         pass
 
     def answer(self, request, largest):

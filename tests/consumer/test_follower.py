@@ -39,13 +39,13 @@ class Wire:
         self.asked.append(request)
 
     def engine_sends(self, event, lose=False):
-        self.feed.message(self.sequence, batch(event), self.now)
+        self.feed.on_message(self.sequence, batch(event), self.now)
         self.sequence += 1
         self.publisher.flush(LARGEST)
         self.deliver(lose)
 
-    def beat(self):
-        self.publisher.beat(LARGEST)
+    def send_heartbeats(self):
+        self.publisher.send_heartbeats(LARGEST)
         self.deliver()
 
     def deliver(self, lose=False):
@@ -82,32 +82,32 @@ def test_a_gap_hides_the_worker_until_a_snapshot_and_the_updates_since_are_in(wi
     assert (wire.match, View(wire.follower).workers()["w"].state) == (0, "syncing")
     wire.answer()
     assert wire.match == 97
-    wire.beat()
+    wire.send_heartbeats()
     assert (wire.match, wire.asked) == (97, [])
 
 
 def test_a_heartbeat_shows_a_lost_last_update(wire):
     wire.engine_sends(removed(51), lose=True)
-    wire.beat()
+    wire.send_heartbeats()
     assert wire.match == 0
     wire.answer()
     assert wire.match == 50
 
 
 def test_a_wrong_digest_is_mended(wire):
-    wire.feed.message(1, batch(removed(100)), 0)
+    wire.feed.on_message(1, batch(removed(100)), 0)
     wire.publisher.flush(LARGEST)
     (update,) = codec.decode(wire.sent.pop())
     update.hashes = bytes(8)
     wire.follower.receive(wire, codec.encode_one(update))
-    wire.beat()
+    wire.send_heartbeats()
     wire.answer()
     assert wire.match == 99
 
 
 def test_a_gap_during_a_snapshot_starts_it_again(wire):
     wire.engine_sends(removed(100), lose=True)
-    wire.beat()
+    wire.send_heartbeats()
     wire.answer(pages=3)
     wire.engine_sends(removed(99), lose=True)
     wire.engine_sends(removed(98))
@@ -147,7 +147,7 @@ def test_consumers_that_see_one_gap_ask_at_different_times_and_ever_less_often()
         for step in range(2000):
             wire.now = step / 100
             if step % 100 == 0:
-                wire.beat()
+                wire.send_heartbeats()
             wire.follower.tick()
             asks += [step] * len(wire.asked)
             wire.asked.clear()
@@ -162,11 +162,11 @@ def test_kind_16_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there
     assert wire.match == 100
     extra = list(range(1000, 2000))
     wire.engine_sends(stored(extra, extra, block_size=1))
-    wire.beat()
+    wire.send_heartbeats()
     wire.answer()
     assert (wire.match, View(wire.follower).workers()["w"].state) == (0, "shed")
     assert caplog.text.count("max_memory") == 1
     wire.engine_sends(removed(100, *extra))
-    wire.beat()
+    wire.send_heartbeats()
     wire.answer()
     assert wire.match == 99

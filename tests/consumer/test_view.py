@@ -30,6 +30,6 @@ def test_explain_names_a_missing_state_and_a_lost_engine():
     assert (
         "first 32 tokens, but lacks the window or state" in rig.view.explain(A + B + END, MODEL)["w"].reason
     )
-    rig.feed.connection(False, 0)
+    rig.feed.on_connection(False, 0)
     assert rig.status.state == "down"
     assert "lost touch with the engine" in rig.view.explain(A + END, MODEL)["w"].reason

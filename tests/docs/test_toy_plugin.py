@@ -33,7 +33,7 @@ def test_it_conforms(toy_installed):
         ({"Scope(salt=event.salt)": "Scope()"}, ["as_accurate", "starts_late"]),
         (
             {
-                "import msgspec\n": "import msgspec, kvbus.hashing\n",
+                "import msgspec\n": "import msgspec, kvbus.base.hashing\n",
                 "sequence=event.number": "sequence=event.number * 0",
                 'raise KvbusError("the URL': 'raise TypeError("the URL',
             },

@@ -21,8 +21,9 @@ from kvbus.native import _native
 from kvbus.plugin import Tokens
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch, Reset
-from kvbus.tools.recordings.format import Message, Probe, Recording
-from kvbus.tools.recordings.verify import Pipeline, profile_of
+from kvbus.tools.pipeline import Pipeline
+from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
+from kvbus.tools.recordings.verify import profile_of
 from support.models import apply_changes
 
 ROUNDS = int(os.environ.get("ROUNDS", "10"))
@@ -87,7 +88,7 @@ class Case:
     def __init__(self, path):
         self.recording = Recording.open(path)
         records = list(islice(self.recording, 150))
-        self.messages = [record.frames for record in records if isinstance(record, Message)][:40]
+        self.messages = [record.frames for record in records if isinstance(record, RecordedMessage)][:40]
         self.prompts = [record.tokens for record in records if isinstance(record, Probe)][:3]
 
     def feed(self):
@@ -98,8 +99,8 @@ class Case:
 
     def play(self, pipeline, feed, change=lambda payload: payload):
         for *head, payload in self.messages:
-            feed.message(int.from_bytes(head[1]) if head else None, change(payload), 0)
-            pipeline.settle(beat=False)
+            feed.on_message(int.from_bytes(head[1]) if head else None, change(payload), 0)
+            pipeline.settle(heartbeats=False)
         native = feed.workers[0].ledger.native
         entries = apply_changes({}, *native.snapshot())
         assert native.count == len(entries)
@@ -162,7 +163,7 @@ def test_the_stream():
     case, rng, sent = Case(RECORDINGS[-1]), Random(0), []
     pipeline, feed = case.feed()
     for *head, payload in case.messages:
-        feed.message(int.from_bytes(head[1]), payload, 0)
+        feed.on_message(int.from_bytes(head[1]), payload, 0)
         sent += codec.encode([*feed.workers[0].updates(50), feed.workers[0].heartbeat(3)], 0)
     requests = [codec.encode_one(message) for message in (Fetch("w", 1, 0, 0), Fetch("w", 1, 0, 50))]
     sent += [page for request in requests for page in pipeline.publisher.answer(request, 450)]

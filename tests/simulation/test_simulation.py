@@ -39,7 +39,7 @@ def keep_holds_after_a_loss(patch):
 def apply_updates_across_a_gap(patch):
     update = Replica.update
     patch.setattr(
-        Replica, "update", lambda self, message: update(self, message) if self.load else self._apply(message)
+        Replica, "update", lambda self, message: update(self, message) if self.fetch else self._apply(message)
     )
 
 

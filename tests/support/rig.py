@@ -3,7 +3,7 @@
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin.registry import installed
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 
 MODEL = "org/model"
 
@@ -18,13 +18,13 @@ class Rig:
             Profile(name, plugin, plugin.options(**options), MODEL),
             RankIdentity(name),
         )
-        self.feed.connection(True, 0.0)
+        self.feed.on_connection(True, 0.0)
 
     def publish(self, payload, sequence=None):
         """As the next ZMQ message."""
         sequence = self.sequence if sequence is None else sequence
         self.sequence = sequence + 1
-        self.feed.frames([b"", sequence.to_bytes(8), payload], 0.0)
+        self.feed.on_frames([b"", sequence.to_bytes(8), payload], 0.0)
         self.pipeline.settle()
 
     def match(self, tokens, **scope):

@@ -101,10 +101,10 @@ class Bridge:
         self.live.cut()
         self.replay.cut()
         if self.engine:
-            self.feed.connection(False, self.world.now)
+            self.feed.on_connection(False, self.world.now)
         self.engine, self.newest = engine, -1
         if engine:
-            self.feed.connection(True, self.world.now)
+            self.feed.on_connection(True, self.world.now)
         self.settle()
 
     def ask(self, request):
@@ -117,11 +117,11 @@ class Bridge:
 
     def _on_live(self, batch):
         self.newest = max(self.newest, batch[0])
-        self.feed.message(*batch, self.world.now)
+        self.feed.on_message(*batch, self.world.now)
         self.settle()
 
     def _on_replay(self, batch):
-        self.feed.replay_frames([b"", batch[0].to_bytes(8), batch[1]], self.world.now)
+        self.feed.on_replay_frames([b"", batch[0].to_bytes(8), batch[1]], self.world.now)
         self.settle()
 
     def _on_request(self, request):
@@ -202,7 +202,7 @@ class World:
         self.engine, self.consumer, self.bridge = Engine(self), Consumer(self), Bridge(self, None)
 
     def ask(self, follower):
-        if not follower.scopes:
+        if not follower.models_by_name:
             return [0] * len(self.prompts)
         view = View(follower)
         return [view.match(prompt, MODEL).get("w", 0) for prompt in self.prompts]
@@ -243,7 +243,7 @@ class World:
         bridge.feed.tick(self.now)
         bridge.settle()
         if number % 4 == 0:
-            bridge.publisher.beat(LARGEST)
+            bridge.publisher.send_heartbeats(LARGEST)
         if self.checkpoints and number % 6 == 0:
             self.saved = b"".join(checkpoint.encode(bridge.feed.save()))
         self.consumer.follower.tick()

@@ -98,7 +98,7 @@ class Trtllm(Rig):
         self.send(*events)
 
     def send(self, *events, rank=None):
-        self.feed.message(None, json.dumps(self.ids.number(events, rank)).encode(), 0.0)
+        self.feed.on_message(None, json.dumps(self.ids.number(events, rank)).encode(), 0.0)
         self.pipeline.settle()
 
 

@@ -55,7 +55,7 @@ class Feed:
     def workers(self) -> list[BridgeWorker]:
         return [rank.worker for rank in self._all]
 
-    def connection(self, connected: bool, now: float) -> None:
+    def on_connection(self, connected: bool, now: float) -> None:
         self.connections += connected
         for rank in self._all:
             if connected:
@@ -93,14 +93,14 @@ class Feed:
         self._first.sequencer.stalled(now)
         self._sync_state(self._first)
 
-    def frames(self, frames: list[bytes], now: float) -> None:
+    def on_frames(self, frames: list[bytes], now: float) -> None:
         """Take a live ZMQ message, whose frames are a topic, a sequence number and a payload."""
         if len(frames) == 3 and len(frames[1]) == 8:
-            self.message(int.from_bytes(frames[1]), frames[2], now)
+            self.on_message(int.from_bytes(frames[1]), frames[2], now)
         else:
             self._lose_undecodable()
 
-    def message(self, sequence: int | None, payload: bytes, now: float) -> None:
+    def on_message(self, sequence: int | None, payload: bytes, now: float) -> None:
         """Take a live payload. `sequence` is None if the batches inside carry their own numbers."""
         for rank, batch in self._decode(sequence, payload):
             if rank.sequencer.live(batch, now):
@@ -108,7 +108,7 @@ class Feed:
             else:
                 self._publisher.changed(rank.worker)
 
-    def replay_frames(self, frames: list[bytes], now: float) -> None:
+    def on_replay_frames(self, frames: list[bytes], now: float) -> None:
         """Take a message from the replay socket, with or without a topic. An empty payload is the last."""
         if len(frames) < 3 or len(frames[-2]) != 8:
             return

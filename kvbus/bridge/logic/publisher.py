@@ -87,7 +87,7 @@ class Publisher:
             messages += [(worker.profile.model, update) for update in worker.updates(_entries_in(largest))]
         self._publish(messages, largest)
 
-    def beat(self, largest: int) -> None:
+    def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
         self._publish(((w.profile.model, w.heartbeat(self._timeout)) for w in self.workers.values()), largest)

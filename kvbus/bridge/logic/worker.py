@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
 from kvbus.base.terms import Accuracy, Role, State
 from kvbus.base.throttle import Throttle
@@ -98,7 +99,13 @@ class BridgeWorker:
         """Start again with an empty ledger and a new translator."""
         self.ledger = BridgeLedger(self._canonical, self.profile.model)
         self.ledger.cap(self.profile.max_blocks)
-        self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
+        try:
+            self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
+        except KvbusError:
+            raise
+        except Exception as error:  # its text could quote a salt from the options
+            cause = f"the {self.profile.engine.name} plugin could not make a translator"
+            raise KvbusError(f"{cause}: {type_and_place(error)}; report this to its author") from None
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -131,7 +138,7 @@ class BridgeWorker:
     def log_plugin_error(self, action: str, error: Exception) -> None:
         """Log where the plugin raised an exception, at most once a minute for each place."""
         place = type_and_place(error)
-        if self._plugin_errors.due(place, self._clock()):
+        if self._plugin_errors.allows(place, self._clock()):
             plugin_log.warning(
                 "%s: the %s plugin could not %s: %s; check `engine`, or report this to the plugin's author",
                 self.identity.name,

@@ -43,7 +43,7 @@ class PollTransport(Transport[PollSource]):
         return _PollCapture(self.source, http, on_message)
 
     def deliver(self, frames: list[bytes], feed: Feed, now: float) -> None:
-        feed.message(None, frames[0], now)
+        feed.on_message(None, frames[0], now)
 
 
 class _PollReader:
@@ -66,15 +66,15 @@ class _PollReader:
             except KvbusError as error:
                 # The engine may have emptied its queue into an answer that never came, so this is a loss.
                 if problem is None:
-                    self.feed.connection(False, time.monotonic())
+                    self.feed.on_connection(False, time.monotonic())
                 if problem != (problem := str(error)):
                     log.warning("%s: %s", name, problem)
                 await asyncio.sleep(_RETRY_INTERVAL)
                 continue
             if problem is not None:
-                self.feed.connection(True, time.monotonic())
+                self.feed.on_connection(True, time.monotonic())
             problem, applied = None, self._applied()
-            self.feed.message(None, body, time.monotonic())
+            self.feed.on_message(None, body, time.monotonic())
             # An answer that was empty, or of no use, must not make this loop spin.
             await asyncio.sleep(_IDLE_INTERVAL if self._applied() == applied else 0)
 

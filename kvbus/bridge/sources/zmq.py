@@ -53,7 +53,7 @@ class ZmqTransport(Transport[ZmqSource]):
         return _ZmqCapture(self.source, on_message)
 
     def deliver(self, frames: list[bytes], feed: Feed, now: float) -> None:
-        feed.frames(frames, now)
+        feed.on_frames(frames, now)
 
 
 class _ZmqReader:
@@ -111,15 +111,15 @@ class _ZmqReader:
 
     def _on_message(self, frames: list[bytes]) -> None:
         if not self._topic or frames[0] == self._topic:  # ZMQ matches by prefix, so w1 also gets w10
-            self.feed.frames(frames, time.monotonic())
+            self.feed.on_frames(frames, time.monotonic())
 
     def _on_replay(self, frames: list[bytes]) -> None:
-        self.feed.replay_frames(frames, time.monotonic())
+        self.feed.on_replay_frames(frames, time.monotonic())
 
     def _on_connection(self, connected: bool) -> None:
         if self._replay and not connected:
             self._replay.close()
-        self.feed.connection(connected, time.monotonic())
+        self.feed.on_connection(connected, time.monotonic())
 
 
 class _ZmqCapture(Capture):
@@ -145,9 +145,8 @@ class _ZmqCapture(Capture):
             last_replayed = await self._read_replay(source.replay) if source.replay else b""
             self.caught_up.set()
             while (frames := await self._live.get()) is not None:
-                if (
-                    len(frames) != 3 or frames[1] > last_replayed
-                ):  # big-endian, so bytes compare as numbers do
+                # Sequence numbers are big-endian, so their bytes compare as the numbers do.
+                if len(frames) != 3 or frames[1] > last_replayed:
                     self._take(frames)
         raise KvbusError(f"the connection to {source.events} broke; check that the engine still runs")
 

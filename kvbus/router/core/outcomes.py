@@ -36,7 +36,7 @@ class OutcomeRecorder:
                 self._fleet.set_reachable(url, False, now)
             else:
                 self._fleet.record_failure(worker, now)
-            if self._warnings.due((worker.name, outcome), now):
+            if self._warnings.allows((worker.name, outcome), now):
                 log.warning("%s: a request failed (%s)%s", worker.name, outcome, advice and f"; {advice}")
 
     def record_hit(self, worker: FleetWorker, comparison: Comparison) -> None:
@@ -45,5 +45,5 @@ class OutcomeRecorder:
         metrics.count(metrics.prompt, name, amount=comparison.prompt_tokens)
         metrics.count(metrics.predicted, name, amount=comparison.predicted)
         metrics.count(metrics.reported, name, amount=comparison.cached_tokens)
-        if verdict != "agrees" and self._warnings.due((name, verdict), self._clock()):
+        if verdict != "agrees" and self._warnings.allows((name, verdict), self._clock()):
             log.warning("%s (%s, %s): %s", name, worker.state, worker.description.accuracy, comparison)

@@ -161,7 +161,7 @@ class PromptTokenizer:
 
     def _report(self, engine: str, reason: _Reason) -> None:
         self._metrics.untokenized.labels(engine, reason).inc()
-        if reason in _REMEDIES and self._warnings.due((engine, reason), self._clock()):
+        if reason in _REMEDIES and self._warnings.allows((engine, reason), self._clock()):
             log.warning(
                 "a request could not be tokenized for %s, so it is routed by load only, without the cache: %s",
                 engine,

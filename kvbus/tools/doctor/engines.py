@@ -21,7 +21,7 @@ from kvbus.plugin import Deployment, Source
 from kvbus.tools.doctor import wiring
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.workers import about_worker
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 
 log = logging.getLogger("kvbus.doctor")
 
@@ -55,7 +55,7 @@ class ExaminedSource:
                 break
             await asyncio.sleep(0.01)
         if capture.caught_up.is_set():
-            self.feed.connection(True, monotonic())
+            self.feed.on_connection(True, monotonic())
             return None
         failure = await self.close()
         self.feed.close()

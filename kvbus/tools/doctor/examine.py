@@ -21,7 +21,7 @@ from kvbus.tools.doctor.probe import probe
 from kvbus.tools.doctor.prompts import about_prompt
 from kvbus.tools.doctor.requests import WorkerClient
 from kvbus.tools.doctor.workers import about_model, about_worker
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 
 _POLL_INTERVAL = 0.02
 
@@ -136,7 +136,7 @@ async def _resolve(config: BridgeConfig) -> tuple[list[Finding], dict[str, Insta
 
 async def _keep_settled(pipeline: Pipeline) -> None:
     while True:
-        pipeline.settle(beat=False)
+        pipeline.settle(heartbeats=False)
         await asyncio.sleep(_POLL_INTERVAL)
 
 

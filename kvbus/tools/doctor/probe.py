@@ -17,9 +17,8 @@ _ORDINARY_TOKENS = range(300, 1000)  # ids that every vocabulary has, and few us
 _USUAL_BLOCK, _HYBRID_BLOCK = 128, 1056
 _SETTLED = 0.3  # seconds without a change, after which a prompt's events are taken to have all come
 
-_Outcome = tuple[
-    int, int | None
-]  # the cached tokens that kvbus predicted, and those that the engine reported
+# The cached tokens that kvbus predicted, and those that the engine reported.
+_Outcome = tuple[int, int | None]
 
 
 async def probe(name: str, view: View, client: WorkerClient, wait: float) -> Finding:

@@ -24,7 +24,7 @@ def read_request(path: Path) -> Body:
         body = msgspec.json.decode(settings.read_file(path).decode("utf-8-sig"))
     except (ValueError, RecursionError):
         body = None
-    if not isinstance(body, dict) or not ("messages" in body or "prompt" in body):
+    if not isinstance(body, dict) or body.keys().isdisjoint(("messages", "prompt")):
         raise KvbusError(f"{path}: is not a request; give one JSON object, with `messages` or `prompt`")
     return body
 

@@ -7,6 +7,7 @@ from typing import Any
 import aiohttp
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.tracebacks import type_and_place
 from kvbus.consumer.answers import WorkerStatus
 from kvbus.net.access import tls_context
 from kvbus.net.addresses import without_login
@@ -53,9 +54,12 @@ class WorkerClient:
             tokens = list(self._dialect.tokens(await self._post(*asked)))
             if all(type(token) is int and 0 <= token < 2**32 for token in tokens):
                 return tokens
-        except (LookupError, TypeError, AttributeError, ValueError):
-            pass
-        raise KvbusError("the engine gives no token ids for this request; check it, or give --tokens alone")
+            place = ""
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            place = f" ({type_and_place(error)})"
+        raise KvbusError(
+            f"the engine gives no token ids for this request{place}; check it, or give --tokens alone"
+        )
 
     def _body_for_worker(self, body: Body) -> Body:
         return {**body, **(self._dialect.spell(body, self._model, None, self.status.adapters) or {})}

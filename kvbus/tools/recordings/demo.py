@@ -15,7 +15,7 @@ from kvbus.bridge.daemon import Bridge
 from kvbus.consumer.index import Index, connect
 from kvbus.net.zmq_sockets import Reader, open_socket
 from kvbus.plugin import PollSource, Source, ZmqSource
-from kvbus.tools.recordings.format import Message, Probe, Recording
+from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
 from kvbus.tools.recordings.score import Score
 from kvbus.tools.recordings.verify import profile_of
 
@@ -39,7 +39,7 @@ def free_bus_address() -> str:
 
 async def play(recording: Recording) -> Score:
     profile = profile_of(recording, _WORKER)
-    polled = any(isinstance(record, Message) and len(record.frames) == 1 for record in recording)
+    polled = any(isinstance(record, RecordedMessage) and len(record.frames) == 1 for record in recording)
     score, batches = Score(recording), 0
     async with (_polled_engine if polled else _zmq_engine)() as (source, send, bridge_connected):
         instance = InstanceConfig(_WORKER, profile.engine, profile.options, profile.model, sources=(source,))

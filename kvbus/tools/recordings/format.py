@@ -22,7 +22,7 @@ class Header(RecordingHeader, tag="header"):
     options: dict[str, Any] | None = None  # the plugin's options; if given, `config` is not used
 
 
-class Message(msgspec.Struct, tag="message"):
+class RecordedMessage(msgspec.Struct, tag="message"):
     frames: list[bytes]  # those of a ZMQ message, or one HTTP body
 
 
@@ -46,7 +46,7 @@ class Probe(msgspec.Struct, tag="probe"):
         return [Media(item.id, item.offset) for item in self.items or ()]
 
 
-_decode = msgspec.json.Decoder(Header | Message | Probe).decode
+_decode = msgspec.json.Decoder(Header | RecordedMessage | Probe).decode
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Recording:
             raise KvbusError(f'{path}: does not begin with a line of "type": "header"; is it a recording?')
         return cls(path, first)
 
-    def __iter__(self) -> Iterator[Message | Probe]:
+    def __iter__(self) -> Iterator[RecordedMessage | Probe]:
         records = _records(self.path)
         next(records)
         for record in records:
@@ -72,7 +72,7 @@ class Recording:
             yield record
 
 
-def _records(path: Path) -> Iterator[Header | Message | Probe]:
+def _records(path: Path) -> Iterator[Header | RecordedMessage | Probe]:
     for number, line in numbered_lines(path, LONGEST_LINE):
         try:
             yield _decode(line)

@@ -22,7 +22,7 @@ from kvbus.bridge.logic.worker import Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import open_session
-from kvbus.tools.recordings.format import Header, Message
+from kvbus.tools.recordings.format import Header, RecordedMessage
 
 log = logging.getLogger("kvbus")
 
@@ -107,7 +107,7 @@ class _RecordingWriter:
         try:
             ranks = {batch.rank for batch in self._engine.decode(frames[-1])}
         except Exception as error:  # a message that cannot be decoded is the best reason to make a recording
-            if self._decode_errors.due(place := type_and_place(error), time.monotonic()):
+            if self._decode_errors.allows(place := type_and_place(error), time.monotonic()):
                 log.warning(
                     "the %s plugin could not decode a message: %s; it is saved anyway",
                     self._engine.name,
@@ -119,10 +119,10 @@ class _RecordingWriter:
             if len(self._ranks) < 2 <= len(self._ranks | ranks):
                 log.warning("several ranks share this source, and `kvbus verify` will take them for one")
             self._ranks |= ranks
-        self._write_line(Message(frames))
+        self._write_line(RecordedMessage(frames))
         self.count += 1
 
-    def _write_line(self, record: Header | Message) -> None:
+    def _write_line(self, record: Header | RecordedMessage) -> None:
         self._file.write(msgspec.json.encode(record) + b"\n")
         self._file.flush()
 

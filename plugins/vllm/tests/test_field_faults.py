@@ -117,7 +117,7 @@ def test_kind_9_a_bad_store_is_counted_and_the_rest_of_its_batch_applies(bad):
 def test_kind_9_what_cannot_be_decoded_is_a_loss_for_that_worker_alone(frames):
     rig = Vllm(stored([1, 2], A + B))
     Vllm(stored([1, 2], A + B), name="other", pipeline=rig.pipeline)
-    rig.feed.frames(frames, 0)
+    rig.feed.on_frames(frames, 0)
     assert rig.status.accuracy == "at_least"
     assert rig.view.match(A + B + END, MODEL) == {"other": 32}
     rig.send(stored([3], C, parent=1), sequence=6)

@@ -1,4 +1,4 @@
-from kvbus.tools.recordings.format import Message, Recording
+from kvbus.tools.recordings.format import RecordedMessage, Recording
 from support.rig import Rig
 from support.vllm import RECORDINGS
 
@@ -6,11 +6,11 @@ from support.vllm import RECORDINGS
 def survivors(recording):
     """Cut out the batches at a quarter, a half and three quarters. Gives the tokens found, and those cached."""
     records = list(recording)
-    count = sum(isinstance(record, Message) for record in records)
+    count = sum(isinstance(record, RecordedMessage) for record in records)
     cut = {count * quarter // 4 for quarter in (1, 2, 3)}
     rig, sequence, found, cached = Rig("vllm"), -1, 0, 0
     for record in records:
-        if isinstance(record, Message):
+        if isinstance(record, RecordedMessage):
             sequence += 1
             if sequence not in cut:
                 rig.publish(record.frames[2], sequence)

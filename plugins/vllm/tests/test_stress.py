@@ -6,7 +6,7 @@ import pytest
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.plugin.ledger import SPARE_NAMES
-from kvbus.tools.recordings.verify import Pipeline
+from kvbus.tools.pipeline import Pipeline
 from kvbus_vllm import Options
 from kvbus_vllm import Vllm as Plugin
 from support.rig import MODEL
@@ -70,13 +70,13 @@ def test_kind_16_a_million_chains_with_new_salts_and_worker_names_leave_nothing_
         ledger, sizes = None, []
         for sequence in range(0, 200, 2):
             hashes = range(sequence * 1000 + 1, sequence * 1000 + 1001)
-            feed.message(
+            feed.on_message(
                 sequence, batch(*(stored([n], tokens, extra_keys=[[f"{number}-{n}"]]) for n in hashes)), 0
             )
-            pipeline.settle(beat=False)
+            pipeline.settle(heartbeats=False)
             assert pipeline.view.match(A + END, MODEL, salt=f"{number}-{hashes[-1]}") == {f"w{number}": 16}
-            feed.message(sequence + 1, batch(removed(*hashes)), 0)
-            pipeline.settle(beat=False)
+            feed.on_message(sequence + 1, batch(removed(*hashes)), 0)
+            pipeline.settle(heartbeats=False)
             ledger = feed.workers[0].ledger.native
             sizes.append(ledger.bytes)
         assert (ledger.names, ledger.count) == (SPARE_NAMES, 0)
@@ -92,7 +92,7 @@ def test_kind_16_lost_removals_meet_a_cap_that_shows_in_the_counters():
         pipeline.publisher, Profile("w", Plugin(), Options(), MODEL, max_blocks=100), RankIdentity("w")
     )
     for number in range(1000):
-        feed.message(number, batch(stored([number + 1], [number] * 16)), 0)
+        feed.on_message(number, batch(stored([number + 1], [number] * 16)), 0)
         pipeline.settle()
     status = pipeline.view.workers()["w"]
     assert status.counters["held"] <= 100

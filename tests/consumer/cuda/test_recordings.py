@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from kvbus.tools import pipeline
 from kvbus.tools.recordings import verify
 from kvbus.tools.recordings.format import Recording
 from kvbus.tools.recordings.score import Score
@@ -30,7 +31,7 @@ def test_a_batch_gives_the_engines_answers(kind, path, monkeypatch):
         answers.append(result.tokens[-1, result.workers.index(worker)])
 
     monkeypatch.setattr(Score, "ask", ask_in_a_batch_too)
-    monkeypatch.setattr(verify, "Follower", lambda *_, **__: Fleet(kind).follower)
+    monkeypatch.setattr(pipeline, "Follower", lambda *_, **__: Fleet(kind).follower)
     score = verify.verify(Recording.open(path))
     assert answers == score.answers == score.expected
     assert sum(answers) > 0

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kvbus.tools.recordings.format import Message, Recording
+from kvbus.tools.recordings.format import RecordedMessage, Recording
 from support import trtllm, vllm
 from support.doctoring import StandIn, config
 from support.engines import ZmqEngine
@@ -70,7 +70,7 @@ def test_a_recording_is_whole_when_the_engine_dies(processes, tmp_path):
         engine.send([b"not", b"decodable"])
         until(lambda: path.stat().st_size > empty)
     assert (recorder.wait(30), "broke" in recorder.log) == (2, True)
-    assert list(Recording.open(path)) == [Message([b"not", b"decodable"])]
+    assert list(Recording.open(path)) == [RecordedMessage([b"not", b"decodable"])]
 
 
 @pytest.mark.parametrize(
