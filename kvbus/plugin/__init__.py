@@ -19,6 +19,7 @@ from kvbus.plugin.engine import (
     ZmqSource,
 )
 from kvbus.plugin.ledger import Block, Errs, Ledger, NativeHash, Need, Scope, Tokens
+from kvbus.plugin.measuring import LiveWorker, Measurement
 
 __all__ = [
     "Batch",
@@ -31,6 +32,8 @@ __all__ = [
     "Http",
     "KvbusError",
     "Ledger",
+    "LiveWorker",
+    "Measurement",
     "Media",
     "NativeHash",
     "Need",

@@ -12,6 +12,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
 from kvbus.plugin.dialect import Dialect
 from kvbus.plugin.ledger import Ledger, Scope
+from kvbus.plugin.measuring import LiveWorker, Measurement
 
 Options = TypeVar("Options", bound=msgspec.Struct)
 
@@ -206,12 +207,16 @@ class Engine(ABC, Generic[Options]):
         options: A `msgspec.Struct` class with the keys of `[worker.options]`. Each needs a default.
         gap_cause: The likely cause of lost events, which is shown in the worker's status.
         dialect: How the router's proxy talks to this engine over HTTP.
+        checkpoint_ignores: The options that may change without making a checkpoint's blocks unusable. The
+            translator must apply them again in `restore`. List every option that a later version of a plugin
+            adds, so that the earlier version's checkpoints stay usable.
     """
 
     name: ClassVar[str]
     options: type[Options]
     gap_cause: ClassVar[str] = "the engine dropped them, and replay is off or no longer has them"
     dialect: ClassVar[Dialect] = Dialect()
+    checkpoint_ignores: ClassVar[frozenset[str]] = frozenset()
 
     @abstractmethod
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
@@ -250,6 +255,14 @@ class Engine(ABC, Generic[Options]):
         They should be those that the person who deployed the recorded engine would have given.
         """
         return self.options()
+
+    async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
+        """Find the engine's rules that its events do not show, for `kvbus doctor --probe`.
+
+        Send `worker` a few short prompts, and return a measurement for each rule that explains a difference
+        between the predicted hits and the reported ones. A KvbusError from `worker.serve` may pass through.
+        """
+        return ()
 
     def demos(self) -> Sequence[Path]:
         """Return the paths of the recordings that `kvbus demo` may play."""

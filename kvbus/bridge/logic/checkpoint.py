@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from blake3 import blake3
 
+from kvbus.bridge.logic.worker import Profile
 from kvbus.plugin.ledger import SavedLedger
 
 VERSION = 1
@@ -62,5 +63,10 @@ def decode(data: bytes) -> Checkpoint:
         raise ValueError("is damaged") from None
 
 
-def digest_of(options: msgspec.Struct) -> str:
-    return blake3(msgspec.msgpack.encode(options, order="deterministic")).hexdigest(16)
+def digest_of(profile: Profile) -> str:
+    """A digest of the options that a checkpoint depends on."""
+    encoded = msgspec.msgpack.encode(profile.options, order="deterministic")
+    if ignored := profile.engine.checkpoint_ignores:
+        fields = msgspec.msgpack.decode(encoded, type=dict[str, msgspec.Raw])
+        encoded = msgspec.msgpack.encode({key: value for key, value in fields.items() if key not in ignored})
+    return blake3(encoded).hexdigest(16)

@@ -43,6 +43,7 @@ class Feed:
         one_rank: bool = False,
     ) -> None:
         self._publisher, self._profile, self._one_rank = publisher, profile, one_rank
+        self._doubts: tuple[str, ...] = ()
         self.on_reset: Callable[[], None] = lambda: None
         self._first = self._add_rank(identity, request_replay)  # takes the rank of the first batch
         self._ranks: dict[int | None, _Rank] = {}
@@ -86,6 +87,18 @@ class Feed:
             rank.worker.counters["lag_ms"] = int(1000 * seconds)
             if rank.sequencer.behind != (seconds > _LONGEST_LAG):
                 rank.sequencer.behind = seconds > _LONGEST_LAG
+                self._sync_state(rank)
+
+    def set_doubt(self, reason: str, applies: bool) -> None:
+        """Label the workers `estimate` while a fault of the source may make them err either way.
+
+        Unlike a ledger's caveat, this outlasts a restart of the engine, and is not kept in a checkpoint.
+        """
+        if (reason in self._doubts) != applies:
+            self._doubts = (
+                (*self._doubts, reason) if applies else tuple(r for r in self._doubts if r != reason)
+            )
+            for rank in self._all:
                 self._sync_state(rank)
 
     def stalled(self, now: float) -> None:
@@ -145,7 +158,7 @@ class Feed:
             SavedRank(n, r.sequencer.last, r.worker.ledger.save(), r.worker.translator.save())
             for n, r in ranks
         ]
-        return Checkpoint(self.owner, digest_of(self._profile.options), saved)
+        return Checkpoint(self.owner, digest_of(self._profile), saved)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the workers from a checkpoint. Call it before the first message.
@@ -155,7 +168,7 @@ class Feed:
         for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
             if theirs != getattr(self.owner, key):
                 raise ValueError(f"was made for another {key}")
-        same_options = checkpoint.options == digest_of(self._profile.options)
+        same_options = checkpoint.options == digest_of(self._profile)
         try:
             ranks = {self._rank_of(Batch(None, saved.rank)): saved for saved in checkpoint.ranks}
             for rank, saved in ranks.items():
@@ -219,6 +232,7 @@ class Feed:
 
     def _add_rank(self, identity: RankIdentity, request_replay: Callable[[int], None] | None) -> _Rank:
         worker = self._publisher.add(self._profile, identity)
+        worker.doubts = self._doubts
         worker.on_reset = lambda: self.on_reset()
         return _Rank(worker, Sequencer(worker, request_replay, self._profile.engine.gap_cause))
 
@@ -230,7 +244,7 @@ class Feed:
     def _sync_state(self, rank: _Rank) -> None:
         """Copy the sequencer's state to its worker, and have the worker published."""
         worker, sequencer = rank
-        worker.state = sequencer.state
+        worker.state, worker.doubts = sequencer.state, self._doubts
         if (
             self._model_confirmed_on
             and self._model_confirmed_on < self.connections

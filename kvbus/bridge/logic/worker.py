@@ -93,6 +93,7 @@ class BridgeWorker:
         self.on_reset: Callable[[], None] = lambda: None
         self._canonical, self._new_epoch, self._clock = canonical, new_epoch, clock
         self._plugin_errors = Throttle()
+        self.doubts: tuple[str, ...] = ()  # see `Feed.set_doubt`
         self.restart()
 
     def restart(self) -> None:
@@ -234,11 +235,11 @@ class BridgeWorker:
         return self.profile.describe(
             fingerprint=self._canonical.fingerprint,
             state=self.state,
-            accuracy=_ACCURACY[frozenset(caveats.values())],
+            accuracy="estimate" if self.doubts else _ACCURACY[frozenset(caveats.values())],
             block_size=native.block_size,
             lookahead=native.lookahead,
             reserve=self.ledger.reserve,
-            reasons=tuple(caveats),
+            reasons=(*self.doubts, *caveats),
             rank=self.identity.rank,
             headers=self.identity.headers,
         )

@@ -118,7 +118,8 @@ async def _run_requested_checks(
     if options.prompt.tokens or options.request:  # first, as a probe could evict its blocks
         findings += await about_prompt(view, clients, options.model, options.prompt, options.request)
     live = [name for name, client in clients.items() if options.probe and client.status.state == LIVE]
-    probes = await asyncio.gather(*(probe(name, view, clients[name], options.wait) for name in live))
+    results = await asyncio.gather(*(probe(name, view, clients[name], options.wait) for name in live))
+    probes = [finding for some in results for finding in some]
     return findings + probes, {each.subject for each in probes if each.code != "cannot_probe"}
 
 

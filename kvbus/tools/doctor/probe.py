@@ -1,13 +1,16 @@
-"""Sends a worker a new prompt twice, and compares each prediction with the engine's own figure."""
+"""Sends a worker new prompts, and compares each prediction with the engine's own figure."""
 
 import asyncio
+import json
 import random
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 
 from kvbus.base.errors import KvbusError
 from kvbus.consumer.answers import WorkerStatus
 from kvbus.consumer.view import View
+from kvbus.plugin import Measurement
+from kvbus.plugin.registry import installed
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.requests import WorkerClient
 
@@ -21,58 +24,91 @@ _SETTLED = 0.3  # seconds without a change, after which a prompt's events are ta
 _Outcome = tuple[int, int | None]
 
 
-async def probe(name: str, view: View, client: WorkerClient, wait: float) -> Finding:
-    block = client.status.block_size
+class _ProbedWorker:
+    """The `LiveWorker` that a plugin measures."""
+
+    def __init__(self, name: str, view: View, client: WorkerClient, wait: float) -> None:
+        self._name, self._view, self._client, self._wait = name, view, client, wait
+        self.block_size, self.reasons = client.status.block_size, client.status.reasons
+
+    @property
+    def status(self) -> WorkerStatus:
+        return self._view.workers().get(self._name, self._client.status)
+
+    def new_tokens(self, count: int) -> list[int]:
+        return random.choices(_ORDINARY_TOKENS, k=count)
+
+    async def serve(self, tokens: Sequence[int]) -> tuple[int, int]:
+        # A short prompt may rightly never match, so its events get only a moment.
+        predicted, reported = await self._serve(tokens, min(self._wait, _SETTLED))
+        return predicted, reported or 0
+
+    async def send_twice(self, block: int) -> tuple[int, list[_Outcome]]:
+        """Serve a new prompt of a little over two blocks twice. Return its length, and both outcomes."""
+        tokens = self.new_tokens(2 * block + 8)
+        outcomes = [await self._serve(tokens, self._wait), await self._serve(tokens, 0)]
+        self.block_size, self.reasons = self.status.block_size, self.status.reasons
+        return len(tokens), outcomes
+
+    async def _serve(self, tokens: Sequence[int], wait: float) -> _Outcome:
+        def predict() -> int:
+            return self._view.match(tokens, self._client.status.model).get(self._name, 0)
+
+        before = predict()
+        reported = await self._client.cached_tokens(tokens)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                while predict() == before:
+                    await asyncio.sleep(0.01)
+        latest = before
+        while latest < (latest := predict()) and latest + self.block_size < len(tokens):
+            await asyncio.sleep(_SETTLED)
+        return before, reported
+
+
+async def probe(name: str, view: View, client: WorkerClient, wait: float) -> list[Finding]:
+    """Check one prediction, and then have the plugin measure the rules that events do not show."""
+    worker, block = _ProbedWorker(name, view, client, wait), client.status.block_size
     try:
-        length, outcomes = await _send_twice(name, view, client, block or _USUAL_BLOCK, wait)
+        length, outcomes = await worker.send_twice(block or _USUAL_BLOCK)
     except KvbusError as error:
-        return Finding.from_message("fault", name, "cannot_probe", error)
+        return [Finding.from_message("fault", name, "cannot_probe", error)]
     if not block and not any(outcomes[1]):
         with suppress(KvbusError):  # it may be too long for the model
-            length, outcomes = await _send_twice(name, view, client, _HYBRID_BLOCK, wait)
-    return _judge(name, length, outcomes, view.workers().get(name, client.status))
+            length, outcomes = await worker.send_twice(_HYBRID_BLOCK)
+    measured: Sequence[Measurement] = ()
+    engine = installed().added.get(client.status.engine)
+    if engine and worker.block_size and outcomes[1][1] is not None:
+        with suppress(KvbusError):  # the first probe has shown that the worker answers
+            measured = await engine.measure(worker)
+    rules = [_about_rule(name, each) for each in measured]
+    return [_judge(name, length, outcomes, worker.status, rules), *rules]
 
 
-async def _send_twice(
-    name: str, view: View, client: WorkerClient, block: int, wait: float
-) -> tuple[int, list[_Outcome]]:
-    tokens = random.choices(_ORDINARY_TOKENS, k=2 * block + 8)
-
-    def predict() -> int:
-        return view.match(tokens, client.status.model).get(name, 0)
-
-    first = predict(), await client.cached_tokens(tokens)
-    await _wait_for_events(predict, wait)
-    return len(tokens), [first, (predict(), await client.cached_tokens(tokens))]
+def _about_rule(name: str, measured: Measurement) -> Finding:
+    settings = " and ".join(f"`{key} = {json.dumps(value)}`" for key, value in measured.options.items())
+    fixes = [settings and f"set {settings} in its [worker.options]", measured.fix]
+    return Finding("warning", name, "hidden_rule", measured.rule, "; ".join(filter(None, fixes)))
 
 
-async def _wait_for_events(predict: Callable[[], int], wait: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(wait):
-            while not predict():
-                await asyncio.sleep(0.01)
-    before = 0
-    while before < (before := predict()):
-        await asyncio.sleep(_SETTLED)
-
-
-def _judge(name: str, length: int, outcomes: list[_Outcome], status: WorkerStatus) -> Finding:
+def _judge(
+    name: str, length: int, outcomes: list[_Outcome], status: WorkerStatus, rules: list[Finding]
+) -> Finding:
     (cold, reported_cold), (warm, reported_warm) = outcomes
     predicted = f"for a new prompt of {length} tokens, kvbus predicted {cold} cached and then {warm}"
     page = f"docs/{status.engine}.md"
     if reported_warm is None:
         fix = "start the engine with its flag for reporting cached tokens, which docs/router.md gives"
         return Finding("warning", name, "no_cached_tokens", f"{predicted}; the engine reports none", fix)
-    text = (
-        f"{predicted}; the engine reported {reported_cold or 0} and {reported_warm}"  # some engines omit a 0
-    )
+    # Some engines leave out a figure of 0.
+    text = f"{predicted}; the engine reported {reported_cold or 0} and {reported_warm}"
     # Some engines also count a partly matching block, so they may report up to a block more.
     if not all(0 <= (reported or 0) - ours < max(status.block_size, 1) for ours, reported in outcomes):
         fix = (
-            f"check that `events` and `url` belong to the same engine and rank, and check its options against {page}; "
-            f"the worker's accuracy is {status.accuracy}"
+            "check that `events` and `url` belong to the same engine and rank, and check its options against "
+            f"{page}; the worker's accuracy is {status.accuracy}"
         )
-        return Finding("fault", name, "probe_differs", text, fix)
-    if not warm:
+        return Finding("fault", name, "probe_differs", text, rules[0].fix if rules else fix)
+    if not warm and not rules:
         return Finding("fault", name, "cache_off", text, f"turn on its prefix cache, as {page} shows")
     return Finding("ok", name, "probe", text)

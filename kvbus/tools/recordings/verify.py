@@ -1,6 +1,5 @@
 """Plays a recording through the bridge's and the consumer's logic, with calls in place of sockets."""
 
-
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
