@@ -1,4 +1,4 @@
-# The window tap in SGLang's real cache classes, on a CPU. The Python tree core needs g++ and OpenSSL's headers.
+# The cache tap in SGLang's real cache classes, on a CPU. The Python tree core needs g++ and OpenSSL's headers.
 # SGLANG_ENV may name an environment that has SGLang 1.0.1 already, and SGLANG_OLD_PREFIX, with a release
 # added, a folder that has that release. Nothing is installed into either.
 SGLANG_ENV ?= build/sglang/env

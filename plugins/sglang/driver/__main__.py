@@ -19,7 +19,7 @@ SILENT_SWA = SWA | {"scopes": Case(**_SCOPED, eagle=True, window=65, requests=80
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Run the window tap in the SGLang that is on the path.")
+    parser = argparse.ArgumentParser(description="Run the cache tap in the SGLang that is on the path.")
     parser.add_argument("--out", type=Path, help="record into this folder")
     parser.add_argument("--time", action="store_true", help="measure what the tap adds")
     parser.add_argument("--seed", type=int, default=1)

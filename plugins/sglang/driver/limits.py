@@ -1,4 +1,4 @@
-"""Meets the tap with what it does not cover. It must say so, and the cache must go on working."""
+"""Checks that the tap switches itself off on features that it does not cover, and that the cache goes on."""
 
 import os
 from array import array
@@ -86,7 +86,7 @@ def _swa(make):
         with patch.dict(os.environ, SGLANG_OPT_SWA_RADIX_CACHE_COMPACT="1"):
             yield "COMPACT", _last_report(engine, 5)
     engine = make(Case())
-    with patch.object(engine.cache.take_events.__self__, "_name", side_effect=KeyError):
+    with patch.object(engine.cache.take_events.__self__, "_page_hashes", side_effect=KeyError):
         yield "met an error", _last_report(engine)
 
 

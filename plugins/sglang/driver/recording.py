@@ -16,7 +16,7 @@ from .workload import Workload
 _endpoints = (f"inproc://kv-events-{n}" for n in itertools.count())
 
 
-class Wire:
+class Subscription:
     """SGLang's ZMQ publisher, and a consumer that takes nothing but the stock types."""
 
     def __init__(self, cache):
@@ -45,17 +45,17 @@ class Wire:
         self._publisher.shutdown()
 
 
-def _records(engine, wire):
+def _records(engine, subscription):
     case, workload = engine.case, Workload(engine.case)
     stretch = case.requests // (case.flushes + 1)
 
     def probe():
         tokens, (adapter, salt) = workload.next_probe()
         cached, _ = engine.match(tokens, adapter, salt)
-        yield from wire.messages()
+        yield from subscription.messages()
         yield {"type": "probe", "tokens": tokens, "adapter": adapter, "salt": salt, "cached_tokens": cached}
 
-    yield from wire.messages()
+    yield from subscription.messages()
     for number in range(case.requests):
         if number % stretch == 0 and 0 < number // stretch <= case.flushes:
             engine.flush()
@@ -66,11 +66,11 @@ def _records(engine, wire):
 
 
 def record(engine, path):
-    case, wire = engine.case, Wire(engine.cache)
-    records = list(_records(engine, wire))
-    wire.close()
+    case, subscription = engine.case, Subscription(engine.cache)
+    records = list(_records(engine, subscription))
+    subscription.close()
     engine.close()
-    if off := wire.reports[-1].get("off"):
+    if off := subscription.reports[-1].get("off"):
         raise SystemExit(f"{path.name}: the tap switched itself off: {off}")
     config = {"page_size": case.page_size, "sliding_window_size": case.window, "enable_lora": case.scoped}
     config |= {"kv_events_config": {"publisher": "zmq", "format": case.event_format}}
@@ -81,12 +81,15 @@ def record(engine, path):
         "version": sglang.__version__,
         "model": "example/hybrid-swa-20b",
         "block_size": case.page_size,
-        "about": "Sliding-window model under memory pressure, with the window tap.",
+        "about": "Sliding-window model under memory pressure, with the cache tap.",
         "origin": f"SGLang's own {engine.origin} and ZMQ publisher, run on a CPU. No model or server ran: "
         f"a driver schedules one request at a time and makes up the tokens. {case}",
         "config": config,
     }
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *records))
     path.write_bytes(gzip.compress(text.encode(), mtime=0))
-    probes, dead = Counter(r["type"] for r in records)["probe"], sum(len(r["dead"]) for r in wire.reports)
+    probes, dead = (
+        Counter(r["type"] for r in records)["probe"],
+        sum(len(r["dead"]) for r in subscription.reports),
+    )
     print(f"{path}: {probes} probes; {dead} pages lost their window KV")

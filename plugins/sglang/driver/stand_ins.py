@@ -1,4 +1,4 @@
-"""Lets SGLang be imported with no GPU. The cache logic needs none of what is stood in for."""
+"""Lets SGLang be imported with no GPU. The cache logic uses none of the packages that this replaces."""
 
 import importlib.abc
 import importlib.machinery

@@ -13,11 +13,13 @@ SALTS = ("tenant-a", "tenant-b")
 
 @dataclasses.dataclass(frozen=True)
 class Case:
+    """The cache settings and the amount of traffic for one run."""
+
     page_size: int = 16
     window: int = 64
     pool: int = 4096  # tokens in the full-attention pool
-    swa_pool: int = 1280  # and in the window pool
-    chunk: int = 128  # of a chunked prefill
+    swa_pool: int = 1280  # tokens in the window pool
+    chunk: int = 128  # tokens in one chunk of a prefill
     turn: int = 80  # the longest user turn; other lengths scale with it
     requests: int = 160
     flushes: int = 0

@@ -1,4 +1,4 @@
-"""What a worker's events hide, going by its release, its settings and what has been seen of it."""
+"""The reasons why a worker's answers may be wrong, from its release, its settings and its events so far."""
 
 import msgspec
 
@@ -19,40 +19,54 @@ _HIDES_HOST = "before 0.5.11, SGLang does not report what HiCache holds"
 _MEDIA = "a query cannot name SGLang's media blocks, so matches stop before them"
 
 
-class Seen(msgspec.Struct, frozen=True):
-    """What a worker's stream has shown."""
+class Observations(msgspec.Struct, frozen=True):
+    """What a worker's events have shown so far. Checkpoints store it, so the encoded names cannot change.
+
+    Attributes:
+        page: The tokens in a page, or 0 before the first store.
+        paired: Whether each position is a pair of tokens, as with EAGLE.
+        arrays: Whether events are arrays, which means a release before 0.5.20.
+        offloads: Whether a page has been stored outside the GPU.
+        media: Whether a prompt has had an image or other media.
+        hidden_scope: Whether a prompt was stored under an `extra_key` that its events leave out.
+        unchained: Whether a page had the hash of a release up to 0.5.5.
+        window: The sliding window in tokens, while the tap reports one.
+        tap_writes_events: Whether the release sends no events, so that the tap writes them all.
+        tap_off: Why the tap has stopped, if it has.
+    """
 
     page: int = 0
     paired: bool = False
     arrays: bool = False
     offloads: bool = False
     media: bool = False
-    twins: bool = False  # one first block was stored twice, so under two scopes, or the tap saw a hidden one
+    hidden_scope: bool = msgspec.field(default=False, name="twins")
     unchained: bool = False
-    window: int = 0  # while the tap works
-    tap_writes: bool = False  # the release sends nothing, so every event is the tap's
+    window: int = 0
+    tap_writes_events: bool = msgspec.field(default=False, name="tap_writes")
     tap_off: str | None = None
 
 
-def caveats(options: Options, seen: Seen) -> dict[str, Errs]:
+def caveats(options: Options, observed: Observations) -> dict[str, Errs]:
+    """Return each reason that applies to this worker, with the direction in which it makes answers err."""
     older = options.older_than
-    hides_scopes = older(18) or (older(18) is None and seen.arrays)
+    hides_scopes = older(18) or (older(18) is None and observed.arrays)
     hides_adapters = older(22 if options.format == "dynamo" else 23) and options.lora is not False
-    untapped = options.sliding_window and not seen.window and not seen.tap_off
-    # `sliding_window` and `recurrent` may be guesses, which a store proves wrong.
-    silent = older(12) and (untapped or options.recurrent or seen.tap_off) and not seen.page
-    off: Errs = "low" if seen.tap_writes or silent else "high"
+    untapped = options.sliding_window and not observed.window and not observed.tap_off
+    # `sliding_window` and `recurrent` may be guesses. Any store proves that the worker does send events.
+    silent = older(12) and (untapped or options.recurrent or observed.tap_off) and not observed.page
+    off: Errs = "low" if observed.tap_writes_events or silent else "high"
     table: tuple[tuple[object, Errs, str], ...] = (
-        (hides_scopes and not seen.tap_writes and not silent, "high", _HIDES_SCOPES),
+        (hides_scopes and not observed.tap_writes_events and not silent, "high", _HIDES_SCOPES),
         (hides_adapters and not hides_scopes, "high", _HIDES_ADAPTERS),
-        (seen.twins and not hides_scopes and not hides_adapters, "high", _HIDES_KEYS),
+        (observed.hidden_scope and not hides_scopes and not hides_adapters, "high", _HIDES_KEYS),
         (untapped and not silent, "high", _HIDES_WINDOWS),
         (options.recurrent and not silent, "high", _HIDES_STATES),
-        (seen.tap_off, off, f"the window tap is off: {seen.tap_off}"),
+        (observed.tap_off, off, f"the cache tap is off: {observed.tap_off}"),
         (silent, "low", _SILENT),
         (older(7), "low", _HIDES_SPLITS),
         (older(11) and options.hicache, "low", _HIDES_HOST),
-        (seen.media, "low", _MEDIA),
-        (seen.unchained, "low", f"SGLang 0.5.5 or earlier cannot be indexed: {UNCHAINED}"),
+        (observed.media, "low", _MEDIA),
+        (observed.unchained, "low", f"SGLang 0.5.5 or earlier cannot be indexed: {UNCHAINED}"),
     )
     return {reason: errs for applies, errs, reason in table if applies}

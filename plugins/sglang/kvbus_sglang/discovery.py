@@ -19,7 +19,7 @@ _ONE_PORT = (
     "upgrade, or run a server for each"
 )
 
-# For what the server does not report: the starts of the names of such architectures.
+# The names of these architectures start like this. They are used where the server does not report its pools.
 _WINDOWED = re.compile(
     "Llama4|GptOss|MiMoV2|Step3p|Gemma[234]|DiffusionGemma|DeepseekV4|Laguna|Mellum|Beam|Ergo|Inkling"
     "|Granite(Moe)?SWA|IQuestQ1|MuseGlimmer|UnlimitedOCR"
@@ -82,7 +82,7 @@ def settings_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]
 
 
 def _sources(url: str, config: dict[str, Any], advertised: dict[str, Any], ranks: int) -> list[ZmqSource]:
-    """`advertised` lacks whether the engine binds, and before 1.0.1 the replay port, so `config` leads."""
+    """Prefer `config`: `advertised` does not say whether the engine binds, nor always the replay port."""
     if not config and advertised:
         host, replay_port = advertised["endpoint_host"], advertised.get("replay_endpoint_port_base")
         config = {

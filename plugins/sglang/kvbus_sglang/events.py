@@ -1,4 +1,4 @@
-"""SGLang's events, as maps (from 0.5.20) or as arrays of any length, in one form."""
+"""Decodes SGLang's events. They are maps from 0.5.20 and arrays before that, and both decode to one form."""
 
 from typing import Annotated, Any, TypeAlias
 
@@ -9,13 +9,13 @@ from kvbus.plugin import Batch
 
 
 class Report(msgspec.Struct, gc=False):
-    """What the tap adds to each batch, inside a removal of no blocks. See `tap.carrier`."""
+    """What the tap adds to each batch, inside a removal of no blocks. See `tap.report_event`."""
 
     window: Annotated[int, msgspec.Meta(ge=0)] = 0  # in tokens
     page: Annotated[int, msgspec.Meta(ge=1)] = 1
-    live: list[int] = []  # blocks that gained a copy of their window KV
-    dead: list[int] = []  # and those that lost one
-    # Where the tap writes the stock events too: the first block, adapter and salt of each scoped prompt.
+    live: list[int] = []  # the pages that gained a copy of their window KV
+    dead: list[int] = []  # the pages that lost one
+    # If the tap writes the engine's events too, this has each scoped prompt's first page, adapter and salt.
     scopes: list[tuple[int, str | None, str | None]] | None = None
     keyed: bool = False  # a prompt was stored under an `extra_key` that its events hide
     off: str | None = None  # why the tap has stopped
@@ -23,7 +23,7 @@ class Report(msgspec.Struct, gc=False):
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_hashes: list[int]
-    parent_block_hash: int | None  # never a default: absent must not read as the start of a prompt
+    parent_block_hash: int | None  # required, so that a missing field is not read as the start of a prompt
     token_ids: Raw
     block_size: int
     medium: str | None = None
@@ -58,9 +58,11 @@ Event: TypeAlias = Stored | Removed | Cleared | Skipped | Lost
 
 
 class Events(msgspec.Struct, gc=False):
-    stock: list[Event]
+    """One batch: the engine's own events, and the tap's report if it has one."""
+
+    engine_events: list[Event]
     report: Report | None
-    arrays: bool  # so the release is before 0.5.20
+    arrays: bool  # whether the events were arrays, which means a release before 0.5.20
 
 
 class _Metadata(msgspec.Struct, gc=False):
@@ -107,22 +109,22 @@ class _ArrayBatch(_Batch):
 
 
 _maps, _arrays, _raws = (msgspec.msgpack.Decoder(kind) for kind in (_MapBatch, _ArrayBatch, _Batch))
-_ONE_EVENT = b"\x92\x00\x91"  # the head of a batch of one
+_ONE_EVENT = b"\x92\x00\x91"  # the MessagePack that precedes the event in a batch of one
 
 
 def decode(payload: bytes) -> Batch:
-    """A whole batch in one pass if it can be; else event by event, so that a bad one spoils no other."""
+    """Decode a batch in one pass. If that fails, decode each event alone, so a bad one spoils no other."""
     try:
-        events, rank, arrays = _whole(payload)
+        events, rank, arrays = _decode_batch(payload)
     except ValueError:
         batch = _raws.decode(payload)
-        singles = [_single(raw) for raw in batch.events]
+        singles = [_decode_event(raw) for raw in batch.events]
         events, rank, arrays = [event for event, _ in singles], batch.rank, any(a for _, a in singles)
     last = events[-1] if events else None
     return Batch(Events(events, last.kvbus if type(last) is Removed else None, arrays), rank)
 
 
-def _whole(payload: bytes) -> tuple[list[Event], int | None, bool]:
+def _decode_batch(payload: bytes) -> tuple[list[Event], int | None, bool]:
     batch: Any
     try:
         batch = _maps.decode(payload)
@@ -132,9 +134,9 @@ def _whole(payload: bytes) -> tuple[list[Event], int | None, bool]:
         return _in_map_form(batch.events), batch.rank, True
 
 
-def _single(raw: Raw) -> tuple[Event, bool]:
+def _decode_event(raw: Raw) -> tuple[Event, bool]:
     try:
-        (event,), _, array = _whole(_ONE_EVENT + bytes(raw))
+        (event,), _, array = _decode_batch(_ONE_EVENT + bytes(raw))
         return event, array
     except ValueError:
         pass
@@ -145,7 +147,7 @@ def _single(raw: Raw) -> tuple[Event, bool]:
 
 
 def _in_map_form(decoded: list[Any]) -> list[Event]:
-    """Up to 0.5.17 each page is an event. A run of them is joined, to keep page size 1 cheap."""
+    """Convert array events. Up to 0.5.17 each page is an event, so runs are joined to keep them cheap."""
     events: list[Event] = []
     run: list[_ArrayStored] = []
     for event in decoded:

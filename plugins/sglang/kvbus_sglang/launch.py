@@ -1,4 +1,4 @@
-"""`python -m sglang.launch_server` with the window tap, for releases that cannot load plugins."""
+"""`python -m sglang.launch_server` with the cache tap, for releases that cannot load plugins."""
 
 import runpy
 

@@ -15,7 +15,7 @@ def seed(salt: str | None) -> bytes:
 def digests(
     tokens: Sequence[int], page_size: int, prior: bytes = b"", *, paired: bool = False
 ) -> Iterator[bytes]:
-    """One for each whole page. With EAGLE a position is `paired` with the next, and both are hashed."""
+    """Yield a chained digest for each whole page. With EAGLE each token is `paired` with the next one."""
     if paired:
         tokens, page_size = list(chain.from_iterable(pairwise(tokens))), 2 * page_size
     for start in range(0, len(tokens) - page_size + 1, page_size):
@@ -39,17 +39,19 @@ def namespace(extra_key: str | None, salt: str | None) -> bytes | None:
 
 
 def on_the_wire(chained: Iterable[bytes], space: bytes | None = None) -> list[int]:
+    """Return the hashes that events give to pages with these digests, in the namespace `space` if any."""
     if space:
         chained = [sha256(space + digest[:8]).digest() for digest in chained]
-    return _heads(b"".join(chained))
+    return _first_words(b"".join(chained))
 
 
 def from_hex(chained: Iterable[str]) -> list[int]:
-    """The same, from the digests that a tree node keeps."""
-    return _heads(bytes.fromhex("".join(chained)))
+    """Return the events' hashes for the hexadecimal digests that a tree node keeps."""
+    return _first_words(bytes.fromhex("".join(chained)))
 
 
-def _heads(joined: bytes) -> list[int]:
+def _first_words(joined: bytes) -> list[int]:
+    """Return the first 8 bytes of each 32-byte digest, as a big-endian signed integer."""
     hashes = array("q", joined)[::4]
     if sys.byteorder == "little":
         hashes.byteswap()

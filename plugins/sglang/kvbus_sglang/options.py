@@ -11,7 +11,7 @@ UNCHAINED = (
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """See docs/sglang.md."""
+    """The keys of `[worker.options]`, which docs/sglang.md explains. None means that a value is not known."""
 
     version: str | None = None
     format: Literal["default", "dynamo"] | None = None
@@ -21,7 +21,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     hicache: bool | None = None
     multimodal: bool | None = None
 
-    # For `kvbus hash` alone.
+    # Only `kvbus hash` uses these.
     eagle: bool | None = None
     adapter_id: str | None = None
     extra_key: str | None = None

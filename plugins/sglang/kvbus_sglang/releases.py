@@ -4,7 +4,7 @@ Release = tuple[int, int, int]
 
 
 def release_of(version: str | None) -> Release | None:
-    """None if it is not known. A build from a checkout with no tags calls itself 0.0.0."""
+    """Parse a version, or return None if it is unknown. A build from an untagged checkout says 0.0.0."""
     numbers = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", (version or "").strip().lower())
     if not numbers:
         return None

@@ -1,4 +1,4 @@
-"""Whose prompt a first block starts, going by its fields and by its native hash."""
+"""Works out a prompt's adapter and salt from the fields and the native hash of its first page."""
 
 from enum import Enum, auto
 
@@ -9,25 +9,25 @@ from kvbus_sglang import native_hash
 from kvbus_sglang.events import Stored
 
 _MEDIA_SALTS = ("sglang-mm-v1:", "sglang-mm-page-v1:")
-_ESCAPED = "sglang-mm-page-v1:user:"  # before a request's own salt that is spelt like one of those
+_ESCAPED = "sglang-mm-page-v1:user:"  # SGLang puts this before a request's own salt that starts like those
 
 
-class Unnamed(Enum):
+class Unmatchable(Enum):
     """Why no query can reach a prompt."""
 
-    MEDIA = auto()  # the engine walled it off with a salt made from its media
+    MEDIA = auto()  # the engine gave it a salt that was made from its media
     HIDDEN = auto()  # its hash has an input that the event does not give
     UNCHAINED = auto()  # it has the hash of a release up to 0.5.5
 
 
-def scope_of(event: Stored, tokens: Tokens) -> Scope | Unnamed:
+def scope_of(event: Stored, tokens: Tokens) -> Scope | Unmatchable:
     salt = event.cache_salt or None
     if salt and salt.startswith(_ESCAPED):
         salt = salt.removeprefix(_ESCAPED)
     elif salt and salt.startswith(_MEDIA_SALTS):
-        return Unnamed.MEDIA
+        return Unmatchable.MEDIA
     if event.request_cache_salt is not UNSET and (event.request_cache_salt or None) != salt:
-        return Unnamed.MEDIA
+        return Unmatchable.MEDIA
     if event.lora_name:  # its hash has the adapter's internal id, so it cannot be checked
         return Scope(event.lora_name, salt)
 
@@ -38,4 +38,4 @@ def scope_of(event: Stored, tokens: Tokens) -> Scope | Unnamed:
     for space in {None, native_hash.namespace(None, event.cache_salt or None)}:
         if (native_hash.on_the_wire(digests, space)[0] - sent) % 2**64 == 0:
             return Scope(None, salt)
-    return Unnamed.UNCHAINED if sent == hash(tuple(page)) else Unnamed.HIDDEN
+    return Unmatchable.UNCHAINED if sent == hash(tuple(page)) else Unmatchable.HIDDEN

@@ -11,8 +11,8 @@ import pytest
 
 from kvbus_sglang import events, tap
 from kvbus_sglang.tap.base import Tap
-from kvbus_sglang.tap.carrier import carrier_type
-from kvbus_sglang.tap.slots import Slots
+from kvbus_sglang.tap.report_event import report_event_type
+from kvbus_sglang.tap.slots import SlotTracker
 
 
 @pytest.fixture(params=[False, True], ids=["maps", "arrays"])
@@ -27,9 +27,9 @@ def removal(request, monkeypatch):
         monkeypatch.setitem(
             sys.modules, name, SimpleNamespace(BlockRemoved=BlockRemoved, __version__="7.0.0")
         )
-    carrier_type.cache_clear()
+    report_event_type.cache_clear()
     yield BlockRemoved
-    carrier_type.cache_clear()
+    report_event_type.cache_clear()
 
 
 class Cache:
@@ -73,7 +73,7 @@ def test_an_error_switches_the_tap_off_and_the_engine_goes_on(removal, caplog):
     assert cache.insert("a secret") == "stored a secret"
     cache.queue.append(removal([9]))
     batch = published(cache)
-    assert (batch.stock[0].block_hashes, batch.report.off) == ([9], "it met an error (ValueError)")
+    assert (batch.engine_events[0].block_hashes, batch.report.off) == ([9], "it met an error (ValueError)")
     assert "tap is off" in caplog.text
     assert "a secret" not in caplog.text
 
@@ -103,7 +103,7 @@ def test_slots_on_a_device_are_read_only_once_their_copy_is_done():
         cat=lambda tensors: on_device([slot for tensor in tensors for slot in tensor.slots]),
         get_device_module=lambda _: SimpleNamespace(Event=lambda: event),
     )
-    slots = Slots(2, torch)
+    slots = SlotTracker(2, torch)
     slots.filled(on_device([4, 5, 8, 9]), [101, 102])
     slots.freed(on_device([8, 9]))
     assert slots.take_freed() == []

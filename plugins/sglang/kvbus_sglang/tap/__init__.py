@@ -1,4 +1,4 @@
-"""The window tap. It runs inside SGLang's scheduler, and reports which pages have their window KV.
+"""The cache tap. It runs inside SGLang's scheduler, and reports which pages have their window KV.
 
 It needs nothing of kvbus, and imports the engine only when the engine calls `install`.
 """
@@ -11,15 +11,15 @@ from typing import Any
 from kvbus_sglang.releases import release_of
 from kvbus_sglang.tap import adapters
 from kvbus_sglang.tap.base import Tap, after_method, log
-from kvbus_sglang.tap.swa import SilentSwaTap, SwaTap
+from kvbus_sglang.tap.swa import EventWritingSwaTap, SwaTap
 from kvbus_sglang.tap.unified import UnifiedTap
 
 _SWA = "sglang.srt.mem_cache.swa_radix_cache", "SWARadixCache"
 _UNIFIED = "sglang.srt.mem_cache.unified_radix_cache", "UnifiedRadixCache"
 
-# The releases that each tap has been run on.
-_COVERED: dict[tuple[str, str], dict[tuple[int, int, int], type[Tap]]] = {
-    _SWA: {(0, 5, patch): SilentSwaTap if patch < 12 else SwaTap for patch in range(9, 16)},
+# For each cache class, the releases on which a tap has been tested, and that tap.
+_TESTED_TAPS: dict[tuple[str, str], dict[tuple[int, int, int], type[Tap]]] = {
+    _SWA: {(0, 5, patch): EventWritingSwaTap if patch < 12 else SwaTap for patch in range(9, 16)},
     _UNIFIED: {(1, 0, 1): UnifiedTap},
 }
 
@@ -29,25 +29,25 @@ def install() -> None:
     """Tap every sliding-window cache that this process goes on to make."""
     try:
         version = importlib.import_module("sglang").__version__
-        taps = {where: known.get(release_of(version) or (0, 0, 0)) for where, known in _COVERED.items()}
+        taps = {where: known.get(release_of(version) or (0, 0, 0)) for where, known in _TESTED_TAPS.items()}
         if not any(taps.values()):
-            log.warning("kvbus window tap is off: it does not know SGLang %s", version)
+            log.warning("kvbus cache tap is off: it does not know SGLang %s", version)
         for (module, name), tap in taps.items():
             if tap:
-                _tap_each(getattr(importlib.import_module(module), name), tap)
+                _tap_new_instances(getattr(importlib.import_module(module), name), tap)
             else:
                 with suppress(ImportError, AttributeError):  # a release need not have both classes
-                    _tap_each(getattr(importlib.import_module(module), name), Tap)
-        if taps[_SWA] is SilentSwaTap:
-            adapters.follow()
+                    _tap_new_instances(getattr(importlib.import_module(module), name), Tap)
+        if taps[_SWA] is EventWritingSwaTap:
+            adapters.track_adapters()
     except Exception as error:
-        log.warning("kvbus window tap is off: it cannot be loaded (%r)", error)
+        log.warning("kvbus cache tap is off: it cannot be loaded (%r)", error)
 
 
-def _tap_each(kind: type, tap: type[Tap]) -> None:
-    def made(cache: Any, params: Any) -> None:
+def _tap_new_instances(kind: type, tap: type[Tap]) -> None:
+    def start_tap(cache: Any, params: Any) -> None:
         # A rank that publishes nothing, or a model with no window, is left as it is.
         if params.enable_kv_cache_events and not params.disable and params.sliding_window_size:
             tap(cache).start(subclassed=type(cache) is not kind)
 
-    after_method(kind, "__init__", made)
+    after_method(kind, "__init__", start_tap)

@@ -1,4 +1,4 @@
-"""Whose prompt it is, in a release that keeps one `extra_key`: the salt, and then the adapter's id."""
+"""Recovers a prompt's adapter and salt in old releases, whose `extra_key` is the salt and the adapter's id."""
 
 import re
 from typing import Any
@@ -11,18 +11,18 @@ _ID = re.compile(r"[0-9a-f]{32}")
 _tables: list[dict[str, Any]] = []
 
 
-def follow() -> None:
+def track_adapters() -> None:
     try:
         from sglang.srt.lora.lora_manager import LoRAManager
 
         after_method(LoRAManager, "init_lora_adapters", lambda manager, *_: _tables.append(manager.lora_refs))
     except Exception as error:
         _tables.append({})
-        log.warning("kvbus window tap cannot name adapters, so their blocks will not match (%r)", error)
+        log.warning("kvbus cache tap cannot name adapters, so their blocks will not match (%r)", error)
 
 
 def scope_of(extra_key: str) -> tuple[str | None, str | None] | None:
-    """The adapter and the salt; None if the key may end in the id of an adapter that is not known."""
+    """Return the adapter and the salt, or None if the key may end in the id of an unknown adapter."""
     salt, tail = extra_key[:-32], extra_key[-32:]
     for table in _tables:
         if tail in table:

@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from kvbus_sglang.tap.carrier import carrier_type
+from kvbus_sglang.tap.report_event import report_event_type
 
 log = logging.getLogger("kvbus.tap")
 
 
-class Uncovered(Exception):
+class UnsupportedError(Exception):
     """The engine does something that the tap cannot follow. The text is published."""
 
 
@@ -25,59 +25,65 @@ def after_method(kind: type, name: str, hook: Callable[..., None]) -> None:
         try:
             hook(*args, *kwargs.values())
         except Exception as error:
-            log.warning("kvbus window tap is off: %s after %s", type(error).__name__, original.__qualname__)
+            log.warning("kvbus cache tap is off: %s after %s", type(error).__name__, original.__qualname__)
         return result
 
     setattr(kind, name, wrapper)
 
 
 class Tap:
-    """By itself it follows nothing, and only says that it is off."""
+    """Watches one cache, and appends a report to each batch of its events. Subclasses do the watching.
+
+    This class itself is used on a cache that no subclass supports, and only reports that the tap is off.
+    """
 
     def __init__(self, cache: Any) -> None:
         self.cache = cache
         self.window = self.page = 0
         self.live: list[int] = []  # the pages that gained their window KV since the last batch
-        self.dead: list[int] = []  # and those that lost it
+        self.dead: list[int] = []  # the pages that lost it
         self.off: str | None = None
-        self._news = True  # of the tap itself, which is worth a batch of its own
-        self._carrier = carrier_type()
-        self._stock = cache.take_events
+        self._state_changed = True  # the tap has started or stopped, which is worth a batch of its own
+        self._report_event = report_event_type()
+        self._take_engine_events = cache.take_events
 
     def attach(self) -> None:
         """Set `window` and `page`, and watch the cache."""
-        raise Uncovered("it does not cover this cache class in this release of SGLang")
+        raise UnsupportedError("it does not cover this cache class in this release of SGLang")
 
-    def settle(self) -> None:
+    def collect_changes(self) -> None:
         """Bring `live` and `dead` up to date, before a batch leaves."""
 
     def forget(self) -> None:
-        """The cache was emptied, or the tap has stopped."""
+        """Drop all state, because the cache was emptied or the tap has stopped."""
         self.live, self.dead = [], []
 
-    def events(self, stock: list[Any], report: dict[str, Any]) -> list[Any]:
-        """The events that go before the report."""
-        return stock
+    def events(self, engine_events: list[Any], report: dict[str, Any]) -> list[Any]:
+        """Return the events that go before `report`, to which a subclass may add."""
+        return engine_events
 
     def start(self, *, subclassed: bool) -> None:
         self.cache.take_events = self._take_events
         try:
             if subclassed:
-                raise Uncovered(f"it does not cover {type(self.cache).__name__}")
+                raise UnsupportedError(f"it does not cover {type(self.cache).__name__}")
             self.attach()
-            log.info("kvbus window tap is on: window %d, page size %d", self.window, self.page)
+            log.info("kvbus cache tap is on: window %d, page size %d", self.window, self.page)
         except Exception as error:
             self.stop(error)
 
     def stop(self, error: Exception) -> None:
         if self.off:
             return
-        known = isinstance(error, Uncovered)
-        # Another error's text might quote a token or a salt.
-        self.off, self._news = str(error) if known else f"it met an error ({type(error).__name__})", True
+        known = isinstance(error, UnsupportedError)
+        # Only our own errors are quoted, as the text of any other might hold a token or a salt.
+        self.off, self._state_changed = (
+            str(error) if known else f"it met an error ({type(error).__name__})",
+            True,
+        )
         self.forget()
         where = "" if known else "\n" + "".join(traceback.format_tb(error.__traceback__))
-        log.warning("kvbus window tap is off: %s%s", self.off, where)
+        log.warning("kvbus cache tap is off: %s%s", self.off, where)
 
     def watch(
         self,
@@ -106,15 +112,17 @@ class Tap:
 
         setattr(owner, name, watched)
 
-    def refuse(self, owner: Any, name: str, feature: str) -> None:
-        """Stop if this method is ever called."""
-        self.watch(owner, name, before=lambda *_, **__: self.stop(Uncovered(f"it does not cover {feature}")))
+    def stop_if_called(self, owner: Any, name: str, feature: str) -> None:
+        """Stop the tap if this method is ever called, because it does not cover `feature`."""
+        self.watch(
+            owner, name, before=lambda *_, **__: self.stop(UnsupportedError(f"it does not cover {feature}"))
+        )
 
     def _take_events(self) -> list[Any]:
-        stock: list[Any] = self._stock()
+        engine_events: list[Any] = self._take_engine_events()
         try:
             if not self.off:
-                self.settle()
+                self.collect_changes()
         except Exception as error:
             self.stop(error)
         report: dict[str, Any] = {
@@ -126,11 +134,11 @@ class Tap:
         if self.off:
             report = {"off": self.off}
         try:
-            events = self.events(stock, report)
-            if not (events or self.live or self.dead or self._news):
+            events = self.events(engine_events, report)
+            if not (events or self.live or self.dead or self._state_changed):
                 return events
-            self.live, self.dead, self._news = [], [], False
-            return [*events, self._carrier([], "GPU", kvbus=report)]
+            self.live, self.dead, self._state_changed = [], [], False
+            return [*events, self._report_event([], "GPU", kvbus=report)]
         except Exception as error:
             self.stop(error)
-            return stock  # the bridge takes a batch with no report to mean that the tap has stopped
+            return engine_events  # the bridge takes a batch with no report to mean that the tap has stopped

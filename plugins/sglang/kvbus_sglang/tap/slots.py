@@ -1,13 +1,14 @@
-"""Which page has each KV slot. Slots are on the device, and the scheduler must never wait for it."""
+"""Tracks which page is in each KV slot, so that freed slots can be reported as pages."""
 
 from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-_MOST_UNREAD = 256  # tensors that are kept alive while nothing needs them read
+_MOST_UNREAD = 256  # the most tensors to keep alive before copying them, when no slot has been freed
 
-_Change = tuple[Sequence[int] | None, int]  # the hashes of pages that gained slots, or None; and how many
+# The hashes of pages that gained slots, or None if slots were freed; and the number of pages.
+_Change = tuple[Sequence[int] | None, int]
 
 
 class _Copy(NamedTuple):
@@ -16,7 +17,13 @@ class _Copy(NamedTuple):
     event: Any  # None if there is nothing to wait for
 
 
-class Slots:
+class SlotTracker:
+    """Maps slots to pages without making the scheduler wait for the GPU.
+
+    Slot numbers are tensors on the device. The tracker queues them with each change, copies them to the host
+    together, and applies the changes in order once that copy has finished.
+    """
+
     def __init__(self, page: int, torch: Any) -> None:
         self._page, self._torch = page, torch
         self.clear()
@@ -27,7 +34,7 @@ class Slots:
         self._tensors: list[Any] = []
         self._copies: deque[_Copy] = deque()
         self._any_freed = False
-        self.tokens = 0  # that have window KV
+        self.tokens = 0  # how many tokens have window KV
 
     def filled(self, slots: Any, hashes: Sequence[int]) -> None:
         self.tokens += len(hashes) * self._page

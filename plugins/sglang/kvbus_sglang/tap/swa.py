@@ -16,12 +16,14 @@ class SwaTap(Tap):
     def attach(self) -> None:
         cache = self.cache
         self.window, self.page = cache.sliding_window_size, cache.page_size
-        self._reshaping = False  # a node is being made or split, so the list's changes mean nothing
+        self._reshaping = (
+            False  # a node is being made or split, so changes to the list are not gains or losses
+        )
         self.watch(cache, "_add_new_node", before=self._reshape, after=self._added)
         self.watch(cache, "_split_node", before=self._reshape, after=self._split)
         self.watch(cache, "reset", after=self._emptied)
         if hasattr(cache, "_compact_single_child_chain"):
-            self.refuse(cache, "_compact_single_child_chain", "SGLANG_OPT_SWA_RADIX_CACHE_COMPACT")
+            self.stop_if_called(cache, "_compact_single_child_chain", "SGLANG_OPT_SWA_RADIX_CACHE_COMPACT")
         self._emptied(None)
 
     def _emptied(self, _result: None) -> None:
@@ -34,11 +36,11 @@ class SwaTap(Tap):
 
     def _added(self, node: Any, *_: Any, **__: Any) -> None:
         self._reshaping = False
-        node.kvbus_hashes = self._name(node)
+        node.kvbus_hashes = self._page_hashes(node)
         if not node.swa_tombstone:
             self.live += node.kvbus_hashes
 
-    def _name(self, node: Any) -> Any:
+    def _page_hashes(self, node: Any) -> Any:
         return native_hash.from_hex(node.hash_value)
 
     def _split(self, head: Any, key: Any, child: Any, split_len: int) -> None:
@@ -55,7 +57,7 @@ class SwaTap(Tap):
             self.dead += node.kvbus_hashes
 
 
-class SilentSwaTap(SwaTap):
+class EventWritingSwaTap(SwaTap):
     """Before 0.5.12 this cache publishes nothing, so the tap writes the stock events too.
 
     Unlike the engine's own of that time, they keep scopes apart: hashes are namespaced as in the later
@@ -75,17 +77,17 @@ class SilentSwaTap(SwaTap):
         self.watch(self.cache, "_delete_tombstone_leaf", before=self._removed)
 
     def forget(self) -> None:
-        """If the tap has stopped, nothing would ever remove its blocks, so then too they are cleared."""
+        """Publish a clear. That is needed when the tap stops too, or nothing would ever remove its blocks."""
         super().forget()
         self._events: list[Any] = [self._types.AllBlocksCleared()]
         self._scopes: list[tuple[int, str | None, str | None]] = []
 
-    def events(self, stock: list[Any], report: dict[str, Any]) -> list[Any]:
+    def events(self, engine_events: list[Any], report: dict[str, Any]) -> list[Any]:
         events, self._events = self._events, []
         report["scopes"], self._scopes = self._scopes, []
         return events
 
-    def _name(self, node: Any) -> list[int]:
+    def _page_hashes(self, node: Any) -> list[int]:
         positions, key, parent = node.key.token_ids, node.key.extra_key, node.parent
         first, paired = parent is self.cache.root_node, self.cache.is_eagle
         if getattr(node.key, "is_bigram", False) and not isinstance(positions[0], tuple):

@@ -7,8 +7,8 @@ each change. An action that gives window KV names the node. One that frees it ha
 from typing import Any
 
 from kvbus_sglang import native_hash
-from kvbus_sglang.tap.base import Tap, Uncovered
-from kvbus_sglang.tap.slots import Slots
+from kvbus_sglang.tap.base import Tap, UnsupportedError
+from kvbus_sglang.tap.slots import SlotTracker
 
 _NO_SCOPE = None, None
 
@@ -23,7 +23,7 @@ class UnifiedTap(Tap):
 
         cache = self.cache
         if len(cache.window_slots()) != 1:
-            raise Uncovered("it does not cover a model with several window sizes")
+            raise UnsupportedError("it does not cover a model with several window sizes")
         self._core, self._slot = cache.tree_core, cache.window_slots()[0]
         component = cache.components[self._slot]
         recomputes = cache.decoder_swa_bounded_replay or is_unified_kv_triton()
@@ -34,16 +34,16 @@ class UnifiedTap(Tap):
             "a window that each request keeps for itself": recomputes or not component.gates_prefix_match,
         }.items():
             if used:
-                raise Uncovered(f"it does not cover {feature}")
+                raise UnsupportedError(f"it does not cover {feature}")
 
         self.window, self.page = component.sliding_window_size, self._core.page_size
         self._changed, self._in_python = False, cache._tree_core_backend == "python"  # noqa: SLF001
-        self._scope: tuple[str | None, str | None] = _NO_SCOPE  # of the insert that is under way
-        self._slots = Slots(self.page, torch)
-        self.watch(cache, "insert", before=self._inserting)
-        self.watch(component, "apply_component_action", before=self._acting)
+        self._scope: tuple[str | None, str | None] = _NO_SCOPE  # the extra key and salt of the current insert
+        self._slots = SlotTracker(self.page, torch)
+        self.watch(cache, "insert", before=self._before_insert)
+        self.watch(component, "apply_component_action", before=self._before_action)
         self.watch(self._core, "reset", before=self.forget)
-        self.refuse(cache, "defer_device_frees", "the deferred frees of PD disaggregation")
+        self.stop_if_called(cache, "defer_device_frees", "the deferred frees of PD disaggregation")
 
     def forget(self) -> None:
         super().forget()
@@ -51,13 +51,13 @@ class UnifiedTap(Tap):
         if self._slots:
             self._slots.clear()
 
-    def _inserting(self, params: Any) -> None:
+    def _before_insert(self, params: Any) -> None:
         key, recorder = params.key.extra_key, self._core.kv_events
         self._scope = key, params.key.cache_salt
         if key is not None and not self._keyed and not recorder.dynamo_format:
             self._keyed = recorder.namespace_seed(*self._scope) is None
 
-    def _acting(self, action: Any) -> None:
+    def _before_action(self, action: Any) -> None:
         kind, self._changed = type(action).__name__, True
         if kind == "FreeComponentDeviceSlot":
             for slots in action.indices:
@@ -87,18 +87,18 @@ class UnifiedTap(Tap):
             return hashes
         return native_hash.on_the_wire([plain.to_bytes(8, "big", signed=True) for plain in hashes], space)
 
-    def events(self, stock: list[Any], report: dict[str, Any]) -> list[Any]:
+    def events(self, engine_events: list[Any], report: dict[str, Any]) -> list[Any]:
         if self._keyed:
             report["keyed"] = True
-        return stock
+        return engine_events
 
-    def settle(self) -> None:
+    def collect_changes(self) -> None:
         # Both are attached after the cache is made, and bring window KV back with no insert.
         if self.cache.cache_controller is not None or self.cache.linker is not None:
-            raise Uncovered("it does not cover HiCache or an external cache")
+            raise UnsupportedError("it does not cover HiCache or an external cache")
         if self._changed:
             core, slot, self._changed = self._core, self._slot, False
             held = core.component_evictable_size(slot) + core.component_protected_size(slot)
             if self._slots.tokens != held:
-                raise Uncovered("its count of window KV is not the engine's")
+                raise UnsupportedError("its count of window KV is not the engine's")
         self.dead += self._slots.take_freed()

@@ -1,17 +1,17 @@
-"""How a report travels: in a removal of no blocks, which any other consumer reads and has no use for.
+"""The event that carries the tap's report. It is a removal of no blocks, which other consumers ignore.
 
-Being in the batch, it has the batch's sequence number and is replayed with it.
+As it is part of a batch, it has the batch's sequence number and is replayed with it.
 """
 
 from functools import cache
 from typing import Any
 
-# In the array form. Consumers give the first few places after `medium` the meanings that vLLM does.
+# In an array event, consumers read the first few items after `medium` as vLLM's fields, so those stay empty.
 _FIELDS_BEFORE = 7
 
 
 @cache
-def carrier_type() -> Any:
+def report_event_type() -> Any:
     import msgspec
     from sglang.srt.disaggregation.kv_events import BlockRemoved
 
