@@ -18,7 +18,7 @@ from kvbus.plugin.engine import (
     Translator,
     ZmqSource,
 )
-from kvbus.plugin.ledger import Block, Errs, Ledger, NativeHash, Need, Scope, Tokens
+from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Dialect",
     "Engine",
     "Errs",
+    "HitRules",
     "Http",
     "KvbusError",
     "Ledger",

@@ -23,6 +23,7 @@ This module is the interface. The work is done in C++: see kvbus/native/ledger/l
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
@@ -39,6 +40,8 @@ Errs: TypeAlias = Literal["high", "low"]  # the direction in which answers may b
 SPARE_NAMES = 4096  # the least room in the queue of evicted and unplaced blocks
 MOST_HELD = 1 << 25
 _MOST_CAVEATS = 32
+_ADAPTER_NUMBERS = 1 << 15  # each native block has room for this many
+_MOST_ADAPTERS = _ADAPTER_NUMBERS // 2  # so that a free number is quick to find
 
 
 class Scope(NamedTuple):
@@ -92,6 +95,24 @@ class Need(NamedTuple):
         return cls(3)
 
 
+@dataclass(frozen=True, kw_only=True)
+class HitRules:
+    """What the engine asks of a cache hit, beyond each group's `Need`. The defaults ask nothing.
+
+    Attributes:
+        minimum_hit: The engine drops a hit of this many tokens or fewer.
+        offload_step: A hit that needs a tier slower than the GPU ends on a multiple of this many tokens.
+        offload_gain: Such a hit must also be at least this many tokens longer than the GPU's own hit.
+        offload_alone: Past the GPU's own hit, every block must come from the slower tiers, even if the GPU
+            still has some of them.
+    """
+
+    minimum_hit: int = 0
+    offload_step: int = 1
+    offload_gain: int = 0
+    offload_alone: bool = False
+
+
 class Block(NamedTuple):
     """What the ledger knows about a named block.
 
@@ -121,20 +142,25 @@ class Ledger:
     Attributes:
         reserve: The tokens at a prompt's end that the engine always computes. A prefix of n tokens matches
             only in a prompt of at least n + reserve. It is 1 unless the translator sets it.
+        unplaced_reason: The reason that is published while some held blocks are unplaced. A translator that
+            knows the cause may replace it, in the form "cause; remedy".
     """
 
     def __init__(self, canonical: CanonicalHash, model: str) -> None:
         self.reserve = 1
+        self.unplaced_reason = (
+            "some blocks cannot be placed: their parent or their tokens were never announced"
+        )
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical = canonical
         self._cap, self._skipped = MOST_HELD, 0
         self._caveats: dict[str, Errs] = {}
         self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
+        self._adapters: dict[int, str] = {}  # by their number in the native ledger
 
         @lru_cache(256)
         def resolve(scope: Scope) -> tuple[int, int]:
-            tag = canonical.digest("adapter", scope.adapter or "") & 0x7FFF
-            return canonical.first_state(model, scope.adapter, scope.salt), tag
+            return canonical.first_state(model, scope.adapter, scope.salt), self._number(scope.adapter or "")
 
         self._resolve = resolve
 
@@ -181,6 +207,45 @@ class Ledger:
         This does nothing if `root` is not such a block.
         """
         self._native.rescope(root, self._resolve(scope))
+
+    def count_back(self, hashes: Sequence[NativeHash], block_size: int) -> None:
+        """Place the blocks of a group whose stores skip some, and whose blocks are smaller than another's.
+
+        The hashes must come in unbroken runs that each end on a named block. Going back from there, each
+        unknown hash is taken to end `block_size` tokens before the next. No tokens are needed, so such a block
+        cannot be the `parent` in `name`. Hashes that cannot be placed in this way stay as they were.
+
+        Args:
+            hashes: The native hashes that one store lists, in prompt order.
+            block_size: The tokens in each of the group's blocks.
+
+        Raises:
+            ValueError: `block_size` is 0, or no group has been declared.
+        """
+        self._native.count_back(hashes, block_size)
+
+    def find(self, tokens: Tokens, parent: NativeHash | None = None, scope: Scope | None = None) -> list[int]:
+        """Return the native hashes of the named blocks, held or not, that end after exactly these tokens.
+
+        Blocks with media, and blocks whose adapter or salt is unknown, are never found.
+
+        Args:
+            tokens: The tokens of one or more blocks, followed by the last block's lookahead tokens, if any.
+            parent: The native hash of the block before them, or None if they start a prompt.
+            scope: The adapter and salt to search in, if they start a prompt.
+        """
+        return self._native.find(tokens, parent, None if scope is None else self._resolve(scope))
+
+    def rules(self, rules: HitRules) -> None:
+        """Replace the hit rules. A checkpoint does not keep them, so declare them again in `restore`.
+
+        Raises:
+            ValueError: A number is out of range.
+        """
+        numbers = rules.minimum_hit, rules.offload_step, rules.offload_gain
+        if not all(0 <= number <= 2**30 for number in numbers):
+            raise ValueError("a hit rule's number of tokens is out of range")
+        self._native.rules(*numbers, rules.offload_alone)
 
     def group(self, group: int, block_size: int, need: Need) -> None:
         """Declare a cache group, before its first `hold`. A second declaration replaces the first.
@@ -244,8 +309,19 @@ class Ledger:
         if tier is None:
             self._native.clear()
             self._history.clear()
+            self._forget_adapters()
         else:
             self._native.clear_tier(tier)
+
+    def clear_adapter(self, adapter: str, *, keep_names: bool = False) -> None:
+        """Drop every block of this adapter, as when other weights have been loaded under its name.
+
+        Args:
+            adapter: The adapter's name.
+            keep_names: Set it if the engine may still use those blocks. As after `lost`, a later store then
+                brings its prefix back. The translator should add a caveat too.
+        """
+        self._native.clear_adapter(self._number(adapter), keep_names)
 
     def limit(self, blocks: int) -> None:
         """Declare that the worker cannot hold more than this many `blocks`.
@@ -298,9 +374,33 @@ class Ledger:
         found = self._native.describe(block)
         return None if found is None else Block(*found)
 
+    def copies(self, block: NativeHash, group: int = 0, tier: Tier = Tier.GPU) -> int:
+        """Return how many copies `group` has in `tier` of the named `block`."""
+        return self._native.copies(block, group, tier)
+
     def descendants(self, block: NativeHash, most: int) -> list[int]:
         """Return the native hashes of up to `most` descendants of `block`, held or not, parents first."""
         return self._native.descendants(block, most)
+
+    def _number(self, adapter: str) -> int:
+        """The adapter's own number, which is the first free one from a hash of its name on.
+
+        Checkpoints from 0.1.0 have no list of adapters, and their blocks carry that hash.
+        """
+        number = self._canonical.digest("adapter", adapter) % _ADAPTER_NUMBERS
+        while self._adapters.get(number, adapter) != adapter:
+            number = (number + 1) % _ADAPTER_NUMBERS
+        if number not in self._adapters and len(self._adapters) == _MOST_ADAPTERS:
+            self._native.clear()
+            self._forget_adapters()
+            self.lost(f"the engine has used over {_MOST_ADAPTERS} adapters, so its blocks were forgotten")
+            return self._number(adapter)
+        self._adapters[number] = adapter
+        return number
+
+    def _forget_adapters(self) -> None:
+        self._adapters.clear()
+        self._resolve.cache_clear()
 
 
 class SavedLedger(msgspec.Struct):
@@ -310,6 +410,7 @@ class SavedLedger(msgspec.Struct):
     reserve: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
     caveats: dict[str, Errs]
     history: dict[str, str]
+    adapters: dict[int, str] = {}
 
 
 class BridgeLedger(Ledger):
@@ -324,7 +425,7 @@ class BridgeLedger(Ledger):
         native = self._native
         reasons = list(self._history.values())
         if native.unplaced:
-            reasons.append("some blocks cannot be placed: their parent or their tokens were never announced")
+            reasons.append(self.unplaced_reason)
         if native.unscoped:
             reasons.append("some blocks are of an unknown adapter or salt")
         if native.forgotten:
@@ -342,15 +443,15 @@ class BridgeLedger(Ledger):
         self._cap = blocks
         self.limit(blocks)
 
-    def clear_adapter(self, adapter: str) -> None:
-        self._native.clear_adapter(self._resolve(Scope(adapter))[1])
-
     def save(self) -> SavedLedger:
-        return SavedLedger(self._native.save(), self.reserve, dict(self._caveats), dict(self._history))
+        caveats, history, adapters = dict(self._caveats), dict(self._history), dict(self._adapters)
+        return SavedLedger(self._native.save(), self.reserve, caveats, history, adapters)
 
     def restore(self, saved: SavedLedger, *, with_caveats: bool) -> None:
         """Load a checkpoint into this new ledger. Leave out its caveats if the options have changed since."""
         self._native.load(saved.native)
         self._native.flush()
+        self._forget_adapters()
+        self._adapters |= saved.adapters
         self.reserve, self._history = saved.reserve, saved.history
         self._caveats |= saved.caveats if with_caveats else {}

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.plugin import Need, Scope, Tier, Tokens
+from kvbus.plugin import HitRules, Need, Scope, Tier, Tokens
 from kvbus.plugin.ledger import BridgeLedger
 from support.models import Cache, apply_changes, prefix_hash
 
@@ -23,6 +23,13 @@ GROUPS = st.lists(
     min_size=1,
     max_size=3,
 )
+RULES = st.just(HitRules()) | st.builds(
+    HitRules,
+    minimum_hit=st.integers(0, 3),
+    offload_step=st.integers(1, 3),
+    offload_gain=st.integers(0, 4),
+    offload_alone=st.booleans(),
+)
 
 
 @cache
@@ -31,8 +38,9 @@ def canonical_of(scope, tokens):
 
 
 class Run:
-    def __init__(self, groups, rng):
-        self.rng, self.cache, self.ledger = rng, Cache(groups), BridgeLedger(canonical_hash(), "m")
+    def __init__(self, groups, rules, rng):
+        self.rng, self.cache, self.ledger = rng, Cache(groups, rules), BridgeLedger(canonical_hash(), "m")
+        self.ledger.rules(rules)
         self.natives, self.named, self.unscoped, self.stream = {}, set(), set(), {}
         self.twins = rng.choice([0, 0.03, 0.2])
         self.counter = itertools.count(1)
@@ -131,12 +139,14 @@ class Run:
         if self.rng.random() < 0.1:  # go on from a checkpoint
             saved, self.ledger = self.ledger.save(), BridgeLedger(canonical_hash(), "m")
             self.ledger.restore(saved, with_caveats=True)
+            self.ledger.rules(self.cache.rules)
+            self.ledger.native.flush()
 
 
-@settings(max_examples=300)
-@given(GROUPS, st.randoms(use_true_random=True))
-def test_the_stream_gives_the_models_entries(groups, rng):
-    run = Run(groups, rng)
+@settings(max_examples=400)
+@given(GROUPS, RULES, st.randoms(use_true_random=True))
+def test_the_stream_gives_the_models_entries(groups, rules, rng):
+    run = Run(groups, rules, rng)
     for _ in range(25):
         for _ in range(rng.randint(1, 4)):
             run.step()

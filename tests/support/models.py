@@ -68,7 +68,8 @@ class Cache:
     Blocks that differ in variant alone are different to the engine, and alike to a query.
     """
 
-    def __init__(self, groups):
+    def __init__(self, groups, rules):
+        self.rules = rules
         self.groups = groups  # each a block size, a kind, and the kind's sizes
         self.copies = Counter()  # by block, group and tier
 
@@ -89,16 +90,27 @@ class Cache:
     def tier(self, block):
         """The fastest tier from which the engine resumes at this block, or None."""
         *origin, tokens = block
-        if not any(count for (held, _, _), count in self.copies.items() if held == block):
+        rules, length = self.rules, len(tokens)
+        if length <= rules.minimum_hit:
             return None
-        for tier in range(4):
-            if all(
-                any(self.copies[(*origin, tokens[:end]), group, faster] for faster in range(tier + 1))
-                for group in range(len(self.groups))
-                for end in self.needed(group, len(tokens))
-            ):
-                return tier
-        return None
+        if self.serves(block, [0]):
+            return 0
+        shorter = range(self.block_size, length, self.block_size)
+        gpu_hit = max((end for end in shorter if self.serves((*origin, tokens[:end]), [0])), default=0)
+        if length % rules.offload_step or length - gpu_hit < rules.offload_gain:
+            return None
+        first, past = (1, gpu_hit) if rules.offload_alone else (0, 0)
+        return next((tier for tier in range(1, 4) if self.serves(block, range(first, tier + 1), past)), None)
+
+    def serves(self, block, tiers, past=0):
+        """Whether these tiers have all that every group needs after the first `past` tokens."""
+        *origin, tokens = block
+        return any(count for (held, _, _), count in self.copies.items() if held == block) and all(
+            any(self.copies[(*origin, tokens[:end]), group, tier] for tier in tiers)
+            for group in range(len(self.groups))
+            for end in self.needed(group, len(tokens))
+            if end > past
+        )
 
     def entries(self, is_known):
         """(Scope, tokens) to mark, for the blocks that `is_known` accepts and those that lead to them."""

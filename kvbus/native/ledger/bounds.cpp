@@ -81,11 +81,19 @@ void Ledger::compact() {
             group.cells[tier] = std::move(packed);
         }
     }
+    Column<uint32_t> past_gpu;
+    if (rules_.offload_gain) {
+        past_gpu.grow_to(tree_.last_id());
+        for (Id id = 1; id < moved.size(); ++id)
+            if (moved[id]) past_gpu[moved[id]] = past_gpu_[id];
+    }
+    past_gpu_ = std::move(past_gpu);
     for (QueuedBlock& queued : expiry_queue_) queued.id = moved[queued.id];
 }
 
 size_t Ledger::bytes() const {
-    size_t total = tree_.bytes() + entries_.bytes() + forks_.bytes() + expiry_queue_.size() * sizeof(QueuedBlock);
+    size_t total = tree_.bytes() + entries_.bytes() + forks_.bytes() + past_gpu_.bytes() +
+                   expiry_queue_.size() * sizeof(QueuedBlock);
     for (const Group& group : groups_)
         for (const auto& cells : group.cells) total += cells.bytes();
     return total;

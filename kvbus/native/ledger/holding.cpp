@@ -26,6 +26,15 @@ void Ledger::group(int64_t key, Need need) {
     else groups_.push_back({key, need, {}});
     if (common != block_size_) withdraw_all();  // entries now fall at other prefix lengths
     block_size_ = uint32_t(common);
+    roots_ = {}, most_roots_ = 0;
+    grow_cells(tree_.last_id());
+    tree_.each([&](Id id) { mark_dirty(id); });
+}
+
+void Ledger::set_rules(HitRules rules) {
+    if (!rules.offload_step) throw std::invalid_argument("an offload step is 0");
+    if (rules == rules_) return;
+    rules_ = rules;
     grow_cells(tree_.last_id());
     tree_.each([&](Id id) { mark_dirty(id); });
 }
@@ -111,19 +120,23 @@ void Ledger::clear_tier(uint8_t tier) {
     for (Group& group : groups_) tree_.each([&](Id id) { set_copies(id, group.cells[tier][id], 0); });
 }
 
-void Ledger::clear_adapter(uint16_t adapter) {
+void Ledger::clear_adapter(uint16_t adapter, bool keep_names) {
     advance_clock();
     just_added_.clear();
+    history_missing_ |= keep_names;
     tree_.each([&](Id id) {
         if (tree_[id].adapter != adapter && !tree_[id].unplaced) return;
+        // An unplaced block may be of this adapter, so it goes too. But it may not be, so that is counted.
+        counts_.forgotten += tree_[id].unplaced && held(id);
         drop_all(id);
-        tree_.retire(id);  // or a later store could bring the old blocks back
+        if (!keep_names) tree_.retire(id);  // or a later store could bring the old blocks back
     });
 }
 
 void Ledger::clear() {
     withdraw_all();
     tree_ = {}, forks_ = {}, named_size_ = 0;
+    past_gpu_ = {}, roots_ = {}, most_roots_ = 0;
     entries_.expect_twins(false);
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
@@ -157,6 +170,7 @@ void Ledger::use_tier(uint8_t tier) {
 void Ledger::grow_cells(Id id) {
     for (Group& group : groups_)
         for (uint8_t tier : tiers_) group.cells[tier].grow_to(id);
+    if (rules_.offload_gain) past_gpu_.grow_to(id);
 }
 
 bool Ledger::held(Id id) const {
@@ -164,6 +178,11 @@ bool Ledger::held(Id id) const {
         for (uint8_t tier : tiers_)
             if (group.cells[tier][id].copies) return true;
     return false;
+}
+
+uint16_t Ledger::copies(Id id, int64_t key, uint8_t tier) {
+    const Group* group = find_group(key);
+    return group && std::count(tiers_.begin(), tiers_.end(), tier) ? group->cells[tier][id].copies : 0;
 }
 
 void Ledger::set_copies(Id id, Cell& cell, uint16_t copies) {

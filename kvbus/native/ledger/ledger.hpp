@@ -28,6 +28,7 @@
 // twice, so until the next `clear`, a GPU store in a full-attention group is taken as proof of its ancestors too.
 //
 //   naming.cpp    names, parents and scopes
+//   placing.cpp   blocks that are known by position alone, and the search by tokens
 //   holding.cpp   groups and copies
 //   resuming.cpp  from holds to entries
 //   bounds.cpp    what is forgotten to bound memory, and when
@@ -37,6 +38,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "hash/hasher.hpp"
@@ -62,6 +64,17 @@ struct Naming {
     size_t nameable;  // blocks from this one on are opaque
 };
 
+// What the engine asks of a hit, beyond each group's need. `kvbus.plugin.HitRules` explains the fields.
+struct HitRules {
+    uint32_t minimum_hit = 0, offload_step = 1, offload_gain = 0;
+    bool offload_alone = false;
+
+    bool operator==(const HitRules& other) const {
+        return minimum_hit == other.minimum_hit && offload_step == other.offload_step &&
+               offload_gain == other.offload_gain && offload_alone == other.offload_alone;
+    }
+};
+
 // Methods that refuse their input throw std::invalid_argument, and leave every hold as it was.
 class Ledger {
 public:
@@ -82,14 +95,18 @@ public:
 
     void name(const Naming& naming);
     void rescope(uint64_t root, Scope scope);
+    void count_back(const Natives& natives, uint32_t block_size);
+    // The blocks that end after exactly these tokens, which follow `parent` or else start a prompt in `scope`.
+    Natives find_by_tokens(std::optional<uint64_t> parent, std::optional<Scope> scope, const Prompt& prompt);
 
     void group(int64_t key, Need need);
+    void set_rules(HitRules rules);
     // With `counted`, each hash adds one copy. Without it, the block is simply marked as present.
     void hold(const Natives& natives, int64_t group, uint8_t tier, bool counted);
     void drop(const Natives& natives, int64_t group, std::optional<uint8_t> tier, bool counted);
     void move(const Natives& natives, int64_t group, uint8_t tier);
     void clear_tier(uint8_t tier);
-    void clear_adapter(uint16_t adapter);
+    void clear_adapter(uint16_t adapter, bool keep_names);
     void clear();
     void lose();
     void limit(size_t most_held) { most_held_ = most_held; }
@@ -103,6 +120,7 @@ public:
     // Returns a named block that has this native hash, or 0 if there is none.
     Id find(uint64_t native) const;
     bool held(Id id) const;
+    uint16_t copies(Id id, int64_t group, uint8_t tier);
 
     const Tree& tree() const { return tree_; }
     const Entries& entries() const { return entries_; }
@@ -127,6 +145,14 @@ private:
     Id add(const Block& block, Id parent, const uint64_t* slot = nullptr);
     Id add_unnamed(uint64_t native);
 
+    // placing.cpp
+    bool lacks_tokens(Id id) const;
+    Id place_before(Id next, Id id, uint64_t native, uint32_t block_size);
+    void splice(Id id, Id ancestor);
+    bool is_root(Id id) const;
+    void list_roots();
+    void note_root(Id id);
+
     // holding.cpp
     Group* find_group(int64_t key);
     void use_tier(uint8_t tier);
@@ -143,6 +169,7 @@ private:
     void touch(Id id);
     void evaluate_dirty();
     bool evaluate(Id id);
+    bool update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, bool& changed);
     void count_leading(Id id, int step);
     void publish();
     void withdraw_all();
@@ -170,6 +197,10 @@ private:
     uint32_t lookahead_ = 0;
     uint32_t named_size_ = 0;  // the tokens in a block of the first naming
     Table forks_;              // the states of the blocks that have siblings or no parent
+    HitRules rules_;
+    Column<uint32_t> past_gpu_;  // with `offload_gain`: each block's tokens past the GPU's hit, up to that gain
+    std::set<std::pair<uint64_t, uint64_t>> roots_;  // the states and native hashes of first blocks
+    size_t most_roots_ = 0;                          // 0 until `roots_` is in use
 
     std::deque<QueuedBlock> expiry_queue_;
     size_t checked_ = 0;  // the queue's length after the last flush

@@ -44,7 +44,8 @@ void Ledger::name(const Naming& naming) {
     if (!known) parents_.push_back(add_unnamed(*naming.parent));
     if (parents_.empty()) refuse("a block's adapter is not its parent's");
     if (tree_[parents_[0]].unplaced) counts_.orphans += naming.natives.size();
-    for (Id parent : parents_) name_under(parent, naming);
+    for (Id parent : parents_)
+        if (!lacks_tokens(parent)) name_under(parent, naming);
 }
 
 void Ledger::check(const Naming& naming) {
@@ -103,11 +104,15 @@ Id Ledger::place(const Block& wanted, Id parent) {
         if (block.unnamed) return reparent(names[i], wanted, parent), names[i];
         if (block.unplaced && !wanted.unplaced) return reparent(names[i], wanted, parent), names[i];
         if (wanted.unplaced) return names[i];  // a name relative to an unknown block adds nothing
+        if (block.end == wanted.end && !block.published && lacks_tokens(names[i])) {
+            expect_twins();  // or the table of forks would keep the old state
+            tree_[names[i]].state = wanted.state;
+        }
         if (block.state == wanted.state && block.end == wanted.end && block.opaque == wanted.opaque) same = names[i];
     }
     if (same) {
-        // A group with smaller blocks can show a nearer parent.
-        if (parent && tree_[parent].end > tree_[tree_[same].parent].end) reparent(same, wanted, parent);
+        // A group with smaller blocks can show more of its ancestors.
+        if (parent != tree_[same].parent) splice(same, parent);
         if (tree_[same].released) tree_[same].released = false, queue_for_expiry(same);
         return same;
     }
@@ -158,6 +163,7 @@ void Ledger::rebase(Id top, const Block& wanted) {
         block.end += wanted.end - from;
         inherit(block, wanted);
         if (is_held) count_held(block, +1);
+        note_root(id);
         if (id == top) look_for_twin(id);
         else if (block.next || block.previous) note_fork(id);
         mark_dirty(id);
@@ -185,6 +191,7 @@ Id Ledger::add(const Block& block, Id parent, const uint64_t* slot) {
         if (!named_size_) named_size_ = size;
         if (size != named_size_) expect_twins();
     }
+    if (most_roots_) note_root(id);
     look_for_twin(id);
     grow_cells(id);
     queue_for_expiry(id);

@@ -50,28 +50,46 @@ void Ledger::evaluate_dirty() {
     }
 }
 
-// Works out the block's shortfalls and tier from its parent's. Returns whether a shortfall changed.
+// Works out the block's shortfalls in one tier from its parent's. Returns whether every group is satisfied.
+inline bool Ledger::update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, bool& changed) {
+    const Block& block = tree_[id];
+    const uint32_t start = tree_[block.parent].end;  // record 0 stands for the start of a prompt
+    // An offload tier that is used alone takes over where the GPU's hit ends, and gets no help from it after that.
+    const bool alone = tier && rules_.offload_alone;
+    bool satisfied = true;
+    for (Group& group : groups_) {
+        Column<Cell>& cells = group.cells[tier];
+        bool present = cells[id].copies;
+        for (size_t faster = alone; tiers_[faster] != tier; ++faster) present |= group.cells[tiers_[faster]][id].copies;
+        uint16_t shortfall = block.hidden() ? kEndless : 0;
+        if (!block.hidden() && !(alone && gpu_resumes))
+            shortfall = group.need.step(cells[block.parent].shortfall, start, block.end, present);
+        changed |= std::exchange(cells[id].shortfall, shortfall) != shortfall;
+        satisfied &= !shortfall;
+    }
+    return satisfied;
+}
+
+// Works out the fastest tier from which the block is resumable. Returns whether its children may be affected.
 bool Ledger::evaluate(Id id) {
     Block& block = tree_[id];
-    const uint32_t start = tree_[block.parent].end;  // record 0 stands for the start of a prompt
     bool changed = false;
-    unsigned lacking = 0;  // a bit for each tier
-    for (Group& group : groups_) {
-        bool present = false;
-        for (uint8_t tier : tiers_) {
-            Column<Cell>& cells = group.cells[tier];
-            present |= cells[id].copies > 0;
-            const uint16_t shortfall =
-                block.hidden() ? kEndless : group.need.step(cells[block.parent].shortfall, start, block.end, present);
-            changed |= std::exchange(cells[id].shortfall, shortfall) != shortfall;
-            lacking |= unsigned{shortfall != 0} << tier;
+    const bool is_boundary = block_size_ && block.end % block_size_ == 0 && held(id);
+    const bool gpu_resumes = update_shortfalls(id, 0, false, changed) && is_boundary;
+    uint8_t mark = gpu_resumes;
+    if (tiers_.size() > 1) {
+        bool loads = is_boundary && block.end % rules_.offload_step == 0;
+        if (rules_.offload_gain) {
+            const uint32_t past = gpu_resumes ? 0 : past_gpu_[block.parent] + block.end - tree_[block.parent].end;
+            const uint32_t gain = std::min(past, rules_.offload_gain);
+            changed |= std::exchange(past_gpu_[id], gain) != gain;
+            loads &= gain == rules_.offload_gain;
         }
+        for (size_t i = 1; i < tiers_.size(); ++i)
+            if (update_shortfalls(id, tiers_[i], gpu_resumes, changed) && loads && !mark) mark = tiers_[i] + 1;
     }
+    if (block.end <= rules_.minimum_hit) mark = 0;
 
-    uint8_t mark = 0;
-    if (block_size_ && block.end % block_size_ == 0 && held(id))
-        for (uint8_t tier : tiers_)
-            if (!mark && !(lacking >> tier & 1)) mark = tier + 1;
     const bool led = block.leads();
     block.tier = mark;
     if (block.leads() != led) count_leading(block.parent, led ? -1 : +1);

@@ -53,6 +53,12 @@ void name(Ledger& ledger, nb::handle hashes, const Tokens& tokens, uint32_t bloc
                  {tokens.low.data(), tokens.size(), marks}, block_size, lookahead, nameable.value_or(natives.size())});
 }
 
+Natives find_by_tokens(Ledger& ledger, const Tokens& tokens, nb::handle parent, const ScopePair& scope) {
+    const std::vector<Mark> marks = to_marks(nb::tuple(), tokens.high);
+    return ledger.find_by_tokens(parent.is_none() ? std::nullopt : std::optional(to_native(parent.ptr())),
+                                 to_scope(scope), {tokens.low.data(), tokens.size(), marks});
+}
+
 nb::object describe(const Ledger& ledger, nb::handle hash) {
     const Id id = ledger.find(to_native(hash.ptr()));
     if (!id) return nb::none();
@@ -83,6 +89,13 @@ void bind_ledger(nb::module_& module) {
         .def("rescope", [](Ledger& self, nb::handle root, std::pair<uint64_t, uint16_t> scope) {
             self.rescope(to_native(root.ptr()), *to_scope(scope));
         })
+        .def("count_back", [](Ledger& self, nb::handle hashes, uint32_t block_size) {
+            self.count_back(to_natives(hashes), block_size);
+        })
+        .def("find", &find_by_tokens, arg(), arg().none(), arg().none())
+        .def("rules", [](Ledger& self, uint32_t minimum_hit, uint32_t step, uint32_t gain, bool alone) {
+            self.set_rules({minimum_hit, step, gain, alone});
+        })
         .def("group", [](Ledger& self, int64_t key, uint8_t kind, uint32_t block_size, uint32_t span, uint32_t sink) {
             self.group(key, {std::min(Need::Kind(kind), Need::kUnknown), block_size, span, sink});
         })
@@ -108,6 +121,9 @@ void bind_ledger(nb::module_& module) {
             self.load(buffer.data(), buffer.size());
         })
         .def("describe", &describe)
+        .def("copies", [](Ledger& self, nb::handle hash, int64_t group, unsigned tier) {
+            return self.copies(self.find(to_native(hash.ptr())), group, to_tier(tier));
+        })
         .def("descendants", &descendants)
         .def("entries_marked", [](const Ledger& self, uint8_t mark) {
             return mark && mark <= kLeads ? self.entries().count(mark) : 0;
