@@ -52,6 +52,13 @@ class Dialect:
         """
         return None if adapter else {"model": model}
 
+    def prompt_ids(self, body: Body) -> Any:
+        """Return the token ids that `body` gives in a field of the engine's own, or None if it gives none.
+
+        The router then uses them as the prompt, and tokenizes nothing.
+        """
+        return None
+
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
         """Return the path and the JSON to post for the token ids of `body`, or None if there is no route."""
         return None
@@ -60,10 +67,25 @@ class Dialect:
         """Return the list of token ids in `answer`, which is the JSON that the tokenize route returned."""
         return answer["tokens"]
 
+    def start_tokens(self, body: Body) -> tuple[str, Body] | None:
+        """Return the path and the JSON to post for tokens that the engine may put before those of `tokenize`.
+
+        The router puts them there too once a response's `prompt_tokens` is higher by just that many. It keeps
+        the answer for all requests to this model and API. Return None if the engine adds nothing.
+        """
+        return None
+
     def reads_cache(self, body: Body) -> bool:
         """Return whether the cache hit of `body` follows from its tokens, adapter and `cache_salt`.
 
         If not, the request is routed by load only.
+        """
+        return True
+
+    def reports_hit(self, body: Body) -> bool:
+        """Return whether the `usage` of the response to `body` shows the hit that its prompt had on arrival.
+
+        If not, the router does not compare its prediction with that figure.
         """
         return True
 

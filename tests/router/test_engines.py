@@ -5,9 +5,11 @@ import gzip
 import json
 from pathlib import Path
 
+import pytest
+
 from support.processes import toml
 from support.rig import MODEL
-from support.serving import Router
+from support.serving import Router, tokenize
 from support.waiting import until
 
 SQL = {"lora_name": "sql", "lora_int_id": 7, "lora_path": "/adapters/sql"}
@@ -82,3 +84,48 @@ def test_trtllm_needs_no_list_of_the_salts_and_adapters_that_pass_through(proces
             == [probe["cached_tokens"]]
         )
     )
+
+
+@pytest.fixture
+def sglang(processes, server):
+    """A router before an engine that has SGLang's dialect. It publishes no events, so it is used by load."""
+    engine = server(routes={"/server_info": {"served_model_name": MODEL}})
+    router = Router(processes, f"sglang={engine.url}")
+    until(lambda: router.complete().status == 200)
+    engine.tokenized.clear()
+    return router, engine
+
+
+def chat(router, **fields):
+    messages = [{"role": "user", "content": "a chat that is long enough to fill some blocks"}]
+    assert router.post("/v1/chat/completions", model=MODEL, messages=messages, **fields).status == 200
+    until(lambda: router.booked() == 0)
+
+
+def test_an_sglang_chat_with_input_ids_is_not_tokenized(sglang):
+    router, engine = sglang
+    chat(router, input_ids=[1, 2, 3])
+    assert not engine.tokenized
+
+
+def test_sglangs_hit_is_not_compared_when_there_are_several_samples(sglang):
+    router, _ = sglang
+    until(lambda: router.metric("comparisons_total") == 1)
+    chat(router, n=2)
+    chat(router, n=1)
+    assert router.metric("comparisons_total") == 2
+
+
+@pytest.mark.parametrize("adds_start_token", [True, False])
+def test_a_start_token_that_sglangs_tokenize_leaves_out_is_learned_from_a_response(sglang, adds_start_token):
+    router, engine = sglang
+
+    def without_first_token(body):
+        return tokenize(body)[1:] if "messages" in body else [ord("n")] * adds_start_token
+
+    engine.tokenize = without_first_token
+    for _ in range(4):
+        chat(router)
+    # The second chat is the first with a hit. Its length is wrong only if the cause is not a start token.
+    assert router.metric("comparisons_total", verdict="template") == (0 if adds_start_token else 3)
+    assert [each.body.get("prompt") for each in engine.tokenized].count("") == 1

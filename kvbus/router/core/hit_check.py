@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from kvbus.plugin import Body
 from kvbus.router.core.fleet import FleetWorker
-from kvbus.router.core.request import dialect_of
+from kvbus.router.core.request import ClientRequest, dialect_of
 
 _KEPT_BYTES = 16 << 10
 
@@ -54,13 +54,23 @@ class Comparison(NamedTuple):
         return f"{self.predicted} cached tokens were predicted and {self.cached_tokens} reported: {cause}"
 
 
-def compare(worker: FleetWorker, length: int, predicted: int, usage: Body) -> Comparison | None:
-    """Return None if the response's `usage` does not say how many tokens were cached."""
+def compare(
+    request: ClientRequest, worker: FleetWorker, length: int, predicted: int, usage: Body
+) -> Comparison | None:
+    """Return None if the response's `usage` does not say how many tokens were cached.
+
+    The request's listener for this engine, if it has one, is told the prompt's length first.
+    """
+    engine = worker.description.engine
+    if not dialect_of(engine).reports_hit(request.body):
+        return None
     try:
         prompt_tokens = usage["prompt_tokens"]
-        cached = dialect_of(worker.description.engine).cached_tokens(usage)
+        cached = dialect_of(engine).cached_tokens(usage)
     except (LookupError, AttributeError):
         return None
+    if type(prompt_tokens) is int and (listener := request.length_listeners.get(engine)):
+        listener(prompt_tokens)
     # Every engine leaves the figure out unless it is told to report it, and some also do when it is 0.
     worker.reports_hits |= cached is not None
     cached = 0 if cached is None and worker.reports_hits else cached

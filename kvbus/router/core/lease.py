@@ -83,5 +83,7 @@ class Lease:
         if self._prompt is None or self._request.has_media:
             return
         usage = self._request.api.usage(bytes(self._response_end)) or {}
-        if found := hit_check.compare(self._worker, self._prompt.length, self._choice.cached_tokens, usage):
+        if found := hit_check.compare(
+            self._request, self._worker, self._prompt.length, self._choice.cached_tokens, usage
+        ):
             self._outcomes.record_hit(self._worker, found)

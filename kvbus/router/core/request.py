@@ -2,7 +2,7 @@
 
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -53,6 +53,8 @@ class ClientRequest:
             if body.get(field) is not None:
                 self._read_adapter(field, dialect)
         self.has_media = api.has_media(body)
+        # By engine name, what to tell the prompt's length if that engine serves the request and reports it.
+        self.length_listeners: dict[str, Callable[[int], None]] = {}
 
     def capable_workers(self) -> Sequence[FleetWorker]:
         """The workers that could serve the request, whatever their health. There is at least one."""

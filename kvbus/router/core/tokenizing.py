@@ -22,10 +22,12 @@ from kvbus.router.core.own_bridge import OwnBridge
 from kvbus.router.core.parsing import as_token_ids
 from kvbus.router.core.prompts import TokenPrompt
 from kvbus.router.core.request import ClientRequest, dialect_of
+from kvbus.router.core.start_tokens import StartTokens
 
 log = logging.getLogger("kvbus")
 
 _Reason = Literal["no_route", "timeout", "failed", "batch", "unpredictable"]
+_RouteFor = Callable[[Body], tuple[str, Body] | None]  # a dialect's method that gives a path and what to post
 
 _MOST_TRIES = 2  # engines that are asked, not counting those that cannot be reached
 _REMEDIES: dict[_Reason, str] = {
@@ -72,6 +74,7 @@ class PromptTokenizer:
         self._fleet, self._metrics, self._clock = fleet, metrics, clock
         self._turns = itertools.count()  # spreads the work over an engine's workers
         self._warnings = Throttle()
+        self._start_tokens: dict[tuple[str, str, str], StartTokens] = {}  # by engine, model and API
 
     async def prompts(
         self, request: ClientRequest, workers: Sequence[FleetWorker], headers: Mapping[str, str]
@@ -83,10 +86,15 @@ class PromptTokenizer:
         given, attempt = request.api.token_ids(request.body), _Attempt(request, headers)
 
         async def prompt(engine: str) -> TokenPrompt | None:
+            dialect = dialect_of(engine)
             try:
-                if not dialect_of(engine).reads_cache(request.body):
+                if not dialect.reads_cache(request.body):
                     raise _NoTokens("unpredictable")
-                ids = given if given is not None else await self._tokenize(attempt, by_engine[engine])
+                ids = given
+                if isinstance(own := dialect.prompt_ids(request.body), list):
+                    ids = as_token_ids(own)
+                if ids is None:
+                    ids = await self._tokenize(attempt, by_engine[engine])
             except _NoTokens as error:
                 self._report(engine, error.reason)
                 return None
@@ -108,19 +116,45 @@ class PromptTokenizer:
             raise _NoTokens("batch")
         settings, described = self._settings, workers[0].description
         names = (described.model, *described.aliases, ANY_MODEL)
-        ways: list[Callable[[], Awaitable[list[int]]]] = [partial(self._ask_engine, attempt, body, workers)]
+        ask = partial(self._ask_engine, attempt, body, workers, dialect_of(described.engine).tokenize)
+        ways: list[Callable[[], Awaitable[list[int]]]] = [ask]
         if local := next((settings.local[name] for name in names if name in settings.local), None):
             ways.insert(0 if settings.prefer_local else 1, partial(_run_locally, attempt, body, local))
         try:
             async with asyncio.timeout(settings.timeout):
-                for way in ways[:-1]:
-                    with suppress(_NoTokens):
-                        return await way()
-                return await ways[-1]()
+                return await self._with_start_tokens(attempt, body, workers, await _first_to_work(ways))
         except TimeoutError:
             raise _NoTokens("timeout") from None
 
-    async def _ask_engine(self, attempt: _Attempt, body: Body, workers: Sequence[FleetWorker]) -> list[int]:
+    async def _with_start_tokens(
+        self, attempt: _Attempt, body: Body, workers: Sequence[FleetWorker], ids: list[int]
+    ) -> list[int]:
+        """Put before `ids` any tokens that earlier responses have shown this engine to add."""
+        request, described = attempt.request, workers[0].description
+        route_for = dialect_of(described.engine).start_tokens
+        if route_for(request.body) is None:
+            return ids
+        key = described.engine, described.model, request.api.name
+        start = self._start_tokens.setdefault(key, StartTokens())
+        request.length_listeners[described.engine] = partial(start.note, len(ids))
+        if start.needs_candidates:
+            try:
+                start.candidates = await self._ask_engine(
+                    attempt, body, workers, route_for, may_be_empty=True
+                )
+            except _NoTokens as error:  # an engine that has the route is asked again with the next request
+                start.candidates = [] if error.reason == "no_route" else None
+        return start.complete(ids)
+
+    async def _ask_engine(
+        self,
+        attempt: _Attempt,
+        body: Body,
+        workers: Sequence[FleetWorker],
+        route_for: _RouteFor,
+        *,
+        may_be_empty: bool = False,
+    ) -> list[int]:
         request, dialect = attempt.request, dialect_of(workers[0].description.engine)
         headers = CIMultiDict(attempt.headers)
         headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
@@ -130,7 +164,7 @@ class PromptTokenizer:
             url = worker.description.url or ""
             try:
                 asked = request.api.for_dialect({**body, "model": worker.served_name(request.model)})
-                if (route := dialect.tokenize(asked)) is None:
+                if (route := route_for(asked)) is None:
                     raise _NoTokens("no_route")
                 async with self._session.post(
                     url + route[0],
@@ -142,10 +176,10 @@ class PromptTokenizer:
                     answer = await response.read()
                 if response.status in (404, 405):
                     raise _NoTokens("no_route")
-                if response.status == 200 and (
-                    ids := as_token_ids(dialect.tokens(msgspec.json.decode(answer)))
-                ):
-                    return ids
+                if response.status == 200:
+                    tokens = dialect.tokens(msgspec.json.decode(answer))
+                    if (ids := as_token_ids(tokens)) or (may_be_empty and tokens == []):
+                        return ids or []
                 if response.status < 500:
                     break
             except aiohttp.ClientConnectorError:
@@ -167,6 +201,13 @@ class PromptTokenizer:
                 engine,
                 _REMEDIES[reason],
             )
+
+
+async def _first_to_work(ways: Sequence[Callable[[], Awaitable[list[int]]]]) -> list[int]:
+    for way in ways[:-1]:
+        with suppress(_NoTokens):
+            return await way()
+    return await ways[-1]()
 
 
 async def _run_locally(attempt: _Attempt, body: Body, tokenizer: LocalTokenizer) -> list[int]:

@@ -5,10 +5,13 @@ from typing import Any
 
 from kvbus.plugin import Body, Dialect, KvbusError, api_of
 
-_CHAT = (
-    *("model", "messages", "tools", "tool_choice", "response_format", "reasoning_effort"),
-    *("continue_final_message", "chat_template_kwargs"),
-)
+# /tokenize passes every other field on to the chat request that it renders, and which of them shape the prompt
+# depends on the model. So a chat is posted whole, except for these.
+_NOT_FOR_TOKENIZE = {
+    *("add_generation_prompt", "add_special_tokens", "prompt"),  # chat ignores them, and /tokenize does not
+    *("stream", "stream_options"),  # /tokenize refuses to stream
+    *("cache_salt", "extra_key", "lora_path"),  # they select a scope, and change no token
+}
 
 
 class SglangDialect(Dialect):
@@ -25,11 +28,23 @@ class SglangDialect(Dialect):
             return None
         return {"model": f"{model}:{adapter}" if adapter else model}
 
+    def prompt_ids(self, body: Body) -> Any:
+        return body.get("input_ids") if api_of(body) == "chat" else None
+
     def tokenize(self, body: Body) -> tuple[str, Body]:
-        # `add_generation_prompt` is left out: chat ignores it, and here it selects another way to render.
-        keys = _CHAT if api_of(body) == "chat" else ("model", "prompt")
-        return "/tokenize", {key: body[key] for key in keys if key in body}
+        if api_of(body) == "chat":
+            return "/tokenize", {key: value for key, value in body.items() if key not in _NOT_FOR_TOKENIZE}
+        return "/tokenize", {key: body[key] for key in ("model", "prompt") if key in body}
+
+    def start_tokens(self, body: Body) -> tuple[str, Body] | None:
+        # For most multimodal models, chat decodes the rendered ids and encodes the text again. That adds the
+        # tokenizer's start token, which is all that an empty text comes to, before the template's own.
+        return ("/tokenize", {"model": body.get("model"), "prompt": ""}) if api_of(body) == "chat" else None
 
     def reads_cache(self, body: Body) -> bool:
         # An `extra_key` is a scope that events do not name, and logprobs for the prompt need it computed.
         return not body.get("extra_key") and not (body.get("echo") and body.get("logprobs") is not None)
+
+    def reports_hit(self, body: Body) -> bool:
+        # For several samples SGLang first caches the prompt, and then reports the hit that the samples had.
+        return body.get("n") in (None, 1)

@@ -19,8 +19,15 @@ def test_lora_path_names_one_adapter():
 
 
 def test_tokenize_gets_only_what_chat_would_heed():
-    body = {"model": "m", "messages": [], "tools": [], "tool_choice": "none"}
-    assert dialect.tokenize(body | {"add_generation_prompt": False, "cache_salt": "s"}) == ("/tokenize", body)
+    body = {"model": "m", "messages": [], "tools": [], "tool_choice": "none", "parallel_tool_calls": False}
+    body |= {"thinking": {"type": "disabled"}, "reasoning": {"effort": "high"}, "task": "query"}
+    others = {"add_generation_prompt": False, "cache_salt": "s", "stream": True, "prompt": "stray"}
+    assert dialect.tokenize(body | others) == ("/tokenize", body)
+
+
+def test_only_a_chat_has_input_ids():
+    assert dialect.prompt_ids({"messages": [], "input_ids": [5]}) == [5]
+    assert dialect.prompt_ids({"prompt": "hi", "input_ids": [5]}) is None
 
 
 def test_an_extra_key_hides_the_scope():
