@@ -3,7 +3,10 @@
 from itertools import pairwise
 from pathlib import Path
 
+from kvbus.bridge.logic.worker import Profile
+from kvbus.plugin.registry import installed
 from kvbus_sglang import native_hash
+from kvbus_sglang.options import Options
 from support.rig import MODEL, Rig
 from support.vllm import batch
 
@@ -42,6 +45,18 @@ def report(window=32, page=16, **fields):
     return removed(kvbus={"window": window, "page": page} | fields)
 
 
+def pool_report(*pools, window=0, page=16, **fields):
+    """The tap's report with recurrent state or HiCache. Each of `pools` has a `kind`, and its changes."""
+    return report(window, page, pools=pools, off="upgrade the bridge's kvbus-sglang", **fields)
+
+
+def server_info(pools=None, scheduler=None, **settings):
+    """The answer of 1.0.1 to /server_info. With no `pools` or `scheduler`, the model has full attention only."""
+    memory = {"token_capacity": 4096, "token_capacity_swa": None, "token_capacity_window": {}} | (pools or {})
+    state = {"max_mamba_cache_size": None, "memory_usage": memory} | (scheduler or {})
+    return {"version": "1.0.1", "max_mamba_cache_size": None, "internal_states": [state]} | settings
+
+
 def worker(engine, name="w", replay=False, **settings):
     """The [[worker]] table for a ZmqEngine."""
     table = {"name": name, "engine": "sglang", "model": MODEL, "events": engine.events}
@@ -53,6 +68,11 @@ class Sglang(Rig):
         super().__init__("sglang", **options)
         if events:
             self.send(*events)
+
+    def configure(self, **options):
+        """As when discovery finds other options."""
+        self.feed.configure(Profile(self.name, installed().engine("sglang"), Options(**options), MODEL))
+        self.pipeline.settle()
 
     def send(self, *events, rank=0, sequence=None):
         self.publish(batch(*events, rank=rank), sequence)

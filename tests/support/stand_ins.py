@@ -10,6 +10,7 @@ from support.manual import ROOT
 from support.ports import free_ports
 from support.rig import MODEL
 from support.serving import Server
+from support.sglang import server_info
 from support.trtllm import V1, TrtllmServer
 from support.waiting import listening, until
 
@@ -35,7 +36,7 @@ def engine_url(kind):
         with ZmqEngine() as sockets:
             events = {"publisher": "zmq", "endpoint": sockets.events, "replay_endpoint": sockets.replay}
             settings = json.dumps(events).replace("127.0.0.1", "*")
-            info = {"version": "1.0.1", "served_model_name": MODEL, "kv_events_config": settings}
+            info = server_info(served_model_name=MODEL, kv_events_config=settings)
             with HttpEngine({"/server_info": info}) as server:
                 yield server.url
     elif kind == "trtllm":

@@ -1,13 +1,18 @@
 """What a running SGLang server says about itself."""
 
 import json
-import re
+import logging
+from functools import lru_cache
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
 from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, offset_port, reachable
+from kvbus_sglang import server_info
 from kvbus_sglang.options import Options
+
+log = logging.getLogger("kvbus")
 
 _EVENTS_OFF = (
     "the engine publishes no KV events; start it with --kv-events-config "
@@ -19,17 +24,6 @@ _ONE_PORT = (
     "upgrade, or run a server for each"
 )
 
-# The names of these architectures start like this. They are used where the server does not report its pools.
-_WINDOWED = re.compile(
-    "Llama4|GptOss|MiMoV2|Step3p|Gemma[234]|DiffusionGemma|DeepseekV4|Laguna|Mellum|Beam|Ergo|Inkling"
-    "|Granite(Moe)?SWA|IQuestQ1|MuseGlimmer|UnlimitedOCR"
-)
-_RECURRENT = re.compile(
-    "Qwen3Next|Qwen3_5|NemotronH|FalconH1|KimiLinear|JetNemotron|JetVLM|Lfm2|GraniteMoeHybrid"
-    "|BailingMoeLinear|BailingMoeV2_5|Mamba"
-)
-_PAIRED = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP")
-
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:
     server = await http.json("/server_info") or await http.json("/get_server_info")
@@ -40,19 +34,25 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     model = await http.json("/model_info") or await http.json("/get_model_info") or {}
     config = server.get("kv_events_config") or {}
     config = json.loads(config) if isinstance(config, str) else config
-    found = settings_of(server | {"kv_events_config": config}, model)
+    layout = server_info.layout_of(server)
     given = {key: value for key, value in msgspec.structs.asdict(options).items() if value is not None}
+    found = server_info.options_of(server | {"kv_events_config": config}, model)
+    found["layout_unknown"] = any(has is None and key not in given for key, has in layout.items())
     options = msgspec.convert(found | given, Options)
 
     cards = (await http.json("/v1/models") or {}).get("data", ())
     names = (info.get(key) for key in ("served_model_name", "model_path") for info in (model, server))
     advertised = server.get("kv_events") or {}
     ranks = int(advertised.get("dp_size") or server.get("dp_size") or 1)
-    sources, no_sources = _sources(http.url, config, advertised, ranks), _EVENTS_OFF
+    nodes = server_info.publishing_nodes(server, ranks)
+    urls = _rank_urls(http.url, ranks, nodes, options.node_hosts)
+    sources, no_sources = _sources(urls, config, advertised), _EVENTS_OFF
     if server.get("disable_radix_cache"):
         sources, no_sources = [], _NO_RADIX
     elif sources and ranks > 1 and options.older_than(15) and not server.get("enable_dp_attention"):
         sources, no_sources = [], _ONE_PORT
+    if nodes > 1 and not options.node_hosts and any(not each.bind or each.replay for each in sources):
+        _warn_of_other_nodes(urlsplit(http.url).hostname, ranks, nodes)
     return Deployment(
         options,
         models=[str(name) for name in names if name][:1],
@@ -62,26 +62,32 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     )
 
 
-def settings_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-    """The options that follow from the answers of /server_info and /model_info."""
-    architecture = "".join(model.get("architectures") or ())
-    memory = (server.get("internal_states") or [{}])[0].get("memory_usage") or {}
-    windowed = _WINDOWED.match(architecture) and not server.get("disable_hybrid_swa_memory")
-    if "token_capacity_swa" in memory:
-        windowed = memory["token_capacity_swa"] or memory.get("token_capacity_window")
-    return {
-        "version": server.get("version") and str(server["version"]),
-        "format": (server.get("kv_events_config") or {}).get("format"),
-        "sliding_window": bool(windowed or server.get("sliding_window_size")),
-        "recurrent": bool(_RECURRENT.match(architecture) or server.get("max_mamba_cache_size")),
-        "lora": bool(server.get("enable_lora") or server.get("lora_paths") or server.get("lora_adapters")),
-        "hicache": bool(server.get("enable_hierarchical_cache")),
-        "multimodal": bool(model.get("has_image_understanding") or model.get("has_audio_understanding")),
-        "eagle": server.get("speculative_algorithm") in _PAIRED,
-    }
+def _rank_urls(url: str, ranks: int, nodes: int, node_hosts: tuple[str, ...] | None) -> list[str]:
+    """For each rank, a URL with the host on which it binds. SGLang gives each node an equal run of ranks."""
+    if not node_hosts:
+        return [url] * ranks
+    if len(node_hosts) < nodes:
+        raise KvbusError(
+            f"`node_hosts` has {len(node_hosts)} of the {nodes} nodes on which this server's ranks publish; "
+            "list each node's host, in the order of --node-rank"
+        )
+    hosts = (node_hosts[rank * nodes // ranks] for rank in range(ranks))
+    return [f"http://[{host.strip('[]')}]" if ":" in host else f"http://{host}" for host in hosts]
 
 
-def _sources(url: str, config: dict[str, Any], advertised: dict[str, Any], ranks: int) -> list[ZmqSource]:
+@lru_cache(1024)  # discovery is repeated every few seconds, and one warning for each server is enough
+def _warn_of_other_nodes(host: str | None, ranks: int, nodes: int) -> None:
+    log.warning(
+        "SGLang at %s has %d ranks on %d nodes and gives only the first node's address, so the sockets of the "
+        "others cannot be reached; set `node_hosts` in [worker.options] to each node's host, in the order of "
+        "--node-rank",
+        host,
+        ranks,
+        nodes,
+    )
+
+
+def _sources(urls: list[str], config: dict[str, Any], advertised: dict[str, Any]) -> list[ZmqSource]:
     """Prefer `config`: `advertised` does not say whether the engine binds, nor always the replay port."""
     if not config and advertised:
         host, replay_port = advertised["endpoint_host"], advertised.get("replay_endpoint_port_base")
@@ -104,9 +110,9 @@ def _sources(url: str, config: dict[str, Any], advertised: dict[str, Any], ranks
             bind=not binds,
             topic=config.get("topic") or "",
             rank=rank,
-            headers={"X-data-parallel-rank": str(rank)} if ranks > 1 else {},
+            headers={"X-data-parallel-rank": str(rank)} if len(urls) > 1 else {},
         )
-        for rank in range(ranks)
+        for rank, url in enumerate(urls)
     ]
 
 

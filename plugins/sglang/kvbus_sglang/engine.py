@@ -16,7 +16,7 @@ from kvbus.plugin import (
     RecordingHeader,
     hookimpl,
 )
-from kvbus_sglang import discovery, events, native_hash
+from kvbus_sglang import discovery, events, native_hash, server_info
 from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.options import Options
 from kvbus_sglang.translator import SglangTranslator
@@ -26,6 +26,7 @@ class Sglang(Engine[Options]):
     name = "sglang"
     options = Options
     dialect = SglangDialect()
+    checkpoint_ignores = frozenset({"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids"})
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)
@@ -38,7 +39,8 @@ class Sglang(Engine[Options]):
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         server = header.config | {"version": header.version or None}
-        return msgspec.convert(discovery.settings_of(server, header.config), Options)
+        # Whoever wrote the header knew the model, so a window or state that it leaves out is not there.
+        return msgspec.convert(server_info.options_of(server, header.config), Options)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"), key=lambda path: len(path.name))

@@ -8,6 +8,16 @@ from msgspec import UNSET, Raw, UnsetType
 from kvbus.plugin import Batch
 
 
+class PoolChanges(msgspec.Struct, gc=False):
+    """The pages that gained and lost a copy of their window KV, or of their state checkpoint, in one batch."""
+
+    kind: str  # "window" or "state"
+    live: list[int] = []
+    dead: list[int] = []
+    host_live: list[int] = []
+    host_dead: list[int] = []
+
+
 class Report(msgspec.Struct, gc=False):
     """What the tap adds to each batch, inside a removal of no blocks. See `tap.report_event`."""
 
@@ -18,6 +28,8 @@ class Report(msgspec.Struct, gc=False):
     # If the tap writes the engine's events too, this has each scoped prompt's first page, adapter and salt.
     scopes: list[tuple[int, str | None, str | None]] | None = None
     keyed: bool = False  # a prompt was stored under an `extra_key` that its events hide
+    # With recurrent state or HiCache, this replaces `live` and `dead`, and `off` is only for older bridges.
+    pools: list[PoolChanges] | None = None
     off: str | None = None  # why the tap has stopped
 
 

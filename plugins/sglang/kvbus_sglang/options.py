@@ -1,3 +1,4 @@
+import re
 from typing import Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from kvbus_sglang.releases import release_of
 UNCHAINED = (
     "its block hashes are not chained, so equal pages collide wherever they sit; upgrade to 0.5.6 or later"
 )
+_HOST = re.compile(r"[\w.-]+|\[?(?:[0-9a-fA-F]*:){2,7}[0-9a-fA-F.]*\]?")  # a name, or an IPv4 or IPv6 address
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,6 +22,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     lora: bool | None = None
     hicache: bool | None = None
     multimodal: bool | None = None
+    storage: bool | None = None
+    flexkv: bool | None = None
+    node_hosts: tuple[str, ...] | None = None
+
+    # Discovery sets these. A user has no need to.
+    layout_unknown: bool | None = None  # neither the server nor the user has ruled out a window and state
+    adapter_ids: dict[str, str] | None = None
 
     # Only `kvbus hash` uses these.
     eagle: bool | None = None
@@ -29,6 +38,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.older_than(6):
             raise KvbusError(f"SGLang {self.version} cannot be indexed: {UNCHAINED}")
+        for host in self.node_hosts or ():
+            if not _HOST.fullmatch(host):
+                raise KvbusError(
+                    f"`node_hosts` has {host!r}; give a name or an address, with no scheme or port"
+                )
 
     def older_than(self, patch: int) -> bool | None:
         """Whether the release is before 0.5.`patch`; None if that is not known."""

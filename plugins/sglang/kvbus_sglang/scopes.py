@@ -1,6 +1,7 @@
 """Works out a prompt's adapter and salt from the fields and the native hash of its first page."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec import UNSET
 
@@ -28,7 +29,7 @@ def scope_of(event: Stored, tokens: Tokens) -> Scope | Unmatchable:
         return Unmatchable.MEDIA
     if event.request_cache_salt is not UNSET and (event.request_cache_salt or None) != salt:
         return Unmatchable.MEDIA
-    if event.lora_name:  # its hash has the adapter's internal id, so it cannot be checked
+    if event.lora_name:  # its hash has the adapter's internal id, which `adapter_loads` checks
         return Scope(event.lora_name, salt)
 
     page = tokens.slice(0, event.block_size + tokens.paired).tolist()
@@ -39,3 +40,26 @@ def scope_of(event: Stored, tokens: Tokens) -> Scope | Unmatchable:
         if (native_hash.on_the_wire(digests, space)[0] - sent) % 2**64 == 0:
             return Scope(None, salt)
     return Unmatchable.UNCHAINED if sent == hash(tuple(page)) else Unmatchable.HIDDEN
+
+
+class FirstPage(NamedTuple):
+    """The first page of an adapter's prompt, with what is needed to check its hash against an adapter id."""
+
+    sent: int  # its native hash
+    digest: bytes  # before any namespace was applied
+    engine_salt: str | None
+    scope: Scope
+
+    @classmethod
+    def of(cls, event: Stored, tokens: Tokens, scope: Scope) -> "FirstPage":
+        page = tokens.slice(0, event.block_size + tokens.paired).tolist()
+        seed = native_hash.seed(event.cache_salt)
+        (digest,) = native_hash.digests(page, event.block_size, seed, paired=tokens.paired)
+        return cls(event.block_hashes[0], digest, event.cache_salt or None, scope)
+
+    def is_of_load(self, adapter_id: str | None) -> bool:
+        """Whether the engine hashed this page with this id and no `extra_key`, in either event format."""
+        spaces = {native_hash.namespace(adapter_id, salt) for salt in (None, self.engine_salt)}
+        return adapter_id is not None and any(
+            (native_hash.on_the_wire([self.digest], space)[0] - self.sent) % 2**64 == 0 for space in spaces
+        )

@@ -4,54 +4,66 @@ from typing import Any
 
 import msgspec
 
-from kvbus.plugin import Errs, Ledger, Need, Scope, Tier, Tokens, Translator
-from kvbus_sglang.caveats import Observations, caveats
+from kvbus.plugin import Errs, HitRules, Ledger, Need, Scope, Tier, Tokens, Translator
+from kvbus_sglang import tap_reports
+from kvbus_sglang.adapter_loads import AdapterLoads
+from kvbus_sglang.caveats import Observations, caveats, hides_adapters, hides_scopes, is_hybrid
 from kvbus_sglang.events import Cleared, Events, Removed, Report, Skipped, Stored
 from kvbus_sglang.options import Options
-from kvbus_sglang.scopes import Unmatchable, scope_of
+from kvbus_sglang.scopes import FirstPage, Unmatchable, scope_of
 
-_FULL, _WINDOW = 0, 1  # cache groups
-_NO_NEED = Need.since_chunk(1)  # always satisfied, since every block ends a chunk of one token
+_FULL = 0  # the cache group of full attention
 _TIERS = {None: Tier.GPU, "GPU": Tier.GPU, "CPU_PINNED": Tier.CPU, "DISK": Tier.DISK, "EXTERNAL": Tier.REMOTE}
 _FIRST_PAD = 1_000_000
 _NO_REPORT = Report(off="its reports have stopped")
+_LEAST_HOST_LOAD = 10  # tokens. This is SGLang's `load_back_threshold`, which has no setting
 
 
 class SglangTranslator(Translator[Options]):
-    """Keeps one worker's ledger up to date.
-
-    It counts the copies of each page, because a release that hides scopes stores and removes the same hash
-    once for each scope.
-    """
+    """Keeps one worker's ledger up to date."""
 
     def __init__(self, options: Options, ledger: Ledger) -> None:
         super().__init__(options, ledger)
         self._observed = Observations()
+        self._loads = AdapterLoads(ledger)
         self._caveats: dict[str, Errs] = {}
         self.configure(options)
 
     def configure(self, options: Options) -> None:
-        self.options, former = options, self._caveats
-        self._caveats = caveats(options, self._observed)
+        self.options = options
+        self._loads.set_ids(options.adapter_ids)
+        self._update_rules()
+
+    def save(self) -> Any:
+        observed = msgspec.to_builtins(self._observed)
+        return {"seen": observed, "caveats": self._caveats, "loads": self._loads.save()}
+
+    def restore(self, saved: Any) -> None:
+        self._observed = msgspec.convert(saved["seen"], Observations)
+        self._loads.restore(saved.get("loads", {}))
+        self._caveats = self._caveats | saved["caveats"]  # `configure` lifts those that no longer apply
+        self.configure(self.options)
+
+    def _update_rules(self) -> None:
+        """Tell the ledger all that follows from the options and the observations."""
+        self._update_caveats()
+        self.ledger.reserve = 1 + self._observed.paired
+        # SGLang skips a short load from the host, unless it has window KV or state to load with it.
+        hybrid = is_hybrid(self.options, self._observed)
+        self.ledger.rules(HitRules(offload_gain=0 if hybrid else _LEAST_HOST_LOAD))
+
+    def _update_caveats(self) -> None:
+        former, self._caveats = self._caveats, caveats(self.options, self._observed, self._loads)
         for reason in former.keys() - self._caveats.keys():
             self.ledger.lift(reason)
         for reason, errs in self._caveats.items():
             self.ledger.caveat(errs, reason)
-        self.ledger.reserve = 1 + self._observed.paired
-
-    def save(self) -> Any:
-        return {"seen": msgspec.to_builtins(self._observed), "caveats": self._caveats}
-
-    def restore(self, saved: Any) -> None:
-        self._observed = msgspec.convert(saved["seen"], Observations)
-        self._caveats = self._caveats | saved["caveats"]  # `configure` lifts those that no longer apply
-        self.configure(self.options)
 
     def _observe(self, **facts: Any) -> None:
         observed = msgspec.structs.replace(self._observed, **facts)
         if observed != self._observed:
             self._observed = observed
-            self.configure(self.options)
+            self._update_rules()
 
     def apply(self, events: Events) -> None:
         report, readable = events.report, True
@@ -59,11 +71,7 @@ class SglangTranslator(Translator[Options]):
             self._observe(arrays=True)
         if report:
             self._update_tap_state(report)
-            if report.keyed:
-                self._observe(hidden_scope=True)
-        tap_scopes = (
-            {first: Scope(*scope) for first, *scope in report.scopes} if report and report.scopes else {}
-        )
+        tap_scopes = {first: Scope(*scope) for first, *scope in (report and report.scopes) or ()}
         for event in events.engine_events:
             if type(event) is Stored:
                 try:
@@ -74,34 +82,35 @@ class SglangTranslator(Translator[Options]):
             elif type(event) is Removed:
                 self._remove(event)
             elif type(event) is Cleared:
-                self.ledger.clear()
-                self._observe(media=False, hidden_scope=False)
+                self._clear()
             elif type(event) is Skipped:
                 self.ledger.skip("a store that cannot be decoded was skipped" if event.was_store else None)
             else:
                 readable = False
                 self.ledger.skip()
                 self.ledger.lost("an event that may have been a removal could not be decoded")
-        if not self._observed.window:
+        if report and report.keyed:
+            self._observe(hidden_scope=True)
+        if not (self._observed.window or self._observed.state):
             return
-        if report:  # gains go first, so that no count falls below 0 on the way
-            self.ledger.hold(report.live, _WINDOW)
-            self.ledger.drop(report.dead, _WINDOW)
+        if report:
+            tap_reports.apply_changes(self.ledger, report)
         elif readable and events.engine_events:
             self._update_tap_state(_NO_REPORT)
 
     def _update_tap_state(self, report: Report) -> None:
-        """Every batch announces the tap, so a bridge may join at any one."""
-        observed = self._observed
-        if report.off is None and report.window == observed.window:
-            return
-        if report.off is None:
-            self.ledger.group(_WINDOW, report.page, Need.last(-(-report.window // report.page)))
-            self._observe(window=report.window, tap_off=None, tap_writes_events=report.scopes is not None)
-            return
-        if observed.window:
-            self.ledger.group(_WINDOW, observed.page or 1, _NO_NEED)
-        self._observe(window=0, tap_off=report.off[:200], tap_writes_events=report.scopes is not None)
+        before, now = self._observed.tap, tap_reports.state_of(report)
+        if now != before:
+            page = (self._observed.page or 1) if now.off else report.page
+            tap_reports.declare_groups(self.ledger, before, now, page)
+            writes = report.scopes is not None
+            self._observe(window=now.window, state=now.state, tap_off=now.off, tap_writes_events=writes)
+
+    def _clear(self) -> None:
+        self.ledger.clear()
+        self._loads.clear()
+        self._observe(media=False, hidden_scope=False)
+        self._update_caveats()
 
     def _store(self, event: Stored, tap_scopes: dict[int, Scope]) -> None:
         tier, hashes, observed = _TIERS.get(event.medium), event.block_hashes, self._observed
@@ -118,7 +127,8 @@ class SglangTranslator(Translator[Options]):
 
         scope, nameable = None, None  # a block with a parent inherits both from it
         if event.parent_block_hash is None:
-            scope, nameable = self._first_block(event, tap_scopes.get(hashes[0]) or scope_of(event, tokens))
+            found = tap_scopes.get(hashes[0]) or scope_of(event, tokens)
+            scope, nameable = self._first_block(event, tokens, found)
         self.ledger.name(
             hashes,
             tokens,
@@ -131,28 +141,52 @@ class SglangTranslator(Translator[Options]):
         if not observed.page:
             self.ledger.group(_FULL, size, Need.every_block())
             self._observe(page=size, paired=tokens.paired)
-        self.ledger.hold(hashes, _FULL, tier)
+        self.ledger.hold(hashes, _FULL, tier, counted=self._counts_copies(tier))
         if tier is not Tier.GPU and not observed.offloads:
             self._observe(offloads=True)
         if self.options.multimodal and not observed.media and max(tokens.tolist()) >= _FIRST_PAD:
             self._observe(media=True)
 
-    def _first_block(self, event: Stored, scope: Scope | Unmatchable) -> tuple[Scope | None, int | None]:
-        observed = self._observed
+    def _first_block(
+        self, event: Stored, tokens: Tokens, scope: Scope | Unmatchable
+    ) -> tuple[Scope | None, int | None]:
+        """Return the `scope` and `nameable` with which to name a store that starts a prompt."""
         if scope is Unmatchable.MEDIA:
             self._observe(media=True)
             return Scope(), 0
         if isinstance(scope, Unmatchable):
-            self._observe(unchained=observed.unchained or scope is Unmatchable.UNCHAINED)
+            self._observe(unchained=self._observed.unchained or scope is Unmatchable.UNCHAINED)
             return None, None
-        # A first page that is stored while it is held has a hidden scope. The ledger does not say which group
-        # or tier holds a block, so this test works only while there is one of each.
-        others = observed.offloads or self.options.hicache or observed.window or observed.tap_off
-        if _TIERS[event.medium] is Tier.GPU and not others:
+        if _TIERS[event.medium] is Tier.GPU and self._can_notice_hidden_scopes():
             block = self.ledger.block(event.block_hashes[0])
             if block and block.held:
                 self._observe(hidden_scope=True)
-        return scope, None
+        if not scope.adapter:
+            return scope, None
+        first_tokens = tokens.slice(0, event.block_size + tokens.paired)
+        admitted = self._loads.admit(FirstPage.of(event, tokens, scope), first_tokens)
+        self._update_caveats()
+        return admitted, None
+
+    def _can_notice_hidden_scopes(self) -> bool:
+        """Whether a first page that is stored while it is held must be in a scope that its event hides.
+
+        The ledger does not say which group or tier holds a block, so there must be only one of each.
+        """
+        observed, options = self._observed, self.options
+        return not (observed.offloads or options.hicache or options.flexkv or any(observed.tap))
+
+    def _counts_copies(self, tier: Tier) -> bool:
+        """Whether storing a held page adds a copy, as it does when each hidden scope has its own.
+
+        The engine also repeats stores that it removes only once. FlexKV stores a node's parent again after each
+        load, and HiCache stores a node on the host again whenever it backs up its window KV or state.
+        """
+        observed, options = self._observed, self.options
+        if options.flexkv or (tier is not Tier.GPU and is_hybrid(options, observed)):
+            return False
+        hidden = observed.hidden_scope or hides_scopes(options, observed) or hides_adapters(options)
+        return hidden or not self._can_notice_hidden_scopes()
 
     def _remove(self, event: Removed) -> None:
         tier = _TIERS.get(event.medium)
@@ -160,4 +194,5 @@ class SglangTranslator(Translator[Options]):
             return
         self.ledger.drop(event.block_hashes, _FULL, tier)
         if self._observed.tap_off:  # the tap will never report these drops, so the holds would stay for ever
-            self.ledger.drop(event.block_hashes, _WINDOW, counted=False)
+            for group in tap_reports.GROUPS.values():
+                self.ledger.drop(event.block_hashes, group, None, counted=False)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
 import kvbus
@@ -10,14 +11,15 @@ from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint
-from support.sglang import hashes, report, stored
-from support.vllm import batch
+from support.sglang import Sglang as SglangRig
+from support.sglang import hashes, report, server_info, stored
+from support.vllm import CLEARED, batch
 from support.waiting import until
 
 
 def server(config, **settings):
-    info = {"version": "1.0.1", "served_model_name": "m", "kv_events_config": config and json.dumps(config)}
-    return {"/server_info": info | settings}
+    events = config and json.dumps(config)
+    return {"/server_info": server_info(served_model_name="m", kv_events_config=events, **settings)}
 
 
 def discover(routes, **options):
@@ -63,11 +65,76 @@ def test_with_no_events_the_cause_is_given(routes, cause):
     assert cause in found.no_sources
 
 
-def test_a_window_is_found_in_the_memory_report_or_the_architecture_and_the_user_has_the_last_word():
-    pools = server(None, internal_states=[{"memory_usage": {"token_capacity_swa": 4096}}])
-    named = server(None) | {"/model_info": {"architectures": ["GptOssForCausalLM"]}}
-    assert [discover(routes).options.sliding_window for routes in (pools, named, server(None))] == [1, 1, 0]
-    assert discover(pools, sliding_window=False).options.sliding_window is False
+def label(routes, **options):
+    """The accuracy of a worker with no tap and the options that discovery finds."""
+    found = msgspec.structs.asdict(discover(routes, **options).options)
+    return SglangRig(CLEARED, **found).status.accuracy
+
+
+@pytest.mark.parametrize(
+    ("routes", "window", "state"),
+    [
+        (server(None), False, False),
+        (server(None, pools={"token_capacity_swa": 4096}), True, False),
+        (server(None, pools={"token_capacity_window": {"window_63": 4096}}), True, False),
+        (server(None, scheduler={"max_mamba_cache_size": 40}), False, True),
+        (server(None, enable_unified_memory=True, uses_mamba_radix_cache=True), False, True),
+    ],
+)
+def test_the_layout_comes_from_the_schedulers_pools_whatever_the_model_is_called(routes, window, state):
+    for name in ("NextYearsForCausalLM", "Qwen3NextForCausalLM", "GptOssForCausalLM"):
+        options = discover(routes | {"/model_info": {"architectures": [name]}}).options
+        assert (options.sliding_window, options.recurrent) == (window, state)
+    assert label(routes) == ("at_most" if window or state else "exact")
+
+
+@pytest.mark.parametrize(
+    "routes",
+    [
+        server(None, internal_states=[]),
+        server(None, internal_states=[{"memory_usage": {"token_capacity_swa": None}}]),
+        server(None, internal_states=[{"max_mamba_cache_size": None, "memory_usage": {"token_capacity": 9}}]),
+        server(None, enable_unified_memory=True),
+    ],
+)
+def test_a_server_that_does_not_report_its_pools_is_exact_only_on_the_users_word(routes):
+    assert (label(routes), label(routes, sliding_window=False, recurrent=False)) == ("at_most", "exact")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hicache_storage_backend": "mooncake"},
+        {"enable_lmcache": True},
+        {"enable_flexkv": True},
+        {"radix_cache_backend": "flexkv"},
+    ],
+)
+def test_a_cache_that_sends_no_events_makes_answers_a_lower_bound(settings):
+    assert label(server(None, **settings)) == "at_least"
+
+
+def test_the_ids_of_the_loaded_adapters_are_found():
+    routes = server(None, scheduler={"loaded_lora_ids": {"sql": "a" * 32}})
+    assert discover(routes).options.adapter_ids == {"sql": "a" * 32}
+
+
+def test_ranks_on_several_nodes_are_read_at_the_given_hosts_or_the_log_says_what_to_set(caplog):
+    config = {"publisher": "zmq", "replay_endpoint": "tcp://*:5657"}
+    routes = server(config, dp_size=4, enable_dp_attention=True, nnodes=4, pp_size=2)
+    sources = discover(routes, node_hosts=("head.example", "fd00::2")).sources
+    assert [(each.events, each.replay) for each in sources[1:3]] == [
+        ("tcp://head.example:5558", "tcp://head.example:5658"),
+        ("tcp://[fd00::2]:5559", "tcp://[fd00::2]:5659"),
+    ]
+    discover(server(config, dp_size=4, nnodes=2, pp_size=2))  # the first stage is on one node
+    assert "node_hosts" not in caplog.text
+    assert len(discover(routes).sources) == len(discover(routes).sources) == 4
+    assert caplog.text.count("set `node_hosts`") == 1
+    with pytest.raises(KvbusError, match="1 of the 2 nodes"):
+        discover(routes, node_hosts=("head.example",))
+    with pytest.raises(KvbusError, match="no scheme or port"):
+        Options(node_hosts=("head.example:5557",))
 
 
 def test_an_old_release_and_another_kind_of_server_are_named():

@@ -22,7 +22,8 @@ def test_every_probe_is_exact(name):
     score = verify(Recording.open(RECORDINGS[name]))
     assert score.answers == [probe.cached_tokens for probe in score.probes]
     assert sum(score.answers) > 0
-    assert score.accuracy == ("at_most" if name == "sglang-old" or "0.5.15" in name else "exact")
+    hides_salts = name == "sglang-old" or "0.5.15" in name
+    assert score.accuracy == ("estimate" if hides_salts else "exact")
 
 
 def test_without_the_tap_a_window_model_gives_the_upper_bound_and_says_so():

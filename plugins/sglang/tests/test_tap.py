@@ -12,7 +12,7 @@ import pytest
 from kvbus_sglang import events, tap
 from kvbus_sglang.tap.base import Tap
 from kvbus_sglang.tap.report_event import report_event_type
-from kvbus_sglang.tap.slots import SlotTracker
+from kvbus_sglang.tap.slots import HostSlotTracker, SlotTracker
 
 
 @pytest.fixture(params=[False, True], ids=["maps", "arrays"])
@@ -110,7 +110,19 @@ def test_slots_on_a_device_are_read_only_once_their_copy_is_done():
     slots.filled(on_device([8, 9]), [103])
     slots.freed(on_device([8, 9]))
     event.query.return_value = True
-    assert (slots.take_freed(), slots.tokens) == ([102, 103], 2)
+    assert (slots.take_freed(), slots.count) == ([102, 103], 2)
+
+
+def test_host_slots_may_be_freed_in_pieces_and_used_again():
+    slots = HostSlotTracker(2)
+    slots.filled(np.array([4, 5, 8, 9]), [101, 102])
+    slots.freed(np.array([8, 9]))
+    slots.filled(np.array([8, 9]), [103])
+    assert (slots.take_changes(), slots.take_changes(), slots.count) == (
+        ([101, 102, 103], [102]),
+        ([], []),
+        4,
+    )
 
 
 def test_the_tap_imports_nothing_but_the_standard_library():

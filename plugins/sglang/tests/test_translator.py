@@ -8,7 +8,7 @@ from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
 from support import vllm
 from support.rig import MODEL, Rig
-from support.sglang import Sglang, hashes, removed, report, stored
+from support.sglang import Sglang, hashes, pool_report, removed, report, stored
 from support.vllm import CLEARED, END, batch
 
 PROMPT = list(range(100, 228))  # eight pages of 16
@@ -44,6 +44,37 @@ def test_hicache_tiers():
     assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (32, "exact")
 
 
+@pytest.mark.parametrize(("on_host", "loaded"), [(9, 0), (10, 10)])
+def test_a_load_of_under_ten_tokens_from_the_host_is_skipped(on_host, loaded):
+    prompt = PROMPT[: 19 + on_host]
+    events = stored(prompt[:19], 1), stored(prompt, 1, medium="CPU_PINNED")
+    assert Sglang(*events).match(PROMPT) == 19 + loaded
+    # Window KV is loaded however short the run is, and the upper bound must allow for that.
+    assert Sglang(*events, sliding_window=True).match(PROMPT) == 19 + on_host
+
+
+@pytest.mark.parametrize("options", [{}, {"flexkv": True}])
+def test_a_parent_that_is_stored_again_is_still_removed_once(options):
+    parent, child = stored(PROMPT[:64], start=2), stored(PROMPT, start=4)
+    sglang = Sglang(stored(PROMPT[:32]), parent, parent, child, removed(*PAGES[2:]), **options)
+    assert sglang.match(PROMPT) == 32
+
+
+def test_flexkv_may_store_a_first_page_again_and_holds_more_than_it_says():
+    sglang = Sglang(stored(PROMPT[:32]), stored(PROMPT), removed(*PAGES), flexkv=True)
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (0, "at_least")
+
+
+def test_a_release_that_hides_salts_errs_both_ways():
+    """The engine has this prompt under a salt, and not as plain text."""
+    sglang = Sglang(as_array(stored(PROMPT)), version="0.5.11")
+    assert (sglang.match(PROMPT, salt="s"), sglang.match(PROMPT), sglang.status.accuracy) == (
+        0,
+        112,
+        "estimate",
+    )
+
+
 def test_a_storage_backends_events_change_nothing():
     sglang = Sglang(stored(PROMPT[:32]), stored(PROMPT, ownership="kvcr"), removed(*PAGES, ownership="kvcr"))
     assert (sglang.match(PROMPT), sglang.status.accuracy) == (32, "at_least")
@@ -75,7 +106,7 @@ def test_the_tap_tells_of_an_invisible_scope():
 
 def test_a_release_that_was_taken_for_silent_still_hides_scopes():
     sglang = Sglang(as_array(stored(PROMPT)), version="0.5.9", sliding_window=True)
-    assert (sglang.match(PROMPT), sglang.status.accuracy) == (112, "at_most")
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (112, "estimate")
 
 
 def test_a_silent_release_that_the_tap_does_not_know_errs_low():
@@ -99,13 +130,16 @@ def test_a_salt_that_is_spelt_like_the_engines_own():
 @pytest.mark.parametrize(
     ("options", "accuracy"),
     [
-        ({"version": "0.5.17"}, "at_most"),
-        ({"version": "0.5.22"}, "at_most"),
+        ({"version": "0.5.17"}, "estimate"),
+        ({"version": "0.5.22"}, "estimate"),
         ({"version": "0.5.22", "lora": False}, "exact"),
         ({"version": "0.5.22", "format": "dynamo"}, "exact"),
         ({"version": "0.5.6.post2"}, "estimate"),
         ({"version": "0.5.9", "sliding_window": True}, "at_least"),
         ({"version": "1.0.1", "recurrent": True}, "at_most"),
+        ({"version": "1.0.1", "layout_unknown": True}, "at_most"),
+        ({"version": "0.5.9", "layout_unknown": True}, "at_least"),
+        ({"version": "1.0.1", "storage": True}, "at_least"),
         ({"version": "0.0.0"}, "exact"),
     ],
 )
@@ -141,6 +175,39 @@ def test_a_prefix_counts_only_if_its_last_window_is_live():
     assert sglang.status.accuracy == "exact"
     sglang.send(report(dead=PAGES[6:7]))
     assert sglang.match(PROMPT + END) == 16
+
+
+def test_a_prefix_counts_only_if_its_last_page_has_a_checkpoint():
+    sglang = Sglang(
+        stored(PROMPT), pool_report({"kind": "state", "live": [PAGES[1], PAGES[5]]}), recurrent=True
+    )
+    assert [sglang.match(PROMPT[:n] + END) for n in (16, 32, 80, 96, 128)] == [0, 32, 32, 96, 96]
+    assert sglang.status.accuracy == "exact"
+    sglang.send(pool_report({"kind": "state", "dead": [PAGES[5]], "host_live": [PAGES[2]]}))
+    assert sglang.match(PROMPT) == 48
+
+
+def test_a_node_that_is_backed_up_twice_is_removed_from_the_host_once():
+    backup, quiet = stored(PROMPT, medium="CPU_PINNED"), pool_report({"kind": "state"})
+    sglang = Sglang(
+        stored(PROMPT), backup, backup, removed(*PAGES), removed(*PAGES, medium="CPU_PINNED"), quiet
+    )
+    assert sglang.status.counters["held"] == 0
+
+
+@pytest.mark.parametrize(
+    "last", [report(off="it met an error"), removed(12345), pool_report({"kind": "new"})]
+)
+def test_without_readable_checkpoints_the_worker_falls_back_to_the_upper_bound(last):
+    sglang = Sglang(stored(PROMPT), pool_report({"kind": "state", "live": PAGES[:1], "host_live": PAGES[:2]}))
+    sglang.send(last)
+    assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
+    sglang.send(removed(*PAGES))
+    assert sglang.status.counters["held"] == 0
+
+
+def test_the_tap_is_evidence_of_the_layout():
+    assert Sglang(report(), layout_unknown=True).status.accuracy == "exact"
 
 
 def test_a_free_that_is_reported_after_the_revival_leaves_the_page_live():

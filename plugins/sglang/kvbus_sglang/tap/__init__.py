@@ -1,6 +1,7 @@
-"""The cache tap. It runs inside SGLang's scheduler, and reports which pages have their window KV.
+"""The cache tap. It runs inside SGLang's scheduler, and reports what SGLang's events leave out.
 
-It needs nothing of kvbus, and imports the engine only when the engine calls `install`.
+That is which pages have their sliding-window KV, and which have a checkpoint of recurrent state.
+The tap needs nothing of kvbus, and imports the engine only when the engine calls `install`.
 """
 
 import importlib
@@ -26,7 +27,7 @@ _TESTED_TAPS: dict[tuple[str, str], dict[tuple[int, int, int], type[Tap]]] = {
 
 @cache
 def install() -> None:
-    """Tap every sliding-window cache that this process goes on to make."""
+    """Tap every cache with a sliding window or recurrent state that this process goes on to make."""
     try:
         version = importlib.import_module("sglang").__version__
         taps = {where: known.get(release_of(version) or (0, 0, 0)) for where, known in _TESTED_TAPS.items()}
@@ -46,8 +47,15 @@ def install() -> None:
 
 def _tap_new_instances(kind: type, tap: type[Tap]) -> None:
     def start_tap(cache: Any, params: Any) -> None:
-        # A rank that publishes nothing, or a model with no window, is left as it is.
-        if params.enable_kv_cache_events and not params.disable and params.sliding_window_size:
+        # A rank that publishes nothing, or a cache that its events describe in full, is left as it is.
+        if params.enable_kv_cache_events and not params.disable and _is_hybrid(cache, params):
             tap(cache).start(subclassed=type(cache) is not kind)
 
     after_method(kind, "__init__", start_tap)
+
+
+def _is_hybrid(cache: Any, params: Any) -> bool:
+    """Whether the cache keeps anything beside full-attention KV."""
+    if components := getattr(cache, "components", None):
+        return len(components) > 1
+    return bool(params.sliding_window_size)

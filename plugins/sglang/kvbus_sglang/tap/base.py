@@ -51,8 +51,14 @@ class Tap:
         """Set `window` and `page`, and watch the cache."""
         raise UnsupportedError("it does not cover this cache class in this release of SGLang")
 
-    def collect_changes(self) -> None:
-        """Bring `live` and `dead` up to date, before a batch leaves."""
+    def describe(self) -> str:
+        """Return what the tap reports, for the log."""
+        return "window KV"
+
+    def take_report(self) -> tuple[dict[str, Any], bool]:
+        """Return the report for the batch that is about to leave, and whether any page has changed."""
+        live, dead, self.live, self.dead = self.live, self.dead, [], []
+        return {"window": self.window, "page": self.page, "live": live, "dead": dead}, bool(live or dead)
 
     def forget(self) -> None:
         """Drop all state, because the cache was emptied or the tap has stopped."""
@@ -68,7 +74,7 @@ class Tap:
             if subclassed:
                 raise UnsupportedError(f"it does not cover {type(self.cache).__name__}")
             self.attach()
-            log.info("kvbus cache tap is on: window %d, page size %d", self.window, self.page)
+            log.info("kvbus cache tap is on: it reports %s, in pages of %d", self.describe(), self.page)
         except Exception as error:
             self.stop(error)
 
@@ -120,24 +126,19 @@ class Tap:
 
     def _take_events(self) -> list[Any]:
         engine_events: list[Any] = self._take_engine_events()
-        try:
-            if not self.off:
-                self.collect_changes()
-        except Exception as error:
-            self.stop(error)
-        report: dict[str, Any] = {
-            "window": self.window,
-            "page": self.page,
-            "live": self.live,
-            "dead": self.dead,
-        }
+        changed = False
+        if not self.off:
+            try:
+                report, changed = self.take_report()
+            except Exception as error:
+                self.stop(error)
         if self.off:
             report = {"off": self.off}
         try:
             events = self.events(engine_events, report)
-            if not (events or self.live or self.dead or self._state_changed):
+            if not (events or changed or self._state_changed):
                 return events
-            self.live, self.dead, self._state_changed = [], [], False
+            self._state_changed = False
             return [*events, self._report_event([], "GPU", kvbus=report)]
         except Exception as error:
             self.stop(error)

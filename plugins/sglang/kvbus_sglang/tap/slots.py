@@ -24,8 +24,8 @@ class SlotTracker:
     together, and applies the changes in order once that copy has finished.
     """
 
-    def __init__(self, page: int, torch: Any) -> None:
-        self._page, self._torch = page, torch
+    def __init__(self, slots_per_page: int, torch: Any) -> None:
+        self._slots_per_page, self._torch = slots_per_page, torch
         self.clear()
 
     def clear(self) -> None:
@@ -34,17 +34,17 @@ class SlotTracker:
         self._tensors: list[Any] = []
         self._copies: deque[_Copy] = deque()
         self._any_freed = False
-        self.tokens = 0  # how many tokens have window KV
+        self.count = 0  # the slots that are in use
 
     def filled(self, slots: Any, hashes: Sequence[int]) -> None:
-        self.tokens += len(hashes) * self._page
+        self.count += len(hashes) * self._slots_per_page
         self._changes.append((hashes, len(hashes)))
         self._tensors.append(slots)
 
     def freed(self, slots: Any) -> None:
         count = slots.numel()
-        self.tokens -= count
-        self._changes.append((None, count // self._page))
+        self.count -= count
+        self._changes.append((None, count // self._slots_per_page))
         self._tensors.append(slots)
         self._any_freed = True
 
@@ -55,7 +55,7 @@ class SlotTracker:
         freed: list[int] = []
         while self._copies and (self._copies[0].event is None or self._copies[0].event.query()):
             copy = self._copies.popleft()
-            slots = iter(copy.slots.numpy()[:: self._page].tolist())
+            slots = iter(copy.slots.numpy()[:: self._slots_per_page].tolist())
             for hashes, count in copy.changes:
                 if hashes is None:
                     freed += map(self._hashes.pop, islice(slots, count))
@@ -71,3 +71,33 @@ class SlotTracker:
             event.record()
         self._copies.append(_Copy(self._changes, slots, event))
         self._changes, self._tensors, self._any_freed = [], [], False
+
+
+class HostSlotTracker:
+    """Maps the slots of a host pool to pages. Their numbers are on the host, so they can be read at once."""
+
+    def __init__(self, slots_per_page: int) -> None:
+        self._slots_per_page = slots_per_page
+        self.clear()
+
+    def clear(self) -> None:
+        self._hashes: dict[int, int] = {}
+        self._gained: list[int] = []
+        self._lost: list[int] = []
+
+    @property
+    def count(self) -> int:
+        """The slots that are in use."""
+        return len(self._hashes) * self._slots_per_page
+
+    def filled(self, slots: Any, hashes: Sequence[int]) -> None:
+        self._hashes.update(zip(slots.tolist()[:: self._slots_per_page], hashes, strict=True))
+        self._gained += hashes
+
+    def freed(self, slots: Any) -> None:
+        self._lost += map(self._hashes.pop, slots.tolist()[:: self._slots_per_page])
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """Return the pages that have gained slots since the last call, and those that have lost them."""
+        changes, self._gained, self._lost = (self._gained, self._lost), [], []
+        return changes

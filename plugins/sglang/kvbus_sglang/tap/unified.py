@@ -1,104 +1,118 @@
 """The tap for UnifiedRadixCache.
 
-Its tree may be in Rust, with no nodes to look at, but either core has its window component carry out
-each change. An action that gives window KV names the node. One that frees it has only the slots.
+Its tree may be in Rust, with no nodes to look at. But with either tree core, the cache and its components
+carry out each change in Python, so the tap wraps those methods and passes the changes to `pools`' watchers.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from kvbus_sglang import native_hash
 from kvbus_sglang.tap.base import Tap, UnsupportedError
-from kvbus_sglang.tap.slots import SlotTracker
+from kvbus_sglang.tap.pools import PoolWatcher, StateWatcher, WindowWatcher
 
-_NO_SCOPE = None, None
+# The first release of the bridge knows only window KV on the device. It shows this instead of claiming too much.
+_FOR_OLD_BRIDGES = "upgrade the bridge's kvbus-sglang"
 
 
 class UnifiedTap(Tap):
-    _slots: Any = None
-    _keyed = False  # the cache has had a prompt whose events hide its `extra_key`
+    """Reports the window KV and the recurrent state of a UnifiedRadixCache, on the device and on the host."""
+
+    _watchers: Sequence[PoolWatcher] = ()
+    _keyed = False  # whether the cache has had a prompt whose events hide its `extra_key`
 
     def attach(self) -> None:
+        cache, self._core = self.cache, self.cache.tree_core
+        self._watchers = self._make_watchers()
+        self.window, self.page = cache.sliding_window_size or 0, self._core.page_size
+        self.watch(cache, "insert", before=self._before_insert)
+        for watcher in self._watchers:
+            self.watch(watcher.component, "apply_component_action", before=watcher.before_action)
+            self.watch(watcher.component, "free_host_values", before=watcher.before_host_free)
+            if isinstance(watcher, StateWatcher):
+                self.watch(cache, "insert", after=watcher.after_insert)
+        self.watch(self._core, "commit_backup", after=self._after_backup)
+        self.watch(self._core, "commit_load_back", after=self._after_load)
+        self.watch(self._core, "reset", before=self.forget)
+        self.stop_if_called(cache, "defer_device_frees", "the deferred frees of PD disaggregation")
+
+    def _make_watchers(self) -> list[PoolWatcher]:
         import torch
         from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_triton
 
         cache = self.cache
-        if len(cache.window_slots()) != 1:
-            raise UnsupportedError("it does not cover a model with several window sizes")
-        self._core, self._slot = cache.tree_core, cache.window_slots()[0]
-        component = cache.components[self._slot]
+        by_class: dict[str, list[Any]] = {"FullComponent": [], "SWAComponent": [], "MambaComponent": []}
+        for component in cache.components.values():
+            by_class.setdefault(type(component).__name__, []).append(component)
+        windows, states = by_class["SWAComponent"], by_class["MambaComponent"]
         recomputes = cache.decoder_swa_bounded_replay or is_unified_kv_triton()
-        for feature, used in {
-            "recurrent state, or other caches beside the window": len(cache.components) != 2,
-            "the unified memory pool": cache.token_to_kv_pool_allocator.hands_out_virtual_ids,
-            "KV that is sharded by page": cache.kv_shard_size > 1,
-            "a window that each request keeps for itself": recomputes or not component.gates_prefix_match,
-        }.items():
-            if used:
-                raise UnsupportedError(f"it does not cover {feature}")
+        _refuse(
+            {
+                "a model with several window sizes": len(windows) > 1,
+                "caches other than window KV and recurrent state": len(by_class) > 3 or len(states) > 1,
+                "the unified memory pool": cache.token_to_kv_pool_allocator.hands_out_virtual_ids,
+                "KV that is sharded by page": cache.kv_shard_size > 1,
+                "a window that each request keeps for itself": any(
+                    recomputes or not window.gates_prefix_match for window in windows
+                ),
+                "checkpoints that are kept only on the host": any(s.host_only_checkpoint for s in states),
+            }
+        )
+        return [
+            *(WindowWatcher(cache, component, torch) for component in windows),
+            *(StateWatcher(cache, component, torch) for component in states),
+        ]
 
-        self.window, self.page = component.sliding_window_size, self._core.page_size
-        self._changed, self._in_python = False, cache._tree_core_backend == "python"  # noqa: SLF001
-        self._scope: tuple[str | None, str | None] = _NO_SCOPE  # the extra key and salt of the current insert
-        self._slots = SlotTracker(self.page, torch)
-        self.watch(cache, "insert", before=self._before_insert)
-        self.watch(component, "apply_component_action", before=self._before_action)
-        self.watch(self._core, "reset", before=self.forget)
-        self.stop_if_called(cache, "defer_device_frees", "the deferred frees of PD disaggregation")
+    def describe(self) -> str:
+        return " and ".join(watcher.contents for watcher in self._watchers)
 
     def forget(self) -> None:
         super().forget()
         self._keyed = False
-        if self._slots:
-            self._slots.clear()
+        for watcher in self._watchers:
+            watcher.clear()
 
     def _before_insert(self, params: Any) -> None:
         key, recorder = params.key.extra_key, self._core.kv_events
-        self._scope = key, params.key.cache_salt
+        scope = key, params.key.cache_salt
+        for watcher in self._watchers:
+            watcher.scope = scope
         if key is not None and not self._keyed and not recorder.dynamo_format:
-            self._keyed = recorder.namespace_seed(*self._scope) is None
+            self._keyed = recorder.namespace_seed(*scope) is None
 
-    def _before_action(self, action: Any) -> None:
-        kind, self._changed = type(action).__name__, True
-        if kind == "FreeComponentDeviceSlot":
-            for slots in action.indices:
-                self._slots.freed(slots)
-        elif kind == "SWARebuild":
-            self._filled(action.node_id, action.source_value)
-        elif kind == "RecoverSWAWithLockedFull":
-            self._filled(action.node_id, action.kept_full)
+    def _after_backup(self, _result: None, node: Any, _slots: Any, transfers: Any) -> None:
+        for watcher in self._watchers:
+            watcher.after_backup(node, transfers)
 
-    def _filled(self, node: Any, slots: Any) -> None:
-        if self._scope == _NO_SCOPE:
-            hashes = native_hash.from_hex(self._core.get_hash_values(node))
+    def _after_load(self, _result: Any, node: Any, _slots: Any, _full_transfer: Any, transfers: Any) -> None:
+        for watcher in self._watchers:
+            watcher.after_load(node, transfers)
+
+    def take_report(self) -> tuple[dict[str, Any], bool]:
+        cache, tiered = self.cache, self.cache.cache_controller is not None
+        # These are attached after the cache is made, and give nodes data in ways that the tap does not watch.
+        if cache.linker is not None or (tiered and cache.enable_storage):
+            raise UnsupportedError("it does not cover a storage backend or an external cache")
+        if cache.buffer_pipeline is not None:
+            raise UnsupportedError("it does not cover host memory that is only a buffer")
+
+        report: dict[str, Any]
+        if self.window and not tiered and len(self._watchers) == 1:
+            self.live, self.dead, _, _ = self._watchers[0].take_changes()
+            report, changed = super().take_report()
         else:
-            hashes = self._scoped_hashes(node)
-        self.live += hashes
-        self._slots.filled(slots, hashes)
-
-    def _scoped_hashes(self, node: Any) -> list[int]:
-        """In a scope, a node's plain digests are those of storage, and not those of its events."""
-        core, recorder = self._core, self._core.kv_events
-        if self._in_python:
-            digests = map(bytes.fromhex, core.node_by_id(node).event_hash_value)
-            return native_hash.on_the_wire(digests, recorder.namespace_seed(*self._scope))
-        # The core's own method would build an event for each page. Rust namespaces the dynamo format alone.
-        hashes = [store[1][0] for store in core._binding.storage_event_metadata(node)[1]]  # noqa: SLF001
-        if recorder.dynamo_format or not (space := recorder.namespace_seed(*self._scope)):
-            return hashes
-        return native_hash.on_the_wire([plain.to_bytes(8, "big", signed=True) for plain in hashes], space)
-
-    def events(self, engine_events: list[Any], report: dict[str, Any]) -> list[Any]:
+            pools, changed = [], False
+            for watcher in self._watchers:
+                live, dead, host_live, host_dead = changes = watcher.take_changes()
+                changed = changed or any(changes)
+                pool = {"kind": watcher.kind, "live": live, "dead": dead}
+                pools.append(pool | {"host_live": host_live, "host_dead": host_dead} if tiered else pool)
+            report = {"off": _FOR_OLD_BRIDGES, "window": self.window, "page": self.page, "pools": pools}
         if self._keyed:
             report["keyed"] = True
-        return engine_events
+        return report, changed
 
-    def collect_changes(self) -> None:
-        # Both are attached after the cache is made, and bring window KV back with no insert.
-        if self.cache.cache_controller is not None or self.cache.linker is not None:
-            raise UnsupportedError("it does not cover HiCache or an external cache")
-        if self._changed:
-            core, slot, self._changed = self._core, self._slot, False
-            held = core.component_evictable_size(slot) + core.component_protected_size(slot)
-            if self._slots.tokens != held:
-                raise UnsupportedError("its count of window KV is not the engine's")
-        self.dead += self._slots.take_freed()
+
+def _refuse(features: dict[str, object]) -> None:
+    for feature, used in features.items():
+        if used:
+            raise UnsupportedError(f"it does not cover {feature}")

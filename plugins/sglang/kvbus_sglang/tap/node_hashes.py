@@ -1,0 +1,45 @@
+"""Gives the hashes by which events name the pages of a UnifiedRadixCache node, with either tree core."""
+
+from typing import Any
+
+from kvbus_sglang import native_hash
+
+Scope = tuple[str | None, str | None]  # a prompt's `extra_key` and `cache_salt`
+NO_SCOPE: Scope = None, None
+
+
+class NodeHashes:
+    """Outside any scope, a node's own digests are those of its events. In a scope they are those of storage."""
+
+    def __init__(self, cache: Any) -> None:
+        self._core = cache.tree_core
+        self._in_python = cache._tree_core_backend == "python"  # noqa: SLF001
+
+    def scope_of(self, node: Any) -> Scope:
+        """Return the scope of the prompts that pass through `node`."""
+        key, salt = self._core.prefetch_anchor_info(node)
+        return key, salt
+
+    def pages(self, node: Any, scope: Scope) -> list[int]:
+        """Return the hash of each of the node's pages."""
+        if scope == NO_SCOPE:
+            return native_hash.from_hex(self._core.get_hash_values(node))
+        return self._scoped(node, scope, slice(None))
+
+    def last_page(self, node: Any, scope: Scope) -> list[int]:
+        """Return a list that has only the hash of the node's last page."""
+        if scope == NO_SCOPE:
+            return native_hash.from_hex([self._core.get_last_hash_value(node)])
+        return self._scoped(node, scope, slice(-1, None))
+
+    def _scoped(self, node: Any, scope: Scope, pages: slice) -> list[int]:
+        core, recorder = self._core, self._core.kv_events
+        if self._in_python:
+            digests = map(bytes.fromhex, core.node_by_id(node).event_hash_value[pages])
+            return native_hash.on_the_wire(digests, recorder.namespace_seed(*scope))
+        # The core's own method would build an event for each page. Rust namespaces the dynamo format alone.
+        stores = core._binding.storage_event_metadata(node)[1][pages]  # noqa: SLF001
+        hashes = [store[1][0] for store in stores]
+        if recorder.dynamo_format or not (space := recorder.namespace_seed(*scope)):
+            return hashes
+        return native_hash.on_the_wire([plain.to_bytes(8, "big", signed=True) for plain in hashes], space)
