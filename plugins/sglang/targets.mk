@@ -1,19 +1,29 @@
+# A real SGLang server on a CPU, behind `kvbus router`. SGLANG_CPU may name an environment that live/install-sglang
+# has made already, and nothing is installed into it. SGLANG_LIVE takes arguments, such as the configurations to run.
+SGLANG_CPU ?= build/sglang-cpu
+SGLANG_LIVE ?=
+
 # The cache tap in SGLang's real cache classes, on a CPU. The Python tree core needs g++ and OpenSSL's headers.
 # SGLANG_ENV may name an environment that has SGLang 1.0.1 already, and SGLANG_OLD_PREFIX, with a release
 # added, a folder that has that release. Nothing is installed into either.
-SGLANG_ENV ?= build/sglang/env
+SGLANG_ENV ?= $(SGLANG_CPU)
 SGLANG_OLD_PREFIX ?= build/sglang/release-
 SGLANG_OLD ?= 0.5.9 0.5.15
 SGLANG_OUT ?= build/sglang/recordings
 SGLANG_SEED ?= 1
 
-SGLANG_NEEDS := setup $(SGLANG_ENV)/bin/ninja $(SGLANG_OLD:%=$(SGLANG_OLD_PREFIX)%/sglang)
+SGLANG_NEEDS := setup $(SGLANG_ENV)/bin/sglang $(SGLANG_OLD:%=$(SGLANG_OLD_PREFIX)%/sglang)
 SGLANG_DRIVE = $(INSTALL) --no-build-isolation --upgrade --target build/sglang/tap ./plugins/sglang && \
 	for release in "" $(SGLANG_OLD:%=$(SGLANG_OLD_PREFIX)%:); do \
 	PATH="$(abspath $(SGLANG_ENV))/bin:$$PATH" PYTHONPATH="$${release}build/sglang/tap:plugins/sglang" \
 	$(SGLANG_ENV)/bin/python -m driver --seed $(SGLANG_SEED) $(1) || exit; done
 
-.PHONY: sglang-tap sglang-tap-time bench-page-size
+.PHONY: live-sglang sglang-tap sglang-tap-time bench-page-size
+
+# SGLang publishes its events on every interface, so the server runs with no network.
+live-sglang: setup $(SGLANG_CPU)/bin/sglang build/live-sglang/models/.made
+	$(INSTALL) --no-build-isolation --upgrade --target build/live-sglang/tap ./plugins/sglang
+	PYTHONPATH=plugins/sglang unshare --map-root-user --net $(BIN)/python -m live $(SGLANG_CPU) $(SGLANG_LIVE)
 
 sglang-tap: $(SGLANG_NEEDS)
 	$(call SGLANG_DRIVE,--out $(SGLANG_OUT))
@@ -25,12 +35,12 @@ sglang-tap-time: $(SGLANG_NEEDS)
 bench-page-size: setup
 	$(BIN)/python -m benchmarks.page_size
 
-build/sglang/env/bin/ninja:
-	$(PYTHON) -m venv build/sglang/env
-	build/sglang/env/bin/pip install --quiet --no-deps sglang==1.0.1
-	build/sglang/env/bin/pip install --quiet --no-warn-conflicts torch==2.13.0 numpy msgspec pyzmq pydantic \
-		orjson "meteorjson<4" psutil pillow requests aiohttp pybase64 blake3 jsonschema ninja \
-		transformers==5.19.0 openai==2.8.0
+build/sglang-cpu/bin/sglang:
+	PYTHON=$(PYTHON) plugins/sglang/live/install-sglang build/sglang-cpu
+
+build/live-sglang/models/.made: plugins/sglang/live/engine/make_models.py | $(SGLANG_CPU)/bin/sglang
+	$(SGLANG_CPU)/bin/python $< $(@D)
+	touch $@
 
 build/sglang/release-%/sglang:
 	$(INSTALL) --no-deps --target $(@D) sglang==$*

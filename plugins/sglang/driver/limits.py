@@ -10,6 +10,11 @@ import torch
 from .workload import Case, Workload
 
 
+def reason_for_stopping(report):
+    """A report with `pools` has an `off` too, which is only for older bridges."""
+    return None if "pools" in report else report.get("off")
+
+
 def _last_report(engine, requests=20):
     workload, report = Workload(engine.case), None
     for _ in range(requests):
@@ -51,16 +56,23 @@ def _unified(make):
 
     engine = make(case)
     del engine.cache.components[engine.cache.window_slots()[0]].apply_component_action  # the tap's hook
-    engine.cache.take_events.__self__._changed = True
+    engine.cache.take_events.__self__._watchers[0].changed = True
     for _ in engine.serve(*Workload(case).next_served()):
         pass
     yield "its count", _last_report(engine)
 
+    engine = make(Case(hicache="write_through"))
+    engine.cache.take_events.__self__._watchers[0].changed = True
+    engine.cache.take_events()
+    engine.cache.take_events.__self__._watchers[0].host_pool.alloc(case.page_size)
+    yield "on the host", _last_report(engine)
+
     # These need a device, so only the marks that they leave on the real cache are made.
-    for field in ("cache_controller", "linker"):
-        engine = make(case)
+    tiered = Case(hicache="write_through")
+    for field, words in ("enable_storage", "storage"), ("linker", "external"), ("buffer_pipeline", "buffer"):
+        engine = make(tiered)
         with patch.object(engine.cache, field, object()):
-            yield "HiCache or an external cache", first_report(engine)
+            yield words, first_report(engine)
     yield "unified memory pool", first_report(make(case, _virtual_ids))
     with patch.object(unified_radix_cache, "page_interleave_shard_size", return_value=2):
         yield "sharded by page", first_report(make(Case(tree_core="python")))
@@ -92,6 +104,6 @@ def _swa(make):
 
 def check(make, release):
     for words, report in (_swa if release < (0, 5, 16) else _unified)(make):
-        if words not in (report or {}).get("off", ""):
+        if words not in (reason_for_stopping(report or {}) or ""):
             raise SystemExit(f"the tap did not switch itself off, saying {words!r}")
         print(f"switched off: {report['off']}")

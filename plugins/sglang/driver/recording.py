@@ -11,6 +11,7 @@ import sglang
 import zmq
 from sglang.srt.disaggregation import kv_events
 
+from .limits import reason_for_stopping
 from .workload import Workload
 
 _endpoints = (f"inproc://kv-events-{n}" for n in itertools.count())
@@ -70,9 +71,10 @@ def record(engine, path):
     records = list(_records(engine, subscription))
     subscription.close()
     engine.close()
-    if off := subscription.reports[-1].get("off"):
+    if off := reason_for_stopping(subscription.reports[-1]):
         raise SystemExit(f"{path.name}: the tap switched itself off: {off}")
     config = {"page_size": case.page_size, "sliding_window_size": case.window, "enable_lora": case.scoped}
+    config |= {"max_mamba_cache_size": case.states, "enable_hierarchical_cache": bool(case.hicache)}
     config |= {"kv_events_config": {"publisher": "zmq", "format": case.event_format}}
     config |= {"speculative_algorithm": "EAGLE" if case.eagle else None}
     header = {
@@ -81,15 +83,17 @@ def record(engine, path):
         "version": sglang.__version__,
         "model": "example/hybrid-swa-20b",
         "block_size": case.page_size,
-        "about": "Sliding-window model under memory pressure, with the cache tap.",
+        "about": f"{'Recurrent' if case.states else 'Sliding-window'} model under memory pressure, with the cache tap.",
         "origin": f"SGLang's own {engine.origin} and ZMQ publisher, run on a CPU. No model or server ran: "
         f"a driver schedules one request at a time and makes up the tokens. {case}",
         "config": config,
     }
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *records))
     path.write_bytes(gzip.compress(text.encode(), mtime=0))
-    probes, dead = (
-        Counter(r["type"] for r in records)["probe"],
-        sum(len(r["dead"]) for r in subscription.reports),
+    pools = [pool for report in subscription.reports for pool in report.get("pools", [report])]
+    counts = (
+        f"{sum(len(pool.get(key, ())) for pool in pools)} {key}" for key in ("dead", "host_live", "host_dead")
     )
-    print(f"{path}: {probes} probes; {dead} pages lost their window KV")
+    print(
+        f"{path}: {Counter(r['type'] for r in records)['probe']} probes; pages reported: {', '.join(counts)}"
+    )

@@ -9,6 +9,8 @@ import sys
 import types
 from unittest.mock import MagicMock
 
+from live.engine import absent_packages
+
 STAND_INS = (
     "triton", "sgl_kernel", "tvm_ffi", "compressed_tensors", "gguf", "torchvision", "soundfile",
     "sentencepiece", "partial_json_parser", "zstandard", "dill", "IPython", "starlette", "fastapi",
@@ -59,5 +61,6 @@ def install_stand_ins():
 
     missing = {name for name in STAND_INS if importlib.util.find_spec(name) is None}
     sys.meta_path.append(_StandInFinder(missing))
+    absent_packages.install()
     if importlib.metadata.version("sglang").startswith("0."):
         sys.meta_path.insert(0, _StandInFinder([f"sglang.srt.{part}" for part in _UNUSED_PARTS]))

@@ -7,7 +7,7 @@ from .workload import Workload
 
 _CALLS = (
     "match_prefix", "insert", "evict", "evict_for_alloc", "checkpoint", "lock", "unlock", "inc_lock_ref",
-    "dec_lock_ref", "take_events",
+    "dec_lock_ref", "take_events", "init_load_back", "ready_to_load_host_cache", "check_hicache_events",
 )  # fmt: skip
 _WARM_UP, _REQUESTS, _ROUNDS = 20, 150, 3
 

@@ -4,10 +4,11 @@ import itertools
 from array import array
 
 import torch
+from live.engine import kernel_stand_ins
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.req_types import FINISH_LENGTH
-from sglang.srt.mem_cache.allocation import retire_window
-from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocation import alloc_req_slots, retire_window
+from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import (
     checkpoint_kv_cache,
@@ -15,23 +16,26 @@ from sglang.srt.mem_cache.common import (
     match_kv_cache,
     release_kv_cache,
 )
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+from . import pools
 from .workload import ADAPTERS, lora_id
 
 
-def window_allocator(case):
-    """A real allocator over real pools of one tiny attention head."""
-    sizes = {"size": case.pool, "size_swa": case.swa_pool, "page_size": case.page_size}
-    shared = {**sizes, "dtype": torch.float16, "device": "cpu"}
-    layers = {"swa_attention_layer_ids": [0], "full_attention_layer_ids": [1]}
-    pool = SWAKVPool(**shared, **layers, head_num=1, head_dim=8, enable_memory_saver=False)
-    return SWATokenToKVPoolAllocator(**shared, kvcache=pool, need_sort=False)
+def _hicache_settings(case):
+    if not case.hicache:
+        return {}
+    kernel_stand_ins.install_for_hicache()
+    return {
+        "enable_hierarchical_cache": True,
+        "hicache_ratio": 2,
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "page_first_direct",
+        "hicache_write_policy": case.hicache,
+    }
 
 
 class UnifiedEngine:
@@ -42,17 +46,18 @@ class UnifiedEngine:
     def __init__(self, case, change=lambda params: None):
         self.case = case
         self.settings = get_context().override_server_args(
-            device="cpu", page_size=case.page_size, chunked_prefill_size=case.chunk
+            device="cpu", page_size=case.page_size, chunked_prefill_size=case.chunk, **_hicache_settings(case)
         )
-        self.settings.install()
-        self.rows = ReqToTokenPool(4, case.pool, "cpu", enable_memory_saver=False)
-        self.allocator = window_allocator(case)
+        server_args = self.settings.install()
+        self.rows = pools.request_rows(case)
+        self.allocator = pools.allocator(case, self.rows)
+        self.allocator.state = self.rows.state
         shape = StaticPoolShape(
-            has_window=True,
-            has_state=False,
+            has_window=bool(case.window),
+            has_state=bool(case.states),
             token_capacity=self.allocator.size,
-            window=case.window,
-            checkpoint_interval=None,
+            window=case.window or None,
+            checkpoint_interval=64 if case.states else None,
         )
         storage = kv_storage_of(self.rows, self.allocator, shape=shape)
         params = CacheInitParams(
@@ -63,7 +68,7 @@ class UnifiedEngine:
             is_eagle=case.eagle,
             enable_kv_cache_events=True,
             dynamo_kv_event_format=case.event_format == "dynamo",
-            sliding_window_size=case.window,
+            sliding_window_size=case.window or None,
             tree_slots=storage.tree_slots(),
             tree_core_backend=case.tree_core,
         )
@@ -74,6 +79,8 @@ class UnifiedEngine:
         self.cache = UnifiedRadixCache(params)
         if self.cache._tree_core_backend != case.tree_core:
             raise RuntimeError(f"SGLang fell back from the {case.tree_core} tree core")
+        if case.hicache:
+            self.cache.init_hicache(server_args, params)
         self.request_ids = itertools.count()
 
     def request(self, tokens, adapter=None, salt=None):
@@ -93,6 +100,9 @@ class UnifiedEngine:
         """
         req = self.request(tokens, adapter, salt)
         result = match_kv_cache(req, self.cache, max_prefix_len=len(tokens) - 1)
+        if self.case.hicache:  # it would load whatever it needs from the host
+            (path,) = self.cache.tree_core.collect_path_info([result.best_match_node])
+            return path[-1].path_end if path else 0, result.full_kv_hit_length
         return result.device_prefix_len, result.full_kv_hit_length
 
     def serve(self, prompt, output, adapter=None, salt=None):
@@ -100,8 +110,10 @@ class UnifiedEngine:
         req = self.request(prompt, adapter, salt)
         self.lora_names.register(req, adapter)
         req.init_next_round_input(self.cache)
+        if self.case.hicache:
+            self._load_from_host(req)
         req.lock = self.cache.lock(req.last_node)
-        self.rows.alloc([req])
+        alloc_req_slots(self.cache.kv_storage(), self.rows.state, [req], self.cache)
         if req.prefix_len:
             reused = self.cache.path_device_indices(req.last_node)
             self._write(req, 0, reused)
@@ -110,20 +122,35 @@ class UnifiedEngine:
             req.extend_end = min(req.prefix_len + self.case.chunk, len(prompt))
             self._grow(req, req.prefix_len, req.extend_end)
             checkpoint_kv_cache(req, self.cache)
+            self._finish_copies()
             yield
 
         # The last generated token is never fed back, so it gets no KV.
         req.output_ids.append(output[0])
         for token in output[1:]:
             length = req.kv.kv_committed_len
-            if req.decode_batch_idx >= 1:
+            if req.decode_batch_idx >= 1 and self.case.window:
                 retire_window(req, length, self.cache, eviction_interval=128)
             self._grow(req, length, length + 1)
             req.decode_batch_idx += 1
             req.output_ids.append(token)
         req.finished_reason = FINISH_LENGTH(len(output))
         release_kv_cache(req, self.cache, checkpoint=True)
+        self._finish_copies()
         yield
+
+    def _load_from_host(self, req):
+        lock = self.cache.lock(req.last_node)
+        params = InitLoadBackParams(req.best_match_node, req.host_hit_length, req=req)
+        loaded, req.last_node = self.cache.init_load_back(params)
+        self.cache.unlock(lock)
+        req.prefix_len += loaded
+        req.kv.protect_prefix(req.prefix_len)
+        self.cache.ready_to_load_host_cache()
+
+    def _finish_copies(self):
+        if self.case.hicache:
+            self.cache.check_hicache_events()
 
     def _grow(self, req, start, end):
         """Give positions [start, end) KV slots; SGLang evicts to make room."""

@@ -16,7 +16,9 @@ class Case:
     """The cache settings and the amount of traffic for one run."""
 
     page_size: int = 16
-    window: int = 64
+    window: int = 64  # 0 for none
+    states: int = 0  # slots in the pool of recurrent state
+    hicache: str | None = None  # its write policy
     pool: int = 4096  # tokens in the full-attention pool
     swa_pool: int = 1280  # tokens in the window pool
     chunk: int = 128  # tokens in one chunk of a prefill
