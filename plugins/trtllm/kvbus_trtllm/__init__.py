@@ -13,6 +13,8 @@ from kvbus_trtllm.translator import TrtllmTranslator
 
 
 class Trtllm(Engine[Options]):
+    """Supports both of the engine's KV cache managers, which it calls V1 and V2."""
+
     name = "trtllm"
     options = Options
     dialect = TrtllmDialect()

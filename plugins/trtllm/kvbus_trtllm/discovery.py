@@ -9,7 +9,7 @@ from kvbus_trtllm.options import HashAlgo, Options
 
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:
-    """Either route may be missing. /kv_cache_events is left alone, as a read would drain it."""
+    """Any route may be missing. This never reads /kv_cache_events, as that would take the bridge's events."""
     info = await http.json("/server_info") or {}
     listing = await http.json("/v1/models") or {"data": []}
     algo = info.get("kv_cache_hash_algo")

@@ -12,7 +12,7 @@ Hash: TypeAlias = int | str
 
 class MediaKey(msgspec.Struct, gc=False):
     hash: str | None = None
-    start_offset: int | None = None  # within the item, of its first token in this block
+    start_offset: int | None = None  # how many of the item's tokens come before this block
 
 
 class StoredBlock(msgspec.Struct, gc=False):
@@ -28,7 +28,7 @@ class Created(msgspec.Struct, tag="created", gc=False):
 
 
 class Stored(msgspec.Struct, tag="stored", gc=False):
-    parent_hash: Hash | None  # never a default: absent must not read as the start of a prompt
+    parent_hash: Hash | None  # no default, or a missing field would mean the start of a prompt
     blocks: list[StoredBlock]
 
 
@@ -36,13 +36,13 @@ class Removed(msgspec.Struct, tag="removed", gc=False):
     block_hashes: list[Hash]
 
 
-class _Diff(msgspec.Struct, gc=False):
+class _Change(msgspec.Struct, gc=False):
     new_value: int
 
 
 class Updated(msgspec.Struct, tag="updated", gc=False):
     block_hash: Hash
-    cache_level: _Diff | None = None
+    cache_level: _Change | None = None
 
 
 class Unreadable(msgspec.Struct):
@@ -52,6 +52,8 @@ class Unreadable(msgspec.Struct):
 
 
 class _Envelope(msgspec.Struct, gc=False, kw_only=True):
+    """The fields that every polled event has. Only the V2 manager sends `layer_group_id`."""
+
     event_id: int
     window_size: int | None = None
     hash_algo: str | None = None
@@ -99,13 +101,13 @@ _stream_event = msgspec.msgpack.Decoder(StreamStored | StreamRemoved | StreamCle
 
 
 def decode(payload: bytes) -> list[Batch]:
-    """Each polled event has a number of its own, and so is a batch."""
+    """Each polled event has its own sequence number, so each becomes a batch."""
     if payload[:1] >= b"\x80":  # a MessagePack array
         batch = _stream_batch.decode(payload)
         return [Batch([_from_stream(raw) for raw in batch.events], batch.rank)]
     try:
         events = _events.decode(payload)
-    except msgspec.ValidationError:  # one by one, so that a bad event spoils no other
+    except msgspec.ValidationError:  # decode them one by one, so that only the bad event is lost
         events = [_from_poll(event) for event in _raw_events.decode(payload)]
     return [Batch(event, event.attention_dp_rank, event.event_id) for event in events]
 

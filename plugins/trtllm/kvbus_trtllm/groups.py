@@ -1,4 +1,7 @@
-"""The engine's block size, and its windows or layer groups with what each needs in order to resume."""
+"""The engine's block size and its cache groups, with the blocks that each group needs for a cache hit.
+
+The V1 manager has one group for each attention window size. The V2 manager numbers its layer groups.
+"""
 
 from typing import Any
 
@@ -8,12 +11,13 @@ from kvbus.plugin import Ledger, Need
 from kvbus_trtllm.events import Event
 from kvbus_trtllm.options import Options
 
-LEAK_FACTOR = 4  # times the engine's capacity may be held, as it hides some evictions
+# The engine does not announce every eviction, so the ledger may hold this many times its capacity.
+LEAK_FACTOR = 4
 _UNKNOWN_CAPACITY = 1 << 19
 _STATE_SPACE = ("ssm", "mamba", "state")
 
 _SIZE_UNSURE = "the block size is a guess, so a short block may count as whole; set `tokens_per_block`"
-_RESIZED = "the block size is not what it seemed to be, so earlier blocks were given up"
+_RESIZED = "the block size turned out to be different, so the blocks stored earlier were forgotten"
 
 
 class _Group(msgspec.Struct):
@@ -24,13 +28,17 @@ class _Group(msgspec.Struct):
 
 
 class _State(msgspec.Struct):
+    """What a checkpoint keeps. The field names are part of the stored format."""
+
     groups: dict[int, _Group] = {}
     block_size: int = 0
-    is_proven: bool = False  # a block of that size has had a child
-    longest: int = 0  # of the prefixes stored, in tokens
+    is_proven: bool = False  # a block of that size has had a child, so it was a whole block
+    longest: int = 0  # the tokens in the longest prefix that has been stored
 
 
 class Groups:
+    """Learns the groups and the block size from the events, and declares them to the ledger."""
+
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self._ledger, self._options = ledger, options
         self._state = _State(block_size=options.tokens_per_block or 0)
@@ -42,7 +50,7 @@ class Groups:
         return self._state.block_size
 
     def key(self, event: Event) -> int:
-        """The event's group, which is declared if it is new."""
+        """Return the number of the event's group, and declare the group if it is new."""
         is_v2 = event.layer_group_id is not None
         key = event.layer_group_id if event.layer_group_id is not None else event.window_size or 0
         if key not in self._state.groups:
@@ -60,8 +68,8 @@ class Groups:
         self._state.groups[key].capacity = sum(levels)
         self._declare()
 
-    def measure(self, tokens: int, *, is_whole: bool) -> None:
-        """Note a block's length. The events outrank the options, which may be those of an earlier life."""
+    def note_block_length(self, tokens: int, *, is_whole: bool) -> None:
+        """Learn the block size. The events override the options, which may date from before a restart."""
         state = self._state
         if tokens == state.block_size and state.is_proven:
             return
@@ -81,8 +89,8 @@ class Groups:
         state.is_proven, self._has_stored = is_whole, True
         self._declare()
 
-    def reached(self, tokens: int) -> None:
-        """A prefix of this length has been stored."""
+    def note_prefix_length(self, tokens: int) -> None:
+        """Record that a prefix of this many tokens has been stored."""
         state = self._state
         if tokens > state.longest:
             passed = any(state.longest <= (group.window or 0) < tokens for group in state.groups.values())
@@ -123,8 +131,8 @@ class Groups:
         if group.is_state:
             return Need.last(1)
         state, window = self._state, group.window
-        # Full attention is sent as a window of max_seq_len. Until a prefix outgrows the largest window
-        # the two rules agree, and only this one brings a prefix back after a loss.
+        # The engine reports full attention as a window of max_seq_len. Until a prefix outgrows the largest
+        # window the two rules agree, and only the full-attention rule brings a prefix back after a loss.
         largest = max(other.window or 0 for other in state.groups.values())
         if not window or state.longest <= window == largest:
             return Need.every_block()

@@ -15,7 +15,7 @@ _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
 def hashed_keys(block: StoredBlock) -> MediaKeys | None:
-    """The block's keys as they are hashed. None if a client's UUID stands in a digest's place."""
+    """Return the block's keys as the engine hashes them, or None if a client's UUID replaces a digest."""
     keys = []
     for key in block.mm_keys or ():
         if not (key.hash and _DIGEST.fullmatch(key.hash)) or (key.start_offset or 0) < 0:
@@ -25,7 +25,10 @@ def hashed_keys(block: StoredBlock) -> MediaKeys | None:
 
 
 def place(blocks: Sequence[StoredBlock], whole: int, size: int) -> tuple[list[Media], int | None]:
-    """The items that start in the first `whole` blocks, up to the first block with one that is in doubt."""
+    """Find the items that start in the first `whole` blocks.
+
+    The search stops at a block with an item whose position is unknown, and that block's number is returned too.
+    """
     media: list[Media] = []
     for number, block in enumerate(blocks[:whole]):
         starts = [key for key in block.mm_keys or () if not (key.hash and (key.start_offset or 0) > 0)]

@@ -10,7 +10,7 @@ from kvbus_trtllm.salts import salt_id
 
 
 def of_prompt(prompt: Prompt, block_size: int, options: Options) -> Sequence[int | str]:
-    """The last block may be short, as in the engine."""
+    """Return the hash of each block. As in the engine, the last block may be short."""
     adapter = _adapter_id(prompt.adapter, options) if prompt.adapter else None
     is_v1 = options.hash_algo in (None, "v1_block_key")
     rule = options.salt_rule or ("stdhash" if is_v1 else "sha256")

@@ -20,7 +20,7 @@ _Adapters = Annotated[dict[_Text, Annotated[int, Meta(ge=0, le=2**63 - 1)]], Met
 _Salts = Annotated[tuple[_Text, ...], Meta(max_length=MOST_LISTED)]
 
 
-class Listing(msgspec.Struct, frozen=True):
+class ScopeList(msgspec.Struct, frozen=True):
     """The content of a `scopes_file`."""
 
     adapters: _Adapters = {}
@@ -28,7 +28,7 @@ class Listing(msgspec.Struct, frozen=True):
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """See docs/trtllm.md."""
+    """The keys of `[worker.options]`, which docs/trtllm.md explains."""
 
     adapters: _Adapters = {}
     salts: _Salts = ()
@@ -40,18 +40,18 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     sink_tokens: Annotated[int, Meta(ge=0, le=2**24)] = 0
     sliding_windows: bool = True
 
-    def listed(self) -> Listing:
-        """The adapters and salts, inline and from the file."""
-        return Listing(self.adapters, self.salts)
+    def listed(self) -> ScopeList:
+        """Return the adapters and salts that the options and the `scopes_file` list."""
+        return ScopeList(self.adapters, self.salts)
 
 
 class _WithFile(Options, frozen=True, kw_only=True):
-    """A subclass, so that the file's content is no key that users can set."""
+    """Options with the content of their `scopes_file`. As a subclass's field, users cannot set it."""
 
-    file: Listing
+    file: ScopeList
 
-    def listed(self) -> Listing:
-        return Listing(self.adapters | self.file.adapters, self.salts + self.file.salts)
+    def listed(self) -> ScopeList:
+        return ScopeList(self.adapters | self.file.adapters, self.salts + self.file.salts)
 
 
 def with_scopes_file(options: Options) -> Options:
@@ -66,7 +66,7 @@ def with_scopes_file(options: Options) -> Options:
     return options
 
 
-def _read(path: str) -> Listing:
+def _read(path: str) -> ScopeList:
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(LARGEST_FILE + 1)
@@ -84,8 +84,8 @@ def _read(path: str) -> Listing:
 
 
 @lru_cache(16)
-def _parse(text: str) -> Listing:
-    """No error may quote the text: it holds salts."""
+def _parse(text: str) -> ScopeList:
+    """Parse a `scopes_file`. No error may quote the text, because it holds salts."""
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -93,4 +93,4 @@ def _parse(text: str) -> Listing:
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table) or lowered.keys() - {"adapters", "salts"}:
         raise ValueError("has a key other than one `salts` and one `adapters`")
-    return msgspec.convert(lowered, Listing, strict=False)
+    return msgspec.convert(lowered, ScopeList, strict=False)

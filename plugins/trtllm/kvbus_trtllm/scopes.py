@@ -1,4 +1,8 @@
-"""The adapters and salts that are known, and the first blocks that wait for one to become so."""
+"""Works out the scope, which is the adapter and the salt, of each prompt's first block.
+
+The events never name an adapter and seldom a salt. A first block whose scope cannot be found yet is kept, and
+is tried again whenever the options or a router's request supply another adapter or salt.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +11,19 @@ import msgspec
 
 from kvbus.plugin import Ledger, Scope
 from kvbus_trtllm.options import Options
-from kvbus_trtllm.solver import Evidence, Salts, Solution, Solver
+from kvbus_trtllm.solver import FirstBlock, Salts, Solution, Solver
 
-MOST_LEARNED = 1024  # salts, and adapters
+MOST_LEARNED = 1024  # how many salts, and how many adapters, are remembered from requests
 MOST_WAITING = 16_384
 _LONGEST_LEARNED = 1024  # characters
 
-_RENAMED = "an adapter's id was changed, so the blocks from before were given up"
+_RENAMED = "an adapter's id was changed, so the blocks stored earlier were forgotten"
 
 
 class _Waiting(msgspec.Struct, array_like=True):
-    evidence: Evidence
+    """A first block whose scope is not known yet."""
+
+    evidence: FirstBlock
     solution: Solution | None  # if it has one, only the adapter's name is missing
 
 
@@ -29,32 +35,36 @@ class _Saved(msgspec.Struct):
 
 
 class Scopes:
+    """The known adapters and salts, and the first blocks that fit none of them."""
+
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self._ledger = ledger
         self._names: dict[int, str] = {}
-        self._learned: dict[str, None] = {}  # salts, the longest unused first
+        self._learned: dict[str, None] = {}  # salts from requests, least recently used first
         self._listed: dict[str, None] = {}
         self._waiting: dict[int | bytes, _Waiting] = {}
         self._prune_at = 0
-        self._numbered = False  # some blocks match by their adapter's number, and do even once it has a name
+        # Whether some blocks match by their adapter's id. They still do once the adapter has a name.
+        self._numbered = False
         self.configure(options)
 
-    def of_first_block(self, block: Evidence) -> Sequence[Scope | None]:
-        """The scopes to name it under. None stands for the one that may become known."""
+    def of_first_block(self, block: FirstBlock) -> Sequence[Scope | None]:
+        """Return the scopes to name the block under. None is a scope that may be found later."""
         solution = self.solver.first_block(block, self._salts)
         if solution and (scope := self._named(solution)):
             if self._waiting.pop(block.hash, None) or self._ledger.block(block.hash):
                 self._ledger.rescope(block.hash, scope)
             return (scope,)
         self._wait(_Waiting(block, solution))
-        # Only an unknown scope can be changed later, so a second name lets it match by its number meanwhile.
+        # The ledger can change only an unknown scope later, so the block is named twice: once with no scope,
+        # and once under its adapter's id, by which it matches meanwhile.
         if solution and (number := str(solution.adapter_id)) not in self._names.values():
             self._numbered = True
             return None, Scope(number, solution.salt)
         return (None,)
 
     def configure(self, options: Options) -> None:
-        """Blocks keep names that are no longer listed: the file may be half written."""
+        """Take new options. An adapter that is no longer listed is kept, as the file may be half written."""
         listed, before = options.listed(), dict(self._names)
         self.solver = Solver(options, self._names)
         for name, number in listed.adapters.items():
@@ -65,7 +75,7 @@ class Scopes:
         self._retry(self._salts if self._names != before else Salts(new))
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
-        """A request cannot rename an adapter."""
+        """Remember a request's salt and adapter. A request cannot rename an adapter that is known."""
         name, salt = scope
         if salt and len(salt) <= _LONGEST_LEARNED and salt not in self._listed:
             self._learn_salt(salt)
@@ -102,7 +112,7 @@ class Scopes:
         )
 
     def _is_taken(self, name: str, number: int) -> bool:
-        """Whether another adapter's blocks may go by this name, as their number."""
+        """Whether this name could be the id by which another adapter's blocks already match."""
         return self._numbered and name.isdigit() and name != str(number)
 
     def _rename(self, number: int, name: str) -> None:

@@ -9,15 +9,16 @@ from kvbus_trtllm import v1_hash, v2_hash
 from kvbus_trtllm.options import Options, SaltRule
 from kvbus_trtllm.salts import RULES, salt_id
 
-_SOLVED_IDS = 2**32  # a wrong salt or parent solves to a random 64-bit id, so only a small one is believed
-_GUESSED_IDS = range(16)  # tried unlisted where the id cannot be solved for
+# A wrong salt or parent solves to a random 64-bit adapter id, so only an id below this is believed.
+_SOLVED_IDS = 2**32
+_GUESSED_IDS = range(16)  # adapter ids that are tried, listed or not, where the hash cannot be inverted
 
 _Choice = TypeVar("_Choice")
 _root = lru_cache(1 << 14)(v2_hash.root)
 
 
-class Evidence(NamedTuple):
-    """What an event says of a first block."""
+class FirstBlock(NamedTuple):
+    """What an event says about the first block of a prompt."""
 
     hash: int | bytes
     algo: str | None
@@ -32,7 +33,7 @@ class Solution(NamedTuple):
 
 
 class Salts:
-    """Some candidates, with their ids under each rule that has been tried."""
+    """Salts to try, with their ids under each salt rule that has been needed so far."""
 
     def __init__(self, salts: Sequence[str]) -> None:
         self.salts = salts
@@ -46,18 +47,18 @@ class Salts:
 
 
 class Solver:
-    """Whichever salt rule and token width last fitted are tried first."""
+    """Recomputes hashes under each candidate. The salt rule and token width that last fitted come first."""
 
     def __init__(self, options: Options, adapter_ids: Collection[int]) -> None:
-        """`adapter_ids` are the known ones, and may change later."""
+        """`adapter_ids` are the ids of the known adapters. The caller may add to them later."""
         self._adapter_ids = adapter_ids
         self._rules = [options.salt_rule] if options.salt_rule else list(RULES)
         self._widths: list[int] = [options.token_bytes] if options.token_bytes else [4, 8]
 
-    def first_block(self, block: Evidence, candidates: Salts) -> Solution | None:
+    def first_block(self, block: FirstBlock, candidates: Salts) -> Solution | None:
         if isinstance(block.hash, bytes):
             return self._by_sha256(block, block.hash, candidates)
-        reported = block.hash & v1_hash.MASK  # the ZMQ stream's are signed
+        reported = block.hash & v1_hash.MASK  # the ZMQ stream sends signed hashes
         found = None
         if block.algo in (None, "v1_block_key"):
             found = self._by_block_key(block, reported, candidates)
@@ -70,8 +71,8 @@ class Solver:
         state = v1_hash.after_tokens(parent, tokens)
         return self._with_adapter(state, reported, media, None) is not None
 
-    def breaks(self, hashes: Sequence[int], tokens: Sequence[int]) -> list[int]:
-        """The blocks whose `v1_block_key` is not that of a text block below the one before."""
+    def chain_breaks(self, hashes: Sequence[int], tokens: Sequence[int]) -> list[int]:
+        """Return the numbers of the blocks whose hash does not follow from the block listed before them."""
         states, solved = v1_hash.solve_chain(hashes, tokens)
         return [
             number
@@ -79,7 +80,7 @@ class Solver:
             if state != hashes[number] and adapter >= _SOLVED_IDS and adapter not in self._adapter_ids
         ]
 
-    def _by_block_key(self, block: Evidence, reported: int, candidates: Salts) -> Solution | None:
+    def _by_block_key(self, block: FirstBlock, reported: int, candidates: Salts) -> Solution | None:
         if block.salt:
             for rule in self._rules:
                 state = v1_hash.block_hash(0, block.tokens, None, salt_id(block.salt, rule))
@@ -113,7 +114,7 @@ class Solver:
         number = v1_hash.adapter_between(state, reported)
         return Solution(number, salt) if number < _SOLVED_IDS or number in self._adapter_ids else None
 
-    def _by_sha256(self, block: Evidence, reported: bytes, candidates: Salts) -> Solution | None:
+    def _by_sha256(self, block: FirstBlock, reported: bytes, candidates: Salts) -> Solution | None:
         if len(reported) not in (8, 32):
             return None
         if block.salt:
@@ -131,9 +132,9 @@ class Solver:
         return None
 
     def _roots(
-        self, block: Evidence, candidates: Salts
+        self, block: FirstBlock, candidates: Salts
     ) -> Iterator[tuple[SaltRule | None, int | None, str | None, bytes]]:
-        """Every scope worth trying, the likeliest first."""
+        """Yield the SHA-256 root of every scope that is worth trying, the likeliest first."""
         known = [None, *self._adapter_ids]
         for number in () if block.salt else known:
             yield None, number, None, _root(number, None)

@@ -1,4 +1,4 @@
-"""Names the blocks of a `stored` event: their tokens, their parents and their scope."""
+"""Tells the ledger the tokens, the parent and the scope of each block in a polled `stored` event."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from kvbus_trtllm import media
 from kvbus_trtllm.events import Hash, Stored, StoredBlock
 from kvbus_trtllm.groups import Groups
 from kvbus_trtllm.scopes import Scopes
-from kvbus_trtllm.solver import Evidence
+from kvbus_trtllm.solver import FirstBlock
 
 _MOST_SKIPPED = 1 << 16  # descendants that are tried as a block's parent
 
@@ -40,18 +40,20 @@ def native(hashes: list[Hash]) -> Sequence[NativeHash]:
 
 
 class Stores:
+    """Names stored blocks in the ledger. The translator then records which group holds them."""
+
     def __init__(self, ledger: Ledger, groups: Groups, scopes: Scopes) -> None:
         self._ledger, self._groups, self._scopes = ledger, groups, scopes
 
     def name(self, event: Stored, algo: str | None, *, is_v1: bool) -> Sequence[NativeHash]:
-        """Gives the hashes of the whole blocks. A short one is last, has no children and is left out."""
+        """Name the whole blocks and return their hashes. Only the last can be short, and it is left out."""
         blocks = event.blocks
         tokens, counts, text_blocks = _read_tokens(blocks)
         if len(set(counts[:-1])) > 1 or counts[-1] > counts[0]:
             raise ValueError("its blocks differ in size")
         if not counts[0]:
             raise ValueError("a block has no tokens")
-        self._groups.measure(counts[0], is_whole=len(counts) > 1)
+        self._groups.note_block_length(counts[0], is_whole=len(counts) > 1)
         size = self._groups.block_size
         whole = len(blocks) - (counts[-1] < size)
         hashes = native([block.block_hash for block in blocks[:whole]])
@@ -69,33 +71,33 @@ class Stores:
         else:
             self._name_v1(store, parent, has_media=bool(with_media))
         if (last := self._ledger.block(hashes[-1])) and last.placed:
-            self._groups.reached(last.end)
+            self._groups.note_prefix_length(last.end)
         return hashes
 
     def _name_v1(self, store: _Store, parent: NativeHash | None, *, has_media: bool) -> None:
-        """V1 leaves out of a list the blocks that it still has, which are below a listed one."""
+        """V1 omits the blocks that it still has from a list, so split the list into unbroken runs."""
         hashes, start = store.hashes, 0
-        for number in self._doubtful(store):
+        for number in self._possible_breaks(store):
             if self._follows(store, number, hashes[number - 1]):
                 continue
             self._name_v1_run(store, start, number, parent, has_media)
             start, parent = number, self._find_parent(store, number)
-            if parent is None:  # it is held with no name, and what follows it waits for one
+            if parent is None:  # this block stays unnamed, so the later ones cannot be placed yet
                 start, parent = number + 1, hashes[number]
         self._name_v1_run(store, start, len(hashes), parent, has_media)
 
-    def _doubtful(self, store: _Store) -> list[int]:
-        """The blocks whose parent may not be the one listed before them."""
+    def _possible_breaks(self, store: _Store) -> list[int]:
+        """Return the numbers of the blocks whose parent may not be the one listed before them."""
         ledger, hashes = self._ledger, store.hashes
         if len(hashes) == 1:
             return []
         if not ledger.complete:  # any block may have children that were never seen
-            return self._scopes.solver.breaks(
+            return self._scopes.solver.chain_breaks(
                 hashes, store.tokens.slice(0, len(hashes) * store.size).tolist()
             )
         doubtful, above = [], ledger.block(hashes[0])
         for number in range(1, len(hashes)):
-            if not above:  # it is new, so nothing below it was skipped
+            if not above:  # a new block has no descendants that could have been omitted
                 break
             block = ledger.block(hashes[number])
             if above.has_children and not (block and block.parent == hashes[number - 1]):
@@ -146,7 +148,7 @@ class Stores:
         if parent is None and nameable == 0:
             scopes = (Scope(),)  # it never matches, whatever its scope
         elif parent is None and (keys := media.hashed_keys(store.blocks[0])) is not None:
-            first = Evidence(
+            first = FirstBlock(
                 hashes[0], store.algo, tokens.slice(0, size).tolist(), store.blocks[0].cache_salt, keys
             )
             scopes = self._scopes.of_first_block(first)
@@ -157,7 +159,7 @@ class Stores:
 
 
 def _read_tokens(blocks: list[StoredBlock]) -> tuple[Tokens, list[int], int]:
-    """All the tokens, how many each block has, and how many blocks come before any that holds a digest."""
+    """Return the tokens, each block's length, and how many blocks precede the first media digest."""
     try:
         return *Tokens.from_json([block.tokens for block in blocks], "token_id"), len(blocks)
     except ValueError:

@@ -1,4 +1,4 @@
-"""From TensorRT-LLM's events to ledger operations."""
+"""Turns TensorRT-LLM's events, polled or from its ZMQ stream, into ledger operations."""
 
 import struct
 from typing import Any
@@ -18,14 +18,14 @@ from kvbus_trtllm.events import (
 from kvbus_trtllm.groups import Groups
 from kvbus_trtllm.options import Options
 from kvbus_trtllm.scopes import Scopes
-from kvbus_trtllm.solver import Evidence
+from kvbus_trtllm.solver import FirstBlock
 from kvbus_trtllm.stores import Stores, native
 
 _MALFORMED = (ValueError, TypeError, OverflowError, struct.error)
 _TIERS = {0: Tier.GPU, 1: Tier.CPU}  # any further level is a disk
 
 _HIDES_EVICTIONS = (
-    "the V1 manager does not announce the eviction of an orphan, or of a block that it takes over"
+    "the V1 manager does not announce every eviction, such as that of a block whose parent has gone"
 )
 _HIDES_WINDOWS = "the ZMQ stream leaves out sliding windows; set `sliding_windows = false` if there are none"
 
@@ -40,15 +40,15 @@ class TrtllmTranslator(Translator[Options]):
     def apply(self, events: Event | list[StreamEvent]) -> None:
         if isinstance(events, list):
             for event in events:
-                self._streamed(event)
+                self._apply_streamed(event)
         else:
-            self._polled(events)
+            self._apply_polled(events)
 
     def configure(self, options: Options) -> None:
         self.options = options
         self._groups.configure(options)
         self._scopes.configure(options)
-        self._say_what_is_hidden()
+        self._update_caveats()
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         self._scopes.learn(scope, adapter_id)
@@ -60,9 +60,9 @@ class TrtllmTranslator(Translator[Options]):
         groups, scopes, self._offloads, self._is_v1, self._is_streamed = saved
         self._groups.restore(groups)
         self._scopes.restore(scopes, self.options)
-        self._say_what_is_hidden()
+        self._update_caveats()
 
-    def _say_what_is_hidden(self) -> None:
+    def _update_caveats(self) -> None:
         if self._is_v1:
             self.ledger.caveat("high", _HIDES_EVICTIONS)
         if self._is_streamed and self.options.sliding_windows:
@@ -70,12 +70,12 @@ class TrtllmTranslator(Translator[Options]):
         else:
             self.ledger.lift(_HIDES_WINDOWS)
 
-    def _polled(self, event: Event) -> None:
+    def _apply_polled(self, event: Event) -> None:
         data, group = event.data, self._groups.key(event)
         algo = event.hash_algo or self.options.hash_algo
         is_v1 = event.layer_group_id is None and algo in (None, "v1_block_key")
         if type(data) is Updated:
-            if data.cache_level:  # and not just its priority
+            if data.cache_level:  # otherwise only its priority changed
                 self._offloads = True
                 tier = _TIERS.get(data.cache_level.new_value, Tier.DISK)
                 self.ledger.move(native([data.block_hash]), group, tier)
@@ -94,7 +94,7 @@ class TrtllmTranslator(Translator[Options]):
             self._unreadable(data)
         if is_v1 and not self._is_v1:
             self._is_v1 = True
-            self._say_what_is_hidden()
+            self._update_caveats()
 
     def _store(self, event: Stored, group: int, algo: str | None, is_v1: bool) -> None:
         hashes = self._stores.name(event, algo, is_v1=is_v1)
@@ -109,11 +109,11 @@ class TrtllmTranslator(Translator[Options]):
             self.ledger.move(there, group, tier)  # a store may repeat, and a block is in one tier
             self.ledger.hold(there, group, tier, counted=False)
 
-    def _streamed(self, event: StreamEvent) -> None:
+    def _apply_streamed(self, event: StreamEvent) -> None:
         group = self._groups.stream_key()
         if not self._is_streamed:
             self._is_streamed = True
-            self._say_what_is_hidden()
+            self._update_caveats()
         if type(event) is StreamRemoved:
             self.ledger.drop(event.block_hashes, group, None, counted=False)
         elif type(event) is StreamStored:
@@ -133,8 +133,8 @@ class TrtllmTranslator(Translator[Options]):
             raise ValueError("the tokens do not fill the blocks")
         if not len(tokens):
             return
-        self._groups.measure(size, is_whole=True)
-        first = Evidence(hashes[0], None, tokens.slice(0, size).tolist())
+        self._groups.note_block_length(size, is_whole=True)
+        first = FirstBlock(hashes[0], None, tokens.slice(0, size).tolist())
         for scope in self._scopes.of_first_block(first) if parent is None else (None,):
             self.ledger.name(hashes, tokens, size, parent=parent, scope=scope)
         self.ledger.hold(hashes, group, counted=False)

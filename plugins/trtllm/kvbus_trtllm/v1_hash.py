@@ -1,7 +1,8 @@
 """`v1_block_key`, the 64-bit hash that both managers use by default.
 
-A first block is tried under many salts, and a long store is checked block by block. To keep that quick,
-the values for all of them travel in one long integer, in lanes, so that each step is one operation.
+A first block is tried under many salts, and a long store is checked block by block. To keep that quick in
+Python, the values are packed side by side into one long integer, like the lanes of a SIMD register. Each step
+of the hash is then one operation for all of them.
 """
 
 import struct
@@ -17,7 +18,7 @@ _UNDO_K1, _UNDO_K2 = pow(_K1, -1, 2**64), pow(_K2, -1, 2**64)
 
 
 class _Lanes:
-    """Values of 64 bits, each with `spare` bytes above it for what overflows."""
+    """Packs 64-bit values into one integer, with `spare` bytes above each to catch its overflow."""
 
     def __init__(self, count: int, spare: int = 8) -> None:
         self._layout = struct.Struct("<" + f"Q{spare}x" * count)
@@ -61,7 +62,7 @@ def fold(state: int, values: Sequence[int]) -> int:
 
 
 def finish(state: int, adapter_id: int | None, media: MediaKeys) -> int:
-    """From the state after a block's tokens to its hash."""
+    """Return a block's hash, given the hash state after its tokens."""
     if adapter_id is not None:
         state = fold(state, [mix64(adapter_id)])
     for digest, offset in media:
@@ -70,7 +71,7 @@ def finish(state: int, adapter_id: int | None, media: MediaKeys) -> int:
 
 
 def after_tokens(parent: int, tokens: Sequence[int]) -> int:
-    """The state after the tokens of a block with no salt of its own."""
+    """Return the hash state after the tokens of a block that is unsalted or is not a first block."""
     return fold(len(tokens) ^ (parent * _K1 & MASK), mix32(tokens))
 
 
@@ -82,7 +83,7 @@ def block_hash(
     media: MediaKeys = (),
     extra_ids: Sequence[int] = (),
 ) -> int:
-    """`parent` is 0 for a first block."""
+    """Return a block's hash. `parent` is its parent's hash, or 0 for a first block."""
     values: Sequence[int] = mix32(tokens)
     if extra_ids:
         values = [value for pair in zip(values, map(mix64, extra_ids), strict=True) for value in pair]
@@ -92,12 +93,15 @@ def block_hash(
 
 
 def adapter_between(state: int, reported: int) -> int:
-    """The adapter id that leads from this state to this hash. If the state is wrong, the id is random."""
+    """Return the adapter id that leads from this state to this hash. A wrong state gives a random id."""
     return _adapters_between(_lanes(1), state, reported)
 
 
 def solve_chain(hashes: Sequence[int], tokens: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
-    """For each block but the first, below the one before: its state, and the adapter id that would fit."""
+    """Hash each block but the first as a child of the one before it.
+
+    Return the state after each block's tokens, and the adapter id that would lead from there to its hash.
+    """
     count, size = len(hashes) - 1, len(tokens) // len(hashes)
     narrow, wide = _lanes(count, 2), _lanes(count)
     low, packed = narrow.low64, narrow.pack([size ^ parent * _K1 & MASK for parent in hashes[:-1]])
@@ -117,14 +121,14 @@ def _adapters_between(lanes: _Lanes, states: int, reported: int) -> int:
 
 
 class Salted:
-    """First blocks under each of some salts."""
+    """Hashes a first block under many salts at once."""
 
     def __init__(self, salt_ids: Sequence[int]) -> None:
         self._lanes = _lanes(len(salt_ids))
         self._mixed = self._lanes.pack([mix64(salt_id) for salt_id in salt_ids])
 
     def solve(self, tokens: Sequence[int], reported: int) -> tuple[Sequence[int], Sequence[int]]:
-        """For each salt, the state after the tokens, and the adapter id that would lead on to `reported`."""
+        """Return each salt's state after the tokens, and the adapter id that would then give `reported`."""
         lanes, size = self._lanes, len(tokens)
         ones, low = lanes.ones, lanes.low64
         states = (ones * size ^ self._mixed + ones * ((size << 6) + (size >> 2))) & low

@@ -16,7 +16,7 @@ def pack(tokens: Sequence[int], width: int) -> bytes:
 
 
 def keys(start: bytes, tokens: Sequence[int | str], block_size: int, width: int) -> list[bytes]:
-    """A token that is a string is a media item's digest."""
+    """Return each block's key, chained from `start`. A token that is a string is a media item's digest."""
     parts = [bytes.fromhex(token) if isinstance(token, str) else pack([token], width) for token in tokens]
     chain = [start]
     for at in range(0, len(parts), block_size):

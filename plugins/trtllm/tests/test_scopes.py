@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvbus.plugin import KvbusError, Scope
 from kvbus_trtllm import Options, v1_hash
-from kvbus_trtllm.options import Listing, with_scopes_file
+from kvbus_trtllm.options import ScopeList, with_scopes_file
 from kvbus_trtllm.scopes import MOST_LEARNED
 from support.trtllm import PROMPT, V1, V2, VECTORS, Manager, Trtllm
 
@@ -186,7 +186,9 @@ def read(tmp_path, content, **options):
 
 def test_a_file_as_an_editor_saves_it_adds_to_the_inline_lists(tmp_path):
     content = '\ufeffSalts = ["Ä"]\r\n\r\n[ADAPTERS]\r\nSql = "7"\r\n'.encode()
-    assert read(tmp_path, content, adapters={"x": 1}, salts=("b",)) == Listing({"x": 1, "Sql": 7}, ("b", "Ä"))
+    assert read(tmp_path, content, adapters={"x": 1}, salts=("b",)) == ScopeList(
+        {"x": 1, "Sql": 7}, ("b", "Ä")
+    )
 
 
 @pytest.mark.parametrize(
