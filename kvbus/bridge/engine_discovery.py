@@ -15,7 +15,7 @@ from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import EngineHttp
-from kvbus.plugin import Deployment, Source
+from kvbus.plugin import Deployment, PollSource, Source
 
 
 def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHttp:
@@ -42,7 +42,13 @@ def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Sourc
     if len(config.sources) != len(found.sources):
         return config.sources or found.sources
     pairs = zip(config.sources, found.sources, strict=True)
-    return [replace(source, headers=other.headers) for source, other in pairs]
+    return [_with_discovered(source, other) for source, other in pairs]
+
+
+def _with_discovered(configured: Source, found: Source) -> Source:
+    if isinstance(configured, PollSource) and isinstance(found, PollSource):
+        return replace(found, events=configured.events, rank=configured.rank)  # it keeps how the engine waits
+    return replace(configured, headers=found.headers)
 
 
 def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:

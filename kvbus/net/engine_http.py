@@ -1,5 +1,6 @@
 """Requests to an engine's HTTP server."""
 
+import socket
 from typing import Any
 
 import aiohttp
@@ -11,14 +12,25 @@ from kvbus.net.addresses import without_login
 
 TIMEOUT = 4.0
 LARGEST_BODY = 256 << 20
+_UNTIL_ANSWERED = aiohttp.ClientTimeout(total=None, sock_connect=TIMEOUT)
+_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
 
 def open_session() -> aiohttp.ClientSession:
     timeout = aiohttp.ClientTimeout(total=60, sock_connect=TIMEOUT, sock_read=TIMEOUT)
     # Engines' servers close a connection after five idle seconds; using one just then would fail.
-    return aiohttp.ClientSession(
-        timeout=timeout, connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-    )
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2, socket_factory=_socket_with_keepalive)
+    return aiohttp.ClientSession(timeout=timeout, connector=connector)
+
+
+def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A poll has no time limit, so TCP keepalive is what ends it when the engine's host has gone."""
+    opened = socket.socket(*address[:3])
+    opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return opened
 
 
 class EngineHttp:
@@ -54,16 +66,16 @@ class EngineHttp:
             raise KvbusError(f"{without_login(self.url)}{path} does not give JSON; check the URL") from None
 
     async def post(self, url: str) -> bytes:
-        """POST to a full URL. It is never retried, as a poll takes events that the engine will not resend."""
-        body = await self._request("POST", url)
+        """POST to a full URL, with no retry and no time limit: the engine will not resend a poll's events."""
+        body = await self._request("POST", url, timeout=_UNTIL_ANSWERED)
         if body is None:
             raise KvbusError(f"{without_login(url)} does not exist; check the URL and the engine")
         return body
 
-    async def _request(self, method: str, url: str) -> bytes | None:
+    async def _request(self, method: str, url: str, **options: Any) -> bytes | None:
         shown = without_login(url)
         try:
-            async with self._session.request(method, url, **self._options) as response:
+            async with self._session.request(method, url, **self._options, **options) as response:
                 if response.status in (404, 405):
                     return None
                 if response.status in (401, 403):

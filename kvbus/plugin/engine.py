@@ -39,6 +39,21 @@ class ZmqSource:
 
 
 @dataclass(frozen=True)
+class PollWait:
+    """A way in which an engine waits for events before it answers a poll.
+
+    Attributes:
+        idle: The seconds that a poll takes when there are no events.
+        pause: The seconds to leave the engine alone after such a poll, if polling gets in its way.
+        warning: What this costs, in the form "cause; remedy". The bridge logs it once, and `doctor` shows it.
+    """
+
+    idle: float
+    pause: float = 0.0
+    warning: str = ""
+
+
+@dataclass(frozen=True)
 class PollSource:
     """A URL that answers each POST with the events since the previous one.
 
@@ -46,11 +61,19 @@ class PollSource:
         events: The URL.
         rank: The data-parallel rank whose events it gives.
         headers: The HTTP headers that direct a request to this rank.
+        wait: How this engine is expected to wait before it answers, or None if it should answer at once.
+        known_waits: The ways in which any release of the engine waits. The bridge goes by the one whose `idle`
+            is nearest to the time that an empty answer takes.
+        health: A path on the engine's server that is harmless to GET. While a poll is overdue, the worker is
+            `down` if this gets no answer.
     """
 
     events: str
     rank: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
+    wait: PollWait | None = None
+    known_waits: Sequence[PollWait] = ()
+    health: str | None = None
 
 
 Source: TypeAlias = ZmqSource | PollSource

@@ -36,6 +36,7 @@ class Capture(ABC):
         self.connected = asyncio.Event()
         self.caught_up = asyncio.Event()  # set once only live messages remain
         self.replay_answered = False
+        self.cost_warning = ""  # as `Transport.cost_warning`, but learnt from how the engine answers
         self.topics: set[bytes] = set()  # those that the engine has used, whether or not they were wanted
 
     @abstractmethod
@@ -53,6 +54,11 @@ class Transport(ABC, Generic[SourceKind]):
     def read_warning(self) -> str | None:
         """What to tell someone before reading this source, if that would harm a running bridge."""
         return None
+
+    @property
+    def cost_warning(self) -> str:
+        """What reading this source is expected to cost, as "cause; remedy", or "" if nothing."""
+        return ""
 
     @abstractmethod
     def endpoints(self) -> list[tuple[str, str]]:

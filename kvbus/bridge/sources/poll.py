@@ -8,25 +8,34 @@ from dataclasses import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.poll_pacing import PollPacer
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.net.addresses import without_login
-from kvbus.net.engine_http import EngineHttp
+from kvbus.net.engine_http import TIMEOUT, EngineHttp
 from kvbus.plugin import PollSource
 
 log = logging.getLogger("kvbus")
 
 # Seconds between requests.
-_IDLE_INTERVAL = 0.02
+_HEALTH_INTERVAL = 1.0
 _RETRY_INTERVAL = 0.5
 _CAPTURE_INTERVAL = 0.05
+
+_OVERDUE = (
+    "a poll has been open for longer than an idle one takes, so stores and removals may be waiting in it"
+)
 
 
 class PollTransport(Transport[PollSource]):
     @property
     def read_warning(self) -> str:
         return f"reading {without_login(self.source.events)} takes its events away from any running bridge"
+
+    @property
+    def cost_warning(self) -> str:
+        return self.source.wait.warning if self.source.wait else ""
 
     def endpoints(self) -> list[tuple[str, str]]:
         return [(self.source.events, "")]
@@ -47,6 +56,8 @@ class PollTransport(Transport[PollSource]):
 
 
 class _PollReader:
+    """Keeps at most one poll open, for as long as the engine takes to answer it."""
+
     def __init__(
         self,
         source: PollSource,
@@ -56,36 +67,91 @@ class _PollReader:
         http: EngineHttp,
     ) -> None:
         self.feed = Feed(publisher, profile, identity)
-        self._task = asyncio.create_task(self._poll(source.events, http, identity.name))
+        self._source, self._http, self._name = source, http, identity.name
+        self._pacer = PollPacer(source)
+        self._connected = False
+        self._warned: set[str] = set()
+        self._opened_at: float | None = None  # of the poll that is open
+        self._watcher: asyncio.Task[None] | None = None  # runs while that poll is overdue
+        self._task = asyncio.create_task(self._run())
 
-    async def _poll(self, url: str, http: EngineHttp, name: str) -> None:
-        problem: str | None = ""  # None while the engine answers
+    async def _run(self) -> None:
+        problem = ""
         while True:
+            self._warn_of_cost()
             try:
-                body = await http.post(url)
+                pause, problem = await self._poll(), ""
             except KvbusError as error:
                 # The engine may have emptied its queue into an answer that never came, so this is a loss.
-                if problem is None:
-                    self.feed.on_connection(False, time.monotonic())
+                self._set_connected(False)
                 if problem != (problem := str(error)):
-                    log.warning("%s: %s", name, problem)
-                await asyncio.sleep(_RETRY_INTERVAL)
-                continue
-            if problem is not None:
-                self.feed.on_connection(True, time.monotonic())
-            problem, applied = None, self._applied()
-            self.feed.on_message(None, body, time.monotonic())
-            # An answer that was empty, or of no use, must not make this loop spin.
-            await asyncio.sleep(_IDLE_INTERVAL if self._applied() == applied else 0)
+                    log.warning("%s: %s", self._name, problem)
+                # It may come back as another release.
+                self._pacer, pause = PollPacer(self._source), _RETRY_INTERVAL
+            await asyncio.sleep(pause)
+
+    async def _poll(self) -> float:
+        """Poll once, and return the seconds to wait before the next poll."""
+        opened_at = self._opened_at = time.monotonic()
+        try:
+            body = await self._http.post(self._source.events)
+        finally:
+            self._opened_at = None
+            self._stop_watching()
+        now, applied = time.monotonic(), self._applied()
+        self._set_connected(True)
+        self.feed.on_message(None, body, now)
+        # An answer that was of no use counts as empty, so that it cannot make the loop spin.
+        return self._pacer.answered(now - opened_at, self._applied() != applied, now)
+
+    async def _watch_overdue_poll(self) -> None:
+        """Tell an engine that is still gathering events from one that has stopped.
+
+        The poll stays open either way. If it were abandoned, the engine would go on draining events into it.
+        """
+        if not self._source.health:
+            await asyncio.sleep(TIMEOUT)  # by now, a connection that could not be made has failed
+            self._set_connected(True)
+            return
+        while True:
+            try:
+                await self._http.text(self._source.health)
+            except KvbusError:
+                self.feed.set_unresponsive(True)
+            else:
+                self._set_connected(True)
+                self.feed.set_unresponsive(False)
+            await asyncio.sleep(_HEALTH_INTERVAL)
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None
+            self.feed.set_unresponsive(False)
+            self.feed.set_doubt(_OVERDUE, False)
+
+    def _set_connected(self, connected: bool) -> None:
+        if connected != self._connected:
+            self._connected = connected
+            self.feed.on_connection(connected, time.monotonic())
+
+    def _warn_of_cost(self) -> None:
+        if (warning := self._pacer.wait.warning) and warning not in self._warned:
+            self._warned.add(warning)
+            log.warning("%s: %s", self._name, warning)
 
     def _applied(self) -> int:
         return sum(worker.counters["batches"] for worker in self.feed.workers)
 
     def tick(self, now: float) -> None:
         self.feed.tick(now)
+        if self._opened_at and not self._watcher and now - self._opened_at > self._pacer.overdue_after:
+            self.feed.set_doubt(_OVERDUE, True)
+            self._watcher = asyncio.create_task(self._watch_overdue_poll())
 
     def close(self) -> None:
         self._task.cancel()
+        self._stop_watching()
         self.feed.close()
 
 
@@ -97,8 +163,17 @@ class _PollCapture(Capture):
         self._source, self._http, self._on_message = source, http, on_message
 
     async def run(self) -> None:
+        pacer = PollPacer(self._source)
+        if self._source.wait:  # the first answer may be long in coming, and the server has answered discovery
+            self.connected.set()
+            self.caught_up.set()
         while True:
-            self._on_message([await self._http.post(self._source.events)])
+            opened_at = time.monotonic()
+            body = await self._http.post(self._source.events)
+            self._on_message([body])
+            now = time.monotonic()
+            pacer.answered(now - opened_at, body.strip() not in (b"", b"[]"), now)
+            self.cost_warning = pacer.wait.warning
             self.connected.set()
             self.caught_up.set()
             await asyncio.sleep(_CAPTURE_INTERVAL)

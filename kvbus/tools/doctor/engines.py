@@ -42,6 +42,7 @@ class ExaminedSource:
         self._wiring = wiring.checks_for(identity.name, source, found)
         self.feed = Feed(pipeline.publisher, profile, identity)
         transport = transport_of(source)
+        self._expected_cost = transport.cost_warning
         self._capture = transport.capture(
             http, lambda frames: transport.deliver(frames, self.feed, monotonic())
         )
@@ -75,6 +76,8 @@ class ExaminedSource:
         if finding := self._wiring.about_topic(self._capture):
             yield finding
             return
+        if (cost := self._capture.cost_warning) and cost != self._expected_cost:
+            yield Finding.from_message("warning", self.name, "slow_poll", cost)
         yield from self._wiring.about_replay(self._capture)
         for worker in self.feed.workers:
             status = self._pipeline.view.workers()[worker.identity.name]
@@ -115,6 +118,8 @@ async def open_engine(
     findings, examined = list(_about_engine(config, found)), []
     for source in sources:
         identity = engine_discovery.identity_of(name, source, len(sources))
+        if cost := transport_of(source).cost_warning:
+            findings.append(Finding.from_message("warning", identity.name, "slow_poll", cost))
         if warning := transport_of(source).read_warning:
             if not poll:
                 fix = "examine the running bridge with --bus; or, if there is none, add --poll"

@@ -4,7 +4,8 @@ from typing import get_args
 
 import msgspec
 
-from kvbus.plugin import Deployment, Http, PollSource
+from kvbus.plugin import Deployment, Http
+from kvbus_trtllm import releases
 from kvbus_trtllm.options import HashAlgo, Options
 
 
@@ -23,5 +24,5 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     return Deployment(
         options,
         models=[str(card["id"]) for card in listing["data"]],
-        sources=[PollSource(f"{http.url}/kv_cache_events")],
+        sources=[releases.poll_source(http.url, await http.text("/version"))],
     )
