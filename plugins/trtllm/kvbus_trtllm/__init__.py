@@ -5,8 +5,19 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import Batch, Deployment, Engine, Http, Ledger, Prompt, RecordingHeader, hookimpl
-from kvbus_trtllm import discovery, events, native_hash
+from kvbus.plugin import (
+    Batch,
+    Deployment,
+    Engine,
+    Http,
+    Ledger,
+    LiveWorker,
+    Measurement,
+    Prompt,
+    RecordingHeader,
+    hookimpl,
+)
+from kvbus_trtllm import backoff, discovery, events, native_hash
 from kvbus_trtllm.dialect import TrtllmDialect
 from kvbus_trtllm.options import Options, with_scopes_file
 from kvbus_trtllm.translator import TrtllmTranslator
@@ -18,6 +29,7 @@ class Trtllm(Engine[Options]):
     name = "trtllm"
     options = Options
     dialect = TrtllmDialect()
+    checkpoint_ignores = frozenset({"state_space_layers", "optional_groups", "reuse_match_backoff"})
     gap_cause = (
         "the engine's queue overflowed (raise `event_buffer_max_size`), or a second poller took them; "
         "over ZMQ, the socket dropped them"
@@ -40,8 +52,12 @@ class Trtllm(Engine[Options]):
             "tokens_per_block": header.block_size or None,
             "adapters": header.config.get("adapters") or {},
             "salts": header.config.get("known_salts") or [],
+            "reuse_match_backoff": header.config.get("reuse_match_backoff") or 0,
         }
         return msgspec.convert(known, Options)
+
+    async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
+        return await backoff.measure(worker)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

@@ -93,8 +93,8 @@ class _StreamBatch(msgspec.Struct, array_like=True, gc=False):
 
 StreamEvent: TypeAlias = StreamStored | StreamRemoved | StreamCleared | Unreadable
 
-_events = msgspec.json.Decoder(list[Event])
-_raw_events = msgspec.json.Decoder(list[_RawEvent])
+_events = msgspec.json.Decoder(list[Event | None])
+_raw_events = msgspec.json.Decoder(list[_RawEvent | None])
 _data = msgspec.json.Decoder(Created | Stored | Removed | Updated)
 _stream_batch = msgspec.msgpack.Decoder(_StreamBatch)
 _stream_event = msgspec.msgpack.Decoder(StreamStored | StreamRemoved | StreamCleared)
@@ -108,8 +108,9 @@ def decode(payload: bytes) -> list[Batch]:
     try:
         events = _events.decode(payload)
     except msgspec.ValidationError:  # decode them one by one, so that only the bad event is lost
-        events = [_from_poll(event) for event in _raw_events.decode(payload)]
-    return [Batch(event, event.attention_dp_rank, event.event_id) for event in events]
+        events = [_from_poll(event) for event in _raw_events.decode(payload) if event]
+    # Older engines put a null in the list. It has no number, so if it replaced an event, a gap follows.
+    return [Batch(event, event.attention_dp_rank, event.event_id) for event in events if event]
 
 
 def _from_poll(event: _RawEvent) -> Event:

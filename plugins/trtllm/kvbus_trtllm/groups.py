@@ -1,23 +1,43 @@
 """The engine's block size and its cache groups, with the blocks that each group needs for a cache hit.
 
 The V1 manager has one group for each attention window size. The V2 manager numbers its layer groups.
+
+A group limits matches only if its events show all that it holds. A state-space group may keep snapshots that
+it never announces, and a group that reuse does not need may never store. Such a group is left out of the
+rule, so the other groups give an upper bound.
 """
 
 from typing import Any
 
 import msgspec
 
-from kvbus.plugin import Ledger, Need
-from kvbus_trtllm.events import Event
+from kvbus.plugin import Ledger, NativeHash, Need, Tier
+from kvbus_trtllm.events import Created, Event
 from kvbus_trtllm.options import Options
 
 # The engine does not announce every eviction, so the ledger may hold this many times its capacity.
 LEAK_FACTOR = 4
 _UNKNOWN_CAPACITY = 1 << 19
-_STATE_SPACE = ("ssm", "mamba", "state")
+_STATE_SPACE = ("ssm", "mamba", "state", "recurrent")
 
 _SIZE_UNSURE = "the block size is a guess, so a short block may count as whole; set `tokens_per_block`"
 _RESIZED = "the block size turned out to be different, so the blocks stored earlier were forgotten"
+_LEFT_OUT = (
+    "a layer group, such as a state-space one, does not announce all that it holds, "
+    "so only the other groups limit a match"
+)
+_MAY_BE_UNSEEN = (
+    "the engine's list of layer groups was missed, and a state-space group may never show itself; "
+    "set `state_space_layers = false` if there is none"
+)
+
+
+def note_too_high(ledger: Ledger, reason: str, applies: bool) -> None:
+    """Add or lift a reason why answers may be too high."""
+    if applies:
+        ledger.caveat("high", reason)
+    else:
+        ledger.lift(reason)
 
 
 class _Group(msgspec.Struct):
@@ -25,6 +45,8 @@ class _Group(msgspec.Struct):
     is_v2: bool
     is_state: bool
     capacity: int = 0
+    has_stored: bool = False  # it has announced a whole block
+    hides_blocks: bool = False  # its events have shown that they do not tell where it can resume
 
 
 class _State(msgspec.Struct):
@@ -34,6 +56,8 @@ class _State(msgspec.Struct):
     block_size: int = 0
     is_proven: bool = False  # a block of that size has had a child, so it was a whole block
     longest: int = 0  # the tokens in the longest prefix that has been stored
+    has_recurrent_window: bool = False  # V1's, which is not among `groups`
+    missed_created: bool = False  # so there may be V2 groups that have sent nothing since
 
 
 class Groups:
@@ -55,6 +79,9 @@ class Groups:
         key = event.layer_group_id if event.layer_group_id is not None else event.window_size or 0
         if key not in self._state.groups:
             is_state = any(word in str(event.layer_group_kind).lower() for word in _STATE_SPACE)
+            is_state |= (event.window_size or 0) < 0
+            if is_v2 and not self._ledger.complete and type(event.data) is not Created:
+                self._state.missed_created = True
             self._add(key, _Group(event.window_size, is_v2, is_state))
         return key
 
@@ -67,6 +94,22 @@ class Groups:
     def created(self, key: int, levels: list[int]) -> None:
         self._state.groups[key].capacity = sum(levels)
         self._declare()
+
+    def note_recurrent_window(self) -> None:
+        if not self._state.has_recurrent_window:
+            self._state.has_recurrent_window = True
+            self._declare()
+
+    def note_store(self, key: int, parent: NativeHash | None, *, whole: int, has_short: bool) -> None:
+        """Learn from a polled store of `whole` whole blocks, and perhaps a short one, before they are held."""
+        group = self._state.groups[key]
+        # A snapshot on a short block serves only the prompts that share that block's tokens. It can also
+        # pass to a longer block, or be taken on a block that exists already, with no event.
+        hides_blocks = has_short if group.is_state else self._skips_blocks(key, parent)
+        if (whole and not group.has_stored) or (hides_blocks and not group.hides_blocks):
+            group.has_stored |= whole > 0
+            group.hides_blocks |= hides_blocks
+            self._declare()
 
     def note_block_length(self, tokens: int, *, is_whole: bool) -> None:
         """Learn the block size. The events override the options, which may date from before a restart."""
@@ -124,8 +167,28 @@ class Groups:
             ledger.lift(_SIZE_UNSURE)
         else:
             ledger.caveat("high", _SIZE_UNSURE)
+        optional = {key for key in self._options.optional_groups if key in state.groups}
+        needed = {key: group for key, group in state.groups.items() if key not in optional}
+        any_stored = any(group.has_stored for group in state.groups.values())
+        left_out = {
+            key
+            for key, group in needed.items()
+            if group.hides_blocks or (group.is_v2 and any_stored and not group.has_stored)
+        }
+        note_too_high(ledger, _LEFT_OUT, bool(left_out) or state.has_recurrent_window)
+        note_too_high(ledger, _MAY_BE_UNSEEN, state.missed_created and self._options.state_space_layers)
+        # A chunk of one block starts again at every block boundary, so this rule needs nothing.
+        nothing = Need.since_chunk(state.block_size)
         for key, group in state.groups.items() if state.block_size else ():
-            ledger.group(key, state.block_size, self._need(group))
+            ledger.group(key, state.block_size, nothing if key in optional | left_out else self._need(group))
+
+    def _skips_blocks(self, key: int, parent: NativeHash | None) -> bool:
+        """Whether a group that looks like full attention stores below a block that it lacks, as a snapshot is."""
+        groups, ledger = self._state.groups, self._ledger
+        if parent is None or len(groups) == 1 or not (groups[key].is_v2 and ledger.complete):
+            return False
+        is_full = self._need(groups[key]) == Need.every_block()
+        return is_full and not any(ledger.copies(parent, key, tier) for tier in Tier)
 
     def _need(self, group: _Group) -> Need:
         if group.is_state:

@@ -39,6 +39,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     token_bytes: Literal[4, 8] | None = None
     sink_tokens: Annotated[int, Meta(ge=0, le=2**24)] = 0
     sliding_windows: bool = True
+    state_space_layers: bool = True
+    optional_groups: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    reuse_match_backoff: Annotated[int, Meta(ge=0, le=2**24)] = 0
 
     def listed(self) -> ScopeList:
         """Return the adapters and salts that the options and the `scopes_file` list."""

@@ -112,7 +112,9 @@ class Solver:
         if state == reported:
             return Solution(None, salt)
         number = v1_hash.adapter_between(state, reported)
-        return Solution(number, salt) if number < _SOLVED_IDS or number in self._adapter_ids else None
+        if number < _SOLVED_IDS or number in self._adapter_ids:
+            return Solution(number, salt)
+        return Solution(None, salt) if v1_hash.finish_early(state) == reported else None
 
     def _by_sha256(self, block: FirstBlock, reported: bytes, candidates: Salts) -> Solution | None:
         if len(reported) not in (8, 32):

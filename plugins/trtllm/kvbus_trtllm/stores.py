@@ -15,7 +15,8 @@ from kvbus_trtllm.solver import FirstBlock
 _MOST_SKIPPED = 1 << 16  # descendants that are tried as a block's parent
 
 _V1_MEDIA = "the events do not say where some media items start, so matches stop before them"
-_V2_MEDIA = "V2 does not send a prompt's own tokens for media, so matches stop before them"
+_V1_MEDIA_UNSURE = "a media item may have text inside it, and then matches stop before it"
+V2_MEDIA = "V2 does not send a prompt's own tokens for media, so matches stop before them"
 
 
 class _Token(msgspec.Struct):
@@ -66,7 +67,7 @@ class Stores:
         if not is_v1 or text_blocks < whole:
             nameable = min([text_blocks, *with_media])
             if nameable < whole:
-                self._ledger.caveat("low", _V2_MEDIA)
+                self._ledger.caveat("low", V2_MEDIA)
             self._name_run(store, 0, whole, parent, (), nameable)
         else:
             self._name_v1(store, parent, has_media=bool(with_media))
@@ -131,6 +132,9 @@ class Stores:
         items, nameable = media.place(store.blocks[start : stop + with_tail], stop - start, store.size)
         if nameable is not None:
             self._ledger.caveat("low", _V1_MEDIA)
+        tokens = store.tokens.slice(start * store.size, len(store.tokens))
+        if not all(media.is_certain(item, tokens, store.size) for item in items):
+            self._ledger.caveat("low", _V1_MEDIA_UNSURE)
         self._name_run(store, start, stop, parent, items, nameable)
 
     def _name_run(
@@ -156,6 +160,20 @@ class Stores:
             self._ledger.name(
                 hashes, tokens, size, parent=parent, scope=scope, media=items, nameable=nameable
             )
+
+
+def read_streamed_tokens(raw: msgspec.Raw) -> tuple[Tokens, int]:
+    """Return the tokens of a store from the ZMQ stream, and how many precede the first media digest."""
+    try:
+        tokens = Tokens.from_msgpack(raw)
+    except ValueError:
+        try:
+            ids = msgspec.msgpack.decode(raw, type=list[int | str])
+        except msgspec.ValidationError:
+            raise ValueError("a token is not an integer") from None
+        text = next((number for number, token in enumerate(ids) if isinstance(token, str)), len(ids))
+        return Tokens(token if isinstance(token, int) else 0 for token in ids), text
+    return tokens, len(tokens)
 
 
 def _read_tokens(blocks: list[StoredBlock]) -> tuple[Tokens, list[int], int]:

@@ -1,9 +1,11 @@
 """Turns TensorRT-LLM's events, polled or from its ZMQ stream, into ledger operations."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
-from kvbus.plugin import Ledger, Scope, Tier, Tokens, Translator
+from kvbus.plugin import Ledger, Scope, Tier, Translator
+from kvbus_trtllm import backoff
 from kvbus_trtllm.events import (
     Created,
     Event,
@@ -15,11 +17,11 @@ from kvbus_trtllm.events import (
     StreamStored,
     Updated,
 )
-from kvbus_trtllm.groups import Groups
+from kvbus_trtllm.groups import Groups, note_too_high
 from kvbus_trtllm.options import Options
 from kvbus_trtllm.scopes import Scopes
 from kvbus_trtllm.solver import FirstBlock
-from kvbus_trtllm.stores import Stores, native
+from kvbus_trtllm.stores import V2_MEDIA, Stores, native, read_streamed_tokens
 
 _MALFORMED = (ValueError, TypeError, OverflowError, struct.error)
 _TIERS = {0: Tier.GPU, 1: Tier.CPU}  # any further level is a disk
@@ -28,6 +30,9 @@ _HIDES_EVICTIONS = (
     "the V1 manager does not announce every eviction, such as that of a block whose parent has gone"
 )
 _HIDES_WINDOWS = "the ZMQ stream leaves out sliding windows; set `sliding_windows = false` if there are none"
+_HIDES_STATE = (
+    "the ZMQ stream leaves out state-space layers; set `state_space_layers = false` if there are none"
+)
 
 
 class TrtllmTranslator(Translator[Options]):
@@ -36,6 +41,7 @@ class TrtllmTranslator(Translator[Options]):
         self._groups, self._scopes = Groups(options, ledger), Scopes(options, ledger)
         self._stores = Stores(ledger, self._groups, self._scopes)
         self._offloads = self._is_v1 = self._is_streamed = False
+        self._update_caveats()
 
     def apply(self, events: Event | list[StreamEvent]) -> None:
         if isinstance(events, list):
@@ -65,12 +71,18 @@ class TrtllmTranslator(Translator[Options]):
     def _update_caveats(self) -> None:
         if self._is_v1:
             self.ledger.caveat("high", _HIDES_EVICTIONS)
-        if self._is_streamed and self.options.sliding_windows:
-            self.ledger.caveat("high", _HIDES_WINDOWS)
-        else:
-            self.ledger.lift(_HIDES_WINDOWS)
+        options = self.options
+        self.ledger.reserve = 1 + options.reuse_match_backoff
+        note_too_high(self.ledger, backoff.REASON, options.reuse_match_backoff > 0)
+        note_too_high(self.ledger, _HIDES_WINDOWS, self._is_streamed and options.sliding_windows)
+        note_too_high(self.ledger, _HIDES_STATE, self._is_streamed and options.state_space_layers)
 
     def _apply_polled(self, event: Event) -> None:
+        if event.layer_group_id is None and (event.window_size or 0) < 0:
+            # This is V1's window for recurrent layers. Its stores mix snapshots with unmarked placeholders,
+            # under parents that may be false, so only the attention windows can give a bound.
+            self._groups.note_recurrent_window()
+            return
         data, group = event.data, self._groups.key(event)
         algo = event.hash_algo or self.options.hash_algo
         is_v1 = event.layer_group_id is None and algo in (None, "v1_block_key")
@@ -98,6 +110,8 @@ class TrtllmTranslator(Translator[Options]):
 
     def _store(self, event: Stored, group: int, algo: str | None, is_v1: bool) -> None:
         hashes = self._stores.name(event, algo, is_v1=is_v1)
+        parent = None if event.parent_hash is None else native([event.parent_hash])[0]
+        self._groups.note_store(group, parent, whole=len(hashes), has_short=len(hashes) < len(event.blocks))
         levels = [block.cache_level for block in event.blocks]
         if not (self._offloads or any(levels)):
             self.ledger.hold(hashes, group, counted=False)
@@ -128,15 +142,22 @@ class TrtllmTranslator(Translator[Options]):
 
     def _store_streamed(self, event: StreamStored, group: int) -> None:
         hashes, size, parent = event.block_hashes, event.block_size, event.parent_block_hash
-        tokens = Tokens.from_msgpack(event.token_ids)
+        tokens, text_tokens = read_streamed_tokens(event.token_ids)
         if len(tokens) != len(hashes) * size:
             raise ValueError("the tokens do not fill the blocks")
         if not len(tokens):
             return
         self._groups.note_block_length(size, is_whole=True)
-        first = FirstBlock(hashes[0], None, tokens.slice(0, size).tolist())
-        for scope in self._scopes.of_first_block(first) if parent is None else (None,):
-            self.ledger.name(hashes, tokens, size, parent=parent, scope=scope)
+        nameable = text_tokens // size
+        if nameable < len(hashes):
+            self.ledger.caveat("low", V2_MEDIA)
+        scopes: Sequence[Scope | None] = (None,)
+        if parent is None:
+            first = FirstBlock(hashes[0], None, tokens.slice(0, size).tolist())
+            # A first block with media never matches, whatever its scope.
+            scopes = self._scopes.of_first_block(first) if nameable else (Scope(),)
+        for scope in scopes:
+            self.ledger.name(hashes, tokens, size, parent=parent, scope=scope, nameable=nameable)
         self.ledger.hold(hashes, group, counted=False)
 
     def _skip_store(self, error: Exception) -> None:

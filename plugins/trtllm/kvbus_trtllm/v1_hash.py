@@ -70,6 +70,11 @@ def finish(state: int, adapter_id: int | None, media: MediaKeys) -> int:
     return state
 
 
+def finish_early(state: int) -> int:
+    """As `finish`, for releases of early 2025. They end with an adapter id and a flag, both 0 for none."""
+    return fold(state, [_GOLDEN, _GOLDEN])
+
+
 def after_tokens(parent: int, tokens: Sequence[int]) -> int:
     """Return the hash state after the tokens of a block that is unsalted or is not a first block."""
     return fold(len(tokens) ^ (parent * _K1 & MASK), mix32(tokens))

@@ -44,7 +44,7 @@ def test_the_largest_window_may_slide_too(manager):
 def test_a_state_space_group_needs_a_snapshot_at_the_very_end():
     snapshot = V2.stored(PROMPT, only=[4], group=1) | {"layer_group_kind": "ssm"}
     worker = Trtllm(V2.stored(PROMPT), snapshot)
-    assert (worker.match(PROMPT), worker.match(PROMPT[:20])) == (20, 0)
+    assert (worker.match(PROMPT), worker.match(PROMPT[:20]), worker.status.accuracy) == (20, 0, "exact")
 
 
 @BOTH
