@@ -12,10 +12,12 @@ _TIERED = {"pool": 2048, "requests": 120}
 UNIFIED = {
     "rust": Case(flushes=1),
     "rust-page1": Case(**_SMALL, **_SCOPED, requests=80, event_format="dynamo"),
+    "rust-page1-default": Case(**_SMALL, **_SCOPED, requests=80),
     "rust-eagle": Case(**_SCOPED, eagle=True, window=63, requests=80),
     "python": Case(**_SCOPED, tree_core="python", window=65, requests=80),
     "python-page1": Case(**_SMALL, tree_core="python", eagle=True, requests=80),
     "rust-state": Case(**_STATE, flushes=1),
+    "rust-state-scopes": Case(**_STATE, **_SCOPED, event_format="dynamo"),
     "python-state": Case(**_STATE, **_SCOPED, tree_core="python"),
     "rust-window-state": Case(**_SMALL, **_SCOPED, states=24, requests=80),
     "rust-window-state-hicache": Case(**_SMALL, states=16, requests=80, hicache="write_through"),

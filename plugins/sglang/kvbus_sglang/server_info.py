@@ -9,6 +9,7 @@ _EXTERNAL_CACHES = ("hicache_storage_backend", "enable_lmcache", "enable_unified
 def options_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     """Return the options that follow from the server's settings. What it does not report is False."""
     backend = server.get("radix_cache_backend")
+    settings = server, _scheduler(server)  # only the scheduler's follow changes that are made at run time
     return {
         **{key: bool(has) for key, has in layout_of(server).items()},
         "version": server.get("version") and str(server["version"]),
@@ -17,7 +18,8 @@ def options_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         "hicache": bool(server.get("enable_hierarchical_cache")),
         "multimodal": bool(model.get("has_image_understanding") or model.get("has_audio_understanding")),
         "eagle": server.get("speculative_algorithm") in _PAIRED,
-        "storage": any(map(server.get, _EXTERNAL_CACHES)) or backend == "lmcache",
+        "storage": any(each.get(key) for each in settings for key in _EXTERNAL_CACHES)
+        or backend == "lmcache",
         "flexkv": bool(server.get("enable_flexkv")) or backend == "flexkv",
         "adapter_ids": _scheduler(server).get("loaded_lora_ids"),
     }

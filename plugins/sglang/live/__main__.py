@@ -58,6 +58,8 @@ def run(name, environment, seed):
     score, said = comparison.score, comparison.accuracies
     wrong = score["under"] + (score["over"] if configuration.accuracy == "exact" else 0)
     passed = not wrong and score["hit"] > 0 and said == {configuration.accuracy}
+    # The multimodal model is there for its second start token, and no other may have one.
+    passed = passed and bool(score["longer"]) == configuration.multimodal
     print(
         f"{name}: {score['exact']} exact, {score['over']} over, {score['under']} under; {score['hit']} had a hit; "
         f"kvbus said {' and '.join(sorted(said))}{'' if passed else '; FAILED'}"

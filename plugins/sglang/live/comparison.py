@@ -27,7 +27,8 @@ class Comparison:
     """One configuration's traffic, with a flush two thirds of the way through.
 
     Attributes:
-        score: How many predictions were "exact", "over" and "under", and how many requests had a "hit".
+        score: How many predictions were "exact", "over" and "under", how many requests had a "hit", and how
+            many prompts were "longer" in the engine than /tokenize says.
         accuracies: Every accuracy that the workers had just before a request.
         lines: The events and the engine's answers in order, as the lines of a recording.
     """
@@ -40,13 +41,16 @@ class Comparison:
         count = self._configuration.requests
         if self._configuration.adapters:
             self._traffic.adapters.append("first")
+        # SGLang cannot load an adapter at run time if it has several replicas.
+        reloads = self._configuration.adapters and self._configuration.ranks == 1
+        if reloads:
             self._load_adapter("second")
             self._traffic.adapters.append("second")
         for number in range(count):
             if number == 2 * count // 3:
                 self.lines += self._events.settle()  # SGLang refuses a flush unless it is idle
                 administer("/flush_cache", {})
-            if number == count // 3 and self._configuration.adapters:
+            if number == count // 3 and reloads:
                 self._reload_adapter("second")
             if number % BURST_EVERY == BURST_EVERY // 2:
                 self._burst()
@@ -62,8 +66,10 @@ class Comparison:
         if verdict != "exact" and self._configuration.accuracy == "exact":
             print(f"  request {number}: predicted {predicted}, cached {cached} of {usage['prompt_tokens']}")
         self._traffic.remember(body, reply)
+        tokens = self._tokens(body)
+        self.score["longer"] += usage["prompt_tokens"] != len(tokens)
         scope = {"adapter": body["model"].partition(":")[2] or None, "salt": body.get("cache_salt")}
-        self.lines.append({"type": "probe", "tokens": self._tokens(body), **scope, "cached_tokens": cached})
+        self.lines.append({"type": "probe", "tokens": tokens, **scope, "cached_tokens": cached})
 
     def _tokens(self, body):
         if isinstance(body.get("prompt"), list):

@@ -14,7 +14,7 @@ class Configuration:
         requests: How many requests are compared. They are sent one at a time.
         accuracy: What the worker must say. With "at_most", predictions may be too high.
         tap: Whether the tap is installed.
-        adapters: Whether to use one adapter from the start, and to load another twice while the server runs.
+        adapters: Whether to use an adapter from the start. With one rank, another is loaded twice at run time.
         fork: Whether SGLang forks its processes, which saves importing it again, instead of spawning them.
         events: More keys for `--kv-events-config`.
     """
@@ -30,9 +30,13 @@ class Configuration:
     events: dict[str, str] = field(default_factory=dict)
 
     @property
+    def multimodal(self):
+        return "--enable-multimodal" in self.flags
+
+    @property
     def can_be_recorded(self):
         """A recording has one worker, the tokens of /tokenize, and nothing that discovery finds later."""
-        return self.ranks == 1 and not self.adapters and "--enable-multimodal" not in self.flags
+        return self.ranks == 1 and not self.adapters and not self.multimodal
 
     @property
     def ranks(self):

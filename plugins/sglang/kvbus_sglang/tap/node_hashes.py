@@ -3,17 +3,22 @@
 from typing import Any
 
 from kvbus_sglang import native_hash
+from kvbus_sglang.tap.early_events import EarlyEvents
 
 Scope = tuple[str | None, str | None]  # a prompt's `extra_key` and `cache_salt`
 NO_SCOPE: Scope = None, None
+_MOST_REMEMBERED = 1 << 16
 
 
 class NodeHashes:
     """Outside any scope, a node's own digests are those of its events. In a scope they are those of storage."""
 
-    def __init__(self, cache: Any) -> None:
-        self._core = cache.tree_core
+    def __init__(self, cache: Any, events: EarlyEvents) -> None:
+        self._core, self._events = cache.tree_core, events
         self._in_python = cache._tree_core_backend == "python"  # noqa: SLF001
+        # Working out a scoped hash takes time for every page of the node. But a node's id is never used again,
+        # and a split leaves it with the tail, so the hash of its last page never changes.
+        self._last_pages: dict[Any, int] = {}
 
     def scope_of(self, node: Any) -> Scope:
         """Return the scope of the prompts that pass through `node`."""
@@ -24,13 +29,27 @@ class NodeHashes:
         """Return the hash of each of the node's pages."""
         if scope == NO_SCOPE:
             return native_hash.from_hex(self._core.get_hash_values(node))
-        return self._scoped(node, scope, slice(None))
+        hashes = self._scoped(node, scope, slice(None))
+        self._remember(node, hashes[-1])
+        return hashes
 
     def last_page(self, node: Any, scope: Scope) -> list[int]:
         """Return a list that has only the hash of the node's last page."""
         if scope == NO_SCOPE:
             return native_hash.from_hex([self._core.get_last_hash_value(node)])
-        return self._scoped(node, scope, slice(-1, None))
+        if node not in self._last_pages:
+            self._remember(node, self._scoped(node, scope, slice(-1, None))[0])
+        return [self._last_pages[node]]
+
+    def note_new_leaf(self, node: Any, scope: Scope) -> None:
+        """An insert has just made `node`. Its store event has the hash that the Rust tree is slow to give."""
+        if scope != NO_SCOPE and not self._in_python and node not in self._last_pages:
+            self._remember(node, self._events.last_stored_page())
+
+    def _remember(self, node: Any, last_page: int) -> None:
+        if len(self._last_pages) >= _MOST_REMEMBERED:  # most of those nodes have been evicted by now
+            self._last_pages.clear()
+        self._last_pages[node] = last_page
 
     def _scoped(self, node: Any, scope: Scope, pages: slice) -> list[int]:
         core, recorder = self._core, self._core.kv_events

@@ -24,9 +24,11 @@ class PoolWatcher(ABC):
     kind: ClassVar[str]  # as the report names it
     contents: ClassVar[str]  # as a message names it
 
-    def __init__(self, cache: Any, component: Any, slots_per_page: int, torch: Any) -> None:
+    def __init__(
+        self, core: Any, component: Any, hashes: NodeHashes, slots_per_page: int, torch: Any
+    ) -> None:
         self.component, self.scope, self.changed = component, NO_SCOPE, False
-        self._core, self._type, self._hashes = cache.tree_core, component.component_type, NodeHashes(cache)
+        self._core, self._type, self._hashes = core, component.component_type, hashes
         self._device, self._host = SlotTracker(slots_per_page, torch), HostSlotTracker(slots_per_page)
         self._device_gains: list[int] = []
         self._host_capacity: int | None = None
@@ -115,10 +117,10 @@ class WindowWatcher(PoolWatcher):
 
     kind, contents = "window", "window KV"
 
-    def __init__(self, cache: Any, component: Any, torch: Any) -> None:
+    def __init__(self, core: Any, component: Any, hashes: NodeHashes, torch: Any) -> None:
         from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 
-        super().__init__(cache, component, cache.tree_core.page_size, torch)
+        super().__init__(core, component, hashes, core.page_size, torch)
         self._full_attention = BASE_COMPONENT_TYPE
 
     @property
@@ -151,8 +153,8 @@ class StateWatcher(PoolWatcher):
 
     kind, contents = "state", "state checkpoints"
 
-    def __init__(self, cache: Any, component: Any, torch: Any) -> None:
-        super().__init__(cache, component, 1, torch)
+    def __init__(self, core: Any, component: Any, hashes: NodeHashes, torch: Any) -> None:
+        super().__init__(core, component, hashes, 1, torch)
 
     @property
     def host_pool(self) -> Any:
@@ -168,4 +170,6 @@ class StateWatcher(PoolWatcher):
         self.changed = True
         if params.mamba_value is not None and not result.mamba_exist:
             node = result.last_device_node
+            if result.prefix_len + self._core.page_size <= len(params.key):
+                self._hashes.note_new_leaf(node, self.scope)
             self._gained(self._slots_of(node), self._pages_of(node, self.scope))

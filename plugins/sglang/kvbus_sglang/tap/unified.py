@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvbus_sglang.tap.base import Tap, UnsupportedError
+from kvbus_sglang.tap.early_events import EarlyEvents
+from kvbus_sglang.tap.node_hashes import NodeHashes
 from kvbus_sglang.tap.pools import PoolWatcher, StateWatcher, WindowWatcher
 
 # The first release of the bridge knows only window KV on the device. It shows this instead of claiming too much.
@@ -24,12 +26,11 @@ class UnifiedTap(Tap):
         cache, self._core = self.cache, self.cache.tree_core
         self._watchers = self._make_watchers()
         self.window, self.page = cache.sliding_window_size or 0, self._core.page_size
-        self.watch(cache, "insert", before=self._before_insert)
+        after_insert = next((w.after_insert for w in self._watchers if isinstance(w, StateWatcher)), None)
+        self.watch(cache, "insert", before=self._before_insert, after=after_insert)
         for watcher in self._watchers:
             self.watch(watcher.component, "apply_component_action", before=watcher.before_action)
             self.watch(watcher.component, "free_host_values", before=watcher.before_host_free)
-            if isinstance(watcher, StateWatcher):
-                self.watch(cache, "insert", after=watcher.after_insert)
         self.watch(self._core, "commit_backup", after=self._after_backup)
         self.watch(self._core, "commit_load_back", after=self._after_load)
         self.watch(self._core, "reset", before=self.forget)
@@ -57,9 +58,11 @@ class UnifiedTap(Tap):
                 "checkpoints that are kept only on the host": any(s.host_only_checkpoint for s in states),
             }
         )
+        events = EarlyEvents(self._take_engine_events)
+        self._take_engine_events, hashes = events.take_all, NodeHashes(cache, events)
         return [
-            *(WindowWatcher(cache, component, torch) for component in windows),
-            *(StateWatcher(cache, component, torch) for component in states),
+            *(WindowWatcher(self._core, component, hashes, torch) for component in windows),
+            *(StateWatcher(self._core, component, hashes, torch) for component in states),
         ]
 
     def describe(self) -> str:
