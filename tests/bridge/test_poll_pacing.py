@@ -33,6 +33,12 @@ def test_a_long_answer_with_events_is_followed_at_once_and_teaches_nothing():
     assert (paced.answered(60.0, True, 100.0), paced.wait) == (0, SHORT)
 
 
+def test_a_busy_engine_of_unknown_release_is_allowed_the_shortest_wait():
+    paced = pacer()
+    paced.answered(2.2, True, 10.0)
+    assert paced.overdue_after == pacer(SHORT).overdue_after
+
+
 def test_one_slow_answer_from_a_prompt_engine_teaches_nothing():
     paced = pacer()
     paced.answered(0.01, True, 1.0)

@@ -54,3 +54,6 @@ class PollPacer:
         elif not had_events:
             waits = (_NO_WAIT, *self._known_waits) if self._known_waits else (PollWait(took),)
             self.wait = min(waits, key=lambda wait: abs(wait.idle - took))
+        elif not self.wait.idle and self._known_waits:
+            # Only an empty answer tells the waits apart. Until one comes, allow for the shortest.
+            self.wait = PollWait(min(wait.idle for wait in self._known_waits))
