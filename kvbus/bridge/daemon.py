@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from kvbus import bus
@@ -17,7 +18,7 @@ from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.routes import serve_routes
 from kvbus.net import addresses
 from kvbus.net.engine_http import open_session
-from kvbus.plugin import Scope
+from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
 
 log = logging.getLogger("kvbus")
@@ -79,6 +80,12 @@ class Bridge:
         """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""
         for worker in self.publisher.workers.values():
             worker.learn(scope, adapter_id)
+            self.publisher.changed(worker)
+
+    def routed(self, name: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
+        """Take note of a request that is about to be sent to a worker. Call it on the bridge's event loop."""
+        if notices and (worker := self.publisher.workers.get(name)):
+            worker.notice(notices)
             self.publisher.changed(worker)
 
     def descriptions(self) -> dict[str, Description | None]:

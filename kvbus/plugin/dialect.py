@@ -82,6 +82,13 @@ class Dialect:
         """
         return True
 
+    def notices(self, body: Body) -> Sequence[str]:
+        """Return a name for each way in which `body` changes what the engine's events mean.
+
+        A router with its own bridge passes them to `Translator.notice`, for the worker that gets the request.
+        """
+        return ()
+
     def reports_hit(self, body: Body) -> bool:
         """Return whether the `usage` of the response to `body` shows the hit that its prompt had on arrival.
 

@@ -211,6 +211,9 @@ class Translator(ABC, Generic[Options]):
             adapter_id: The engine's number for that adapter, if the request gave one.
         """
 
+    def notice(self, notice: str) -> None:
+        """Take one of the `Dialect.notices` of a request that is about to be sent to this worker."""
+
     def save(self) -> Any:
         """Return the translator's own state for a checkpoint, as values that MessagePack can encode."""
         return None

@@ -1,7 +1,7 @@
 """A bridge that runs in the router's own process. No other module of the router imports `kvbus.bridge`."""
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -13,15 +13,14 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable
-from kvbus.plugin import Scope
-from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
 
 _SCOPES_PER_SECOND = 256
 _LONGEST_NAME = 1024  # characters in an adapter's name or a salt
 
 
-class EmbeddedBridge(OwnBridge):
+class EmbeddedBridge:
     """The router follows this bridge over the bus like any other, with `address`, `access` and `secret`."""
 
     def __init__(self, config: BridgeConfig, clock: Callable[[], float]) -> None:
@@ -40,6 +39,9 @@ class EmbeddedBridge(OwnBridge):
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         self._scopes.learn(scope, adapter_id)
+
+    def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
+        self._bridge.routed(worker, prompt, notices)
 
     def tls_options(self, url: str) -> dict[str, Any]:
         # An engine's `ca_file` and DNS name are in the bridge's config, and are not published on the bus.

@@ -18,7 +18,7 @@ from kvbus.net.listening import listen
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
-from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.router.core.own_bridge import NoBridge
 from kvbus.router.core.router import RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.router.embedded_bridge import EmbeddedBridge
@@ -55,7 +55,7 @@ async def run(config: RouterConfig) -> None:
         relay_session = await stack.enter_async_context(relay.open_session())
         stack.push_async_callback(_cancel, background)
 
-        bridge = config.bridge or OwnBridge()
+        bridge = config.bridge or NoBridge()
         core = RouterCore(
             index,
             follower,

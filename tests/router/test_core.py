@@ -9,7 +9,7 @@ import pytest
 
 from kvbus.consumer.index import open_index
 from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
-from kvbus.router.core.own_bridge import OwnBridge
+from kvbus.router.core.own_bridge import NoBridge
 from kvbus.router.core.router import RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.selection import Selector, Settings
@@ -40,7 +40,7 @@ async def core_on(bus, clock=float):
             follower,
             selector=Selector(settings=Settings(reservation_seconds=10)),
             tokenizer=TokenizerSettings(timeout=1),
-            bridge=OwnBridge(),
+            bridge=NoBridge(),
             session=session,
             secret=b"",
             clock=clock,

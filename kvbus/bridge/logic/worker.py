@@ -1,7 +1,7 @@
 """The bridge's model of one KV cache, which is one data-parallel rank of an engine."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,6 +135,14 @@ class BridgeWorker:
             self.translator.learn(scope, adapter_id)
         except Exception as error:
             self.log_plugin_error("learn a request's adapter and salt", error)
+
+    def notice(self, notices: Sequence[str]) -> None:
+        """Tell the translator the `Dialect.notices` of a request that is on its way to this worker."""
+        try:
+            for notice in notices:
+                self.translator.notice(notice)
+        except Exception as error:
+            self.log_plugin_error("take notice of a request", error)
 
     def log_plugin_error(self, action: str, error: Exception) -> None:
         """Log where the plugin raised an exception, at most once a minute for each place."""

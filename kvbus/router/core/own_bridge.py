@@ -1,21 +1,42 @@
 """What the core asks of a bridge that runs in the router's process."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from kvbus.plugin import Scope
+from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
 
 
-class OwnBridge:
-    """As it stands, this is a router without a bridge of its own. `EmbeddedBridge` overrides each method."""
+class OwnBridge(Protocol):
+    """`EmbeddedBridge` is one. A router that only follows other bridges has `NoBridge` in its place."""
 
     def descriptions(self) -> dict[str, Description | None]:
         """The bridge's workers by name, whether or not the bus has carried them to the index."""
-        return {}
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         """Pass on a request's adapter and salt, for engines whose events do not name them."""
 
+    def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
+        """Say that a request is about to be sent to this worker. It must return at once.
+
+        `prompt` is None unless its tokens are known and it has no media. `notices` are from `Dialect.notices`.
+        """
+
     def tls_options(self, url: str) -> dict[str, Any]:
         """The arguments with which an aiohttp request checks this engine's certificate."""
+
+
+class NoBridge:
+    """Stands in for the bridge of a router that has none."""
+
+    def descriptions(self) -> dict[str, Description | None]:
+        return {}
+
+    def learn(self, scope: Scope, adapter_id: int | None) -> None:
+        pass
+
+    def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
+        pass
+
+    def tls_options(self, url: str) -> dict[str, Any]:
         return {}

@@ -7,7 +7,7 @@ import aiohttp
 
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
-from kvbus.plugin import Scope
+from kvbus.plugin import Prompt, Scope
 from kvbus.router.core.apis import APIS
 from kvbus.router.core.dispatch import Dispatcher, RoutingJob
 from kvbus.router.core.errors import NotFound, Unavailable
@@ -17,7 +17,7 @@ from kvbus.router.core.metrics import RouterMetrics
 from kvbus.router.core.outcomes import OutcomeRecorder
 from kvbus.router.core.own_bridge import OwnBridge
 from kvbus.router.core.prompts import HashPrompt, TokenPrompt
-from kvbus.router.core.request import ClientRequest
+from kvbus.router.core.request import ClientRequest, dialect_of
 from kvbus.router.core.tokenizing import PromptTokenizer, TokenizerSettings
 from kvbus.router.core.tracking import FleetTracker
 from kvbus.selection import Role, Selector
@@ -81,6 +81,7 @@ class RouterCore:
             try:
                 worker = self.fleet.workers[choice.worker]
                 tried.add(worker.description.url)
+                self._tell_bridge(request, worker, prompts.get(worker.description.engine))
                 return Lease(
                     request,
                     headers,
@@ -116,6 +117,10 @@ class RouterCore:
 
         hashes = self._prefix_hashes(prompt)
         return RoutingJob(request_id, workers, lambda: prompt.match(self.index), prompt.length, hashes, role)
+
+    def _tell_bridge(self, request: ClientRequest, worker: FleetWorker, prompt: TokenPrompt | None) -> None:
+        text = Prompt(prompt.ids, prompt.adapter, prompt.salt) if prompt and not request.has_media else None
+        self._bridge.routed(worker.name, text, dialect_of(worker.description.engine).notices(request.body))
 
     def _workers_to_try(self, request: ClientRequest, tried: set[str | None]) -> Sequence[FleetWorker]:
         """The healthy workers, or else the others, since what is known of their health may be out of date."""

@@ -11,6 +11,8 @@ _CHAT = (
 )
 _OTHER_PROMPT = ("prompt_embeds", "truncate_prompt_tokens")
 
+FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announce the blocks that it hits
+
 
 class VllmDialect(Dialect):
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
@@ -28,6 +30,12 @@ class VllmDialect(Dialect):
         # Logprobs for the prompt need all of it computed.
         echoed = body.get("echo") and body.get("logprobs") is not None and body["logprobs"] is not False
         return not echoed and all(body.get(key) is None for key in ("prompt_logprobs", *_OTHER_PROMPT))
+
+    def notices(self, body: Body) -> Sequence[str]:
+        extra = body.get("vllm_xargs")
+        return (
+            (FULL_REPORTS,) if isinstance(extra, dict) and extra.get("kv_cache_report_mode") == "full" else ()
+        )
 
 
 def _template_arguments(body: Body) -> Body:
