@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from blake3 import blake3
 
+from kvbus.base.errors import RefusedError
 from kvbus.native import _native
 
 _PRIME = 2**61 - 1
@@ -70,10 +71,10 @@ class CanonicalHash:
         marks: dict[int, int] = {}
         for item in media or ():
             if not 0 <= item.offset < 2**32:
-                raise ValueError("a media offset must be a position in the prompt, counted from 0")
+                raise RefusedError("a media offset must be a position in the prompt, counted from 0")
             mark = self.digest("media", item.id)
             if marks.setdefault(int(item.offset), mark) != mark:
-                raise ValueError("two media items start at one offset; give each its own position")
+                raise RefusedError("two media items start at one offset; give each its own position")
         return list(marks.items())
 
 

@@ -110,6 +110,7 @@ class CheckpointStore:
     def _save(self, path: Path, saved: checkpoint.Checkpoint) -> bool:
         try:
             _write(path, checkpoint.encode(saved))
+            log.debug("%s: wrote %s", saved.owner.worker, path)
             self._problem = ""
         except (OSError, TypeError, OverflowError) as error:
             if self._problem != (problem := getattr(error, "strerror", None) or type(error).__name__):

@@ -3,6 +3,7 @@
 Finding which engines there are is fleet discovery, in `kvbus.bridge.fleet`.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,8 @@ from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, PollSource, Source
 
+log = logging.getLogger("kvbus")
+
 
 def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHttp:
     return EngineHttp(session, config.url or "", config.api_key, config.ca_file, config.dns_name)
@@ -27,7 +30,7 @@ async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
     if not config.url:
         return Deployment(config.options, ())
     try:
-        return await config.engine.discover(http, config.options)
+        found = await config.engine.discover(http, config.options)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         # Usually another kind of server is at the URL, but it may also be a bug in the plugin.
         url = without_login(http.url)
@@ -35,6 +38,14 @@ async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
             f"{url} does not answer as {config.engine.name} does ({type_and_place(error)}); "
             "check `engine` and `url`"
         ) from None
+    log.debug(
+        "%s: the engine reports the models %s, %d adapters and the event sources %s",
+        config.name,
+        list(found.models),
+        len(found.adapters),
+        [without_login(source.events) for source in found.sources],
+    )
+    return found
 
 
 def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:

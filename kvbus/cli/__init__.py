@@ -61,6 +61,17 @@ def _is_given(variable: str) -> bool:
     return bool(value) and not (variable.endswith("_PORT") and "://" in value)
 
 
+def _with_variable_named(error: KvbusError, group: Any) -> KvbusError:
+    """If the error starts with a flag whose value came from the environment, name the variable instead."""
+    flag, _, rest = str(error).partition(" ")
+    command = group.commands.get(sys.argv[1])
+    if command and not any(argument.partition("=")[0] == flag for argument in sys.argv):
+        for option in command.params:
+            if flag in option.opts and option.envvar:
+                return KvbusError(f"{option.envvar} {rest}")
+    return error
+
+
 def main() -> None:
     group = typer.main.get_command(app)
     _take_flags_from_environment(group)
@@ -69,5 +80,5 @@ def main() -> None:
     except KvbusError as error:
         from kvbus.cli.process import complain
 
-        complain(error)
+        complain(_with_variable_named(error, group))
         sys.exit(2)

@@ -13,6 +13,9 @@ _Hash = int | bytes
 _Marks = Sequence[tuple[int, int]]  # for each media item, its position and what is added to the token there
 _Scope = tuple[int, int]  # the first state, and the adapter's number in this ledger
 
+class RefusedError(ValueError):
+    """See `kvbus.base.errors`."""
+
 @final
 class Hasher:
     """The token side of the canonical hash. `kvbus.base.hashing.CanonicalHash` derives its keys."""

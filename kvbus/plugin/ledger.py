@@ -29,6 +29,7 @@ from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
+from kvbus.base.errors import RefusedError
 from kvbus.base.hashing import CanonicalHash, Media
 from kvbus.base.terms import Tier
 from kvbus.native import _native
@@ -244,7 +245,7 @@ class Ledger:
         """
         numbers = rules.minimum_hit, rules.offload_step, rules.offload_gain
         if not all(0 <= number <= 2**30 for number in numbers):
-            raise ValueError("a hit rule's number of tokens is out of range")
+            raise RefusedError("a hit rule's number of tokens is out of range")
         self._native.rules(*numbers, rules.offload_alone)
 
     def group(self, group: int, block_size: int, need: Need) -> None:
@@ -259,7 +260,7 @@ class Ledger:
             ValueError: A number is out of range, a size is 0, or there would be more than 64 groups.
         """
         if not all(0 <= number < 2**32 for number in (group, block_size, *need)):
-            raise ValueError("a cache group's number, block size or window is out of range")
+            raise RefusedError("a cache group's number, block size or window is out of range")
         self._native.group(group, need.kind, block_size, need.span, need.sink)
 
     def hold(

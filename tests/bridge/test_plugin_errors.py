@@ -33,6 +33,8 @@ class BuggyTranslator(Translator):
     def apply(self, events):
         if events == "in kvbus":
             self.ledger.group(-1, 16, Need.every_block())  # ledger
+        if events == "in C++":
+            self.ledger.hold([1])  # native
         return {{}}[SECRETS]  # apply
 
     def learn(self, scope, adapter_id):
@@ -123,7 +125,7 @@ def test_verify_gives_the_plugins_own_line_below_kvbus_or_a_library(plugin, tmp_
     in_plugin, in_kvbus, in_library = done.stderr.splitlines()
     assert in_plugin.startswith(f"kvbus: {path}: ")
     assert f"KeyError at {plugin.place('apply')} in apply;" in in_plugin
-    assert f"in group, called from {plugin.place('ledger')} in apply" in in_kvbus
+    assert f"block size or window is out of range, at {plugin.place('ledger')} in apply" in in_kvbus
     assert "JSONDecodeError at " in in_library
     assert f"called from {plugin.place('library')} in decode" in in_library
     assert_no_secret(done.stdout + done.stderr)
@@ -162,6 +164,16 @@ def test_a_failure_to_save_or_restore_a_checkpoint_does_not_stop_the_bridge(plug
         run_until(f"KeyError at {plugin.place('save')}", broken="save")
         run_until("w: live")
         run_until(f"KeyError at {plugin.place('restore')}")
+
+
+def test_a_refusal_by_kvbus_is_logged_with_its_text(plugin, caplog):
+    engine = runpy.run_path(str(plugin.path), run_name="kvbus_buggy")["Buggy"]()
+    publisher = Publisher(canonical_hash(), first_epoch=1, heartbeat=1, clock=lambda: 0, send=print)
+    feed = Feed(publisher, Profile("w", engine, engine.options(), "m"), RankIdentity("w"))
+    feed.on_message(None, b"[]", 0)
+    feed.on_message(0, b'"in C++"', 0)
+    assert "could not decode a message: a batch has no sequence number;" in caplog.text
+    assert f"a cache group that has not been declared, at {plugin.place('native')} in apply" in caplog.text
 
 
 def test_each_place_is_logged_once_a_minute(plugin, caplog):

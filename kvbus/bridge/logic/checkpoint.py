@@ -49,7 +49,11 @@ def with_header(body: bytes) -> list[bytes]:
 
 
 def decode(data: bytes) -> Checkpoint:
-    """Read a file's content. If it is unusable, a ValueError completes the sentence "The file ..."."""
+    """Read a file's content.
+
+    Raises:
+        ValueError: It cannot be used. The text, such as "is damaged", is logged after the file's name.
+    """
     if not data.startswith(_MAGIC) or len(data) < _HEADER_BYTES:
         raise ValueError("is not a kvbus checkpoint")
     if (version := int.from_bytes(data[len(_MAGIC) : len(_MAGIC) + 4], "little")) != VERSION:

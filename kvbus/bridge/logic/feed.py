@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvbus.base.errors import RefusedError
 from kvbus.bridge.logic.checkpoint import Checkpoint, Owner, SavedRank, digest_of
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.sequencer import NumberedBatch, Sequencer
@@ -163,7 +164,9 @@ class Feed:
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the workers from a checkpoint. Call it before the first message.
 
-        If the checkpoint is unusable, the feed is left as new, and a ValueError completes "The file ...".
+        Raises:
+            ValueError: The checkpoint cannot be used, and the feed is left as new. The text says what is wrong,
+                such as "was made for another model". The caller logs it after the file's name.
         """
         for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
             if theirs != getattr(self.owner, key):
@@ -194,7 +197,7 @@ class Feed:
             for batch in self._profile.engine.decode(payload):
                 number = sequence if batch.sequence is None else batch.sequence
                 if number is None or number < 0:
-                    raise ValueError("a batch has no sequence number")
+                    raise RefusedError("a batch has no sequence number")
                 rank = self._ranks.get(batch.rank) or self._rank_of(batch)
                 found.append((rank, NumberedBatch(number, fingerprint, batch.events, len(payload))))
             return found
@@ -213,7 +216,7 @@ class Feed:
         if rank := self._ranks.get(number):
             return rank
         if not 0 <= number < 2**31 or len(self._ranks) == _MOST_RANKS:
-            raise ValueError("a rank is out of range")
+            raise RefusedError("a rank is out of range")
         first = self._first.worker
         if not self._ranks:
             first.identity = replace(first.identity, rank=number)

@@ -1,6 +1,7 @@
 """A bridge's side of the stream: updates, heartbeats and snapshots for all its workers."""
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from kvbus.base.hashing import CanonicalHash
 from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch, Heartbeat, Message, Reset, Snapshot
+
+log = logging.getLogger("kvbus")
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
 _SNAPSHOT_IDLE = 5.0  # seconds for which a snapshot is kept after its last use
@@ -152,6 +155,7 @@ class Publisher:
             if len(kept) == _SNAPSHOTS_KEPT:
                 kept.remove(min(kept, key=lambda snapshot: snapshot.used_at))
             kept.append(_SavedSnapshot(worker.heartbeat(self._timeout), *worker.ledger.native.snapshot()))
+            log.debug("%s: took a snapshot of %d entries for a consumer", fetch.worker, len(kept[-1].marks))
         return kept[-1], 0
 
     def _register(self, worker: BridgeWorker) -> BridgeWorker:

@@ -189,7 +189,11 @@ class BridgeWorker:
         self.on_reset()
 
     def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
-        """Take up the state in a checkpoint. If it is unusable, a ValueError completes "The file ..."."""
+        """Take up the state in a checkpoint.
+
+        Raises:
+            ValueError: The ledger or the plugin cannot use that state. See `Feed.resume` for the text.
+        """
         self.restart()
         try:
             self.ledger.restore(ledger, with_caveats=same_options)

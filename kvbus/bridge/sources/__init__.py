@@ -5,13 +5,19 @@ kind of source has a `Transport` here that does its I/O. To add a kind, write it
 `transport_of`.
 """
 
-from typing import Any
+from typing import Any, assert_never
 
 from kvbus.bridge.sources.interfaces import Transport
 from kvbus.bridge.sources.poll import PollTransport
 from kvbus.bridge.sources.zmq import ZmqTransport
-from kvbus.plugin import Source, ZmqSource
+from kvbus.plugin import PollSource, Source, ZmqSource
 
 
 def transport_of(source: Source) -> Transport[Any]:
-    return ZmqTransport(source) if isinstance(source, ZmqSource) else PollTransport(source)
+    match source:
+        case ZmqSource():
+            return ZmqTransport(source)
+        case PollSource():
+            return PollTransport(source)
+        case _:
+            assert_never(source)

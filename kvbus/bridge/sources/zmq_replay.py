@@ -1,11 +1,14 @@
 """The client for an engine's replay socket, which resends recent batches on request."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 
 import zmq
 
 from kvbus.net.zmq_sockets import Reader, attach, open_socket
+
+log = logging.getLogger("kvbus")
 
 
 class ReplayClient:
@@ -23,6 +26,7 @@ class ReplayClient:
 
     def request(self, start: int) -> None:
         """Ask for every batch from the number `start`, in place of any earlier request."""
+        log.debug("asking %s to replay its batches from number %d", self._endpoint, start)
         # Answers do not name their request, so an unfinished one must not share a socket with the next.
         if self._answer_unfinished:
             self.close()

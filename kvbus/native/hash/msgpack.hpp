@@ -3,13 +3,11 @@
 
 #include <cstdint>
 #include <cstring>
-#include <stdexcept>
 #include <vector>
 
-namespace kvbus {
+#include "refuse.hpp"
 
-// No message here may quote a token: they reach the log.
-[[noreturn]] inline void refuse(const char* why) { throw std::invalid_argument(why); }
+namespace kvbus {
 
 struct MsgpackReader {
     const uint8_t *at, *end;

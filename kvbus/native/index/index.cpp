@@ -104,7 +104,8 @@ void Index::remove_first(uint32_t worker, uint64_t key) {
     if (numbers.empty()) workers_by_first_block_.erase(found);
 }
 
-// A worker's first block may have no hash here, so the map of first blocks cannot choose whom to ask.
+// The caller gave hashes only at multiples of its own block size. A worker with smaller blocks has a first block
+// whose hash is not among them, so the map of first blocks would miss it. Every worker is therefore checked.
 void Index::match(const GivenPrefixes& prefixes, Question question, std::vector<Hit>& hits) const {
     std::shared_lock lock(mutex_);
     for (uint32_t number = 0; number < workers_.size(); ++number) {

@@ -48,8 +48,11 @@ private:
 
     bool expects_twins_ = false;
     const Hasher& hasher_;
-    Table tables_[2];                                // of a state and a mark; the second has the first blocks
-    std::unordered_map<uint64_t, uint32_t> twins_;   // supporters of a word beyond the first
+    // A word for each pair of a hash state and a mark that some block supports. `tables_[1]` has the blocks that
+    // start a prompt, and `tables_[0]` has all the others.
+    Table tables_[2];
+    // A table holds each word once. When several blocks support the same word, this counts the additional ones.
+    std::unordered_map<uint64_t, uint32_t> twins_;
     size_t counts_[kLeads + 1] = {};
     uint64_t digest_ = 0;
     Changes changes_;

@@ -37,12 +37,14 @@ struct Need {
         if (end - start == block_size && kind == kEvery && held) return shortfall;
         const uint32_t from = start / block_size, to = end / block_size;
         if (from == to) return shortfall;
-        if (to - from > 1) shortfall = over(shortfall, from + 1, to - 1, false);  // no names, so no holds
+        // This step passes over some of the group's blocks. The tree has no record of them, so they are not held.
+        if (to - from > 1) shortfall = over(shortfall, from + 1, to - 1, false);
         return over(shortfall, to, to, held && end % block_size == 0);
     }
 
 private:
-    // Over the group's blocks `first` to `last`, counted from 1: one that is held, or any that are not.
+    // The shortfall after the group's blocks `first` to `last`, counted from 1. They are either one block that is
+    // held, or any number of blocks that are not.
     uint16_t over(uint16_t shortfall, uint32_t first, uint32_t last, bool held) const {
         if (kind == kChunk) {
             const uint64_t into_chunk = uint64_t{last} * block_size % span;

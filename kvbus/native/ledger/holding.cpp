@@ -1,5 +1,4 @@
 #include <numeric>
-#include <stdexcept>
 
 #include "ledger/ledger.hpp"
 
@@ -15,12 +14,12 @@ void Ledger::group(int64_t key, Need need) {
     Group* known = find_group(key);
     if (known && known->need == need) return;
     if (!need.block_size || (need.kind == Need::kChunk && !need.span))
-        throw std::invalid_argument("a block size or a chunk size is 0");
-    if (!known && groups_.size() == kMostGroups) throw std::invalid_argument("there are more than 64 cache groups");
+        refuse("a block size or a chunk size is 0");
+    if (!known && groups_.size() == kMostGroups) refuse("there are more than 64 cache groups");
     uint64_t common = need.block_size;
     for (const Group& other : groups_)
         if (&other != known && common <= kLargestBlock) common = std::lcm(common, uint64_t{other.need.block_size});
-    if (common > kLargestBlock) throw std::invalid_argument("the block size is too large");
+    if (common > kLargestBlock) refuse("the block size is too large");
 
     if (known) known->need = need;
     else groups_.push_back({key, need, {}});
@@ -32,7 +31,7 @@ void Ledger::group(int64_t key, Need need) {
 }
 
 void Ledger::set_rules(HitRules rules) {
-    if (!rules.offload_step) throw std::invalid_argument("an offload step is 0");
+    if (!rules.offload_step) refuse("an offload step is 0");
     if (rules == rules_) return;
     rules_ = rules;
     grow_cells(tree_.last_id());
@@ -41,7 +40,7 @@ void Ledger::set_rules(HitRules rules) {
 
 void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counted) {
     Group* group = find_group(key);
-    if (!group) throw std::invalid_argument("a store is for a cache group that has not been declared");
+    if (!group) refuse("a store is for a cache group that has not been declared");
     use_tier(tier);
     advance_clock();
     const bool proves_ancestors = history_missing_ && tier == kGpu && group->need.kind == Need::kEvery;

@@ -44,6 +44,7 @@
 #include "hash/hasher.hpp"
 #include "ledger/entries.hpp"
 #include "ledger/group.hpp"
+#include "refuse.hpp"
 
 namespace kvbus {
 
@@ -75,7 +76,7 @@ struct HitRules {
     }
 };
 
-// Methods that refuse their input throw std::invalid_argument, and leave every hold as it was.
+// Methods that refuse their input throw Refused, and leave every hold as it was.
 class Ledger {
 public:
     static constexpr size_t kMostGroups = 64, kMostNames = 16;

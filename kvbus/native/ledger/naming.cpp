@@ -1,11 +1,7 @@
-#include <stdexcept>
-
 #include "ledger/ledger.hpp"
 
 namespace kvbus {
 namespace {
-
-[[noreturn]] void refuse(const char* why) { throw std::invalid_argument(why); }
 
 void inherit(Block& block, const Block& from) {
     block.unplaced = from.unplaced;
@@ -83,7 +79,9 @@ void Ledger::name_under(Id parent, const Naming& naming) {
         block.opaque |= i >= naming.nameable;
         from = to;
         parent = place(block, parent);
-        if (block.unplaced) {  // it may have met a block that is known already, and goes on from there
+        // The chain started under an unknown parent, but this block's hash may already have a place in the tree.
+        // The rest of the chain then continues from that block's state and position.
+        if (block.unplaced) {
             const Block& met = tree_[parent];
             inherit(block, met);
             block.state = met.state, block.end = met.end;

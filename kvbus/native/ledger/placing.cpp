@@ -1,5 +1,4 @@
 // Puts the small blocks of one cache group between the larger ones of another, and finds blocks by their tokens.
-#include <stdexcept>
 
 #include "ledger/ledger.hpp"
 
@@ -18,7 +17,7 @@ bool Ledger::lacks_tokens(Id id) const {
 // An unknown hash ends one block before the next hash in the list. Such a block is never published, because it
 // does not end on a boundary of every group, so the ledger needs only its position.
 void Ledger::count_back(const Natives& natives, uint32_t block_size) {
-    if (!block_size || !block_size_) throw std::invalid_argument("a block size is 0, or no group has been declared");
+    if (!block_size || !block_size_) refuse("a block size is 0, or no group has been declared");
     advance_clock();
     just_added_.clear();
     Id next = 0;

@@ -6,7 +6,6 @@
 //   u32 blocks, parents first, each: u64 native, u64 state, u32 parent (from 1), u32 end, u32 age,
 //                                    u16 adapter, u8 flags, and u16 copies for each group and tier in use
 #include <cstring>
-#include <stdexcept>
 
 #include "ledger/ledger.hpp"
 
@@ -16,7 +15,7 @@ namespace {
 enum Flag : uint8_t { kUnscoped = 1, kOpaque = 2, kUnnamed = 4, kReleased = 8, kRetired = 16 };
 
 void require(bool holds) {
-    if (!holds) throw std::invalid_argument("the saved ledger is damaged");
+    if (!holds) refuse("the saved ledger is damaged");
 }
 
 template <class... T>

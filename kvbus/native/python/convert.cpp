@@ -4,12 +4,14 @@
 #include <cstring>
 #include <string_view>
 
+#include "refuse.hpp"
+
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "hashes travel little-endian, as they lie in memory");
 
 namespace kvbus {
 namespace {
 
-[[noreturn]] void out_of_range() { throw nb::value_error("a token is outside 0 to 4294967295; pass token ids"); }
+[[noreturn]] void out_of_range() { refuse("a token is outside 0 to 4294967295; pass token ids"); }
 
 [[noreturn]] void not_tokens() {
     throw nb::type_error("tokens must be a flat list or buffer of integers; tokenize the prompt first");
@@ -73,7 +75,7 @@ void QueryTokens::read_sequence(nb::handle tokens) {
         out[i] = read_any(nb::borrow(items[i]));
         // That may have run Python code.
         if (size_t(PySequence_Fast_GET_SIZE(list.ptr())) != size)
-            throw nb::value_error("the token list changed while it was being read; pass a copy");
+            refuse("the token list changed while it was being read; pass a copy");
         items = PySequence_Fast_ITEMS(list.ptr());
     }
 }

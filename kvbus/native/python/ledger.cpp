@@ -13,7 +13,7 @@ using ScopePair = std::optional<std::pair<uint64_t, uint16_t>>;
 // The signed and unsigned forms of an integer hash give the same value. A bytes hash is folded to 64 bits.
 uint64_t to_native(PyObject* hash) {
     if (PyLong_CheckExact(hash)) return PyLong_AsUnsignedLongLongMask(hash);
-    if (!PyBytes_Check(hash)) throw nb::value_error("a block hash is neither an integer nor bytes");
+    if (!PyBytes_Check(hash)) refuse("a block hash is neither an integer nor bytes");
     const size_t size = PyBytes_GET_SIZE(hash);
     uint64_t folded = size;
     for (size_t at = 0; at < size; at += 8) {
@@ -39,7 +39,7 @@ std::optional<Scope> to_scope(const ScopePair& pair) {
 }
 
 uint8_t to_tier(unsigned tier) {
-    if (tier >= kTiers) throw nb::value_error("there is no such tier");
+    if (tier >= kTiers) refuse("there is no such tier");
     return uint8_t(tier);
 }
 
