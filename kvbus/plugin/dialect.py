@@ -19,7 +19,8 @@ def api_of(body: Body) -> str:
     """Return the API of the request with this body: "completions" or "chat". Later releases may add others.
 
     For a body from the router, the API follows from the request's path. Any other body, such as one that
-    was read from a file, had no path, and counts as chat if it has `messages`.
+    was read from a file, had no path, and counts as chat if it has `messages`. So does a copy such as
+    `{**body}` or `body | more`, which loses the mark: call this on the body that the dialect was given.
     """
     if isinstance(body, ApiBody):
         return body.api
@@ -31,6 +32,12 @@ class Dialect:
 
     Override whichever members differ. The defaults suit a server with no tokenize route and no adapters.
     A dialect does not choose the rank: a request is sent with the `headers` of its rank's source.
+    """
+
+    apis: ClassVar[tuple[str, ...]] = ("completions", "chat")
+    """The APIs that this dialect knows, as `api_of` names them.
+
+    For a request to any other API, the router calls none of its methods and uses the defaults here.
     """
 
     adapter_field: ClassVar[str | None] = None

@@ -2,12 +2,10 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -19,7 +17,7 @@ from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
 from kvbus.router.core.own_bridge import NoBridge
-from kvbus.router.core.router import RouterCore
+from kvbus.router.core.router import CoreSettings, RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.router.embedded_bridge import EmbeddedBridge
 from kvbus.router.proxy import relay
@@ -51,21 +49,14 @@ async def run(config: RouterConfig) -> None:
         background: list[asyncio.Task[None]] = []
         index, follower = open_index(config.buses, secret=config.secret, access=config.access)
         await stack.enter_async_context(index)
-        session = await stack.enter_async_context(_open_session())
         relay_session = await stack.enter_async_context(relay.open_session())
         stack.push_async_callback(_cancel, background)
 
         bridge = config.bridge or NoBridge()
-        core = RouterCore(
-            index,
-            follower,
-            selector=config.selector,
-            tokenizer=config.tokenizer,
-            bridge=bridge,
-            session=session,
-            secret=config.secret,
-            clock=time.monotonic,
+        settings = CoreSettings(
+            selector=config.selector, tokenizer=config.tokenizer, bridge=bridge, secret=config.secret
         )
+        core = await stack.enter_async_context(RouterCore(index, follower, settings))
         routes = [
             *QueryRoutes(core).routes,
             *ReservationRoutes(core).routes,
@@ -83,28 +74,16 @@ async def run(config: RouterConfig) -> None:
         stack.push_async_callback(runner.cleanup)
         await _listen(runner, config)
 
-        background += map(asyncio.create_task, [core.tracker.keep_in_sync(), core.tracker.check_health()])
         if config.bridge:
             background.append(asyncio.create_task(config.bridge.run()))
-        # Cancelling this wait does not cancel the tasks, so they go on while the last requests finish.
-        ended, _ = await asyncio.wait(background, return_when=asyncio.FIRST_COMPLETED)
-        ended.pop().result()
+        # The shield keeps the bridge going while the last requests finish.
+        await (asyncio.shield(background[0]) if background else asyncio.Future())
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """aiohttp answers broken HTTP with a 400, but would also log a traceback that quotes the request."""
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
-    )
-
-
-def _open_session() -> aiohttp.ClientSession:
-    """The session for tokenizing and health checks. They are safe to repeat, so connections are reused."""
-    return aiohttp.ClientSession(
-        # Engines close a connection that has been idle for 5 s, so the router drops it sooner.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=60, sock_connect=2),
-        cookie_jar=aiohttp.DummyCookieJar(),
     )
 
 

@@ -4,13 +4,11 @@ import asyncio
 import json
 from contextlib import asynccontextmanager
 
-import aiohttp
 import pytest
 
 from kvbus.consumer.index import open_index
 from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
-from kvbus.router.core.own_bridge import NoBridge
-from kvbus.router.core.router import RouterCore
+from kvbus.router.core.router import CoreSettings, RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.selection import Selector, Settings
 from support.ports import free_endpoint
@@ -33,20 +31,12 @@ def fleet(processes, server):
 @asynccontextmanager
 async def core_on(bus, clock=float):
     index, follower = open_index(bus, secret=b"", access=None)
-    async with index, aiohttp.ClientSession() as session:
+    async with index:
         await until_async(lambda: len(index.workers()) == 2 and index.match(TOKENS, MODEL))
-        core = RouterCore(
-            index,
-            follower,
-            selector=Selector(settings=Settings(reservation_seconds=10)),
-            tokenizer=TokenizerSettings(timeout=1),
-            bridge=NoBridge(),
-            session=session,
-            secret=b"",
-            clock=clock,
-        )
-        core.tracker.sync()
-        yield core
+        selector = Selector(settings=Settings(reservation_seconds=10))
+        settings = CoreSettings(selector=selector, tokenizer=TokenizerSettings(timeout=1), clock=clock)
+        async with RouterCore(index, follower, settings) as core:
+            yield core
 
 
 def booked(core):
@@ -65,7 +55,7 @@ def test_a_lease_says_what_to_send_and_its_booking_ends_with_it(fleet):
                 assert lease.headers == {"X-Request-Id": "7"}
                 while now < 100:  # far past the lifetime of a reservation
                     now += 5
-                    core.tracker.sync()
+                    core.current_fleet()
                 assert booked(core) == {holder.name: 1}
             assert booked(core) == {}
 
@@ -86,6 +76,17 @@ def test_a_retry_goes_to_each_engine_once(fleet):
             with pytest.raises(Unavailable):
                 await second.retry()
             assert booked(core) == {}
+
+    asyncio.run(run())
+
+
+def test_a_retry_ends_a_lease_that_is_still_open(fleet):
+    bus, (_, other) = fleet
+
+    async def run():
+        async with core_on(bus) as core:
+            with await (await core.lease(PATH, {}, BODY)).retry():
+                assert booked(core) == {other.name: 1}
 
     asyncio.run(run())
 

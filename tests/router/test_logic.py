@@ -7,9 +7,12 @@ import pytest
 from kvbus.consumer.follower import KnownWorker
 from kvbus.plugin import Scope
 from kvbus.router.core.apis import Completions
+from kvbus.router.core.errors import NotFound, RouterError
 from kvbus.router.core.fleet import Fleet
 from kvbus.router.core.hit_check import Comparison, ResponseEnd
+from kvbus.router.core.plugin_guards import dialect_of
 from kvbus.router.embedded_bridge import ScopeLimiter
+from kvbus.router.server.app import status_of
 from kvbus.stream.messages import Description
 
 
@@ -80,3 +83,13 @@ def test_scopes_are_passed_on_within_a_bound_and_again_later():
     now = 1
     scopes.learn(Scope(salt="0"), None)
     assert told == [*map(str, range(256)), "0"]
+
+
+def test_a_new_kind_of_error_has_the_status_of_its_base_class():
+    assert [status_of(type("New", (base,), {})()) for base in (NotFound, RouterError)] == [404, 500]
+
+
+def test_a_dialect_is_not_asked_about_an_api_that_it_does_not_know():
+    body = {"prompt": "hi"}
+    assert dialect_of("vllm", "completions").call("tokenize", body) == ("/tokenize", body)
+    assert dialect_of("vllm", "of a later release").call("tokenize", body) is None

@@ -8,7 +8,6 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvbus.router.api.shapes import BookedLoad, Drain, Status, WorkerReport
-from kvbus.router.core.errors import Unavailable
 from kvbus.router.core.fleet import FleetWorker
 from kvbus.router.core.router import RouterCore
 from kvbus.router.server.routes import Route, json_response, read_json
@@ -27,14 +26,14 @@ class OperationRoutes:
 
     async def workers(self, request: web.Request) -> web.Response:
         """Every worker's status and load, by name."""
-        self._core.tracker.sync()
-        return self._reports(self._core.fleet.workers.values())
+        return self._reports(self._core.current_fleet().workers.values())
 
     async def drain(self, request: web.Request) -> web.Response:
         """Send a worker no new requests, or with `drained` false, send them again."""
         asked = await read_json(request, Drain)
-        self._core.tracker.sync()
-        return self._reports(self._core.dispatcher.drain(asked.worker, asked.drained))
+        workers = self._core.current_fleet().named(asked.worker)
+        self._core.dispatcher.drain(workers, asked.drained)
+        return self._reports(workers)
 
     async def health(self, request: web.Request) -> web.Response:
         """200 while the process runs."""
@@ -42,12 +41,7 @@ class OperationRoutes:
 
     async def ready(self, request: web.Request) -> web.Response:
         """200 once the first snapshots are loaded, while some worker is healthy and not drained."""
-        core = self._core
-        core.tracker.sync()
-        if not core.tracker.loaded:
-            raise Unavailable("the index is not loaded yet; check the bridge and the bus address")
-        if not any(map(core.dispatcher.is_usable, core.fleet.workers.values())):
-            raise Unavailable("no worker is usable; see GET /workers")
+        self._core.check_ready()
         return json_response(Status())
 
     async def metrics(self, request: web.Request) -> web.Response:

@@ -13,7 +13,7 @@ from kvbus.router.server.routes import Route, json_response, read_json
 
 class QueryRoutes:
     def __init__(self, core: RouterCore) -> None:
-        self._tracker, self._index = core.tracker, core.index
+        self._core, self._index = core, core.index
         self.routes = [
             Route("POST", "/query", self.query, Query, Scores),
             Route("POST", "/query_by_hash", self.query_by_hash, status=400),
@@ -26,7 +26,7 @@ class QueryRoutes:
         prompt = self._prompt_of_known_model(await read_json(request, Query))
         answer = Scores()
         for name, (gpu, cpu, disk, remote) in prompt.match(self._index, reserve=False).items():
-            if not (worker := self._tracker.description(name)):
+            if not (worker := self._core.description(name)):
                 continue
             key = (worker.instance or name) if worker.instance_id is None else str(worker.instance_id)
             if best := answer.instances.get(key):
@@ -50,7 +50,7 @@ class QueryRoutes:
             {
                 name: Match(tiers.remote, *tiers, worker.accuracy)
                 for name, tiers in prompt.match(self._index).items()
-                if (worker := self._tracker.description(name))
+                if (worker := self._core.description(name))
             }
         )
 
@@ -63,5 +63,5 @@ class QueryRoutes:
 
     def _prompt_of_known_model(self, query: Query) -> TokenPrompt | HashPrompt:
         prompt = prompt_of(query)
-        self._tracker.serving(prompt.model)  # raises an error for an unknown model
+        self._core.check_model(prompt.model)
         return prompt

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvbus.router.core.errors import Conflict, Overloaded, Unavailable
+from kvbus.router.core.errors import Conflict, Overloaded, PluginFailed, Unavailable
 from kvbus.router.core.fleet import Fleet, FleetWorker
+from kvbus.router.core.plugin_guards import POLICY_FAILED, guard_policy
 from kvbus.selection import Choice, Load, NoWorker, QueueFull, Request, Role, Selector, Worker
 from kvbus.selection.terms import Matches
 
@@ -33,6 +34,7 @@ class Dispatcher:
 
     def __init__(self, fleet: Fleet, selector: Selector, clock: Callable[[], float]) -> None:
         self.selector = selector
+        selector.policy = guard_policy(selector.policy)
         self._fleet, self._clock = fleet, clock
         self._listed_models: object = None  # `Fleet.models` when the selector was last given the workers
         self._waiting: dict[str, tuple[RoutingJob, asyncio.Future[Choice]]] = {}
@@ -42,7 +44,7 @@ class Dispatcher:
     def select(self, job: RoutingJob) -> Choice:
         """Choose a worker, and book nothing."""
         try:
-            return self.selector.select(self._request(job, _names(job)), self._clock())
+            return self._checked(self.selector.select(self._request(job, _names(job)), self._clock()))
         except NoWorker as error:
             raise Unavailable(str(error)) from None
 
@@ -55,8 +57,10 @@ class Dispatcher:
         request = self._request(job, allowed)
         try:
             if worker is not None:
-                return self.selector.reserve(request, self._clock(), worker)
-            return self.selector.submit(request, self._clock()) or await self._wait(job, allowed)
+                return self._checked(self.selector.reserve(request, self._clock(), worker))
+            return self._checked(
+                self.selector.submit(request, self._clock()) or await self._wait(job, allowed)
+            )
         except NoWorker as error:
             raise Unavailable(str(error)) from None
         except QueueFull as error:
@@ -80,12 +84,10 @@ class Dispatcher:
     def loads(self) -> dict[str, Load]:
         return self.selector.loads(self._clock())
 
-    def drain(self, name: str, drained: bool) -> list[FleetWorker]:
-        """Stop or resume sending requests to a worker, or to every rank of an instance. Return those."""
-        workers = self._fleet.named(name)
+    def drain(self, workers: Sequence[FleetWorker], drained: bool) -> None:
+        """Stop or resume sending new requests to these workers."""
         for worker in workers:
             self.selector.drain(worker.name, drained)
-        return workers
 
     def is_drained(self, worker: FleetWorker) -> bool:
         return self.selector.is_draining(worker.name)
@@ -105,6 +107,14 @@ class Dispatcher:
             for request in self._renewed:
                 self.selector.renew(request, now)
         self._admit()
+
+    def _checked(self, choice: Choice) -> Choice:
+        if choice.cost is POLICY_FAILED:
+            self.release(choice.request, failed=True)
+            raise PluginFailed(
+                f"the policy `{self.selector.policy.name}` failed; the router's log says where"
+            )
+        return choice
 
     def _request(self, job: RoutingJob, allowed: set[str]) -> Request:
         return Request(job.id, job.length, job.matches(), job.hashes, allowed, job.role)

@@ -32,3 +32,7 @@ class Overloaded(RouterError):
 
 class Unavailable(RouterError):
     """No worker can take the request at present."""
+
+
+class PluginFailed(RouterError):
+    """A plugin's dialect or policy raised an exception."""

@@ -52,6 +52,8 @@ class FleetWorker:
 
 
 class Fleet:
+    """The known workers by name and by model, with their health. `sync` keeps it up to date."""
+
     def __init__(self) -> None:
         self.workers: dict[str, FleetWorker] = {}
         self.models: dict[str, list[FleetWorker]] = {}  # by a model's name or alias; replaced on any change

@@ -3,8 +3,9 @@
 from typing import Literal, NamedTuple
 
 from kvbus.plugin import Body
+from kvbus.router.core.errors import PluginFailed
 from kvbus.router.core.fleet import FleetWorker
-from kvbus.router.core.request import ClientRequest, dialect_of
+from kvbus.router.core.request import ClientRequest
 
 _KEPT_BYTES = 16 << 10
 
@@ -62,12 +63,12 @@ def compare(
     The request's listener for this engine, if it has one, is told the prompt's length first.
     """
     engine = worker.description.engine
-    if not dialect_of(engine).reports_hit(request.body):
-        return None
+    dialect, prompt_tokens = request.dialect(engine), usage.get("prompt_tokens")
     try:
-        prompt_tokens = usage["prompt_tokens"]
-        cached = dialect_of(engine).cached_tokens(usage)
-    except (LookupError, AttributeError):
+        if prompt_tokens is None or not dialect.call("reports_hit", request.body):
+            return None
+        cached = dialect.call("cached_tokens", usage)
+    except PluginFailed:
         return None
     if type(prompt_tokens) is int and (listener := request.length_listeners.get(engine)):
         listener(prompt_tokens)

@@ -19,7 +19,7 @@ class Lease:
 
     A front end sends `body` with `headers` to `url` plus the request's path. It gives each chunk of the
     response to `received`, and then calls `end`. Use the lease in a `with` block, so that the booking also
-    ends if the front end is cancelled or fails.
+    ends if the front end is cancelled or fails: unlike a reservation over HTTP, a lease never expires.
     """
 
     def __init__(
@@ -69,7 +69,11 @@ class Lease:
             self._dispatcher.release(self._choice.request, failed=not accepted)
 
     async def retry(self) -> "Lease":
-        """After `end`, lease a worker of an engine that this request has not tried. Raises RouterError."""
+        """Lease a worker of an engine that this request has not tried. Raises RouterError.
+
+        Call `end` first, to say what went wrong. Otherwise this lease ends as abandoned.
+        """
+        self.end("abandoned")
         return await self._lease_another()
 
     def __enter__(self) -> Self:

@@ -22,6 +22,8 @@ Outcome: TypeAlias = Literal[
 
 
 class OutcomeRecorder:
+    """Takes note of each ended request, so that a failing worker is avoided and an operator can see why."""
+
     def __init__(self, fleet: Fleet, metrics: RouterMetrics, clock: Callable[[], float]) -> None:
         self._fleet, self._metrics, self._clock = fleet, metrics, clock
         self._warnings = Throttle()

@@ -1,39 +1,18 @@
 """A client's inference request: which workers can serve it, and the body that each must be sent. No I/O."""
 
-import logging
 from codecs import BOM_UTF8
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import msgspec
 
 from kvbus.base.errors import KvbusError
-from kvbus.plugin import Body, Dialect
-from kvbus.plugin.registry import installed
+from kvbus.plugin import Body
 from kvbus.router.core.apis import Api
-from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
+from kvbus.router.core.errors import InvalidRequest, NotFound, PluginFailed, Unavailable
 from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.parsing import parse_json
-
-log = logging.getLogger("kvbus")
-
-
-@cache
-def dialect_of(engine: str) -> Dialect:
-    """The dialect of this engine's plugin, or that of a plain OpenAI server if it is not installed."""
-    try:
-        return installed().engine(engine).dialect
-    except KvbusError as error:
-        log.warning("the proxy cannot use these workers' adapters or tokenize route: %s", error)
-        return Dialect()
-
-
-@cache
-def _adapter_fields() -> dict[str, Dialect]:
-    """The fields other than `model` in which some engine's clients name an adapter."""
-    dialects = (engine.dialect for engine in installed().added.values())
-    return {dialect.adapter_field: dialect for dialect in dialects if dialect.adapter_field}
+from kvbus.router.core.plugin_guards import GuardedDialect, adapter_fields, dialect_of
 
 
 class ClientRequest:
@@ -49,12 +28,15 @@ class ClientRequest:
         self.salt: str | None = body.get("cache_salt") or None
         self.model, self.adapter = fleet.split(body["model"])
         self.adapter_id: int | None = None
-        for field, dialect in _adapter_fields().items():
+        for field, dialect in adapter_fields(api.name).items():
             if body.get(field) is not None:
                 self._read_adapter(field, dialect)
         self.has_media = api.has_media(body)
         # By engine name, what to tell the prompt's length if that engine serves the request and reports it.
         self.length_listeners: dict[str, Callable[[int], None]] = {}
+
+    def dialect(self, engine: str) -> GuardedDialect:
+        return dialect_of(engine, self.api.name)
 
     def capable_workers(self) -> Sequence[FleetWorker]:
         """The workers that could serve the request, whatever their health. There is at least one."""
@@ -78,7 +60,9 @@ class ClientRequest:
         wanted = self._model_fields(worker)
         if wanted is None:  # the adapter was unloaded while the request waited
             raise Unavailable(f"{worker.name} no longer has the adapter; try again")
-        unwanted = [field for field in _adapter_fields() if field in self.body and field not in wanted]
+        unwanted = [
+            field for field in adapter_fields(self.api.name) if field in self.body and field not in wanted
+        ]
         if not unwanted and all(self.body.get(field) == value for field, value in wanted.items()):
             return self.raw
         fields: dict[str, Any] = parse_json(self.raw, dict[str, msgspec.Raw])
@@ -88,11 +72,15 @@ class ClientRequest:
         """The fields that ask this worker for the model and adapter, or None if it cannot serve them."""
         described = worker.description
         model = worker.served_name(self.model)
-        return dialect_of(described.engine).spell(self.body, model, self.adapter, described.adapters)
+        dialect = self.dialect(described.engine)
+        fields: Body | None = dialect.call("spell", self.body, model, self.adapter, described.adapters)
+        return fields
 
-    def _read_adapter(self, field: str, dialect: Dialect) -> None:
+    def _read_adapter(self, field: str, dialect: GuardedDialect) -> None:
         try:
-            name, number = dialect.adapter(self.body[field])
+            name, number = dialect.call("adapter", self.body[field])
+        except PluginFailed:
+            raise
         except KvbusError as error:
             raise InvalidRequest(f"`{field}` {error}") from None
         if self.adapter not in (None, name):

@@ -15,19 +15,20 @@ from multidict import CIMultiDict
 
 from kvbus.base.throttle import Throttle
 from kvbus.plugin import Body
+from kvbus.router.core.errors import PluginFailed
 from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.local_tokenizer import ANY_MODEL, LocalTokenizer
 from kvbus.router.core.metrics import RouterMetrics
 from kvbus.router.core.own_bridge import OwnBridge
 from kvbus.router.core.parsing import as_token_ids
 from kvbus.router.core.prompts import TokenPrompt
-from kvbus.router.core.request import ClientRequest, dialect_of
+from kvbus.router.core.request import ClientRequest
 from kvbus.router.core.start_tokens import StartTokens
 
 log = logging.getLogger("kvbus")
 
-_Reason = Literal["no_route", "timeout", "failed", "batch", "unpredictable"]
-_RouteFor = Callable[[Body], tuple[str, Body] | None]  # a dialect's method that gives a path and what to post
+# Why a request has no tokens, as the metric's label. "batch" is a request that holds several prompts.
+_Reason = Literal["no_route", "timeout", "failed", "batch", "unpredictable", "plugin_error"]
 
 _MOST_TRIES = 2  # engines that are asked, not counting those that cannot be reached
 _REMEDIES: dict[_Reason, str] = {
@@ -86,17 +87,20 @@ class PromptTokenizer:
         given, attempt = request.api.token_ids(request.body), _Attempt(request, headers)
 
         async def prompt(engine: str) -> TokenPrompt | None:
-            dialect = dialect_of(engine)
+            dialect = request.dialect(engine)
             try:
-                if not dialect.reads_cache(request.body):
+                if not dialect.call("reads_cache", request.body):
                     raise _NoTokens("unpredictable")
                 ids = given
-                if isinstance(own := dialect.prompt_ids(request.body), list):
+                if isinstance(own := dialect.call("prompt_ids", request.body), list):
                     ids = as_token_ids(own)
                 if ids is None:
                     ids = await self._tokenize(attempt, by_engine[engine])
             except _NoTokens as error:
                 self._report(engine, error.reason)
+                return None
+            except PluginFailed:
+                self._report(engine, "plugin_error")
                 return None
             return TokenPrompt(ids, request.model, request.adapter, request.salt)
 
@@ -116,7 +120,7 @@ class PromptTokenizer:
             raise _NoTokens("batch")
         settings, described = self._settings, workers[0].description
         names = (described.model, *described.aliases, ANY_MODEL)
-        ask = partial(self._ask_engine, attempt, body, workers, dialect_of(described.engine).tokenize)
+        ask = partial(self._ask_engine, attempt, body, workers, "tokenize")
         ways: list[Callable[[], Awaitable[list[int]]]] = [ask]
         if local := next((settings.local[name] for name in names if name in settings.local), None):
             ways.insert(0 if settings.prefer_local else 1, partial(_run_locally, attempt, body, local))
@@ -131,8 +135,7 @@ class PromptTokenizer:
     ) -> list[int]:
         """Put before `ids` any tokens that earlier responses have shown this engine to add."""
         request, described = attempt.request, workers[0].description
-        route_for = dialect_of(described.engine).start_tokens
-        if route_for(request.body) is None:
+        if request.dialect(described.engine).call("start_tokens", request.body) is None:
             return ids
         key = described.engine, described.model, request.api.name
         start = self._start_tokens.setdefault(key, StartTokens())
@@ -140,7 +143,7 @@ class PromptTokenizer:
         if start.needs_candidates:
             try:
                 start.candidates = await self._ask_engine(
-                    attempt, body, workers, route_for, may_be_empty=True
+                    attempt, body, workers, "start_tokens", may_be_empty=True
                 )
             except _NoTokens as error:  # an engine that has the route is asked again with the next request
                 start.candidates = [] if error.reason == "no_route" else None
@@ -151,11 +154,12 @@ class PromptTokenizer:
         attempt: _Attempt,
         body: Body,
         workers: Sequence[FleetWorker],
-        route_for: _RouteFor,
+        method: str,
         *,
         may_be_empty: bool = False,
     ) -> list[int]:
-        request, dialect = attempt.request, dialect_of(workers[0].description.engine)
+        """Post what this `method` of the dialect asks for, and return the tokens in the answer."""
+        request, dialect = attempt.request, attempt.request.dialect(workers[0].description.engine)
         headers = CIMultiDict(attempt.headers)
         headers.update({"Content-Type": "application/json", "Accept-Encoding": "identity"})
         turn, tries = next(self._turns), 0
@@ -164,7 +168,7 @@ class PromptTokenizer:
             url = worker.description.url or ""
             try:
                 asked = request.api.for_dialect({**body, "model": worker.served_name(request.model)})
-                if (route := route_for(asked)) is None:
+                if (route := dialect.call(method, asked)) is None:
                     raise _NoTokens("no_route")
                 async with self._session.post(
                     url + route[0],
@@ -177,7 +181,7 @@ class PromptTokenizer:
                 if response.status in (404, 405):
                     raise _NoTokens("no_route")
                 if response.status == 200:
-                    tokens = dialect.tokens(msgspec.json.decode(answer))
+                    tokens = dialect.call("tokens", msgspec.json.decode(answer))
                     if (ids := as_token_ids(tokens)) or (may_be_empty and tokens == []):
                         return ids or []
                 if response.status < 500:
@@ -187,8 +191,8 @@ class PromptTokenizer:
                 continue
             except aiohttp.ClientError:
                 pass
-            except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-                break  # the client's JSON, or the engine's, does not have the shape that the dialect expects
+            except (ValueError, RecursionError):
+                break  # the engine's answer is not JSON
             if (tries := tries + 1) == _MOST_TRIES:
                 break
         raise _NoTokens("failed")
@@ -205,7 +209,7 @@ class PromptTokenizer:
 
 async def _first_to_work(ways: Sequence[Callable[[], Awaitable[list[int]]]]) -> list[int]:
     for way in ways[:-1]:
-        with suppress(_NoTokens):
+        with suppress(_NoTokens, PluginFailed):
             return await way()
     return await ways[-1]()
 

@@ -18,6 +18,8 @@ _OWN_BRIDGE = ""  # its name in the fleet, which no bridge on a bus can have
 
 
 class FleetTracker:
+    """Owns the `Fleet`. It copies the index's workers into it, and checks the engines that are in doubt."""
+
     def __init__(
         self,
         index: Index,
@@ -35,6 +37,11 @@ class FleetTracker:
     def loaded(self) -> bool:
         """Whether the index has been ready, or has had long enough. One dead bridge must not stop a router."""
         return self._was_ready or self._clock() - self._started_at > _LOAD_TIMEOUT
+
+    def current(self) -> Fleet:
+        """The fleet as the index has it at this moment, for an answer that must not be a sync behind."""
+        self.sync()
+        return self.fleet
 
     def description(self, worker: str) -> Description | None:
         """The worker as the index has it now. The fleet may be a moment behind."""

@@ -49,6 +49,8 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Relay:
+    """Sends leased requests to their workers, and says how each ended."""
+
     def __init__(
         self, session: aiohttp.ClientSession, tls_options: Callable[[str], dict[str, Any]], timeout: float
     ) -> None:

@@ -60,8 +60,8 @@ class ProxyRoutes:
         return result
 
     def _model_cards(self) -> dict[str, dict[str, Any]]:
-        self._core.tracker.sync()
-        parents = {**self._core.fleet.adapters, **dict.fromkeys(self._core.fleet.models)}
+        fleet = self._core.current_fleet()
+        parents = {**fleet.adapters, **dict.fromkeys(fleet.models)}
         return {
             name: {"id": name, "object": "model", "created": 0, "owned_by": "kvbus", "parent": parent}
             for name, parent in sorted(parents.items(), key=lambda card: (card[1] or "", card[0]))

@@ -40,7 +40,8 @@ class VllmDialect(Dialect):
 
 def _template_arguments(body: Body) -> Body:
     """Chat hands these fields to the template, and /tokenize lacks some or all, by release."""
-    arguments = {**(body.get("chat_template_kwargs") or {})}
+    given = body.get("chat_template_kwargs")
+    arguments = dict(given) if isinstance(given, dict) else {}
     arguments |= {key: body[key] for key in ("documents", "reasoning_effort") if body.get(key) is not None}
     if body.get("reasoning_effort") is not None:
         arguments.setdefault("enable_thinking", body["reasoning_effort"] != "none")

@@ -1,0 +1,91 @@
+"""Keeps a bug in a plugin's dialect or policy from reaching a client or a log as anything but its place.
+
+The text of a plugin's exception may quote a prompt or a salt, so it is dropped where it is caught.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from kvbus.base.errors import KvbusError
+from kvbus.base.throttle import Throttle
+from kvbus.base.tracebacks import type_and_place
+from kvbus.plugin import Dialect
+from kvbus.plugin.registry import installed
+from kvbus.router.core.errors import PluginFailed
+from kvbus.selection import Candidate, Policy
+
+log = logging.getLogger("kvbus")
+
+# The cost that a guarded policy gives every worker when it fails. It is told from a real cost by identity.
+POLICY_FAILED = -math.inf
+
+_PLAIN_SERVER = Dialect()
+_reported = Throttle()  # one for the process, as the plugins are
+
+
+def report_bug(what: str, error: Exception) -> PluginFailed:
+    """Log where `what` raised this exception, at most once a minute, and return the error for the client."""
+    place = type_and_place(error)
+    if _reported.allows((what, place), time.monotonic()):
+        log.warning("%s failed: %s; report this to the plugin's author", what, place)
+    return PluginFailed(f"{what} failed; the router's log says where")
+
+
+class GuardedDialect:
+    """One engine's dialect for one API."""
+
+    def __init__(self, engine: str, dialect: Dialect) -> None:
+        self._engine, self.unguarded = engine, dialect
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the dialect. Any exception is logged, and raised as a PluginFailed."""
+        try:
+            return getattr(self.unguarded, method)(*arguments)
+        except Exception as error:
+            if method == "adapter" and isinstance(error, KvbusError):  # that is how it refuses a value
+                raise
+            raise report_bug(f"the {self._engine} plugin's `Dialect.{method}`", error) from None
+
+
+@cache
+def dialect_of(engine: str, api: str) -> GuardedDialect:
+    """This engine's dialect if it knows the API, and otherwise that of a plain OpenAI server."""
+    dialect = _installed_dialect(engine)
+    return GuardedDialect(engine, dialect if api in dialect.apis else _PLAIN_SERVER)
+
+
+@cache
+def adapter_fields(api: str) -> dict[str, GuardedDialect]:
+    """The fields other than `model` in which some engine's clients name an adapter."""
+    dialects = (dialect_of(engine, api) for engine in installed().added)
+    return {field: dialect for dialect in dialects if (field := dialect.unguarded.adapter_field)}
+
+
+@cache
+def _installed_dialect(engine: str) -> Dialect:
+    try:
+        return installed().engine(engine).dialect
+    except KvbusError as error:
+        log.warning("the proxy cannot use these workers' adapters or tokenize route: %s", error)
+        return _PLAIN_SERVER
+
+
+def guard_policy(policy: Policy) -> Policy:
+    """Wrap a policy so that it never raises. An exception would leave the selector's queue half updated."""
+
+    class GuardedPolicy(Policy):
+        name = policy.name
+        guesses = policy.guesses
+
+        def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
+            try:
+                return [float(cost) for cost, _ in zip(policy.costs(candidates), candidates, strict=True)]
+            except Exception as error:
+                report_bug(f"the policy `{policy.name}`", error)
+                return [POLICY_FAILED] * len(candidates)
+
+    return GuardedPolicy()
