@@ -14,7 +14,6 @@ import pytest
 from packaging.requirements import Requirement
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import RankIdentity
 from kvbus.plugin.registry import installed
@@ -33,8 +32,8 @@ class Conformance:
 
     pytest then checks the plugin's packaging and engine discovery, and plays each recording through the
     bridge's logic: whole, from the middle, with a lost message, with a damaged one, and across a checkpoint.
-    A test fails if an answer breaks the accuracy that the worker claims. If the plugin raises an exception,
-    the test's captured log gives its place.
+    A test fails if an answer breaks the accuracy that the worker claims at that moment. If the plugin raises
+    an exception, the test's captured log gives its place.
 
     Attributes:
         engine: The plugin's name, which must also be the name of its entry point.
@@ -162,10 +161,7 @@ class _Run:
         score = self.score
         self._pipeline.settle()
         score.ask(self._pipeline.view, _WORKER, probe)
-        ours, theirs = score.answers[-1], probe.cached_tokens
-        wrong = f"probe {len(score.answers)}: kvbus gives {ours}, as {score.accuracy}; the engine, {theirs}"
-        assert ours <= theirs or score.accuracy in MAY_BE_HIGH, wrong
-        assert ours >= theirs or score.accuracy in MAY_BE_LOW, wrong
+        assert not score.mislabelled, score.mislabelled[0]
         assert not (probe.salt and probe.salt in " ".join(score.reasons)), (
             "a published reason contains a salt"
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import MAY_BE_HIGH, Accuracy
+from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW, Accuracy
 from kvbus.consumer.view import View
 from kvbus.tools.recordings.format import Probe, Recording
 
@@ -19,6 +19,9 @@ class Score:
     against: str = "cached_tokens"
     accuracy: Accuracy = "exact"
     reasons: tuple[str, ...] = ()
+    block_size: int = 0
+    # A sentence for each answer that broke the accuracy which the worker claimed at that moment.
+    mislabelled: list[str] = field(default_factory=list)
 
     def ask(self, view: View, worker: str, probe: Probe) -> None:
         """Match the probe's prompt now, and keep the answer beside the expected one."""
@@ -29,17 +32,30 @@ class Score:
         except ValueError as error:
             raise KvbusError(f"{self.recording.path}: probe {len(self.probes) + 1}: {error}") from None
         self.note_status(view, worker)
-        expected = probe.cached_tokens
+        ours, expected = found.get(worker, 0), self._in_whole_blocks(probe)
+        if ours != expected and self.accuracy not in (MAY_BE_HIGH if ours > expected else MAY_BE_LOW):
+            number = len(self.probes) + 1
+            self.mislabelled.append(
+                f"probe {number}: kvbus gives {ours}, as {self.accuracy}; the engine, {expected}"
+            )
         # A worker whose answers may be too high is compared with the best answer that its events allow.
         if probe.full_attention_tokens is not None and self.accuracy in MAY_BE_HIGH:
             expected, self.against = probe.full_attention_tokens, "full_attention_tokens"
         self.probes.append(probe)
-        self.answers.append(found.get(worker, 0))
+        self.answers.append(ours)
         self.expected.append(expected)
 
     def note_status(self, view: View, worker: str) -> None:
         status = view.workers()[worker]
         self.accuracy, self.reasons = status.accuracy, status.reasons
+        self.block_size = status.block_size
+
+    def _in_whole_blocks(self, probe: Probe) -> int:
+        """An engine that loads a whole prompt from a slower tier reports all of it, or all but one token."""
+        length = len(probe.tokens)
+        if self.block_size and length and not length % self.block_size and probe.cached_tokens >= length - 1:
+            return length - self.block_size
+        return probe.cached_tokens
 
     @property
     def over(self) -> int:

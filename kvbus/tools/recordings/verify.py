@@ -28,6 +28,8 @@ def profile_of(recording: Recording, name: str) -> Profile:
             f"{recording.path}: the header's `config` is not usable "
             f"({error}: {type_and_place(error)}); correct it"
         ) from None
+    except Exception as error:
+        raise KvbusError(f"{recording.path}: the plugin failed: {type_and_place(error)}") from None
 
 
 def deliver(message: RecordedMessage, feed: Feed) -> None:
