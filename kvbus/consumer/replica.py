@@ -175,7 +175,8 @@ class Replica:
     def _set_description(self, description: Description) -> None:
         self.description = description
         if self.state == LIVE and not self.fetch:
-            self._index.show(self._slot, description.block_size, description.lookahead, description.reserve)
+            sizes = description.block_size, description.lookahead, description.reserve
+            self._index.show(self._slot, *sizes, description.whole_prompts)
         else:
             self._index.hide(self._slot)
 

@@ -145,7 +145,9 @@ class Index:
         """Add an empty, hidden worker with room for `expected` entries, and return its number."""
 
     def close(self, worker: int, /) -> None: ...
-    def show(self, worker: int, block_size: int, lookahead: int, reserve: int, /) -> None:
+    def show(
+        self, worker: int, block_size: int, lookahead: int, reserve: int, whole_prompts: bool = False, /
+    ) -> None:
         """Let queries match this worker. The figures are those of its `Description`."""
 
     def hide(self, worker: int, /) -> None:

@@ -106,12 +106,15 @@ class HitRules:
         offload_gain: Such a hit must also be at least this many tokens longer than the GPU's own hit.
         offload_alone: Past the GPU's own hit, every block must come from the slower tiers, even if the GPU
             still has some of them.
+        offload_whole_prompts: The engine loads a prompt that ends exactly where such a hit could, and computes
+            only its last token again. The hit then counts as all but the prompt's last block.
     """
 
     minimum_hit: int = 0
     offload_step: int = 1
     offload_gain: int = 0
     offload_alone: bool = False
+    offload_whole_prompts: bool = False
 
 
 class Block(NamedTuple):
@@ -154,7 +157,7 @@ class Ledger:
         )
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical = canonical
-        self._cap, self._skipped = MOST_HELD, 0
+        self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
         self._caveats: dict[str, Errs] = {}
         self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
         self._adapters: dict[int, str] = {}  # by their number in the native ledger
@@ -247,6 +250,7 @@ class Ledger:
         if not all(0 <= number <= 2**30 for number in numbers):
             raise RefusedError("a hit rule's number of tokens is out of range")
         self._native.rules(*numbers, rules.offload_alone)
+        self._rules = rules
 
     def group(self, group: int, block_size: int, need: Need) -> None:
         """Declare a cache group, before its first `hold`. A second declaration replaces the first.
@@ -420,6 +424,10 @@ class BridgeLedger(Ledger):
     @property
     def native(self) -> _native.Ledger:
         return self._native
+
+    @property
+    def loads_whole_prompts(self) -> bool:
+        return self._rules.offload_whole_prompts
 
     def caveats(self) -> dict[str, Errs]:
         """Return each reason why answers may be wrong, with the direction of the error."""

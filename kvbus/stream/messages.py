@@ -48,6 +48,9 @@ class Description(Struct, frozen=True, kw_only=True):
     url: Annotated[str | None, _about("Where to send requests.")] = None
     headers: Annotated[dict[str, str], _about("HTTP headers that send a request to this rank.")] = {}
     role: Annotated[Role, _about("aggregated, prefill or decode.")] = "aggregated"
+    whole_prompts: Annotated[
+        bool, _about("A prompt that ends on an entry of a tier below the GPU matches all but its last block.")
+    ] = False
 
 
 class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):

@@ -1,5 +1,6 @@
 """The conformance suite of every kind of index, against a scan of plain dicts."""
 
+import math
 import random
 import threading
 from array import array
@@ -33,6 +34,7 @@ class Worker:
         self.name, self.slot, self.entries, self.shown = name, index.open(name, 0), {}, False
         self.size, self.lookahead = rng.choice([1, 3, 16]), rng.choice([0, 0, 1, 2])
         self.reserve = self.lookahead + rng.randint(not self.lookahead, 1)
+        self.whole_prompts = rng.random() < 0.5
 
     def chain(self, hashes):
         return hashes[self.size + self.lookahead - 1 :: self.size]
@@ -57,6 +59,14 @@ class Worker:
                 reach = depth * self.size
                 for tier in range((self.entries[value] & 7) - 1, 4):
                     tokens[tier] = reach
+        last = self.entries.get(hashes[-1], 0) & 7 if hashes else 0
+        if (
+            self.whole_prompts
+            and not self.lookahead
+            and reach + math.lcm(self.size, step) == len(hashes)
+            and last > 1
+        ):
+            tokens[last - 1 :] = [reach] * (5 - last)
         return (*tokens, reach)
 
 
@@ -79,7 +89,7 @@ def test_answers_equal_a_scan(kind, rng):
         )
         worker.shown = rng.random() < 0.9
         if worker.shown:
-            index.show(worker.slot, worker.size, worker.lookahead, worker.reserve)
+            index.show(worker.slot, worker.size, worker.lookahead, worker.reserve, worker.whole_prompts)
         else:
             index.hide(worker.slot)
         if rng.random() < 0.1:

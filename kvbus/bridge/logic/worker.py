@@ -251,6 +251,7 @@ class BridgeWorker:
             block_size=native.block_size,
             lookahead=native.lookahead,
             reserve=self.ledger.reserve,
+            whole_prompts=self.ledger.loads_whole_prompts,
             reasons=(*self.doubts, *caveats),
             rank=self.identity.rank,
             headers=self.identity.headers,

@@ -21,7 +21,7 @@ from kvbus.native import _native
 
 _Survey: TypeAlias = dict[str, tuple[int, int, int, int, int]]
 _Marks: TypeAlias = Sequence[tuple[int, int]]
-_HIDDEN = (0, 0, 0)
+_HIDDEN = (0, 0, 0, False)
 _NO_COLUMN = (0, 0, *_HIDDEN)
 
 
@@ -29,7 +29,7 @@ _NO_COLUMN = (0, 0, *_HIDDEN)
 class _IndexedWorker:
     name: str
     table: DeviceTable
-    shape: tuple[int, int, int] = _HIDDEN  # block size, lookahead and reserve
+    shape: tuple[int, int, int, bool] = _HIDDEN  # the arguments of `show`
 
 
 class DeviceIndex:
@@ -58,9 +58,11 @@ class DeviceIndex:
             self._heap.trim(idle=not self._workers)
             self._device.wait()  # only then does the driver take freed memory back
 
-    def show(self, worker: int, block_size: int, lookahead: int, reserve: int) -> None:
+    def show(
+        self, worker: int, block_size: int, lookahead: int, reserve: int, whole_prompts: bool = False
+    ) -> None:
         with self._exclusive():
-            self._workers[worker].shape = block_size, lookahead, reserve
+            self._workers[worker].shape = block_size, lookahead, reserve, whole_prompts
 
     def hide(self, worker: int) -> None:
         self.show(worker, *_HIDDEN)
@@ -167,10 +169,10 @@ def _columns(workers: Sequence[_IndexedWorker | None], step: int = 1) -> Uint64A
     """Describe these workers for the kernels. Each is matched only at block ends that `step` divides."""
     rows = []
     for worker in workers:
-        size, lookahead, reserve = worker.shape if worker else _HIDDEN
+        size, lookahead, *rest = worker.shape if worker else _HIDDEN
         if worker and worker.table.allocation and size and lookahead % step == 0:
             rows.append(
-                (worker.table.allocation.ptr, worker.table.capacity, math.lcm(size, step), lookahead, reserve)
+                (worker.table.allocation.ptr, worker.table.capacity, math.lcm(size, step), lookahead, *rest)
             )
         else:
             rows.append(_NO_COLUMN)

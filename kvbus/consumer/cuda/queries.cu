@@ -21,7 +21,7 @@ struct Secret {
 
 struct Column {
     Table* table;  // null if the worker cannot match
-    uint64_t capacity, block_size, lookahead, reserve;
+    uint64_t capacity, block_size, lookahead, reserve, whole_prompts;
 };
 
 // How to answer. A plain match has one cell for each worker; a survey has one for each tier, and the reach.
@@ -119,6 +119,8 @@ void search(const Prefixes& prefixes, const Column& worker, uint64_t how, int* c
     }
     if (!present) return;
     if (how & kSurvey) cells[kTiers] = int(present * worker.block_size);
+    if (worker.whole_prompts && !worker.lookahead && (present + 1) * worker.block_size == prefixes.size)
+        if (const uint8_t last = mark_at(present + 1); last > 1 && last < mark) mark = last;
 
     for (int tier = kTiers - 1;; mark = mark_at(present)) {
         for (; mark && mark <= tier + 1; --tier) {

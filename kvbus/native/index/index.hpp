@@ -19,6 +19,7 @@ namespace kvbus {
 
 struct Shape {
     uint32_t block_size, lookahead, reserve;
+    bool whole_prompts;  // see `Description.whole_prompts` in kvbus/stream/messages.py
 };
 
 struct Hit {
@@ -120,9 +121,11 @@ public:
         if (prefixes_.size() < kept + grid_.first) return hit;
         size_t blocks = guess_ = deepest(worker, (prefixes_.size() - kept) / grid_.first);
         hit.reach = uint32_t(blocks * grid_.first);
-        for (int tier = question.slowest; blocks; --blocks) {
-            const uint64_t* entry = worker.find(hash(blocks));
-            for (; entry && int(*entry & kMarkBits) <= tier + 1; --tier) {
+        const bool one_short = worker.shape.whole_prompts && !grid_.second && hit.reach + grid_.first == prefixes_.size();
+        int loaded = one_short ? mark(worker, blocks + 1) : kLeads;  // the tier that has the whole prompt
+        if (loaded == 1) loaded = kLeads;
+        for (int tier = question.slowest; blocks; --blocks, loaded = kLeads) {
+            for (const int fastest = std::min(mark(worker, blocks), loaded); fastest <= tier + 1; --tier) {
                 hit.tokens[tier] = uint32_t(blocks * grid_.first);
                 if (tier == question.fastest) return hit;
             }
@@ -131,6 +134,12 @@ public:
     }
 
 private:
+    // A missing entry is no more use than one that only leads on.
+    int mark(const Worker& worker, size_t blocks) {
+        const uint64_t* entry = worker.find(hash(blocks));
+        return entry ? int(*entry & kMarkBits) : kLeads;
+    }
+
     // Entries are closed under prefixes, so gallop and then bisect. The first block is known to be there.
     size_t deepest(const Worker& worker, size_t most) {
         size_t present = 1, absent = most + 1;

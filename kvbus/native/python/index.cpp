@@ -123,9 +123,9 @@ void bind_index(nb::module_& module) {
         .def(nb::init<const Hasher&>(), nb::keep_alive<1, 2>())
         .def("open", &NamedIndex::open)
         .def("close", &NamedIndex::close)
-        .def("show", [](NamedIndex& self, uint32_t worker, uint32_t block_size, uint32_t lookahead, uint32_t reserve) {
-            self.index.show(worker, {block_size, lookahead, reserve});
-        })
+        .def("show", [](NamedIndex& self, uint32_t worker, uint32_t block_size, uint32_t lookahead, uint32_t reserve,
+                        bool whole_prompts) { self.index.show(worker, {block_size, lookahead, reserve, whole_prompts}); },
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = false)
         .def("hide", [](NamedIndex& self, uint32_t worker) { self.index.hide(worker); })
         .def("apply", &NamedIndex::apply)
         .def("count", [](const NamedIndex& self, uint32_t worker) { return self.index.count(worker); })

@@ -16,6 +16,7 @@ class Vllm(Engine[Options]):
     name = "vllm"
     options = Options
     dialect = VllmDialect()
+    checkpoint_ignores = frozenset({"minimum_hit", "salts", "adapter_paths", "speculative"})
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)
@@ -28,11 +29,16 @@ class Vllm(Engine[Options]):
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         config = header.config
+        groups = [group for group in config.get("kv_cache_groups") or () if isinstance(group, dict)]
+        reach = {group.get("kind"): group.get("reach") for group in groups}
         known = {
             "version": header.version or None,
-            "eagle": bool(config.get("speculative_config")),
+            "eagle": bool(config.get("speculative_config") or config.get("num_hash_lookahead_tokens")),
             "adapters": config.get("lora_modules") or {},
-            "chunk_size": config.get("attention_chunk_size"),
+            "chunk_size": config.get("attention_chunk_size") or reach.get("chunked"),
+            "minimum_hit": reach.get("replayed") or 0,
+            "count_copies": config.get("kv_cache_report_mode") != "full",
+            "hash_algo": config.get("prefix_caching_hash_algo") or "sha256",
         }
         return msgspec.convert(known, Options)
 

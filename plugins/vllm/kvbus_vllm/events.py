@@ -1,4 +1,4 @@
-"""vLLM's events, as maps (from 0.24) or as arrays of any length, in one form."""
+"""Decodes vLLM's events into one form. They are maps from 0.24 on, and arrays of varying length before."""
 
 from typing import Annotated, Any, TypeAlias
 
@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from kvbus.plugin import Batch, Tokens
 
-_WORTH_PACKING = 512  # bytes
+_WORTH_PACKING = 512  # bytes of a message, from which its tokens are worth reading natively
 
 Hash: TypeAlias = int | bytes
 _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
@@ -15,7 +15,7 @@ _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_hashes: list[Hash]
-    parent_block_hash: Hash | None  # never a default: absent must not read as the start of a prompt
+    parent_block_hash: Hash | None  # it has no default, since None means that a prompt starts here
     token_ids: Raw
     block_size: _BlockSize
     lora_id: int | None = None
@@ -52,7 +52,7 @@ class Lost(msgspec.Struct):
 
 
 class ArrayRelease(msgspec.Struct):
-    """What the shape of a batch's stores gives away: a release before 0.24, and perhaps before 0.17."""
+    """Says that a batch's stores were arrays, so the release is before 0.24. Without extra keys, it is before 0.17."""
 
     has_extra_keys: bool
 
@@ -110,7 +110,7 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 
 
 def decode(payload: bytes) -> Batch:
-    """A whole batch in one pass if it can be; else event by event, so that a bad one spoils no other."""
+    """Decode the batch in one pass. If that fails, go event by event, so that a bad one spoils no other."""
     if len(payload) > _WORTH_PACKING:
         payload = Tokens.pack_msgpack(payload, "token_ids")
     try:

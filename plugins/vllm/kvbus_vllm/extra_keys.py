@@ -12,6 +12,8 @@ from kvbus_vllm.events import Stored
 
 
 class Extras(NamedTuple):
+    """What a store's blocks depend on, besides their tokens and adapter."""
+
     salt: str | None = None
     media: tuple[Media, ...] = ()
     nameable: int | None = None  # from this block on, the hash has an input that no query can give
@@ -21,7 +23,15 @@ class Extras(NamedTuple):
 _NONE = Extras()
 
 
+def salt_of(event: Stored) -> str | None:
+    """The salt, if the store lists a prompt's first block and that has one. It may skip other blocks."""
+    first = event.extra_keys[0] if event.extra_keys and event.parent_block_hash is None else None
+    last = first[-1] if isinstance(first, list) and len(first) > bool(event.lora_name) else None
+    return last if isinstance(last, str) else None
+
+
 def read_extras(event: Stored) -> Extras:
+    """Read the keys of a store that lists every block of its range. Malformed keys are a ValueError."""
     keys, infos = event.extra_keys, event.block_mm_infos
     if not (keys and any(keys)) and not (infos and any(infos)):
         return _NONE
@@ -30,7 +40,7 @@ def read_extras(event: Stored) -> Extras:
 
     salt, lacks_offsets = None, False
     media: dict[Media, None] = {}  # with lookahead, an item can start in two blocks' keys
-    opaque: list[int] = []
+    unmatchable: list[int] = []  # blocks with an input that no query can give
     with_media = set()
     for number, entry in enumerate(keys or ()):
         if entry is None:
@@ -44,12 +54,14 @@ def read_extras(event: Stored) -> Extras:
                     with_media.add(number)
                     if offset >= 0:
                         media[Media(item, number * event.block_size + offset)] = None
-                # In 0.17 and 0.18 this may be an image instead. No query has that for a salt, so it is safe.
+                # In 0.17 and 0.18 this may be an image's id. No query has that as its salt, so it is harmless.
                 case str(text) if starts_prompt and position == len(entry) - 1:
                     salt = text
                 case other:
-                    opaque.append(number)
+                    unmatchable.append(number)
                     lacks_offsets |= type(other) is str
-    if unplaced := [number for number, info in enumerate(infos or ()) if info and number not in with_media]:
-        opaque, lacks_offsets = opaque + unplaced, True
-    return Extras(salt, tuple(media), min(opaque, default=None), lacks_offsets)
+    if without_offset := [
+        number for number, info in enumerate(infos or ()) if info and number not in with_media
+    ]:
+        unmatchable, lacks_offsets = unmatchable + without_offset, True
+    return Extras(salt, tuple(media), min(unmatchable, default=None), lacks_offsets)

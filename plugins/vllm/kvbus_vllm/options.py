@@ -1,14 +1,15 @@
+"""The keys of a vLLM worker's [worker.options]. docs/vllm.md explains them."""
+
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
+HashAlgorithm: TypeAlias = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """See docs/vllm.md."""
-
     version: str | None = None
     eagle: bool | None = None
     count_copies: bool = True
@@ -16,14 +17,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     offload_chunk_size: _Size | None = None
     adapters: dict[str, int] = {}
 
-    # For `kvbus hash` alone. The bridge treats native hashes as opaque.
-    hash_algo: Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"] = "sha256"
+    # These say how vLLM hashes. The last two are only for `kvbus hash`.
+    hash_algo: HashAlgorithm = "sha256"
     hash_seed: str | None = None
     adapter_path: str | None = None
     lookahead: Annotated[int, msgspec.Meta(ge=0)] = 0
 
+    minimum_hit: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0
+    salts: Annotated[tuple[str, ...], msgspec.Meta(max_length=1024)] = ()
+    adapter_paths: dict[str, str] = {}
+    speculative: bool = False  # whether the engine drafts tokens by any method, EAGLE or not
+
     def older_than(self, minor: int) -> bool | None:
-        """Whether the release is before 0.`minor`; None if that is not known."""
+        """Whether the release is before 0.`minor`, or None if the release is not known."""
         numbers = re.match(r"v?(\d+)\.(\d+)", self.version or "")
         # A build from a checkout with no tags calls itself 0.1.dev or 0.0.0.
         if not numbers or (release := (int(numbers[1]), int(numbers[2]))) < (0, 2):

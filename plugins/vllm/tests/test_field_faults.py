@@ -190,6 +190,7 @@ def test_kind_14_a_tokenless_cpu_store_is_a_cpu_hit(order):
     for number in order:
         rig.send(events[number])
     assert rig.view.match_by_tier(A + END, MODEL) == {"w": (0, 16, 16, 16)}
+    rig.send(removed(9, medium="CPU"))  # until a tier has announced an eviction, it may over-claim
     assert (rig.match(A + END), rig.status.accuracy) == (16, "exact")
 
 

@@ -54,9 +54,11 @@ def test_an_unknown_kind_is_not_full_attention_and_is_warned_of_once(caplog):
     assert caplog.text.count("unknown kind 'novel'") == 1
 
 
-def test_chunked_attention_of_unknown_size_claims_nothing():
+def test_chunked_attention_of_unknown_size_is_held_to_every_block():
     rig = Vllm(full(), stored(HASHES, PROMPT, group_idx=1, kv_cache_spec_kind="chunked_local_attention"))
-    assert (hits(rig), rig.status.accuracy) == ([0] * 6, "at_least")
+    assert (hits(rig), rig.status.accuracy) == ([1, 2, 3, 4, 5, 6], "at_least")
+    rig.send(removed(2, group_idx=1))
+    assert hits(rig) == [1] * 6
     assert "chunk_size" in rig.status.reasons[0]
 
 
@@ -97,11 +99,12 @@ def test_tiers_are_cumulative():
 
 
 @pytest.mark.parametrize(("size", "options"), [(48, {}), (0, {"offload_chunk_size": 48})])
-def test_an_offload_chunk_covers_the_blocks_before_its_hash(size, options):
+def test_only_whole_offloaded_chunks_count(size, options):
     rig = Vllm(full(), stored([3, 6], [], block_size=size, medium="CPU"), removed(*HASHES), **options)
-    assert (hits(rig), rig.status.accuracy) == ([1, 2, 3, 4, 5, 6], "at_most")
+    assert (hits(rig), rig.status.accuracy) == ([0, 0, 3, 3, 3, 6], "at_most")
+    assert rig.match(PROMPT) == 80  # the engine loads both chunks, and computes only the last token again
     rig.send(removed(6, medium="CPU"))
-    assert hits(rig) == [1, 2, 3, 3, 3, 3]
+    assert (hits(rig), rig.status.accuracy) == ([0, 0, 3, 3, 3, 3], "exact")
 
 
 def test_an_offload_store_that_leaves_out_the_salt_is_not_the_base_scope():
@@ -116,7 +119,7 @@ def test_an_offload_store_that_leaves_out_the_salt_is_not_the_base_scope():
 
 
 def test_with_offloading_a_clear_may_have_been_of_either_pool():
-    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium="CPU"), CLEARED)
+    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium="CPU"), removed(9, medium="CPU"), CLEARED)
     assert (rig.match(A + END), rig.status.accuracy) == (0, "at_least")
 
 
@@ -148,12 +151,15 @@ def test_an_adapter_known_by_number_alone_is_never_the_base_model():
 @pytest.mark.parametrize(
     ("options", "accuracy", "words"),
     [
-        ({"version": "0.16.0", "eagle": False}, "at_most", "salts or media"),
+        ({"version": "0.16.0", "eagle": False}, "estimate", "salts or media"),
         ({"version": "0.18.1", "eagle": False}, "at_least", "where media items start"),
         ({"version": "0.30.0"}, "at_most", "EAGLE"),
         ({"version": "0.30.0", "eagle": True}, "at_most", "EAGLE"),
         ({"version": "0.30.0", "eagle": False}, "exact", ""),
         ({"version": "0.33.0rc1"}, "exact", ""),
+        ({"version": "0.34.0", "speculative": True}, "at_most", "KV connector"),
+        ({"version": "0.34.0", "speculative": True, "eagle": False}, "exact", ""),
+        ({"version": "0.35.0", "speculative": True}, "exact", ""),
     ],
 )
 def test_the_accuracy_says_what_a_release_hides(options, accuracy, words):
@@ -169,10 +175,11 @@ def test_with_no_version_a_short_array_gives_an_old_release_away():
     )
 
 
-def test_a_disk_tier_may_over_claim_until_it_shows_that_it_announces_evictions():
-    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium="STORAGE"))
+@pytest.mark.parametrize("medium", ["CPU", "cpu", "STORAGE"])
+def test_a_tier_may_over_claim_until_it_shows_that_it_announces_evictions(medium):
+    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium=medium))
     assert rig.status.accuracy == "at_most"
-    rig.send(removed(9, medium="STORAGE"))
+    rig.send(removed(9, medium=medium))
     assert rig.status.accuracy == "exact"
 
 
