@@ -16,6 +16,10 @@ from kvbus.base.errors import RefusedError
 from kvbus.native import _native
 
 _PRIME = 2**61 - 1
+# In characters.
+LONGEST_NAME = 4096  # of a model or an adapter
+LONGEST_SALT = 65_536
+_MOST_CACHED_TEXT = 4 << 20
 
 # A list of integers, or any one-dimensional integer buffer. Python 3.11 has no type for a buffer.
 TokenIds: TypeAlias = Sequence[int] | Any
@@ -35,6 +39,14 @@ class Media(NamedTuple):
     offset: int
 
 
+def check_lengths(model: str, adapter: str | None, salt: str | None) -> None:
+    """Raise a ValueError if a name or a salt is over its limit."""
+    if max(len(model), len(adapter or "")) > LONGEST_NAME:
+        raise RefusedError(f"a model's or adapter's name has over {LONGEST_NAME} characters; shorten it")
+    if len(salt or "") > LONGEST_SALT:
+        raise RefusedError(f"a cache salt has over {LONGEST_SALT} characters; send a hash of it instead")
+
+
 class CanonicalHash:
     """The hash under one secret. Strings are hashed here with BLAKE3, and tokens in C++ by `native`.
 
@@ -51,6 +63,7 @@ class CanonicalHash:
         # The base of the polynomial, and the two halves of the SipHash key.
         self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)
         self.native = _native.Hasher(*self.keys, path or _native.Hasher.paths()[-1])
+        self._cached_text = 0
         self.first_state = lru_cache(4096)(self._first_state)
 
     def digest(self, *texts: str) -> int:
@@ -64,7 +77,16 @@ class CanonicalHash:
 
     def _first_state(self, model: str, adapter: str | None, salt: str | None) -> int:
         """The hash's state before the first token, which is how the hash scope enters every hash."""
-        return self.digest("scope", model, "" if adapter is None else adapter, "" if salt is None else salt)
+        texts = model, "" if adapter is None else adapter, "" if salt is None else salt
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("a model, adapter or salt must be a string")
+        check_lengths(*texts)
+        # The cache keeps its arguments, so it has to be bounded by their size as well as by their number.
+        self._cached_text += sum(map(len, texts))
+        if self._cached_text > _MOST_CACHED_TEXT:
+            self.first_state.cache_clear()
+            self._cached_text = 0
+        return self.digest("scope", *texts)
 
     def marks(self, media: Iterable[Media]) -> list[tuple[int, int]]:
         """Each item's position, and what it adds to the token there."""
@@ -102,8 +124,8 @@ def block_hashes(
         secret: The bridge's hash secret, if it has one.
 
     Raises:
-        ValueError: `block_size` is below 1, a token id or a media offset is out of range, or two different
-            media items have the same offset.
+        ValueError: `block_size` is below 1, a token id or a media offset is out of range, two different
+            media items have the same offset, or a name is over 4,096 characters or the salt over 65,536.
         TypeError: `tokens` does not hold integers, or a name, salt or media id is not a string.
     """
     if block_size < 1:

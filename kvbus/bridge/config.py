@@ -1,11 +1,12 @@
 """A bridge's settings, from a TOML file or from arguments, checked before anything starts."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -56,6 +57,7 @@ class _TopLevel(msgspec.Struct, kw_only=True):
     checkpoint: Text | None = None
     metrics: Text | int | None = None
     secret_file: Text | None = None
+    reset_by: Literal["anyone", "operators"] = "anyone"
     access: dict[str, Any] = {}
     worker: Annotated[list[dict[str, Any]], Meta(max_length=MOST_ENGINES)] | None = None
 
@@ -75,7 +77,8 @@ class InstanceConfig:
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
     dns_name: str | None = None  # with `follow_dns`, the name that has an engine at each of its addresses
-    api_key: str = field(default="", repr=False)
+    api_key: str = field(default="", repr=False, compare=False)  # a new key needs no restart of the instance
+    api_key_file: str | None = None
     ca_file: str | None = None
 
 
@@ -99,6 +102,7 @@ class BridgeConfig:
     checkpoint: Path | None = None
     access: Access = field(default_factory=Access)
     metrics: tuple[str, int] | None = None  # the host and port of the HTTP routes
+    reset_by: Literal["anyone", "operators"] = "anyone"
     file: ConfigFile | None = field(default=None, compare=False)
 
 
@@ -147,6 +151,7 @@ def load(
         checkpoint=Path(file.checkpoint) if file.checkpoint else None,
         access=bus_access,
         metrics=None if listen is None else _parsed(_host_and_port, str(listen), named),
+        reset_by=file.reset_by,
         file=ConfigFile(path, content, reload) if path else None,
     )
 
@@ -191,6 +196,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         max_blocks=table.max_blocks,
         dns_name=dns_name,
         api_key=api_key.decode(errors="replace").strip(),
+        api_key_file=table.api_key_file or os.environ.get("KVBUS_API_KEY_FILE"),
         ca_file=table.ca_file,
     )
 

@@ -22,7 +22,9 @@ log = logging.getLogger("kvbus")
 
 
 def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHttp:
-    return EngineHttp(session, config.url or "", config.api_key, config.ca_file, config.dns_name)
+    return EngineHttp(
+        session, config.url or "", config.api_key, config.ca_file, config.dns_name, config.api_key_file
+    )
 
 
 async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:

@@ -121,6 +121,8 @@ class Ledger:
     def descendants(self, block: _Hash, most: int, /) -> list[int]: ...
     def entries_marked(self, mark: int, /) -> int: ...
 
+    flush_cost: int  # about how many blocks the next flush will visit
+    voided: bool  # whether that flush follows a loss or a clear
     block_size: int
     lookahead: int
     count: int

@@ -29,6 +29,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
         curve_key: For ZMQ, this program's `.key_secret` file from `kvbus keygen`.
         curve_bridge: For a ZMQ consumer, the bridge's public `.key` file. It goes with `curve_key`.
         curve_consumers: For a ZMQ bridge, a folder with the `.key` file of each consumer that it admits.
+        curve_operators: For a ZMQ bridge, a folder with the `.key` file of each operator. It admits them too.
     """
 
     nats_credentials: str | None = None
@@ -38,6 +39,7 @@ class Access(msgspec.Struct, frozen=True, kw_only=True):
     curve_key: str | None = None
     curve_bridge: str | None = None
     curve_consumers: str | None = None
+    curve_operators: str | None = None
 
     @classmethod
     def from_environment(cls) -> "Access":
@@ -57,6 +59,10 @@ def check(access: Access, *, bridge: bool) -> None:
     if access.curve_key:
         own_keys(access)
         (consumer_keys if bridge else bridge_key)(access)
+    if bridge and access.curve_operators:
+        if not access.curve_key:
+            raise KvbusError("`curve_operators` needs `curve_key` and `curve_consumers`; give those too")
+        operator_keys(access)
 
 
 def tls_context(ca: str | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext | None:
@@ -99,13 +105,20 @@ def bridge_key(access: Access) -> bytes:
 
 def consumer_keys(access: Access) -> set[bytes]:
     """The public CURVE keys of the consumers that a bridge admits."""
-    folder = Path(access.curve_consumers or "")
-    if not folder.is_dir():
-        raise KvbusError(f"`curve_consumers`: {folder} is not a folder; give one that holds .key files")
+    return _keys_in("curve_consumers", Path(access.curve_consumers or ""))
+
+
+def operator_keys(access: Access) -> set[bytes]:
+    """The public CURVE keys of a bridge's operators."""
+    return _keys_in("curve_operators", Path(access.curve_operators)) if access.curve_operators else set()
+
+
+def _keys_in(key: str, folder: Path) -> set[bytes]:
     keys = set()
-    for path in folder.glob("*.key"):
-        with suppress(KvbusError):  # one bad file must not lock the other consumers out
-            keys.add(_certificate("curve_consumers", path)[0])
+    for name in _load(key, folder, "a folder that holds .key files", lambda: os.listdir(folder)):
+        if name.endswith(".key"):
+            with suppress(KvbusError):  # one bad file must not lock the others out
+                keys.add(_certificate(key, folder / name)[0])
     return keys
 
 

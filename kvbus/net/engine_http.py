@@ -1,13 +1,14 @@
 """Requests to an engine's HTTP server."""
 
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from kvbus.base.errors import KvbusError
-from kvbus.net.access import tls_context
+from kvbus.net.access import read_secret, tls_context
 from kvbus.net.addresses import without_login
 
 TIMEOUT = 4.0
@@ -43,12 +44,15 @@ class EngineHttp:
         api_key: str = "",
         ca_file: str | None = None,
         server_name: str | None = None,
+        api_key_file: str | None = None,
     ) -> None:
-        """`server_name` is the name on the certificate, for a `url` that has an IP address in its place."""
+        """`server_name` is the name on the certificate, for a `url` that has an IP address in its place.
+
+        `api_key_file` is read again whenever the engine refuses the key, so that the key can be rotated.
+        """
         self.url = url
-        self._session = session
+        self._session, self._api_key, self._api_key_file = session, api_key, api_key_file
         self._options: dict[str, Any] = {
-            "headers": {"Authorization": f"Bearer {api_key}"} if api_key else {},
             "ssl": tls_context(ca_file) or True,
             "server_hostname": server_name if url.startswith("https") else None,
             "allow_redirects": False,
@@ -65,21 +69,36 @@ class EngineHttp:
         except (ValueError, RecursionError):
             raise KvbusError(f"{without_login(self.url)}{path} does not give JSON; check the URL") from None
 
-    async def post(self, url: str) -> bytes:
-        """POST to a full URL, with no retry and no time limit: the engine will not resend a poll's events."""
-        body = await self._request("POST", url, timeout=_UNTIL_ANSWERED)
+    async def post(self, url: str, on_answer: Callable[[], None] | None = None) -> bytes:
+        """POST to a full URL, with no retry and no time limit: the engine will not resend a poll's events.
+
+        `on_answer` is called when the answer begins, before its body has arrived.
+        """
+        body = await self._request("POST", url, on_answer, timeout=_UNTIL_ANSWERED)
         if body is None:
             raise KvbusError(f"{without_login(url)} does not exist; check the URL and the engine")
         return body
 
-    async def _request(self, method: str, url: str, **options: Any) -> bytes | None:
-        shown = without_login(url)
+    def _reread_key(self) -> str:
+        if self._api_key_file:
+            self._api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
+        return self._api_key
+
+    async def _request(
+        self, method: str, url: str, on_answer: Callable[[], None] | None = None, **options: Any
+    ) -> bytes | None:
+        shown, key = without_login(url), self._api_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            async with self._session.request(method, url, **self._options, **options) as response:
+            async with self._session.request(
+                method, url, headers=headers, **self._options, **options
+            ) as response:
                 if response.status in (404, 405):
                     return None
                 if response.status in (401, 403):
-                    cause = "refuses the API key" if self._options["headers"] else "wants an API key"
+                    if self._reread_key() != key:
+                        return await self._request(method, url, on_answer, **options)
+                    cause = "refuses the API key" if key else "wants an API key"
                     raise KvbusError(
                         f"{shown} {cause}; give the engine's key in `api_key_file` or KVBUS_API_KEY"
                     )
@@ -87,6 +106,8 @@ class EngineHttp:
                     raise KvbusError(
                         f"{shown} answers with status {response.status}; it may still be loading"
                     )
+                if on_answer:
+                    on_answer()
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk

@@ -126,11 +126,14 @@ class Batch(msgspec.Struct, gc=False):
         rank: The data-parallel rank, or None for the rank of the source that it came from.
         sequence: The batch's number, counted from 0 each time the engine starts. None takes the number of the
             ZMQ message. A polled source has no such number, so its batches must set this.
+        timestamp: When the engine made the batch, in seconds by its own clock, if the message says. With it,
+            the bridge notices a link that is too slow. The engine's clock need not agree with the bridge's.
     """
 
     events: Any
     rank: int | None = None
     sequence: int | None = None
+    timestamp: float | None = None
 
 
 class RecordingHeader(msgspec.Struct):

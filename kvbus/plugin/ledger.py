@@ -24,7 +24,6 @@ This module is the interface. The work is done in C++: see kvbus/native/ledger/l
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -156,17 +155,13 @@ class Ledger:
             "some blocks cannot be placed: their parent or their tokens were never announced"
         )
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
-        self._canonical = canonical
+        self._canonical, self._model = canonical, model
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
+        self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
         self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
         self._adapters: dict[int, str] = {}  # by their number in the native ledger
-
-        @lru_cache(256)
-        def resolve(scope: Scope) -> tuple[int, int]:
-            return canonical.first_state(model, scope.adapter, scope.salt), self._number(scope.adapter or "")
-
-        self._resolve = resolve
+        self._numbers: dict[str, int] = {}  # the reverse of that, for the adapters that have been looked up
 
     def name(
         self,
@@ -334,7 +329,8 @@ class Ledger:
         If the ledger comes to hold more, it assumes that it missed evictions, and drops its oldest leaf
         blocks.
         """
-        self._native.limit(min(max(blocks, 1), self._cap))
+        self._limit = min(max(blocks, 1), 2**32)
+        self._apply_limits()
 
     def lost(self, reason: str) -> None:
         """Record that events were lost, so any block may have been evicted.
@@ -387,6 +383,16 @@ class Ledger:
         """Return the native hashes of up to `most` descendants of `block`, held or not, parents first."""
         return self._native.descendants(block, most)
 
+    def _apply_limits(self) -> None:
+        self._native.limit(min(self._limit or self._cap, self._cap))
+
+    def _resolve(self, scope: Scope) -> tuple[int, int]:
+        """The scope as the native ledger takes it."""
+        adapter, salt = scope
+        state = self._canonical.first_state(self._model, adapter, salt)
+        number = self._numbers.get(adapter or "")
+        return state, self._number(adapter or "") if number is None else number
+
     def _number(self, adapter: str) -> int:
         """The adapter's own number, which is the first free one from a hash of its name on.
 
@@ -400,12 +406,12 @@ class Ledger:
             self._forget_adapters()
             self.lost(f"the engine has used over {_MOST_ADAPTERS} adapters, so its blocks were forgotten")
             return self._number(adapter)
-        self._adapters[number] = adapter
+        self._adapters[number], self._numbers[adapter] = adapter, number
         return number
 
     def _forget_adapters(self) -> None:
         self._adapters.clear()
-        self._resolve.cache_clear()
+        self._numbers.clear()
 
 
 class SavedLedger(msgspec.Struct):
@@ -416,6 +422,7 @@ class SavedLedger(msgspec.Struct):
     caveats: dict[str, Errs]
     history: dict[str, str]
     adapters: dict[int, str] = {}
+    limit: Annotated[int, msgspec.Meta(ge=1, le=2**32)] | None = None  # the plugin's, without the operator's
 
 
 class BridgeLedger(Ledger):
@@ -450,15 +457,17 @@ class BridgeLedger(Ledger):
     def cap(self, blocks: int) -> None:
         """Set the operator's limit on held blocks, which a plugin's `limit` cannot raise."""
         self._cap = blocks
-        self.limit(blocks)
+        self._apply_limits()
 
     def save(self) -> SavedLedger:
         caveats, history, adapters = dict(self._caveats), dict(self._history), dict(self._adapters)
-        return SavedLedger(self._native.save(), self.reserve, caveats, history, adapters)
+        return SavedLedger(self._native.save(), self.reserve, caveats, history, adapters, self._limit)
 
     def restore(self, saved: SavedLedger, *, with_caveats: bool) -> None:
         """Load a checkpoint into this new ledger. Leave out its caveats if the options have changed since."""
         self._native.load(saved.native)
+        self._limit = saved.limit or self._limit
+        self._apply_limits()
         self._native.flush()
         self._forget_adapters()
         self._adapters |= saved.adapters

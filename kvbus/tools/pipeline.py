@@ -18,10 +18,11 @@ class Pipeline:
     """A bridge and a consumer in one thread, joined by the encoded stream. Time stands still.
 
     Add workers to `publisher`, call `settle`, and ask `view`. To the consumer's follower this object is the
-    bridge, which is why it has `name` and `ask`.
+    bridge, which is why it has `name`, `relayed` and `ask`.
     """
 
     name = "the pipeline"
+    relayed = False
 
     def __init__(self) -> None:
         canonical = canonical_hash(b"")

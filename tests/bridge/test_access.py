@@ -132,6 +132,18 @@ def test_an_engine_behind_tls_and_an_api_key(engine, processes, tmp_path, certif
         assert not any(secret in wrong.log + right.log for secret in ("swordfish", "hunter2", "pepper"))
 
 
+@pytest.mark.parametrize("in_config", [True, False])
+def test_a_rotated_api_key_is_taken_up(engine, processes, tmp_path, in_config):
+    (path := tmp_path / "api-key").write_text("old\n")
+    with HttpEngine({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="new") as server:
+        table = worker(engine, url=server.url, model=None, api_key_file=str(path) if in_config else None)
+        env = {} if in_config else {"KVBUS_API_KEY_FILE": str(path)}
+        bridge = processes.bridge(free_endpoint(), table, env=env)
+        bridge.wait_for_log("refuses the API key")
+        path.write_bytes("\ufeffnew\r\n".encode())
+        bridge.wait_for_log("w: live")
+
+
 def test_kind_20_listening_beyond_loopback_brings_a_warning(engine, processes):
     quiet = processes.bridge(free_endpoint(), worker(engine))
     quiet.wait_for_log("w: live")

@@ -192,3 +192,18 @@ def test_a_translator_can_ask_about_blocks(ledger):
     assert ledger.block(2) == (1, 2, True, True, False, True)
     assert ledger.block(4) is None
     assert (ledger.descendants(1, 10), ledger.descendants(1, 1)) == ([2, 3], [2])
+
+
+@pytest.mark.parametrize(("plugin_limit", "held"), [(None, 100), (48, 42)])
+def test_a_checkpoint_keeps_the_plugins_limit_but_not_the_operators(plugin_limit, held):
+    old, new = BridgeLedger(canonical_hash(), "m"), BridgeLedger(canonical_hash(), "m")
+    old.cap(10)
+    if plugin_limit:
+        old.limit(plugin_limit)
+    new.cap(1000)
+    new.restore(old.save(), with_caveats=True)
+    new.group(0, 1, Need.every_block())
+    new.name(range(1, 101), Tokens(range(100)), 1, parent=None, scope=Scope())
+    new.hold(range(1, 101))
+    new.native.flush()
+    assert new.native.held == held

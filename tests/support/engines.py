@@ -84,13 +84,13 @@ class HttpEngine:
     """Answers each path in `routes`: bytes or text as they are, anything else as JSON, or by a function."""
 
     def __init__(self, routes, port=0, host="127.0.0.1", api_key=None, tls=None):
-        self.routes = routes
+        self.routes, self.api_key = routes, api_key
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(handler):
                 body = self.routes.get(handler.path)
                 body = body() if callable(body) else body
-                refused = api_key and handler.headers["Authorization"] != f"Bearer {api_key}"
+                refused = self.api_key and handler.headers["Authorization"] != f"Bearer {self.api_key}"
                 handler.send_response(401 if refused else 404 if body is None else 200)
                 handler.end_headers()
                 body = body if isinstance(body, str | bytes) else json.dumps(body)

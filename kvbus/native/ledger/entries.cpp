@@ -52,11 +52,19 @@ void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
     const auto [before, after] = expects_twins_ ? support(state, first, from, to) : std::pair(from, to);
     if (after == before) return;
 
-    const uint64_t hash = hasher_.finish(state);
+    const uint64_t hash = hasher_->finish(state);
     digest_ += digest_term(hash, after) - digest_term(hash, before);
     --counts_[before], ++counts_[after];
     changes_.hashes.push_back(hash);
     changes_.marks.push_back(after && first ? after | kFirst : after);
+}
+
+void Entries::withdraw_all(Tree& tree) {
+    tree.each([&](Id id) {
+        Block& block = tree[id];
+        if (block.published) change(block.state, block.first, block.published, kRemoved);
+        block.published = kRemoved;
+    });
 }
 
 Changes Entries::snapshot(const Tree& tree) const {
@@ -71,7 +79,7 @@ Changes Entries::snapshot(const Tree& tree) const {
             if (block.published != best(tables_[block.first], word)) return;
             if (twins_.count(word) && !written.insert(word).second) return;
         }
-        all.hashes.push_back(hasher_.finish(block.state));
+        all.hashes.push_back(hasher_->finish(block.state));
         all.marks.push_back(block.first ? block.published | kFirst : block.published);
     });
     return all;

@@ -23,7 +23,7 @@ struct Changes {
 // workers never need: until the ledger says that there may be twins, a block's mark is its entry's.
 class Entries {
 public:
-    explicit Entries(const Hasher& hasher) : hasher_(hasher) {}
+    explicit Entries(const Hasher& hasher) : hasher_(&hasher) {}
 
     size_t size() const;
     size_t count(uint8_t mark) const { return counts_[mark]; }
@@ -31,13 +31,16 @@ public:
     size_t bytes() const { return tables_[0].bytes() + tables_[1].bytes(); }
 
     bool expects_twins() const { return expects_twins_; }
-    void expect_twins(bool expects) { expects_twins_ = expects; }
+    void expect_twins() { expects_twins_ = true; }
     // Adds to the table a block that was published before twins were expected.
     void enter(uint64_t state, bool first, uint8_t mark) { support(state, first, kRemoved, mark); }
     void prefetch(uint64_t state) const;
 
     // One block's support for the entry of `state` goes from mark `from` to mark `to`.
     void change(uint64_t state, bool first, uint8_t from, uint8_t to);
+
+    // Removes the entry of every block in the tree.
+    void withdraw_all(Tree& tree);
 
     Changes take_changes() { return std::exchange(changes_, {}); }
     Changes snapshot(const Tree& tree) const;
@@ -47,7 +50,7 @@ private:
     std::pair<uint8_t, uint8_t> support(uint64_t state, bool first, uint8_t from, uint8_t to);
 
     bool expects_twins_ = false;
-    const Hasher& hasher_;
+    const Hasher* hasher_;
     // A word for each pair of a hash state and a mark that some block supports. `tables_[1]` has the blocks that
     // start a prompt, and `tables_[0]` has all the others.
     Table tables_[2];

@@ -23,7 +23,7 @@ void Ledger::group(int64_t key, Need need) {
 
     if (known) known->need = need;
     else groups_.push_back({key, need, {}});
-    if (common != block_size_) withdraw_all();  // entries now fall at other prefix lengths
+    if (common != block_size_) entries_.withdraw_all(tree_);  // entries now fall at other prefix lengths
     block_size_ = uint32_t(common);
     roots_ = {}, most_roots_ = 0;
     grow_cells(tree_.last_id());
@@ -133,10 +133,12 @@ void Ledger::clear_adapter(uint16_t adapter, bool keep_names) {
 }
 
 void Ledger::clear() {
-    withdraw_all();
+    // The next flush withdraws the old entries and frees their memory, so that this call takes no time. If an
+    // earlier clear is still waiting for that, nothing has been published since.
+    if (!cleared_) cleared_.emplace(Cleared{std::move(tree_), std::move(entries_), std::move(expiry_queue_)});
+    entries_ = Entries(hasher_);
     tree_ = {}, forks_ = {}, named_size_ = 0;
     past_gpu_ = {}, roots_ = {}, most_roots_ = 0;
-    entries_.expect_twins(false);
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
     grow_cells(0);
@@ -149,7 +151,7 @@ void Ledger::lose() {
     held_when_lost_ = std::max(held_when_lost_, counts_.held);
     history_missing_ = true;
     advance_clock();
-    tree_.each([&](Id id) { drop_all(id); });
+    if (counts_.held) tree_.each([&](Id id) { drop_all(id); });
 }
 
 Group* Ledger::find_group(int64_t key) {

@@ -113,6 +113,9 @@ public:
     void limit(size_t most_held) { most_held_ = most_held; }
 
     Changes flush();
+    // About how many blocks the next flush will visit.
+    size_t flush_cost() const;
+    bool was_cleared() const { return cleared_.has_value(); }  // since the last flush
 
     std::vector<uint8_t> save() const;
     // Call this on a new ledger only. If it throws, the ledger is partly loaded and must be discarded.
@@ -135,6 +138,13 @@ private:
     struct QueuedBlock {
         Id id;
         uint32_t stamp;  // once the block's own stamp differs, this place in the queue is ignored
+    };
+
+    // What the ledger had when it was cleared.
+    struct Cleared {
+        Tree tree;
+        Entries entries;
+        std::deque<QueuedBlock> expiry_queue;
     };
 
     // naming.cpp
@@ -173,7 +183,6 @@ private:
     bool update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, bool& changed);
     void count_leading(Id id, int step);
     void publish();
-    void withdraw_all();
 
     // twins.cpp
     void look_for_twin(Id id);
@@ -187,11 +196,15 @@ private:
     void expire();
     void drop_oldest_leaves();
     void remove_expired();
+    bool is_sparse() const { return tree_.last_id() > 4096 && tree_.size() < tree_.last_id() / 4; }
     void compact();
+    // A flush keeps this much room in the table of native hashes, so that `name` seldom has to enlarge it.
+    size_t headroom() const { return tree_.size() / 16; }
 
     const Hasher& hasher_;
     Tree tree_;
     Entries entries_;
+    std::optional<Cleared> cleared_;
     std::vector<Group> groups_;
     std::vector<uint8_t> tiers_{0};  // those in use, fastest first
     uint32_t block_size_ = 0;        // of the entries: the least common multiple of the groups'

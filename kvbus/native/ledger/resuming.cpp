@@ -3,7 +3,7 @@
 namespace kvbus {
 namespace {
 
-constexpr size_t kPrefetchAhead = 16;
+constexpr size_t kPrefetchAhead = 16, kQuickToCompact = 1 << 16;
 
 // One huge batch must not pin its working memory for good.
 void reset(std::vector<Id>& ids) {
@@ -14,14 +14,30 @@ void reset(std::vector<Id>& ids) {
 }  // namespace
 
 Changes Ledger::flush() {
+    const bool was_sparse = is_sparse(), grows = tree_.needs_room(headroom());
     if (counts_.held > most_held_) drop_oldest_leaves();
     expire();
     evaluate_dirty();
     publish();
     remove_expired();
     for (auto* ids : {&dirty_, &touched_, &expired_, &scratch_, &just_added_}) reset(*ids);
-    if (tree_.last_id() > 4096 && tree_.size() < tree_.last_id() / 4) compact();
-    return entries_.take_changes();
+    // If this flush is what made the tree sparse, the caller took it for a short one. So the next one compacts.
+    if (is_sparse() && (was_sparse || tree_.size() < kQuickToCompact)) compact();
+    if (grows) tree_.make_room(headroom());
+    if (!cleared_) return entries_.take_changes();
+
+    cleared_->entries.withdraw_all(cleared_->tree);
+    Changes all = cleared_->entries.take_changes();
+    cleared_.reset();
+    const Changes later = entries_.take_changes();
+    all.hashes.insert(all.hashes.end(), later.hashes.begin(), later.hashes.end());
+    all.marks.insert(all.marks.end(), later.marks.begin(), later.marks.end());
+    return all;
+}
+
+size_t Ledger::flush_cost() const {
+    const bool visits_all = counts_.held > most_held_ || is_sparse() || tree_.needs_room(headroom());
+    return (visits_all ? tree_.last_id() : dirty_.size()) + (cleared_ ? cleared_->tree.last_id() : 0);
 }
 
 void Ledger::mark_dirty(Id id) {
@@ -121,14 +137,6 @@ void Ledger::publish() {
         entries_.change(block.state, block.first, block.published, mark);
         block.published = mark;
     }
-}
-
-void Ledger::withdraw_all() {
-    tree_.each([&](Id id) {
-        Block& block = tree_[id];
-        if (block.published) entries_.change(block.state, block.first, block.published, kRemoved);
-        block.published = kRemoved;
-    });
 }
 
 }  // namespace kvbus

@@ -74,7 +74,7 @@ void Ledger::load(const uint8_t* data, size_t size) {
     lookahead_ = in.take<uint32_t>();
     require(lookahead_ <= kLongestPrefix);
     history_missing_ = in.take<uint8_t>();
-    most_held_ = std::min<uint64_t>(most_held_, in.take<uint64_t>());
+    in.take<uint64_t>();  // the limit on held blocks, which the operator may have changed since
     counts_.forgotten = in.take<uint64_t>();
     held_when_lost_ = std::min<uint64_t>(most_held_, in.take<uint64_t>());
     const uint8_t tiers = in.take<uint8_t>();

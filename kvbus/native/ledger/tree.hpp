@@ -96,6 +96,7 @@ public:
         }
     }
 
+    bool needs_room(size_t blocks) const { return by_native_.crowded(blocks) || by_native_.sparse(); }
     void make_room(size_t blocks) { by_native_.fit(blocks); }
 
     Id add(const Block& block, const uint64_t* slot = nullptr) {

@@ -30,7 +30,7 @@ void Ledger::forget_fork(Id id) {
 
 void Ledger::expect_twins() {
     if (entries_.expects_twins()) return;
-    entries_.expect_twins(true);
+    entries_.expect_twins();
     forks_ = {};
     tree_.each([&](Id id) {
         if (const Block& block = tree_[id]; block.published) entries_.enter(block.state, block.first, block.published);

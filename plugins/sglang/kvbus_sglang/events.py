@@ -127,23 +127,24 @@ _ONE_EVENT = b"\x92\x00\x91"  # the MessagePack that precedes the event in a bat
 def decode(payload: bytes) -> Batch:
     """Decode a batch in one pass. If that fails, decode each event alone, so a bad one spoils no other."""
     try:
-        events, rank, arrays = _decode_batch(payload)
+        events, batch, arrays = _decode_batch(payload)
     except ValueError:
         batch = _raws.decode(payload)
         singles = [_decode_event(raw) for raw in batch.events]
-        events, rank, arrays = [event for event, _ in singles], batch.rank, any(a for _, a in singles)
+        events, arrays = [event for event, _ in singles], any(a for _, a in singles)
     last = events[-1] if events else None
-    return Batch(Events(events, last.kvbus if type(last) is Removed else None, arrays), rank)
+    report = last.kvbus if type(last) is Removed else None
+    return Batch(Events(events, report, arrays), batch.rank, timestamp=batch.ts)
 
 
-def _decode_batch(payload: bytes) -> tuple[list[Event], int | None, bool]:
+def _decode_batch(payload: bytes) -> tuple[list[Event], _Batch, bool]:
     batch: Any
     try:
         batch = _maps.decode(payload)
-        return batch.events, batch.rank, False
+        return batch.events, batch, False
     except ValueError:
         batch = _arrays.decode(payload)
-        return _in_map_form(batch.events), batch.rank, True
+        return _in_map_form(batch.events), batch, True
 
 
 def _decode_event(raw: Raw) -> tuple[Event, bool]:

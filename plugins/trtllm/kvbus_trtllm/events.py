@@ -104,7 +104,7 @@ def decode(payload: bytes) -> list[Batch]:
     """Each polled event has its own sequence number, so each becomes a batch."""
     if payload[:1] >= b"\x80":  # a MessagePack array
         batch = _stream_batch.decode(payload)
-        return [Batch([_from_stream(raw) for raw in batch.events], batch.rank)]
+        return [Batch([_from_stream(raw) for raw in batch.events], batch.rank, timestamp=batch.ts)]
     try:
         events = _events.decode(payload)
     except msgspec.ValidationError:  # decode them one by one, so that only the bad event is lost

@@ -115,7 +115,7 @@ def decode(payload: bytes) -> Batch:
         payload = Tokens.pack_msgpack(payload, "token_ids")
     try:
         batch = _map_batch.decode(payload)
-        return Batch(batch.events, batch.rank)
+        return Batch(batch.events, batch.rank, timestamp=batch.ts)
     except ValueError:
         pass
     try:
@@ -127,7 +127,7 @@ def decode(payload: bytes) -> Batch:
     events: list[Event] = [_in_map_form(event) for event in decoded]
     if stores := [event for event in decoded if type(event) is _ArrayStored]:
         events.insert(0, ArrayRelease(any(store.tail0 is not msgspec.UNSET for store in stores)))
-    return Batch(events, batch.rank)
+    return Batch(events, batch.rank, timestamp=batch.ts)
 
 
 def _decode_event(raw: Raw) -> Any:
