@@ -27,6 +27,8 @@ MOST_ENGINES = 4096
 
 _Parsed = TypeVar("_Parsed")
 Text = Annotated[str, Meta(min_length=1, max_length=512)]
+_MOST_RANKS = 1024
+_Endpoints = Text | int | Annotated[list[Text | int], Meta(min_length=1, max_length=_MOST_RANKS)]
 
 
 class WorkerTable(msgspec.Struct, kw_only=True):
@@ -37,11 +39,11 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     url: Text | None = None
     advertise_url: Text | None = None
     model: Text | None = None
-    events: Text | None = None
-    replay: Text | None = None
+    events: _Endpoints | None = None
+    replay: _Endpoints | None = None
     bind: bool = False
     topic: str = ""
-    ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
+    ranks: Annotated[int, Meta(ge=1, le=_MOST_RANKS)] = 1
     role: Role = "aggregated"
     instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     follow_dns: bool = False
@@ -114,7 +116,7 @@ def load(
     metrics: str | None = None,
     running: bool = False,
 ) -> BridgeConfig:
-    """Join the workers in the file at `path` with the `arguments`, which are each ENGINE=URL.
+    """Join the workers in the file at `path` with the `arguments`, which are each ENGINE=URL[,KEY=VALUE...].
 
     `address` and `metrics` override the file's `bus` and `metrics`. `running` says that this is a reload,
     which may remove the last worker. A wrong setting is a KvbusError that names its file and key.
@@ -171,7 +173,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         addresses.http_url, table.advertise_url, f"{where}: `advertise_url`"
     )
     advertised = advertised or url
-    sources = _sources(table, where)
+    sources = _sources(table, url, where)
     options = settings.convert(table.options, engine.options, f"{where}: options")
     with _errors_prefixed(f"{where}: options"):
         _reload(engine, options)
@@ -211,13 +213,22 @@ def _reload(engine: Engine[Any], options: msgspec.Struct) -> None:
         raise KvbusError(f"the plugin failed: {type_and_place(error)}; report this to its author") from None
 
 
-def _from_argument(text: str) -> dict[str, str]:
-    engine, equals, url = text.partition("=")
-    if not (engine and equals and url):
+def _from_argument(text: str) -> dict[str, Any]:
+    """Read ENGINE=URL[,KEY=VALUE...]. A key that is not a [[worker]] table's is one of the plugin's options."""
+    engine, equals, rest = text.partition("=")
+    if not (engine and equals and rest):
         raise KvbusError(
             f"{addresses.without_login(text)!r} is not ENGINE=URL; `kvbus plugins` lists the engines"
         )
-    return {"engine": engine, "url": url}
+    url, *pairs = re.split(r",\s*(?=\w+=)", rest)
+    if "@" in rest and not re.search(r"@|:\d+(/|$)", url):  # the comma is part of a password
+        url, pairs = rest, []
+    given: dict[str, list[str]] = {"engine": [engine], "url": [url]}
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        given.setdefault(key.lower(), []).append(value.strip())
+    values = {key: each[0] if len(each) == 1 else each for key, each in given.items()}
+    table = {key: value for key, value in values.items() if key in WorkerTable.__struct_fields__}
+    return {"options": {key: value for key, value in values.items() if key not in table}, **table}
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
@@ -227,18 +238,29 @@ def _host_and_port(text: str) -> tuple[str, int]:
     return parts[1] or parts[2] or "127.0.0.1", int(parts[3])
 
 
-def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
+def _sources(table: WorkerTable, url: str | None, where: str) -> tuple[Source, ...]:
     events = table.events
-    if not events or events.lower().startswith("http"):
+    if events is None or (isinstance(events, str) and events.lower().startswith("http")):
         defaults = WorkerTable(engine=table.engine)
         for key in ("replay", "bind", "topic", "ranks"):
             if getattr(table, key) != getattr(defaults, key):
                 raise KvbusError(f"{where}: `{key}` goes with a ZMQ `events` endpoint; add one, or remove it")
         return (PollSource(_parsed(addresses.http_url, events, f"{where}: `events`")),) if events else ()
 
-    def endpoint(key: str, given: str, rank: int) -> str:
+    ranks = len(events) if isinstance(events, list) and table.ranks == 1 else table.ranks
+
+    def endpoint(key: str, given: str | int | list[str | int], rank: int) -> str:
+        if isinstance(given, list):
+            if len(given) != ranks:
+                raise KvbusError(
+                    f"{where}: `{key}` lists {len(given)} endpoints for {ranks} ranks; give one for each"
+                )
+            given, rank = given[rank], 0
+        host_url = "http://127.0.0.1" if table.bind and key == "events" else url
         found = _parsed(
-            lambda a: addresses.offset_port(addresses.zmq_endpoint(a), rank), given, f"{where}: `{key}`"
+            lambda text: addresses.offset_port(_zmq_endpoint(text, host_url), rank),
+            str(given),
+            f"{where}: `{key}`",
         )
         if addresses.is_wildcard(found) and not (table.bind and key == "events"):
             raise KvbusError(f"{where}: `{key}` has a wildcard host; give the engine's own host")
@@ -247,13 +269,22 @@ def _sources(table: WorkerTable, where: str) -> tuple[Source, ...]:
     return tuple(
         ZmqSource(
             events=endpoint("events", events, rank),
-            replay=table.replay and endpoint("replay", table.replay, rank),
+            replay=None if table.replay is None else endpoint("replay", table.replay, rank),
             bind=table.bind,
             topic=table.topic,
             rank=rank,
         )
-        for rank in range(table.ranks)
+        for rank in range(ranks)
     )
+
+
+def _zmq_endpoint(text: str, url: str | None) -> str:
+    """Check an endpoint. A port alone is on the host of `url`."""
+    if url and text.strip().isdecimal():
+        if not 0 < int(text) < 65536:
+            raise ValueError("is not a port; give a number from 1 to 65535")
+        text = addresses.reachable(f"tcp://*:{int(text)}", url)
+    return addresses.zmq_endpoint(text)
 
 
 @contextmanager

@@ -84,9 +84,13 @@ class Bridge:
 
     def routed(self, name: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
         """Take note of a request that is about to be sent to a worker. Call it on the bridge's event loop."""
-        if notices and (worker := self.publisher.workers.get(name)):
+        worker = self.publisher.workers.get(name)
+        if notices and worker:
             worker.notice(notices)
             self.publisher.changed(worker)
+        if prompt:
+            for instance in self.instances.values():
+                instance.routed(worker, prompt)
 
     def descriptions(self) -> dict[str, Description | None]:
         """Every worker by name, with its description once it has one. Call on the bridge's loop.

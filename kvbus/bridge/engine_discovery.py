@@ -14,6 +14,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, PollSource, Source
@@ -27,8 +28,13 @@ def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHtt
     )
 
 
-async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
-    """Have the plugin query the engine. Without a URL, the result is empty. A failure is a KvbusError."""
+async def discover(
+    config: InstanceConfig, http: EngineHttp, connected: Sequence[Source] = ()
+) -> Deployment[Any]:
+    """Have the plugin query the engine. Without a URL, the result is empty. A failure is a KvbusError.
+
+    `connected` are the sources that the bridge reads already, and that need not be tried again.
+    """
     if not config.url:
         return Deployment(config.options, ())
     try:
@@ -40,6 +46,10 @@ async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
             f"{url} does not answer as {config.engine.name} does ({type_and_place(error)}); "
             "check `engine` and `url`"
         ) from None
+    if not isinstance(found, Deployment):
+        raise KvbusError(
+            f"the {config.engine.name} plugin's `discover` returned no Deployment; report this to its author"
+        )
     log.debug(
         "%s: the engine reports the models %s, %d adapters and the event sources %s",
         config.name,
@@ -47,7 +57,8 @@ async def discover(config: InstanceConfig, http: EngineHttp) -> Deployment[Any]:
         len(found.adapters),
         [without_login(source.events) for source in found.sources],
     )
-    return found
+    sources = [each if each in connected else await transport_of(each).checked() for each in found.sources]
+    return replace(found, sources=sources)
 
 
 def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,19 +14,23 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.endpoints import ASSUMED, EngineEndpoints
 from kvbus.bridge.engine_discovery import discover, http_of, identity_of, profile_of, sources_of
+from kvbus.bridge.logic.endpoint_claims import EndpointClaims
+from kvbus.bridge.logic.endpoint_proof import EndpointProof
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile
+from kvbus.bridge.logic.worker import BridgeWorker, Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.bridge.sources.interfaces import SourceReader
 from kvbus.net.addresses import without_login
-from kvbus.plugin import Deployment, Source
+from kvbus.plugin import Deployment, Prompt, Source
 
 log = logging.getLogger("kvbus")
 
 _STEP_INTERVAL = 1.0  # seconds
 _DISCOVERY_INTERVAL = 10.0  # seconds; it is repeated because adapters come and go while an engine runs
+_LONGEST_CONNECTING = 5.0  # seconds, after which a source that has never connected gets a warning
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class BridgeResources:
     publisher: Publisher
     session: aiohttp.ClientSession
     checkpoints: CheckpointStore | None
-    endpoint_owners: dict[str, str] = field(default_factory=dict)  # which instance reads each endpoint
+    claims: EndpointClaims = field(default_factory=EndpointClaims)
 
 
 class Instance:
@@ -48,7 +53,6 @@ class Instance:
     def __init__(self, config: InstanceConfig, resources: BridgeResources) -> None:
         self.config = config
         self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
-        self._endpoint_owners = resources.endpoint_owners
         self._http = http_of(config, resources.session)
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
@@ -56,7 +60,10 @@ class Instance:
         self._readers_profile: Profile | None = None
         self._sources: Sequence[Source] = ()
         self._readers: list[SourceReader] = []
+        self._proofs: dict[Feed, EndpointProof] = {}  # for the sources that may be another engine's
+        self._unconnected: dict[Feed, float] = {}  # when to warn of each source that has never connected
         self.problem, self._tried = "", False
+        self._endpoints = EngineEndpoints(config, resources.claims, self._yield_to_rival)
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -76,19 +83,27 @@ class Instance:
     def tick(self, now: float) -> None:
         for reader in self._readers:
             reader.tick(now)
+        for feed, proof in self._proofs.items():
+            feed.set_doubt(ASSUMED, not proof.is_proven())
+
+    def routed(self, worker: BridgeWorker | None, prompt: Prompt) -> None:
+        """Take note of a prompt that was sent to a worker, which may be any engine's."""
+        for feed, proof in self._proofs.items():
+            if not proof.is_proven():
+                proof.routed(worker if worker in feed.workers else None, prompt)
 
     def close(self, *, removed: bool = False) -> None:
         """`removed` says that the engine has left the fleet, so its checkpoints can go."""
         self._task.cancel()
         self._close_readers(removed=removed)
+        self._endpoints.release()
 
     def _close_readers(self, *, removed: bool = False) -> None:
         for reader in self._readers:
             if self._checkpoints:
                 self._checkpoints.release(reader.feed, keep=not removed)
             reader.close()
-        for source in self._sources:
-            self._endpoint_owners.pop(source.events, None)
+        self._proofs, self._unconnected = {}, {}
         self._readers, self._sources, self._readers_profile = [], (), None
 
     async def _run(self) -> None:
@@ -112,7 +127,8 @@ class Instance:
         discovered = False
         if config.url and time.monotonic() >= self._discover_at:
             try:
-                self.deployment = await discover(config, self._http)
+                connected = [s for s, feed in zip(self._sources, self.feeds, strict=True) if feed.connections]
+                self.deployment = await discover(config, self._http, connected)
                 self._discover_at = time.monotonic() + _DISCOVERY_INTERVAL
                 discovered = True
             except KvbusError as error:
@@ -123,16 +139,38 @@ class Instance:
             feed.confirm_model(connections.get(feed, 0))
         if failure:
             raise failure
+        self._warn_of_unconnected(time.monotonic())
+
+    def _warn_of_unconnected(self, now: float) -> None:
+        for source, feed in zip(self._sources, self.feeds, strict=True):
+            if (
+                self._unconnected.get(feed, now) < now
+                and self._unconnected.pop(feed)
+                and not feed.connections
+            ):
+                log.warning(
+                    "%s: there is still no connection with %s, so this worker matches nothing; check that the "
+                    "engine publishes its events there, or set `events`. `kvbus doctor` can find the cause",
+                    feed.workers[0].identity.name,
+                    without_login(source.events),
+                )
+
+    def _yield_to_rival(self) -> None:
+        with suppress(KvbusError):  # the next step logs it
+            if self._readers:
+                self._update_readers()
 
     def _update_readers(self) -> None:
         """Make the readers agree with the config and what the engine last said about itself."""
         config = self.config
         found = self.deployment or Deployment(config.options, ())
         sources = sources_of(config, found)
-        if not sources:
+        self._endpoints.claim(sources)
+        if problem := self._endpoints.conflict(sources) if sources else found.no_sources:
             self._close_readers()
             self.profile = profile_of(config, found) if config.model or found.models else None
-            raise KvbusError(found.no_sources)
+            raise KvbusError(problem)
+        sources = [self._endpoints.usable(source) for source in sources]
         profile = self.profile = profile_of(config, found)
         before = self._readers_profile
         if not before or profile.model != before.model or list(sources) != list(self._sources):
@@ -141,26 +179,26 @@ class Instance:
             for reader in self._readers:
                 reader.feed.configure(profile)
         self._readers_profile = profile
+        for source, feed in zip(sources, self.feeds, strict=True):
+            if self._endpoints.is_in_doubt(source):
+                feed.set_doubt(ASSUMED, not self._proofs.setdefault(feed, EndpointProof()).is_proven())
+            elif self._proofs.pop(feed, None):
+                feed.set_doubt(ASSUMED, False)
 
     def _open_readers(self, profile: Profile, sources: Sequence[Source]) -> None:
         self._close_readers()
-        for source in () if self.config.sources else sources:
-            if (owner := self._endpoint_owners.get(source.events)) is not None:
-                raise KvbusError(
-                    f"{source.events} is already read for {owner}; set `events` to this engine's own"
-                )
         self._sources = sources
         try:
             for source in sources:
-                self._endpoint_owners[source.events] = profile.instance
                 identity = identity_of(profile.instance, source, len(sources))
                 reader = transport_of(source).open_reader(self._publisher, profile, identity, self._http)
                 self._readers.append(reader)
+                self._unconnected[reader.feed] = time.monotonic() + _LONGEST_CONNECTING
                 events = without_login(source.events)
                 log.info("%s: reading %s for the model %s", identity.name, events, profile.model)
                 if self._checkpoints:
                     self._checkpoints.adopt(reader.feed)
-        except KvbusError:
+        except Exception:
             self._close_readers()
             raise
 

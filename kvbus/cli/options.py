@@ -6,7 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 Bus = Annotated[str, Option(metavar="ADDRESS", help="The bus: tcp://HOST:PORT or nats://HOST:PORT.")]
-Engines = Annotated[list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines, by their URLs.")]
+Engines = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[ENGINE=URL]...",
+        help="Engines, by their URLs. Settings may follow, as in ENGINE=URL,events=5567,replay=5568.",
+    ),
+]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]
 LogFormat = Annotated[str, Option(metavar="text|json", help="With json, each log line is one object.")]
 LogLevel = Annotated[

@@ -28,6 +28,10 @@ class ZmqSource:
         topic: The topic to subscribe to. The empty one matches all.
         rank: The data-parallel rank that publishes here.
         headers: The HTTP headers that direct a request to this rank.
+        assumed: Whether the endpoints are only the engine's defaults, as it does not report its own. The bridge
+            never reads such an endpoint if another engine has as good a claim to it.
+        doubtful: Whether something suggests that assumed endpoints are wrong, as an unusual HTTP port does. The
+            worker is then `estimate`, until a request that was sent to it shows up in these events.
     """
 
     events: str
@@ -36,6 +40,8 @@ class ZmqSource:
     topic: str = ""
     rank: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
+    assumed: bool = field(default=False, compare=False)
+    doubtful: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ class ConfigFileDiscovery:
     def wanted(self) -> Sequence[InstanceConfig]:
         return self._entries
 
+    async def refresh(self) -> bool:
+        return False  # the config has just been read
+
     async def watch(self, on_change: Callable[[], None]) -> None:
         if not (file := self._first_config.file):
             return

@@ -23,7 +23,7 @@ class DnsDiscovery:
         self._ips: dict[str, list[str]] = {}  # by DNS name
 
     def wanted(self) -> Sequence[InstanceConfig]:
-        return [instance for entry in self._entries.wanted() for instance in self.expand(entry)]
+        return [instance for entry in self._entries.wanted() for instance in self._expand(entry)]
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -35,6 +35,7 @@ class DnsDiscovery:
 
     async def refresh(self) -> bool:
         """Look every name up, and say whether an answer changed. If DNS fails, the last answer stands."""
+        changed = await self._entries.refresh()
         hosts = list({entry.dns_name for entry in self._entries.wanted() if entry.dns_name})
         answers = await asyncio.gather(*map(dns.resolve, hosts))
         before = self._ips
@@ -45,9 +46,9 @@ class DnsDiscovery:
         for host, ips in self._ips.items():
             if not ips and ips != before.get(host):
                 log.warning("%s has no address yet; its workers will be added once it has one", host)
-        return self._ips != before
+        return changed or self._ips != before
 
-    def expand(self, entry: InstanceConfig) -> list[InstanceConfig]:
+    def _expand(self, entry: InstanceConfig) -> list[InstanceConfig]:
         """The instances that an entry stands for, as of the last `refresh`."""
         if not entry.dns_name:
             return [entry]

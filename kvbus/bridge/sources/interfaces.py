@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
+from kvbus.bridge.logic.endpoint_claims import Evidence
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.worker import Profile, RankIdentity
@@ -59,6 +60,19 @@ class Transport(ABC, Generic[SourceKind]):
     def cost_warning(self) -> str:
         """What reading this source is expected to cost, as "cause; remedy", or "" if nothing."""
         return ""
+
+    @property
+    def evidence(self) -> Evidence:
+        """How sure the plugin is that a source which it discovered is the engine's."""
+        return Evidence.REPORTED
+
+    def without(self, is_taken: Callable[[str], bool]) -> SourceKind:
+        """The source, less those of its optional endpoints that are taken."""
+        return self.source
+
+    async def checked(self) -> SourceKind:
+        """A discovered source, with whatever the engine's report left open settled by trying it."""
+        return self.source
 
     @abstractmethod
     def endpoints(self) -> list[tuple[str, str]]:

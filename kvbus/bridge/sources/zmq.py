@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvbus.base.errors import KvbusError
+from kvbus.bridge.logic.endpoint_claims import Evidence
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.sequencer import REPLAY_TIMEOUT
@@ -17,6 +18,7 @@ from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.zmq_replay import ReplayClient
 from kvbus.net.addresses import is_loopback, zmq_endpoint
 from kvbus.net.engine_http import EngineHttp
+from kvbus.net.zmq_peers import publisher_listens_at
 from kvbus.net.zmq_sockets import Subscriber
 from kvbus.plugin import ZmqSource
 
@@ -29,6 +31,23 @@ _MOST_TOPICS = 16
 
 
 class ZmqTransport(Transport[ZmqSource]):
+    @property
+    def evidence(self) -> Evidence:
+        if self.source.doubtful:
+            return Evidence.DOUBTFUL
+        return Evidence.ASSUMED if self.source.assumed else Evidence.REPORTED
+
+    def without(self, is_taken: Callable[[str], bool]) -> ZmqSource:
+        source = self.source
+        return replace(source, replay=None) if source.replay and is_taken(source.replay) else source
+
+    async def checked(self) -> ZmqSource:
+        # An engine that has bound a port of its own choice reports it just like an address that it connects to.
+        source = self.source
+        if source.bind and source.events.startswith("tcp://") and await publisher_listens_at(source.events):
+            return replace(source, bind=False)
+        return source
+
     def endpoints(self) -> list[tuple[str, str]]:
         source = self.source
         return [(address, source.topic) for address in (source.events, source.replay) if address]

@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.endpoints import ASSUMED, EngineEndpoints
+from kvbus.bridge.logic.endpoint_claims import EndpointClaims
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
@@ -24,6 +26,13 @@ from kvbus.tools.doctor.workers import about_worker
 from kvbus.tools.pipeline import Pipeline
 
 log = logging.getLogger("kvbus.doctor")
+
+
+class _Discovered(NamedTuple):
+    config: InstanceConfig
+    http: EngineHttp
+    found: Deployment[Any]
+    endpoints: EngineEndpoints
 
 
 class ExaminedSource:
@@ -38,7 +47,8 @@ class ExaminedSource:
         identity: RankIdentity,
         pipeline: Pipeline,
     ) -> None:
-        self.name, self._pipeline = identity.name, pipeline
+        self.name, self._events, self._pipeline = identity.name, source.events, pipeline
+        self.is_in_doubt = False  # whether its endpoint may be another engine's
         self._wiring = wiring.checks_for(identity.name, source, found)
         self.feed = Feed(pipeline.publisher, profile, identity)
         transport = transport_of(source)
@@ -68,8 +78,11 @@ class ExaminedSource:
             worker.counters["batches"] or worker.counters["undecodable"] for worker in self.feed.workers
         )
 
-    def findings(self, probed: set[str]) -> Iterator[Finding]:
-        """The findings about this source's workers. Call it last, as it empties their ledgers."""
+    def findings(self, probed: set[str], matched: set[str]) -> Iterator[Finding]:
+        """The findings about this source's workers. Call it last, as it empties their ledgers.
+
+        `probed` are the workers that have served a probe, and `matched` those whose probe was predicted rightly.
+        """
         if self._task.done():
             yield Finding.from_message("fault", self.name, "down", self._task.exception())
             return
@@ -78,6 +91,12 @@ class ExaminedSource:
             return
         if (cost := self._capture.cost_warning) and cost != self._expected_cost:
             yield Finding.from_message("warning", self.name, "slow_poll", cost)
+        if self.is_in_doubt and self.name in matched:
+            text = f"the probe shows that {self._events} is its endpoint, which a bridge only assumes"
+            fix = f'set `events = "{self._events}"`, and `replay` if it has that, so that it can be exact'
+            yield Finding("warning", self.name, "assumed_endpoint", text, fix)
+        elif self.is_in_doubt:
+            yield Finding.from_message("warning", self.name, "assumed_endpoint", ASSUMED)
         yield from self._wiring.about_replay(self._capture)
         for worker in self.feed.workers:
             status = self._pipeline.view.workers()[worker.identity.name]
@@ -98,16 +117,41 @@ class ExaminedSource:
         return None
 
 
-async def open_engine(
-    config: InstanceConfig, session: aiohttp.ClientSession, pipeline: Pipeline, *, poll: bool, wait: float
+async def open_engines(
+    configs: Iterable[InstanceConfig],
+    session: aiohttp.ClientSession,
+    pipeline: Pipeline,
+    *,
+    poll: bool,
+    wait: float,
 ) -> tuple[list[Finding], list[ExaminedSource]]:
-    """Connect to an engine. Return the findings so far, and those of its sources that connected."""
-    name, http = config.name, engine_discovery.http_of(config, session)
-    try:
-        found = await engine_discovery.discover(config, http)
-    except KvbusError as error:
-        return [Finding.from_message("fault", name, "unreachable", error)], []
-    sources = engine_discovery.sources_of(config, found)
+    """Connect to the engines. Return the findings so far, and the sources that connected."""
+    claims, findings = EndpointClaims(), []
+
+    async def discover(config: InstanceConfig) -> _Discovered | None:
+        http, endpoints = engine_discovery.http_of(config, session), EngineEndpoints(config, claims)
+        try:
+            found = await engine_discovery.discover(config, http)
+        except KvbusError as error:
+            findings.append(Finding.from_message("fault", config.name, "unreachable", error))
+            return None
+        endpoints.claim(engine_discovery.sources_of(config, found))
+        return _Discovered(config, http, found, endpoints)
+
+    # Every engine must have made its claims before any endpoint is read.
+    engines = filter(None, await asyncio.gather(*map(discover, configs)))
+    opened = await asyncio.gather(*(_open_engine(each, pipeline, poll=poll, wait=wait) for each in engines))
+    findings += [finding for some, _ in opened for finding in some]
+    return findings, [source for _, some in opened for source in some]
+
+
+async def _open_engine(
+    engine: _Discovered, pipeline: Pipeline, *, poll: bool, wait: float
+) -> tuple[list[Finding], list[ExaminedSource]]:
+    config, http, found, endpoints = engine
+    name, sources = config.name, engine_discovery.sources_of(config, found)
+    if conflict := endpoints.conflict(sources):
+        return [Finding.from_message("fault", name, "shared_endpoint", conflict)], []
     if not sources:
         return [Finding.from_message("fault", name, "events_off", found.no_sources, "turn them on")], []
     try:
@@ -116,7 +160,7 @@ async def open_engine(
         return [Finding.from_message("fault", name, "bad_config", error)], []
 
     findings, examined = list(_about_engine(config, found)), []
-    for source in sources:
+    for source in map(endpoints.usable, sources):
         identity = engine_discovery.identity_of(name, source, len(sources))
         if cost := transport_of(source).cost_warning:
             findings.append(Finding.from_message("warning", identity.name, "slow_poll", cost))
@@ -127,6 +171,7 @@ async def open_engine(
                 continue
             log.warning("%s", warning)
         examined.append(ExaminedSource(source, found, http, profile, identity, pipeline))
+        examined[-1].is_in_doubt = endpoints.is_in_doubt(source)
     faults = await asyncio.gather(*(each.connect(wait) for each in examined))
     findings += filter(None, faults)
     return findings, [each for each, fault in zip(examined, faults, strict=True) if not fault]

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from kvbus.base.terms import LIVE
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
-from kvbus.bridge.fleet.config_file import ConfigFileDiscovery
-from kvbus.bridge.fleet.dns import DnsDiscovery
+from kvbus.bridge.fleet import fleet_discovery
 from kvbus.consumer.index import connect
 from kvbus.consumer.view import View
 from kvbus.net import access
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import open_session
 from kvbus.plugin import Body, Prompt
-from kvbus.tools.doctor.engines import open_engine
+from kvbus.tools.doctor.engines import open_engines
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.probe import probe
 from kvbus.tools.doctor.prompts import about_prompt
@@ -45,14 +44,10 @@ async def examine_engines(bridge: BridgeConfig, options: DoctorOptions) -> list[
     async with AsyncExitStack() as stack:
         session = await stack.enter_async_context(open_session())
         stack.callback(asyncio.create_task(_keep_settled(pipeline)).cancel)
-        opened = await asyncio.gather(
-            *(
-                open_engine(each, session, pipeline, poll=options.poll, wait=options.wait)
-                for each in configs.values()
-            )
+        found, sources = await open_engines(
+            configs.values(), session, pipeline, poll=options.poll, wait=options.wait
         )
-        findings += [finding for some, _ in opened for finding in some]
-        sources = [source for _, some in opened for source in some]
+        findings += found
         for source in sources:
             stack.push_async_callback(source.close)
         if not options.probe:
@@ -66,7 +61,9 @@ async def examine_engines(bridge: BridgeConfig, options: DoctorOptions) -> list[
             )
         answers, probed = await _run_requested_checks(pipeline.view, clients, options)
         pipeline.settle()
-        return [*findings, *(finding for source in sources for finding in source.findings(probed)), *answers]
+        matched = {answer.subject for answer in answers if answer.code == "probe"}
+        findings += [finding for source in sources for finding in source.findings(probed, matched)]
+        return findings + answers
 
 
 async def examine_bus(
@@ -125,12 +122,13 @@ async def _run_requested_checks(
 
 async def _resolve(config: BridgeConfig) -> tuple[list[Finding], dict[str, InstanceConfig]]:
     """The engines that a bridge would follow now, by name, and a fault for each DNS name without any."""
-    discovery = DnsDiscovery(ConfigFileDiscovery(config))
+    discovery = fleet_discovery(config)
     await discovery.refresh()
+    resolved = {instance.dns_name for instance in discovery.wanted()}
     findings = [
         Finding("fault", entry.name, "unreachable", f"{entry.dns_name} has no address", "check the name")
         for entry in config.instances
-        if not discovery.expand(entry)
+        if entry.dns_name and entry.dns_name not in resolved
     ]
     return findings, {instance.name: instance for instance in discovery.wanted()}
 

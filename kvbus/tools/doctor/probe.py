@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
 from kvbus.consumer.answers import WorkerStatus
 from kvbus.consumer.view import View
 from kvbus.plugin import Measurement
 from kvbus.plugin.registry import installed
-from kvbus.tools.doctor.findings import Finding
+from kvbus.tools.doctor.findings import Finding, Level
 from kvbus.tools.doctor.requests import WorkerClient
 
 _ORDINARY_TOKENS = range(300, 1000)  # ids that every vocabulary has, and few use for special tokens
@@ -108,7 +109,15 @@ def _judge(
             "check that `events` and `url` belong to the same engine and rank, and check its options against "
             f"{page}; the worker's accuracy is {status.accuracy}"
         )
-        return Finding("fault", name, "probe_differs", text, rules[0].fix if rules else fix)
+        if not rules:
+            return Finding("fault", name, "probe_differs", text, fix)
+        errs = [
+            MAY_BE_HIGH if ours > (theirs or 0) else MAY_BE_LOW
+            for ours, theirs in outcomes
+            if ours != (theirs or 0)
+        ]
+        level: Level = "warning" if all(status.accuracy in allowed for allowed in errs) else "fault"
+        return Finding(level, name, "probe_differs", f"{text}, because {rules[0].text}", rules[0].fix)
     if not warm and not rules:
         return Finding("fault", name, "cache_off", text, f"turn on its prefix cache, as {page} shows")
     return Finding("ok", name, "probe", text)

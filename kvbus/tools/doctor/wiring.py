@@ -3,16 +3,17 @@
 import asyncio
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from kvbus.bridge.sources.interfaces import Capture
 from kvbus.net.addresses import is_loopback, without_login
+from kvbus.net.zmq_peers import publisher_connects_to, publisher_listens_at
 from kvbus.plugin import Deployment, Source, ZmqSource
 from kvbus.tools.doctor.findings import Finding
 
-_RECONNECTS_WITHIN = 0.5  # a ZMQ socket tries every 0.1 to 0.2 s
+_CLOSES_WITHIN = 0.1  # seconds for the doctor's own socket to finish closing
+_USUAL_PORT = 5557
 _BIND = "set `bind = true` in its [[worker]], or give the engine an endpoint that it binds, like tcp://*:5557"
 
 
@@ -36,10 +37,13 @@ class WiringChecks:
 
 def checks_for(name: str, source: Source, found: Deployment[Any]) -> WiringChecks:
     """Choose the checks for a kind of source. `found` is what the engine says about itself."""
-    if not isinstance(source, ZmqSource):
-        return WiringChecks(name, source)
-    reported = next((each for each in found.sources if each.rank == source.rank), None)
-    return _ZmqChecks(name, source, reported if isinstance(reported, ZmqSource) else None, found)
+    match source, next((each for each in found.sources if each.rank == source.rank), None):
+        # An assumed endpoint may be another engine's, so it is no ground for advice.
+        case ZmqSource() as zmq_source, ZmqSource(assumed=False) as reported:
+            return _ZmqChecks(name, zmq_source, reported, found)
+        case ZmqSource() as zmq_source, _:
+            return _ZmqChecks(name, zmq_source, None, found)
+    return WiringChecks(name, source)
 
 
 class _ZmqChecks(WiringChecks):
@@ -59,6 +63,8 @@ class _ZmqChecks(WiringChecks):
             return await super().why_unconnected(failure)
         if finding := self._about_direction():
             return finding
+        if failure and self._found.models and await publisher_listens_at(self._source.events):
+            return self._both_bind(self._source.events)
         if failure:
             fix = "if a bridge listens there, examine it with --bus; if the engine does, remove `bind`"
             return self._fault("cannot_listen", failure.partition("; ")[0], fix)
@@ -79,11 +85,23 @@ class _ZmqChecks(WiringChecks):
         if capture.replay_answered:
             yield Finding("ok", self._name, "replay", f"{replay} answers")
             return
-        fix = 'add "replay_endpoint":"tcp://*:5657" to the engine\'s events config, and set `replay` to match'
+        fix = self._how_to_add_replay()
         if reported and reported.replay and reported.replay != replay:
             fix = f'set `replay = "{reported.replay}"`'
         cause = f"{replay} does not answer" if replay else "there is no replay endpoint"
         yield Finding("warning", self._name, "no_replay", f"{cause}, so lost events cannot be recovered", fix)
+
+    def _how_to_add_replay(self) -> str:
+        source, add = self._source, 'add "replay_endpoint":"tcp://*:{}" to the engine\'s events config'
+        if source.replay and (port := urlsplit(source.replay).port):  # the bridge looks there already
+            return (
+                f"{add.format(port - source.rank)}; if it has another, set `events` and `replay` to its ports"
+            )
+        # Each rank adds 1 to both ports, so leave room between them.
+        port = (urlsplit(source.events).port or _USUAL_PORT) - source.rank + 100
+        if self._reported:
+            return f"{add.format(port)}, and if you have set `events`, set `replay = {port}` too"
+        return f"set `replay` to the engine's replay port; if it has none, {add.format(port)} first"
 
     def _about_direction(self) -> Finding | None:
         # A reported `bind` is advice to the bridge: it is true if the engine connects.
@@ -92,25 +110,33 @@ class _ZmqChecks(WiringChecks):
             return None
         if reported.bind:
             return self._both_connect(reported.events)
-        text = f"the engine listens on {reported.events}, and so would the bridge: neither connects"
-        return self._fault("both_bind", text, f'remove `bind`, and set `events = "{reported.events}"`')
+        return self._both_bind(reported.events)
 
     async def _why_no_peer(self) -> Finding:
         events, reported = self._source.events, self._reported
         if self._source.bind:
             fix = "give the engine this machine's address as its endpoint, or remove `bind`"
             return self._fault("unreachable", f"no engine connects to {events}", fix)
-        if await _something_connects_to(events):
+        if await _engine_connects_to(events):
             return self._both_connect(events)
         text = f"nothing publishes at {events}"
+        remedy = self._found.no_sources.partition("; ")[2] or "turn its events on"
         if reported and reported.events != events:
             return self._fault("unreachable", text, f'set `events = "{reported.events}"`')
+        if self._found.models and all(each.events != events for each in self._found.sources):
+            fix = "set `events` to the port in the engine's own events config, and open that port"
+            return self._fault(
+                "unreachable", f"the engine answers, but {text}", f"{fix}; if it has none, {remedy}"
+            )
         if self._found.models:  # so its HTTP server answered
-            remedy = self._found.no_sources.partition("; ")[2] or "turn its events on"
             fix = f"{remedy}; if they are on, open the port or set `events` to the right one"
             return self._fault("events_off", f"the engine answers, but {text}", fix)
         fix = "check the engine and `events`; if the engine connects instead of listening, set `bind = true`"
         return self._fault("unreachable", text, fix)
+
+    def _both_bind(self, events: str) -> Finding:
+        text = f"the engine listens on {events}, and so would the bridge: neither connects"
+        return self._fault("both_bind", text, f'remove `bind`, and set `events = "{events}"`')
 
     def _both_connect(self, events: str) -> Finding:
         text = f"the engine connects to {events}, and so would the bridge: neither listens"
@@ -120,18 +146,9 @@ class _ZmqChecks(WiringChecks):
         return Finding("fault", self._name, code, text, fix)
 
 
-async def _something_connects_to(endpoint: str) -> bool:
-    """Listen at a loopback endpoint for a moment, to see whether an engine is trying to connect to it."""
+async def _engine_connects_to(endpoint: str) -> bool:
+    """A running bridge keeps trying the endpoint too, so only a publisher counts."""
     if not (endpoint.startswith("tcp://") and is_loopback(endpoint)):
         return False
-    called, parts = asyncio.Event(), urlsplit(endpoint)
-
-    def hang_up(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        called.set()
-        writer.close()
-
-    with suppress(OSError, TimeoutError):
-        await asyncio.sleep(_RECONNECTS_WITHIN / 5)  # for the doctor's own socket to finish closing
-        async with await asyncio.start_server(hang_up, parts.hostname, parts.port):
-            await asyncio.wait_for(called.wait(), _RECONNECTS_WITHIN)
-    return called.is_set()
+    await asyncio.sleep(_CLOSES_WITHIN)
+    return await publisher_connects_to(endpoint)

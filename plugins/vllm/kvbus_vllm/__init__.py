@@ -5,8 +5,19 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import Batch, Deployment, Engine, Http, Ledger, Prompt, RecordingHeader, hookimpl
-from kvbus_vllm import discovery, events, native_hash
+from kvbus.plugin import (
+    Batch,
+    Deployment,
+    Engine,
+    Http,
+    Ledger,
+    LiveWorker,
+    Measurement,
+    Prompt,
+    RecordingHeader,
+    hookimpl,
+)
+from kvbus_vllm import discovery, events, measuring, native_hash
 from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.options import Options
 from kvbus_vllm.translator import VllmTranslator
@@ -41,6 +52,9 @@ class Vllm(Engine[Options]):
             "hash_algo": config.get("prefix_caching_hash_algo") or "sha256",
         }
         return msgspec.convert(known, Options)
+
+    async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
+        return await measuring.measure(worker)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

@@ -17,6 +17,7 @@ _EAGLE_CONNECTOR = (
     "with EAGLE and a KV connector, vLLM 0.33 and 0.34 give up the last block that matches; upgrade to 0.35, or "
     "set `eagle = false` if the engine drafts tokens in another way"
 )
+ASKS_ABOUT_EAGLE = (_HIDES_EAGLE, _EAGLE_CONNECTOR)  # setting `eagle` answers these
 _NO_COUNTS = "copies are not counted, so a block counts as gone when its first copy goes"
 _FULL_REPORTS = (
     "full KV reports list blocks that a window or Mamba group does not hold; "

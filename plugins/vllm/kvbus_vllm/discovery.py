@@ -1,20 +1,20 @@
 """What a running vLLM server says about itself."""
 
+import dataclasses
 import re
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
+from msgspec import json
+from msgspec.structs import replace
 
 from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, offset_port, reachable
 from kvbus_vllm.options import Options
 
-_EVENTS_OFF = (
-    "the engine publishes no KV events; start it with --kv-events-config "
-    '\'{"enable_kv_cache_events":true,"publisher":"zmq",'
-    '"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
-)
-_DEFAULT_EVENTS, _USUAL_REPLAY = "tcp://*:5557", "tcp://*:5558"
+_HTTP_PORT = 8000
+_EVENTS = "tcp://*:5557"
+# The replay port in vLLM's examples, and one that leaves room for more ranks, each of which adds 1 to both ports.
+_REPLAY, _REPLAY_OF_RANKS = "tcp://*:5558", "tcp://*:5657"
 _FIRST_EPHEMERAL_PORT = 32768
 
 
@@ -22,15 +22,19 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     listing = await http.json("/v1/models")
     if listing is None:
         raise KvbusError("the URL has no /v1/models; give the root of a vLLM server, like http://gpu-1:8000")
+    adapters = [card for card in listing["data"] if card.get("parent")]
+    paths = {str(card["id"]): str(card["root"]) for card in adapters if card.get("root")}
     version = options.version or (await http.json("/version") or {}).get("version")
-    options = msgspec.structs.replace(options, version=version and str(version))
+    options = replace(options, version=version and str(version), adapter_paths=options.adapter_paths | paths)
 
     published = await http.json("/kv_event_sources")
-    needs_metrics = published is None or (options.eagle is None and options.older_than(33))
-    metrics = await http.text("/metrics") if needs_metrics else None
-    if metrics and "vllm:num_requests_running" in metrics and "vllm:spec_decode_" not in metrics:
-        options = msgspec.structs.replace(options, eagle=bool(options.eagle))  # nothing drafts tokens
-    configs = _assumed(metrics or "") if published is None else {int(r): c for r, c in published.items()}
+    needs_metrics = published is None or (options.eagle is None and options.older_than(35))
+    metrics = (await http.text("/metrics") if needs_metrics else None) or ""
+    if "vllm:spec_decode_" in metrics:
+        options = replace(options, speculative=True)
+    elif "vllm:num_requests_running" in metrics and options.older_than(33) is not False:
+        options = replace(options, eagle=bool(options.eagle))  # nothing drafts tokens
+    configs = _assumed(metrics) if published is None else {int(r): c for r, c in published.items()}
 
     on = {rank: c for rank, c in sorted(configs.items()) if c.get("enable_kv_cache_events", True)}
     sources = [
@@ -38,12 +42,16 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         for local, (rank, config) in enumerate(on.items())
         if config.get("publisher", "zmq") == "zmq"
     ]
+    # Of several servers on one host, only one can have vLLM's default ports.
+    may_share_host = urlsplit(http.url).port != _HTTP_PORT
+    if published is None:
+        sources = [dataclasses.replace(source, assumed=True, doubtful=may_share_host) for source in sources]
     return Deployment(
         options,
         models=[str(card["id"]) for card in listing["data"] if not card.get("parent")],
-        adapters=[str(card["id"]) for card in listing["data"] if card.get("parent")],
+        adapters=[str(card["id"]) for card in adapters],
         sources=sources,
-        no_sources=_EVENTS_OFF,
+        no_sources=_events_off(published is None, len(configs), may_share_host),
     )
 
 
@@ -53,15 +61,35 @@ def _assumed(metrics: str) -> dict[int, dict[str, Any]]:
         {int(rank) for rank in re.findall(r'^vllm:\w+\{[^}]*\bengine="(\d+)"', metrics, re.MULTILINE)}
     )
     if ranks in ([], [0]):
-        return {0: {"endpoint": _DEFAULT_EVENTS, "replay_endpoint": _USUAL_REPLAY}}
-    return {rank: {"endpoint": offset_port(_DEFAULT_EVENTS, rank)} for rank in ranks}
+        return {0: {"endpoint": _EVENTS, "replay_endpoint": _REPLAY}}
+    return {
+        rank: {"endpoint": offset_port(_EVENTS, rank), "replay_endpoint": offset_port(_REPLAY_OF_RANKS, rank)}
+        for rank in ranks
+    }
+
+
+def _events_off(assumed: bool, ranks: int, may_share_host: bool) -> str:
+    """The flag's ports are those where discovery will look."""
+    replay = _REPLAY if assumed and ranks == 1 else _REPLAY_OF_RANKS
+    config = {
+        "enable_kv_cache_events": True,
+        "publisher": "zmq",
+        "endpoint": _EVENTS,
+        "replay_endpoint": replay,
+    }
+    message = f"the engine publishes no KV events; start it with --kv-events-config '{json.encode(config).decode()}'"
+    if not may_share_host:
+        return message
+    then = ", and give them as `events` and `replay`" if assumed else ""
+    return f"{message} (if another server on its host has those ports, choose others{then})"
 
 
 def _source(url: str, rank: int, config: dict[str, Any], headers: dict[str, str]) -> ZmqSource:
     """The endpoints that the engine reports already have the rank added."""
     events, replay = config["endpoint"], config.get("replay_endpoint")
     engine_binds = "*" in events or "::" in events or events.startswith(("ipc://", "inproc://"))
-    # Given tcp://*:0 it binds a free port, and reports that under its own IP address as if it connected.
+    # Given tcp://*:0 it binds a free port, and reports that under its own IP address as if it connected. Where
+    # the address does not give that away, the bridge finds the publisher when it tries the port.
     picked_port = not engine_binds and _is_picked(events)
     return ZmqSource(
         events=reachable(events, url) if engine_binds else events,

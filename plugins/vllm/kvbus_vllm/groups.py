@@ -18,7 +18,7 @@ _MOST_UNCONFIRMED = 1024
 NO_CHUNK_SIZE = "the model has chunked attention, whose chunk size is not in the events; set `chunk_size`"
 _NO_BLOCK_SIZE = "a cache group has not yet stored a block with its size"
 _MAYBE_PARTS = "the engine has stored only short prompts, which may be parts of a larger block"
-_PARTS = "the engine also reuses parts of blocks, which cannot be placed"
+PARTS = "the engine also reuses parts of blocks, which cannot be placed"
 
 
 class Spec(NamedTuple):
@@ -126,7 +126,7 @@ class Groups:
     def _note_partial_entries(self) -> None:
         # vLLM lets a hit end inside a block only in a model with Mamba layers. Others announce entries in vain.
         may_hit = any(spec.kind in ("mamba", None) for spec in self.specs.values())
-        self._ledger.skip(_PARTS if may_hit else None)
+        self._ledger.skip(PARTS if may_hit else None)
 
     def _need(self, spec: Spec, specs: dict[int, Spec]) -> Need:
         kind = spec.kind

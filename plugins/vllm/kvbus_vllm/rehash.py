@@ -26,15 +26,19 @@ _MOST_WAITING_TOKENS = 1 << 18
 _MOST_GUESSED_BLOCKS = 1 << 15  # hashed under guessed salts for each batch, which takes about 50 ms
 _SPARE_DIGESTS = 4096
 
-_CAUSE = "the model has no full-attention layers, and some of its blocks cannot be placed"
+CANNOT_PLACE = "the model has no full-attention layers, and some of its blocks cannot be placed"
 _DENSE = "or, for sliding windows, start vLLM with --prefix-cache-retention-interval None"
 _NO_SCHEME = (
-    f"{_CAUSE}, as vLLM's hash algorithm or seed is not known; start vLLM with PYTHONHASHSEED set and give it as "
+    f"{CANNOT_PLACE}, as vLLM's hash algorithm or seed is not known; start vLLM with PYTHONHASHSEED set and give it as "
     f"`hash_seed`, list any cache salts in `salts`, {_DENSE}"
 )
-_NO_SALT = f"{_CAUSE}, as their salt, media or earlier blocks were not announced; list the salts in `salts`, {_DENSE}"
-_NO_PATH = f"{_CAUSE}, as vLLM hashes an adapter's path; give it in `adapter_paths`, {_DENSE}"
-_LOOKAHEAD = f"{_CAUSE}, as with EAGLE the hashes cover tokens that are not sent; turn EAGLE off, {_DENSE}"
+_NO_SALT = (
+    f"{CANNOT_PLACE}, as their salt, media or earlier blocks were not sent; list salts in `salts`, {_DENSE}"
+)
+_NO_PATH = f"{CANNOT_PLACE}, as vLLM hashes an adapter's path; give it in `adapter_paths`, {_DENSE}"
+_LOOKAHEAD = (
+    f"{CANNOT_PLACE}, as with EAGLE the hashes cover tokens that are not sent; turn EAGLE off, {_DENSE}"
+)
 
 
 class WaitingStore(msgspec.Struct, frozen=True):
