@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -221,14 +222,27 @@ def _from_argument(text: str) -> dict[str, Any]:
             f"{addresses.without_login(text)!r} is not ENGINE=URL; `kvbus plugins` lists the engines"
         )
     url, *pairs = re.split(r",\s*(?=\w+=)", rest)
-    if "@" in rest and not re.search(r"@|:\d+(/|$)", url):  # the comma is part of a password
+    if "@" not in url and any("@" in pair and not _is_setting(pair) for pair in pairs):
+        # The comma is part of a password.
         url, pairs = rest, []
     given: dict[str, list[str]] = {"engine": [engine], "url": [url]}
     for key, _, value in (pair.partition("=") for pair in pairs):
         given.setdefault(key.lower(), []).append(value.strip())
     values = {key: each[0] if len(each) == 1 else each for key, each in given.items()}
-    table = {key: value for key, value in values.items() if key in WorkerTable.__struct_fields__}
+    # A misspelt key goes where the nearest known one belongs, so that the error can suggest that.
+    plugin = installed().added.get(engine.lower())
+    options = plugin.options.__struct_fields__ if plugin else ()
+    keys = [*WorkerTable.__struct_fields__, *options]
+    table = {
+        k: v
+        for k, v in values.items()
+        if _is_setting(k) or [*get_close_matches(k, keys), ""][0] not in options
+    }
     return {"options": {key: value for key, value in values.items() if key not in table}, **table}
+
+
+def _is_setting(pair: str) -> bool:
+    return pair.partition("=")[0].lower() in WorkerTable.__struct_fields__
 
 
 def _host_and_port(text: str) -> tuple[str, int]:
@@ -248,6 +262,9 @@ def _sources(table: WorkerTable, url: str | None, where: str) -> tuple[Source, .
         return (PollSource(_parsed(addresses.http_url, events, f"{where}: `events`")),) if events else ()
 
     ranks = len(events) if isinstance(events, list) and table.ranks == 1 else table.ranks
+
+    if isinstance(events, list) and ranks > 1 and not isinstance(table.replay, list | None):
+        raise KvbusError(f"{where}: `events` lists an endpoint for each rank, so `replay` must too")
 
     def endpoint(key: str, given: str | int | list[str | int], rank: int) -> str:
         if isinstance(given, list):

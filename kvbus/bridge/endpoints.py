@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.logic.endpoint_claims import Claim, EndpointClaims, Evidence
 from kvbus.bridge.sources import transport_of
+from kvbus.bridge.sources.interfaces import Transport
 from kvbus.plugin import Source
 
 ASSUMED = (
@@ -47,9 +48,8 @@ class EngineEndpoints:
 
     def usable(self, source: Source) -> Source:
         """The claimed source, less any further endpoint, such as one for replay, that may be another engine's."""
-        return transport_of(source).without(
-            lambda endpoint: bool(self._claims.yields_to(self._config.name, endpoint))
-        )
+        transport: Transport[Source] = transport_of(source)
+        return transport.without(lambda endpoint: bool(self._claims.yields_to(self._config.name, endpoint)))
 
     def is_in_doubt(self, source: Source) -> bool:
         evidence = transport_of(source).evidence

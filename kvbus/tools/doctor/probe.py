@@ -74,7 +74,7 @@ async def probe(name: str, view: View, client: WorkerClient, wait: float) -> lis
         length, outcomes = await worker.send_twice(block or _USUAL_BLOCK)
     except KvbusError as error:
         return [Finding.from_message("fault", name, "cannot_probe", error)]
-    if not block and not any(outcomes[1]):
+    if not any(outcomes[1]):  # its blocks may be larger, or it may drop short hits
         with suppress(KvbusError):  # it may be too long for the model
             length, outcomes = await worker.send_twice(_HYBRID_BLOCK)
     measured: Sequence[Measurement] = ()

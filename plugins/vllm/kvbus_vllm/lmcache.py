@@ -20,6 +20,7 @@ _SHARED = (
     "several adapters or salts have the same tokens, and LMCache's events do not tell their chunks apart"
 )
 _UNSEEN_SCOPES = "LMCache's chunks may belong to an adapter or salt whose blocks the bridge has not seen"
+_ADAPTERS = "LMCache's keys leave out the adapter, so it may serve a chunk to other adapters than the one that stored it"
 _NOT_FOUND = (
     "some offloaded chunks cannot be placed: LMCache's are placed only where this worker's GPU has stored the "
     "same text, in a model with one cache group and without EAGLE"
@@ -86,6 +87,8 @@ class ForeignChunks:
             parent = name
         if self._forgot_scopes or (self._scopes and not self._ledger.complete):
             self._ledger.caveat("high", _UNSEEN_SCOPES)
+        if any(scope.adapter for scope in self._scopes):
+            self._ledger.caveat("low", _ADAPTERS)
         if len(self._chunks) + len(self._owners) > self._prune_at:
             self._prune()
 

@@ -62,3 +62,10 @@ def test_with_events_off_the_bridge_gives_the_flag_and_waits(processes):
         server.routes["/kv_event_sources"] = {"0": {"endpoint": free_endpoint()}}
         bridge.wait_for_log("for the model m")
         assert bridge.log.count("--kv-events-config") == 1
+
+
+def test_adapters_paths_and_drafting_are_discovered():
+    cards = [{"id": "m"}, {"id": "sql", "parent": "m", "root": "/adapters/sql-2"}]
+    routes = {"/v1/models": {"data": cards}, "/version": {"version": "0.34.0"}, "/kv_event_sources": {}}
+    options = discover(routes | {"/metrics": "vllm:spec_decode_num_drafts_total 0\n"}).options
+    assert (options.adapter_paths, options.speculative) == ({"sql": "/adapters/sql-2"}, True)

@@ -1,0 +1,1 @@
+"""Checks `kvbus router` against real vLLM servers on a CPU. `make live-vllm-layouts` runs it."""

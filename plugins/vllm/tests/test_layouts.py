@@ -1,0 +1,66 @@
+"""Today's cache layouts, against the answers of vLLM's scheduler and of real servers."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+from kvbus.testing import Conformance
+from kvbus.tools.recordings.format import Recording
+from kvbus.tools.recordings.verify import verify
+
+LAYOUTS = {
+    path.name.split(".")[0]: path for path in Path(__file__).parent.glob("recordings/layouts/*.jsonl.gz")
+}
+# The accuracy of those that cannot be exact, and words that their reason must have.
+INEXACT = {
+    "qwen3-next-unit": ("at_least", "parts of blocks"),
+    "window-only-scopes": ("at_least", "`adapter_paths`"),
+    "offload-gemma4": ("at_least", "different block sizes"),
+    "full-report-window": ("estimate", "kv_cache_report_mode"),
+}
+
+
+class TestConformance(Conformance):
+    engine = "vllm"
+    recordings = LAYOUTS.values()
+
+
+def score_with(name, options, folder):
+    header, rest = gzip.decompress(LAYOUTS[name].read_bytes()).split(b"\n", 1)
+    path = folder / "changed.jsonl"
+    path.write_bytes(json.dumps(json.loads(header) | {"options": options}).encode() + b"\n" + rest)
+    return verify(Recording.open(path))
+
+
+@pytest.mark.parametrize("name", sorted(LAYOUTS))
+def test_each_layout_is_exact_or_says_why_not(name):
+    score = verify(Recording.open(LAYOUTS[name]))
+    accuracy, words = INEXACT.get(name, ("exact", ""))
+    assert (score.accuracy, score.mislabelled) == (accuracy, [])
+    assert words in " ".join(score.reasons)
+    assert (score.exact == len(score.probes)) == (name not in INEXACT)
+
+
+def test_with_its_salts_and_adapter_paths_a_window_alone_is_exact(tmp_path):
+    options = {"salts": ["tenant-a", "tenant-b"], "adapter_paths": {"sql-lora": "adapters/sql-lora"}}
+    score = score_with("window-only-scopes", options, tmp_path)
+    assert (score.over, score.under, score.accuracy) == (0, 0, "exact")
+
+
+def test_an_unknown_hash_seed_is_named_as_the_cause(tmp_path):
+    score = score_with("mamba-only", {"hash_seed": "another"}, tmp_path)
+    assert (score.accuracy, score.mislabelled) == ("at_least", [])
+    assert "PYTHONHASHSEED" in score.reasons[0]
+
+
+def test_without_its_chunk_size_llama_4_finds_most_hits(tmp_path):
+    score = score_with("llama4", {}, tmp_path)
+    assert (score.accuracy, score.mislabelled) == ("at_least", [])
+    assert sum(score.answers) > sum(score.expected) / 2
+
+
+def test_only_the_option_shows_a_minimum_hit(tmp_path):
+    assert score_with("deepseek-v4-replay", {}, tmp_path).mislabelled
+    assert not score_with("deepseek-v4-replay", {"minimum_hit": 32}, tmp_path).mislabelled
