@@ -109,7 +109,8 @@ class Catalog(Generic[Value]):
             try:
                 name, value = check(function(), self.packages)
             except Exception as error:
-                self.refused[plugin.entry_point] = _refusal(plugin.package, error)
+                # The plugin's other hooks are checked apart, and may still be used.
+                self.refused[plugin.entry_point] = f"the `{hook}` hook of {_refusal(plugin.package, error)}"
             else:
                 self.added[name], self.packages[name] = value, plugin.package
 

@@ -20,7 +20,7 @@ _SHARED = (
     "several adapters or salts have the same tokens, and LMCache's events do not tell their chunks apart"
 )
 _UNSEEN_SCOPES = "LMCache's chunks may belong to an adapter or salt whose blocks the bridge has not seen"
-_ADAPTERS = "LMCache's keys leave out the adapter, so it may serve a chunk to other adapters than the one that stored it"
+_ADAPTERS = "LMCache's keys leave out the adapter, so it may serve one adapter's chunk to another"
 _NOT_FOUND = (
     "some offloaded chunks cannot be placed: LMCache's are placed only where this worker's GPU has stored the "
     "same text, in a model with one cache group and without EAGLE"

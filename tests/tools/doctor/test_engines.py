@@ -139,8 +139,10 @@ def test_a_window_model_with_no_tap(tapped):
     events = [sglang.stored(vllm.A), *([sglang.report()] if tapped else [])]
     with ZmqEngine(history=[vllm.batch(*events)]) as sockets:
         published = {"publisher": "zmq", "endpoint": sockets.events, "replay_endpoint": sockets.replay}
+        scheduler = {"memory_usage": {"token_capacity_swa": 512}, "max_mamba_cache_size": None}
+        pools = {"internal_states": [scheduler]}
         routes = {
-            "/server_info": {"version": "1.0.1", "kv_events_config": published | {"bind": True}},
+            "/server_info": {"version": "1.0.1", "kv_events_config": published | {"bind": True}} | pools,
             "/model_info": {"model_path": MODEL, "architectures": ["GptOssForCausalLM"]},
         }
         with HttpEngine(routes) as engine:
