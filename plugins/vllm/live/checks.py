@@ -50,7 +50,7 @@ def lmcache(processes):
         "lmcache", "A tiny Llama with LMCache's server, in chunks of 64, and a reset of the GPU's cache."
     )
     salted = Comparison([server], seed=2).run(_REQUESTS)
-    passed = comparison.report("lmcache", exact=False), salted.report("lmcache with salts", exact=False)
+    passed = comparison.report("lmcache"), salted.report("lmcache with salts", exact=False)
     return all(passed) and after_reset == (192, 192)
 
 
@@ -68,11 +68,9 @@ def one_host(processes):
         told.router(urls[0], f"{urls[1]},events=5567,replay=5568")
         until(lambda: [each["accuracy"] for each in workers().values()] == ["exact"] * 2)
         call(f"{second.url}/v1/completions", {"model": MODEL, "prompt": list(range(100)), "max_tokens": 1})
-        comparison = Comparison([first, second], seed=2).run(_REQUESTS)
-        passed += [
-            comparison.send(Prompt(tuple(range(100)))) == (96, 96),
-            comparison.report("given the ports"),
-        ]
+        comparison = Comparison([first, second], seed=2)
+        passed.append(comparison.send(Prompt(tuple(range(100)))) == (96, 96))
+        passed.append(comparison.run(_REQUESTS).report("given the ports"))
     return all(passed)
 
 

@@ -19,15 +19,16 @@ class Comparison:
 
     def __init__(self, servers, scopes=SALTED, seed=1):
         self.score, self.labels, self._lines = Counter(), Counter(), []
+        self._scopes = scopes
         self._servers, self._workload = servers, Workload(Layout("", (), 0, 32, scopes=scopes), seed)
 
     def run(self, requests):
-        for _ in range(requests):
-            workload = self._workload
+        workload = self._workload
+        while self.labels.total() < requests:
             prompt = (
                 workload.probe() if workload.finished and workload.rng.random() < 0.4 else workload.request()
             )
-            if prompt.adapter is None:
+            if (prompt.adapter, prompt.salt) in self._scopes:
                 self.send(prompt)
                 workload.finished.append(prompt)
         return self
