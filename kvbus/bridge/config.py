@@ -17,6 +17,7 @@ from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
 from kvbus.base.tracebacks import type_and_place
+from kvbus.bridge.prompt_file import HotPrompt, read_prompts
 from kvbus.bridge.sources import transport_of
 from kvbus.net import access, addresses, dns
 from kvbus.net.access import Access
@@ -58,6 +59,7 @@ class _TopLevel(msgspec.Struct, kw_only=True):
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
     checkpoint: Text | None = None
+    prompts: Text | None = None
     metrics: Text | int | None = None
     secret_file: Text | None = None
     reset_by: Literal["anyone", "operators"] = "anyone"
@@ -107,6 +109,7 @@ class BridgeConfig:
     metrics: tuple[str, int] | None = None  # the host and port of the HTTP routes
     reset_by: Literal["anyone", "operators"] = "anyone"
     file: ConfigFile | None = field(default=None, compare=False)
+    prompts: tuple[HotPrompt, ...] = field(default=(), repr=False, compare=False)
 
 
 def load(
@@ -115,12 +118,14 @@ def load(
     address: str | None = None,
     *,
     metrics: str | None = None,
+    checkpoint: Path | None = None,
+    prompts: Path | None = None,
     running: bool = False,
 ) -> BridgeConfig:
     """Join the workers in the file at `path` with the `arguments`, which are each ENGINE=URL[,KEY=VALUE...].
 
-    `address` and `metrics` override the file's `bus` and `metrics`. `running` says that this is a reload,
-    which may remove the last worker. A wrong setting is a KvbusError that names its file and key.
+    `address` overrides the file's `bus`, and the next three its keys of those names. `running` says that this is
+    a reload, which may remove the last worker. A wrong setting is a KvbusError that names its file and key.
     """
     arguments, content = list(arguments), settings.read_file(path) if path else b""
     table = settings.parse_toml(content, path) if path else {}
@@ -140,21 +145,22 @@ def load(
     with _errors_prefixed(str(path) if path else "the environment"):
         access.check(bus_access, bridge=True)
         secret = file.secret_file and access.read_secret("secret_file", file.secret_file)
-    listen = metrics or file.metrics
+    listen, prompts_file = metrics or file.metrics, prompts or file.prompts
     named = "--metrics" if metrics else f"{path}: `metrics`"
 
     def reload() -> BridgeConfig:
-        return load(path, arguments, address, metrics=metrics, running=True)
+        return load(path, arguments, address, metrics=metrics, checkpoint=checkpoint, running=True)
 
     return BridgeConfig(
         bus=_parsed(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
         instances=tuple(instances.values()),
         heartbeat=file.heartbeat,
         secret=secret or access.secret_from_environment("KVBUS_SECRET"),
-        checkpoint=Path(file.checkpoint) if file.checkpoint else None,
+        checkpoint=checkpoint or (Path(file.checkpoint) if file.checkpoint else None),
         access=bus_access,
         metrics=None if listen is None else _parsed(_host_and_port, str(listen), named),
         reset_by=file.reset_by,
+        prompts=read_prompts(Path(prompts_file)) if prompts_file and not running else (),
         file=ConfigFile(path, content, reload) if path else None,
     )
 

@@ -13,6 +13,7 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.instance import BridgeResources, Instance
+from kvbus.bridge.known_prompts import KnownPrompts
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.routes import serve_routes
@@ -48,6 +49,7 @@ class Bridge:
             send=lambda model, payload: self._bus.publish(model, payload),
             on_change=self._flush_soon,
         )
+        self._prompts = KnownPrompts(self.publisher, config.prompts)
 
     async def run(self) -> None:
         """Serve until cancelled. A KvbusError means that it could not start."""
@@ -72,6 +74,7 @@ class Bridge:
                     self._send_heartbeats(),
                     self._tick(),
                     fleet.run(),
+                    self._prompts.tokenize_hot_prompts(self.instances),
                     *([checkpoints.run()] if checkpoints else []),
                 ):
                     tasks.create_task(coroutine)
@@ -88,6 +91,8 @@ class Bridge:
         if notices and worker:
             worker.notice(notices)
             self.publisher.changed(worker)
+        if prompt and worker:
+            self._prompts.routed(worker, prompt)
         if prompt:
             for instance in self.instances.values():
                 instance.routed(worker, prompt)
@@ -155,6 +160,7 @@ class Bridge:
             self._notice_stall()
             for instance in self.instances.values():
                 instance.tick(self._ran_at)
+            self._prompts.tick()
 
     def _notice_stall(self) -> None:
         before, self._ran_at = self._ran_at, time.monotonic()

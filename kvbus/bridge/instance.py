@@ -53,7 +53,7 @@ class Instance:
     def __init__(self, config: InstanceConfig, resources: BridgeResources) -> None:
         self.config = config
         self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
-        self._http = http_of(config, resources.session)
+        self.http = http_of(config, resources.session)
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self.profile: Profile | None = None  # known once the model is, even if the engine has no events
@@ -128,7 +128,7 @@ class Instance:
         if config.url and time.monotonic() >= self._discover_at:
             try:
                 connected = [s for s, feed in zip(self._sources, self.feeds, strict=True) if feed.connections]
-                self.deployment = await discover(config, self._http, connected)
+                self.deployment = await discover(config, self.http, connected)
                 self._discover_at = time.monotonic() + _DISCOVERY_INTERVAL
                 discovered = True
             except KvbusError as error:
@@ -191,7 +191,7 @@ class Instance:
         try:
             for source in sources:
                 identity = identity_of(profile.instance, source, len(sources))
-                reader = transport_of(source).open_reader(self._publisher, profile, identity, self._http)
+                reader = transport_of(source).open_reader(self._publisher, profile, identity, self.http)
                 self._readers.append(reader)
                 self._unconnected[reader.feed] = time.monotonic() + _LONGEST_CONNECTING
                 events = without_login(source.events)

@@ -14,6 +14,16 @@ Engines = Annotated[
     ),
 ]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]
+Checkpoint = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="Keep what the bridge knows here, so that a restart does not lose it."),
+]
+Prompts = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE", help="Hot prompts or requests, as JSON Lines, that engines may have cached earlier."
+    ),
+]
 LogFormat = Annotated[str, Option(metavar="text|json", help="With json, each log line is one object.")]
 LogLevel = Annotated[
     str, Option(metavar="debug|info|warning|error", help="Log only messages of this level and above.")

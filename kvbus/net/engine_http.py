@@ -34,6 +34,10 @@ def _socket_with_keepalive(address: aiohttp.AddrInfoType) -> socket.socket:
     return opened
 
 
+class Refused(KvbusError):
+    """The engine answered, but will not take this request."""
+
+
 class EngineHttp:
     """The `kvbus.plugin.Http` that a plugin is given: a missing route is None, and a failure a KvbusError."""
 
@@ -79,6 +83,13 @@ class EngineHttp:
             raise KvbusError(f"{without_login(url)} does not exist; check the URL and the engine")
         return body
 
+    async def post_json(self, path: str, body: Any) -> Any:
+        """POST JSON to a route that answers with JSON. If the engine lacks it or rejects `body`, raise Refused."""
+        answer = await self._request("POST", self.url + path, json=body)
+        if answer is None:
+            raise Refused(f"{without_login(self.url)}{path} does not exist, or does not know the model")
+        return msgspec.json.decode(answer)
+
     def _reread_key(self) -> str:
         if self._api_key_file:
             self._api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
@@ -103,7 +114,7 @@ class EngineHttp:
                         f"{shown} {cause}; give the engine's key in `api_key_file` or KVBUS_API_KEY"
                     )
                 if response.status != 200:
-                    raise KvbusError(
+                    raise (Refused if response.status in (400, 413, 422) else KvbusError)(
                         f"{shown} answers with status {response.status}; it may still be loading"
                     )
                 if on_answer:

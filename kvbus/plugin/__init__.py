@@ -19,7 +19,7 @@ from kvbus.plugin.engine import (
     Translator,
     ZmqSource,
 )
-from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Scope, Tokens
+from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "Media",
     "NativeHash",
     "Need",
+    "Orphan",
     "PollSource",
     "PollWait",
     "Prompt",

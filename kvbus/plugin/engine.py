@@ -1,7 +1,7 @@
 """What a plugin supplies for its engine: how to find its events, decode them and translate them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, TypeAlias, TypeVar
@@ -11,7 +11,7 @@ import msgspec
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
 from kvbus.plugin.dialect import Dialect
-from kvbus.plugin.ledger import Ledger, Scope
+from kvbus.plugin.ledger import Ledger, NativeHash, Orphan, Scope
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
 Options = TypeVar("Options", bound=msgspec.Struct)
@@ -168,7 +168,7 @@ class RecordingHeader(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Prompt:
-    """A prompt for `Engine.native_hashes` to hash.
+    """A prompt for `Engine.native_hashes` or `Translator.native_chains` to hash.
 
     Attributes:
         tokens: Its token ids.
@@ -222,6 +222,20 @@ class Translator(ABC, Generic[Options]):
 
     def notice(self, notice: str) -> None:
         """Take one of the `Dialect.notices` of a request that is about to be sent to this worker."""
+
+    def native_chains(self, prompt: Prompt, orphan: Orphan) -> Mapping[Hashable, Iterable[NativeHash]]:
+        """Return the native hashes that the engine may have given to the whole blocks of `prompt`, in order.
+
+        A bridge that started late asks this for prompts that it knows, in order to find the parent of `orphan`.
+        A wrong guess does no harm, as a chain is used only if it has that parent. Return generators, since the
+        bridge computes only as much as it needs and has time for. Leave out a prompt whose adapter or salt the
+        engine's hash does not cover.
+
+        Returns:
+            A chain for each way in which the engine may hash, the likeliest first. Each key names that way, and
+            together with the prompt and the orphan's sizes it must decide the hashes.
+        """
+        return {}
 
     def save(self) -> Any:
         """Return the translator's own state for a checkpoint, as values that MessagePack can encode."""

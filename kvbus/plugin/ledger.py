@@ -22,7 +22,7 @@ it returns. Other evicted blocks, and unplaced ones, wait in one bounded queue a
 This module is the interface. The work is done in C++: see kvbus/native/ledger/ledger.hpp.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
@@ -137,6 +137,20 @@ class Block(NamedTuple):
     has_children: bool
 
 
+class Orphan(NamedTuple):
+    """A store whose parent the ledger cannot place, as `Translator.native_chains` is told of it.
+
+    Attributes:
+        parent: The parent's native hash, in the form in which the translator passed it to `Ledger.name`.
+        block_size: The tokens in each of the store's blocks.
+        lookahead: The tokens after a block that its hash covers too.
+    """
+
+    parent: NativeHash
+    block_size: int
+    lookahead: int
+
+
 class Ledger:
     """The record of one worker's cache, which a `Translator` keeps up to date. The bridge creates it.
 
@@ -157,6 +171,7 @@ class Ledger:
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical, self._model = canonical, model
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
+        self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
         self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
@@ -196,6 +211,12 @@ class Ledger:
             ValueError: The tokens do not fill the blocks, a hash is repeated, or the blocks contradict
                 earlier ones in their adapter, depth or lookahead.
         """
+        if (
+            self._before_orphan
+            and parent is not None
+            and not ((known := self.block(parent)) and known.placed)
+        ):
+            self._before_orphan(Orphan(parent, block_size, lookahead))
         marks = self._canonical.marks(media) if media else ()
         resolved = None if scope is None else self._resolve(scope)
         self._native.name(hashes, tokens, block_size, parent, resolved, marks, lookahead, nameable)
@@ -453,6 +474,10 @@ class BridgeLedger(Ledger):
         names = ("held", "names", "orphans", "unplaced", "unscoped", "forgotten")
         tiers = {tier.name.lower(): native.entries_marked(tier + 1) for tier in Tier}
         return {"skipped": self._skipped, **{name: getattr(native, name) for name in names}, **tiers}
+
+    def before_orphans(self, listener: Callable[[Orphan], None] | None) -> None:
+        """Have `listener` called just before blocks are named under a parent that is not placed. It may place it."""
+        self._before_orphan = listener
 
     def cap(self, blocks: int) -> None:
         """Set the operator's limit on held blocks, which a plugin's `limit` cannot raise."""

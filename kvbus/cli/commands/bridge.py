@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from kvbus.bus import DEFAULT_ADDRESS
-from kvbus.cli.options import Config, Engines, LogFormat, LogLevel
+from kvbus.cli.options import Checkpoint, Config, Engines, LogFormat, LogLevel, Prompts
 
 
 def run(
@@ -19,6 +19,8 @@ def run(
             metavar="[HOST:]PORT", help="Serve /metrics, /health and /ready. A port alone is on loopback."
         ),
     ] = None,
+    checkpoint: Checkpoint = None,
+    prompts: Prompts = None,
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
 ) -> None:
@@ -31,4 +33,8 @@ def run(
     from kvbus.cli.process import serve, start_logs
 
     start_logs(log_format, log_level)
-    serve(Bridge(load(config, workers or (), bus, metrics=metrics)).run())
+    serve(
+        Bridge(
+            load(config, workers or (), bus, metrics=metrics, checkpoint=checkpoint, prompts=prompts)
+        ).run()
+    )

@@ -1,11 +1,13 @@
 """Works out a prompt's adapter and salt from the fields and the native hash of its first page."""
 
+from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import UNSET
 
-from kvbus.plugin import Scope, Tokens
+from kvbus.plugin import Orphan, Prompt, Scope, Tokens
 from kvbus_sglang import native_hash
 from kvbus_sglang.events import Stored
 
@@ -40,6 +42,21 @@ def scope_of(event: Stored, tokens: Tokens) -> Scope | Unmatchable:
         if (native_hash.on_the_wire(digests, space)[0] - sent) % 2**64 == 0:
             return Scope(None, salt)
     return Unmatchable.UNCHAINED if sent == hash(tuple(page)) else Unmatchable.HIDDEN
+
+
+def likely_chains(prompt: Prompt, orphan: Orphan, adapter_id: str | None) -> dict[Hashable, Iterable[int]]:
+    """For `Translator.native_chains`. A salt is in the namespace in the dynamo format alone."""
+
+    def chain(space: bytes | None) -> Iterator[int]:
+        seed, paired = native_hash.seed(prompt.salt), bool(orphan.lookahead)
+        digests = native_hash.digests(prompt.tokens, orphan.block_size, seed, paired=paired)
+        while some := list(islice(digests, 256)):
+            yield from native_hash.on_the_wire(some, space)
+
+    spaces = {"default": None, "dynamo": prompt.salt} if prompt.salt else {"either": None}
+    return {
+        (name, adapter_id): chain(native_hash.namespace(adapter_id, salt)) for name, salt in spaces.items()
+    }
 
 
 class FirstPage(NamedTuple):

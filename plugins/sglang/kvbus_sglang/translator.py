@@ -1,16 +1,17 @@
 """Turns SGLang's events, and the tap's reports, into ledger operations."""
 
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
-from kvbus.plugin import Errs, HitRules, Ledger, Need, Scope, Tier, Tokens, Translator
+from kvbus.plugin import Errs, HitRules, Ledger, Need, Orphan, Prompt, Scope, Tier, Tokens, Translator
 from kvbus_sglang import tap_reports
 from kvbus_sglang.adapter_loads import AdapterLoads
 from kvbus_sglang.caveats import Observations, caveats, hides_adapters, hides_scopes, is_hybrid
 from kvbus_sglang.events import Cleared, Events, Removed, Report, Skipped, Stored
 from kvbus_sglang.options import Options
-from kvbus_sglang.scopes import FirstPage, Unmatchable, scope_of
+from kvbus_sglang.scopes import FirstPage, Unmatchable, likely_chains, scope_of
 
 _FULL = 0  # the cache group of full attention
 _TIERS = {None: Tier.GPU, "GPU": Tier.GPU, "CPU_PINNED": Tier.CPU, "DISK": Tier.DISK, "EXTERNAL": Tier.REMOTE}
@@ -33,6 +34,12 @@ class SglangTranslator(Translator[Options]):
         self.options = options
         self._loads.set_ids(options.adapter_ids)
         self._update_rules()
+
+    def native_chains(self, prompt: Prompt, orphan: Orphan) -> Mapping[Hashable, Iterable[int]]:
+        options, adapter_id = self.options, (self.options.adapter_ids or {}).get(prompt.adapter or "")
+        if prompt.adapter and (adapter_id is None or hides_adapters(options)):
+            return {}
+        return likely_chains(prompt, orphan, adapter_id)
 
     def save(self) -> Any:
         observed = msgspec.to_builtins(self._observed)

@@ -1,12 +1,13 @@
-"""The engine's own hashes of a whole prompt, for `kvbus hash`."""
+"""The engine's own hashes of a whole prompt."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from kvbus.plugin import KvbusError, Prompt
+from kvbus.plugin import KvbusError, NativeHash, Prompt
 from kvbus_trtllm import v1_hash, v2_hash
 from kvbus_trtllm.options import Options
-from kvbus_trtllm.salts import salt_id
+from kvbus_trtllm.salts import RULES, salt_id
 
 
 def of_prompt(prompt: Prompt, block_size: int, options: Options) -> Sequence[int | str]:
@@ -16,16 +17,37 @@ def of_prompt(prompt: Prompt, block_size: int, options: Options) -> Sequence[int
     rule = options.salt_rule or ("stdhash" if is_v1 else "sha256")
     salt = salt_id(prompt.salt, rule) if prompt.salt else None
     if is_v1:
-        chain = [0]
-        for start in range(0, len(prompt.tokens), block_size):
-            tokens = prompt.tokens[start : start + block_size]
-            media = _media_keys(prompt, start, start + len(tokens))
-            chain.append(v1_hash.block_hash(chain[-1], tokens, adapter, salt, media))
-        return chain[1:]
+        return list(_v1_chain(prompt, block_size, adapter, salt))
     if prompt.media:
         raise KvbusError("V2 puts tokens of its own in a media item's place; leave out --media")
     keys = v2_hash.keys(v2_hash.root(adapter, salt), prompt.tokens, block_size, options.token_bytes or 4)
     return [key.hex() if options.hash_algo == "v2_sha256" else v2_hash.shorten(key) for key in keys]
+
+
+def likely_chains(
+    prompt: Prompt, size: int, adapter: int | None, as_bytes: bool, options: Options
+) -> dict[Hashable, Iterable[NativeHash]]:
+    """For `Translator.native_chains`. No event says which salt rule or token width a release has."""
+    whole = replace(prompt, tokens=prompt.tokens[: len(prompt.tokens) // size * size])
+    rules = [options.salt_rule] if options.salt_rule else list(RULES)
+    chains: dict[Hashable, Iterable[NativeHash]] = {}
+    for rule in rules if prompt.salt else [None]:
+        salt = salt_id(prompt.salt, rule) if prompt.salt and rule else None
+        if not as_bytes and options.hash_algo in (None, "v1_block_key"):
+            chains["v1", rule, adapter] = _v1_chain(whole, size, adapter, salt)
+        for width in [options.token_bytes] if options.token_bytes else [4, 8]:
+            if as_bytes or options.hash_algo != "v1_block_key":
+                keys = v2_hash.keys(v2_hash.root(adapter, salt), whole.tokens, size, width)
+                chains[width, rule, adapter] = keys if as_bytes else map(v2_hash.shorten, keys)
+    return chains
+
+
+def _v1_chain(prompt: Prompt, block_size: int, adapter: int | None, salt: int | None) -> Iterator[int]:
+    parent = 0
+    for start in range(0, len(prompt.tokens), block_size):
+        tokens = prompt.tokens[start : start + block_size]
+        media = _media_keys(prompt, start, start + len(tokens))
+        yield (parent := v1_hash.block_hash(parent, tokens, adapter, salt, media))
 
 
 def _adapter_id(name: str, options: Options) -> int:

@@ -83,6 +83,9 @@ class Scopes:
             self._names[adapter_id] = name
             self._retry(self._salts)
 
+    def id_of(self, adapter: str) -> int | None:
+        return next((number for number, name in self._names.items() if name == adapter), None)
+
     def save(self) -> Any:
         saved = _Saved(self._names, list(self._learned), list(self._waiting.values()), self._numbered)
         return msgspec.msgpack.encode(saved)

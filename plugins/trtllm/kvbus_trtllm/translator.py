@@ -1,11 +1,11 @@
 """Turns TensorRT-LLM's events, polled or from its ZMQ stream, into ledger operations."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kvbus.plugin import Ledger, Scope, Tier, Translator
-from kvbus_trtllm import backoff
+from kvbus.plugin import Ledger, NativeHash, Orphan, Prompt, Scope, Tier, Translator
+from kvbus_trtllm import backoff, native_hash
 from kvbus_trtllm.events import (
     Created,
     Event,
@@ -58,6 +58,13 @@ class TrtllmTranslator(Translator[Options]):
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         self._scopes.learn(scope, adapter_id)
+
+    def native_chains(self, prompt: Prompt, orphan: Orphan) -> Mapping[Hashable, Iterable[NativeHash]]:
+        adapter = self._scopes.id_of(prompt.adapter) if prompt.adapter else None
+        if prompt.adapter and adapter is None:
+            return {}
+        as_bytes = isinstance(orphan.parent, bytes)
+        return native_hash.likely_chains(prompt, orphan.block_size, adapter, as_bytes, self.options)
 
     def save(self) -> Any:
         return [self._groups.save(), self._scopes.save(), self._offloads, self._is_v1, self._is_streamed]

@@ -49,7 +49,7 @@ def test_v1_hash(vector):
 @pytest.mark.parametrize("vector", VECTORS["v2"], ids=named)
 def test_v2_hash(vector):
     root = v2_hash.root(vector["lora_id"], vector.get("salt_id"))
-    keys = v2_hash.keys(root, vector["tokens"], vector["block_size"], vector["token_bytes"])
+    keys = list(v2_hash.keys(root, vector["tokens"], vector["block_size"], vector["token_bytes"]))
     assert root.hex() == vector["root"]
     assert [key.hex() for key in keys] == vector["v2_sha256"]
     assert [v2_hash.shorten(key) for key in keys] == vector["v2_sha256_64"]

@@ -134,7 +134,7 @@ class Adapters:
             scheme.chain(prompt, block.block_size, path, lookahead)
             for scheme in likely_schemes(self._options)
         )
-        return any(on_the_wire(chain[0]) == on_the_wire(block.hash) for chain in chains)
+        return any(on_the_wire(next(chain)) == on_the_wire(block.hash) for chain in chains)
 
     def _other_hashes(self, name: str, first: FirstBlock) -> list[int]:
         if self._ledger.block(first.hash):

@@ -3,13 +3,14 @@
 import hashlib
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import cbor2
 import xxhash
 
-from kvbus.plugin import KvbusError, Prompt
+from kvbus.plugin import KvbusError, Orphan, Prompt
 from kvbus_vllm.events import Hash
 from kvbus_vllm.options import HashAlgorithm, Options
 
@@ -38,17 +39,16 @@ class HashScheme(NamedTuple):
         path: str | None,
         lookahead: int = 0,
         parent: bytes | None = None,
-    ) -> list[bytes]:
+    ) -> Iterator[bytes]:
         """The digest of each whole block. `path` is the adapter's, and `parent` the digest before the tokens."""
         tokens, digest = tuple(prompt.tokens), parent or self.digest(self.seed)
-        has_keys, chain = prompt.adapter or prompt.salt or prompt.media, []
+        has_keys = prompt.adapter or prompt.salt or prompt.media
         for end in range(block_size, len(tokens) - lookahead + 1, block_size):
             start = end - block_size
             keys: Any = self._extra_keys(prompt, start, end + lookahead, path) if has_keys else None
             if lookahead:
                 keys = (keys, *tokens[end : end + lookahead])
-            chain.append(digest := self.digest((digest, tokens[start:end], keys)))
-        return chain
+            yield (digest := self.digest((digest, tokens[start:end], keys)))
 
     def _extra_keys(self, prompt: Prompt, start: int, end: int, path: str | None) -> tuple[Any, ...] | None:
         # A pickle depends on which equal strings are one object, and in the engine they all are.
@@ -86,6 +86,19 @@ def likely_schemes(options: Options) -> Iterator[HashScheme]:
                 yield HashScheme(algorithm, seed, not untagged)
 
 
+def likely_chains(
+    prompt: Prompt, orphan: Orphan, hash_size: int, options: Options
+) -> dict[Hashable, Iterable[Hash]]:
+    """For `Translator.native_chains`. vLLM hashes every `hash_size` tokens, and a block has its last hash."""
+    path, step = options.adapter_paths.get(prompt.adapter or ""), orphan.block_size // hash_size
+
+    def chain(scheme: HashScheme) -> Iterable[Hash]:
+        digests = islice(scheme.chain(prompt, hash_size, path, orphan.lookahead), step - 1, None, step)
+        return digests if isinstance(orphan.parent, bytes) else map(on_the_wire, digests)
+
+    return {(scheme, hash_size, path): chain(scheme) for scheme in likely_schemes(options)}
+
+
 def on_the_wire(digest: Hash) -> int:
     """The integer that events carry for a digest, unless the engine is set to send the bytes."""
     return int.from_bytes(digest[-8:]) if isinstance(digest, bytes) else digest
@@ -100,4 +113,4 @@ def digests(prompt: Prompt, block_size: int, options: Options) -> list[bytes]:
     scheme = next(likely_schemes(options))
     if prompt.adapter and scheme.tagged and options.adapter_path is None:
         raise KvbusError("vLLM hashes an adapter's path too; give it as `adapter_path`")
-    return scheme.chain(prompt, block_size, options.adapter_path, options.lookahead)
+    return list(scheme.chain(prompt, block_size, options.adapter_path, options.lookahead))

@@ -187,7 +187,7 @@ class Rehashing:
         scheme, salt = guess
         path = self._options.adapter_paths.get(store.adapter or "")
         self._lacked_path |= bool(store.adapter and scheme.tagged and path is None)
-        return scheme.chain(Prompt(store.tokens, store.adapter, salt), unit, path, parent=parent)
+        return list(scheme.chain(Prompt(store.tokens, store.adapter, salt), unit, path, parent=parent))
 
     def _name(self, store: WaitingStore, digests: list[bytes], unit: int, salt: str | None) -> list[int]:
         """Tell the ledger of a confirmed store's blocks. Return those that may be parents of later stores."""

@@ -5,12 +5,14 @@ as window and Mamba groups do, only holds them, and they are placed once the who
 group's names, by `small_blocks`, or by `rehash`.
 """
 
+import math
+from collections.abc import Hashable, Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
 
 import msgspec
 
-from kvbus.plugin import HitRules, Ledger, Scope, Tier, Tokens, Translator
+from kvbus.plugin import HitRules, Ledger, Orphan, Prompt, Scope, Tier, Tokens, Translator
 from kvbus_vllm.adapters import Adapter, Adapters, FirstBlock
 from kvbus_vllm.caveats import HIDES_OFFSETS, release_caveats
 from kvbus_vllm.dialect import FULL_REPORTS
@@ -18,6 +20,7 @@ from kvbus_vllm.events import ArrayRelease, Cleared, Event, Hash, Removed, Skipp
 from kvbus_vllm.extra_keys import Extras, read_extras
 from kvbus_vllm.groups import FULL, NOT_CACHED, Groups, Spec
 from kvbus_vllm.lmcache import ForeignChunks, SavedChunks
+from kvbus_vllm.native_hash import likely_chains
 from kvbus_vllm.offload import ChunkSize, Offload, OffloadTier
 from kvbus_vllm.options import Options
 from kvbus_vllm.rehash import Rehashing, SavedRehashing
@@ -95,6 +98,12 @@ class VllmTranslator(Translator[Options]):
         if notice == FULL_REPORTS and not self._full_reports:
             self._full_reports = True
             self.configure(self.options)
+
+    def native_chains(self, prompt: Prompt, orphan: Orphan) -> Mapping[Hashable, Iterable[Hash]]:
+        # The batch may have groups that have not been declared yet, as its first store is being named.
+        sizes = (e.block_size for e in self._batch if type(e) is Stored and _tier(e.medium, None) is Tier.GPU)
+        hash_size = math.gcd(orphan.block_size, self._groups.hash_size, *sizes)
+        return likely_chains(prompt, orphan, hash_size, self.options)
 
     def save(self) -> _Saved:
         return _Saved(

@@ -1,11 +1,13 @@
 """Each check starts its servers, and returns whether kvbus was right."""
 
+import json
+
 from recorder.layouts import PLAIN
 from recorder.workload import Prompt
 
 from live.comparison import Comparison
-from live.servers import MODEL, Processes, Server, call, workers
-from support.processes import kvbus
+from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
+from support.processes import KVBUS, kvbus
 from support.waiting import until
 
 _REQUESTS = 120
@@ -74,4 +76,55 @@ def one_host(processes):
     return all(passed)
 
 
-CHECKS = {"gemma4": gemma4, "mistral": mistral, "lmcache": lmcache, "one-host": one_host}
+def _turn(url, messages):
+    """Send a chat, and add a reply and a question to it. Return the predicted and the reported hit."""
+    headers, answer = call(
+        f"{url}/v1/chat/completions", {"model": MODEL, "messages": messages, "max_tokens": 1}
+    )
+    question = f"Question {len(messages)} of {id(messages)}: " + "and what then? " * 12
+    messages += [{"role": "assistant", "content": "An answer. " * 12}, {"role": "user", "content": question}]
+    cached = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    return int(headers.get("X-Kvbus-Predicted-Tokens", 0)), cached
+
+
+def late_start(processes):
+    """The server cached a system prompt before kvbus started, and its replay no longer reaches that far."""
+    server, system = (
+        Server(processes, "llama", keep=2),
+        {"role": "system", "content": "Be brief and kind. " * 50},
+    )
+
+    def new_chat(topic):
+        return [system, {"role": "user", "content": f"Tell me about {topic}. " * 12}]
+
+    _turn(server.url, new_chat("rivers"))
+    for first in range(1000, 1004):
+        call(f"{server.url}/v1/completions", {"model": MODEL, "prompt": [first] * 40, "max_tokens": 1})
+    hot = BUILD / "hot.jsonl"
+    hot.write_text(json.dumps({"messages": new_chat("anything")}))
+    passed = []
+    for topic, flags in ("lakes", []), ("hills", ["--prompts", hot]):
+        with Processes(processes.name, None) as started:
+            if flags:
+                started.start("bridge", 7600, *KVBUS, "bridge", f"vllm={server.url}", *flags)
+                until(lambda: "hot prompts are known" in (BUILD / f"{processes.name}.bridge.log").read_text())
+            started.router(*([] if flags else [f"vllm={server.url}"]))
+            chat, turns = new_chat(topic), []
+            for _ in range(4):
+                before = workers()[server.name]["counters"].get("gpu", 0)
+                turns.append(_turn(ROUTER, chat))
+                until(lambda before=before: workers()[server.name]["counters"].get("gpu", 0) > before)
+        print(
+            f"late start, {'a bridge with --prompts' if flags else 'a router'}: predicted and reported {turns}"
+        )
+        passed.append(turns[0][0] == 0 < turns[0][1] and all(ours == theirs for ours, theirs in turns[1:]))
+    return all(passed)
+
+
+CHECKS = {
+    "gemma4": gemma4,
+    "mistral": mistral,
+    "lmcache": lmcache,
+    "one-host": one_host,
+    "late-start": late_start,
+}

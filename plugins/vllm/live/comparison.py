@@ -64,6 +64,7 @@ class Comparison:
         header["origin"] = (
             "A real server on a CPU, one request at a time. `make live-vllm-layouts` records it."
         )
-        header["options"] = {"version": "0.30.0", "eagle": False}
+        # The router learned the salts from the requests, which a recording's bridge cannot.
+        header["options"] = {"version": "0.30.0", "eagle": False, "salts": ["tenant-a", "tenant-b"]}
         text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *self._lines))
         (BUILD / f"live-{name}.jsonl.gz").write_bytes(gzip.compress(text.encode(), mtime=0))

@@ -5,13 +5,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 import zmq
 
+from support.processes import KVBUS
 from support.waiting import listening, until
 
 BUILD, MODEL, ROUTER = Path("build/live-vllm-layouts"), "tiny", "http://127.0.0.1:8090"
@@ -51,7 +51,7 @@ class Processes(ExitStack):
         self.name, self.environment = name, environment
 
     def start(self, label, port, *command, variables=None):
-        with (BUILD / f"{self.name}.{label}.log").open("ab") as log:
+        with (BUILD / f"{self.name}.{label}.log").open("wb") as log:
             env = os.environ | _VARIABLES | (variables or {})
             process = subprocess.Popen(
                 map(str, command), stdout=log, stderr=log, env=env, start_new_session=True
@@ -81,7 +81,7 @@ class Processes(ExitStack):
         # Heartbeats carry the count of batches, by which a check knows that the router has caught up.
         config = BUILD / "router.toml"
         config.write_text("heartbeat = 0.02\n")
-        self.start("router", 8090, sys.executable, "-m", "kvbus", "router", "--config", config, *arguments)
+        self.start("router", 8090, *KVBUS, "router", *(["--config", config] if arguments else []), *arguments)
         until(lambda: workers() and all(each["state"] in ("live", "unheard") for each in workers().values()))
 
 

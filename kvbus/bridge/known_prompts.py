@@ -1,0 +1,68 @@
+"""Hands each worker's `PromptRecognizer` the prompts that the bridge knows, and gives it time to hash them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.hot_prompts import HotPrompts
+from kvbus.bridge.instance import Instance
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.recognizer import HashBudget, KnownPrompt, PromptRecognizer
+from kvbus.bridge.logic.worker import BridgeWorker, Profile
+from kvbus.bridge.prompt_file import HotPrompt
+from kvbus.plugin import Prompt
+
+log = logging.getLogger("kvbus")
+
+_INTERVAL, _RETRY_INTERVAL = 0.1, 5.0  # seconds
+
+
+class KnownPrompts:
+    def __init__(self, publisher: Publisher, hot: Sequence[HotPrompt]) -> None:
+        self._publisher, self._hot = publisher, HotPrompts(hot) if hot else None
+        self._budget = HashBudget(time.monotonic)
+        self._recognizers: dict[BridgeWorker, PromptRecognizer] = {}
+
+    def routed(self, worker: BridgeWorker, prompt: Prompt) -> None:
+        if not worker.ledger.complete:
+            self._recognizer_of(worker).routed(prompt)
+
+    def tick(self) -> None:
+        for worker, recognizer in list(self._recognizers.items()):
+            if self._publisher.workers.get(worker.identity.name) is not worker:
+                del self._recognizers[worker]
+            elif recognizer.tick():
+                self._publisher.changed(worker)
+
+    async def tokenize_hot_prompts(self, instances: Mapping[str, Instance]) -> None:
+        """Keep each worker supplied with the operator's prompts, as engines and their adapters come and go."""
+        supplied: dict[BridgeWorker, Profile] = {}
+        while self._hot:
+            failed = False
+            for instance in list(instances.values()):
+                workers = [
+                    worker for feed in instance.feeds for worker in feed.workers if worker.state == "live"
+                ]
+                if due := [worker for worker in workers if supplied.get(worker) != worker.profile]:
+                    profile = due[0].profile
+                    try:
+                        self._supply(due, await self._hot.for_engine(profile, instance.http))
+                        supplied |= dict.fromkeys(due, profile)
+                    except KvbusError as error:
+                        log.warning("%s: the prompts could not be tokenized yet: %s", profile.instance, error)
+                        failed = True
+            supplied = {worker: supplied[worker] for worker in self._recognizers if worker in supplied}
+            await asyncio.sleep(_RETRY_INTERVAL if failed else _INTERVAL)
+
+    def _supply(self, workers: Sequence[BridgeWorker], prompts: Sequence[KnownPrompt]) -> None:
+        for worker in workers:
+            recognizer = self._recognizer_of(worker)
+            if recognizer.supply(prompts):
+                log.info("%s: %d hot prompts are known", worker.identity.name, len(prompts))
+
+    def _recognizer_of(self, worker: BridgeWorker) -> PromptRecognizer:
+        if worker not in self._recognizers:
+            self._recognizers[worker] = PromptRecognizer(worker, self._budget)
+        return self._recognizers[worker]

@@ -1,0 +1,142 @@
+"""A bridge that starts after its engine has cached a prompt, and that knows the prompt's tokens."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.recognizer import HashBudget, KnownPrompt, PromptRecognizer
+from kvbus.bridge.logic.worker import RankIdentity
+from kvbus.plugin import Prompt
+from kvbus.tools.pipeline import Pipeline
+from kvbus.tools.recordings.format import Probe, Recording
+from kvbus.tools.recordings.score import Score
+from kvbus.tools.recordings.verify import deliver, profile_of
+from kvbus_vllm import Options
+from kvbus_vllm import Vllm as Plugin
+from support import trtllm
+from support.vllm import END, Vllm, removed, stored
+
+PROMPT = list(range(160))
+PLUGINS = Path(__file__).parents[2] / "plugins"
+
+
+def late_start(path, knows_prompts):
+    """Play the second half of a recording. The prompts of its probes stand in for the operator's."""
+    recording, pipeline = Recording.open(path), Pipeline()
+    records, score = list(recording), Score(recording)
+    records = list(
+        itertools.dropwhile(lambda record: isinstance(record, Probe), records[len(records) // 2 :])
+    )
+    feed = Feed(pipeline.publisher, profile_of(recording, "w"), RankIdentity("w"), one_rank=True)
+    feed.on_connection(True, 0.0)
+    probes = [each for each in records if isinstance(each, Probe) and not each.media and knows_prompts]
+    known = [KnownPrompt(Prompt(probe.tokens, probe.adapter, probe.salt)) for probe in probes]
+    PromptRecognizer(feed.workers[0], HashBudget(float)).supply(known)
+    for record in records:
+        if isinstance(record, Probe):
+            pipeline.settle()
+            score.ask(pipeline.view, "w", record)
+        else:
+            deliver(record, feed)
+    return score
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sglang-eagle",
+        "sglang-page1",
+        "trtllm-v1-plain",
+        "trtllm-v2-plain",
+        "vllm-live",
+        "vllm-swa",
+        "deepseek-v4-drafts",
+    ],
+)
+def test_known_prompts_bring_back_most_hits_and_never_too_many(name):
+    [path] = PLUGINS.glob(f"**/{name}.jsonl.gz")
+    without, score = late_start(path, False), late_start(path, True)
+    assert not score.mislabelled
+    assert sum(score.expected) - sum(score.answers) < (sum(score.expected) - sum(without.answers)) / 2
+
+
+def late_worker(clock=float, **options):
+    rig = Vllm(**options)
+    rig.send(sequence=900)
+    return rig, PromptRecognizer(rig.feed.workers[0], HashBudget(clock))
+
+
+def store(start, stop, tokens=PROMPT, salt=None, **options):
+    """Those blocks of the prompt, under vLLM's own hashes."""
+    hashes = Plugin().native_hashes(Prompt(tokens, salt=salt), 16, Options(**options))
+    return stored(hashes[start:stop], tokens[16 * start : 16 * stop], hashes[start - 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"hash_algo": "xxhash_cbor", "hash_seed": "0"}])
+def test_a_store_proves_a_routed_prompt_in_its_own_scope(options):
+    rig, recognizer = late_worker()
+    for salt in "other", "s", None:
+        recognizer.routed(Prompt(PROMPT, salt=salt))
+    assert rig.match(PROMPT + END, salt="s") == 0
+    rig.send(store(8, 9, salt="s", **options))
+    assert [rig.match(PROMPT + END, salt=salt) for salt in ("s", "other", None)] == [144, 0, 0]
+    rig.send(removed(store(4, 5, salt="s", **options)["block_hashes"][0]))
+    assert (rig.match(PROMPT + END, salt="s"), rig.status.accuracy) == (64, "at_least")
+
+
+def test_an_unknown_seed_names_nothing():
+    rig, recognizer = late_worker()
+    recognizer.routed(Prompt(PROMPT))
+    rig.send(store(8, 9, hash_seed="secret"))
+    assert (rig.match(PROMPT + END), rig.status.counters["names"]) == (0, 2)
+
+
+def test_out_of_time_a_prompt_is_named_later_and_matches_after_its_next_store():
+    tokens, seconds = list(range(16 * 2000)), itertools.count(0, 0.01)
+    rig, recognizer = late_worker(lambda: next(seconds))
+    recognizer.routed(Prompt(tokens))
+    rig.send(store(1990, 1991, tokens))
+    assert rig.status.counters["unplaced"] == 1
+    for _ in range(50):
+        seconds = itertools.count(next(seconds) + 0.5, 0.01)
+        recognizer.tick()
+    rig.send()
+    # An eviction may have gone unnoticed meanwhile, so the first store no longer proves anything.
+    assert (rig.status.counters["unplaced"], rig.match(tokens)) == (0, 0)
+    rig.send(store(1991, 1992, tokens))
+    assert rig.match(tokens) == 16 * 1992
+
+
+def test_nothing_is_hashed_for_stores_that_have_a_place(monkeypatch):
+    rig, recognizer = late_worker()
+    asked = []
+    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda *_: asked.append(1) or {})
+    recognizer.routed(Prompt(PROMPT))
+    rig.send(stored([1], PROMPT[:16]), stored([2], PROMPT[16:32], 1))
+    assert not asked
+    rig.send(stored([4], PROMPT[48:64], 3))
+    assert asked
+
+
+def test_a_plugins_bug_costs_no_store(monkeypatch, caplog):
+    rig, recognizer = late_worker()
+    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda prompt, _: {}[prompt.salt])
+    recognizer.routed(Prompt(PROMPT, salt="SECRET"))
+    rig.send(store(8, 9))
+    assert (rig.status.counters["unplaced"], rig.status.counters["undecodable"]) == (1, 0)
+    assert ("KeyError at" in caplog.text, "SECRET" in caplog.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "manager",
+    [trtllm.V1, trtllm.V2, trtllm.Manager(1, rule="blake3"), trtllm.Manager(2, "v2_sha256_64", width=8)],
+)
+def test_each_way_in_which_tensorrt_llm_hashes(manager):
+    rig = trtllm.Trtllm(adapters={"sql": 7})
+    rig.ids[None] = 900
+    rig.send(manager.removed())
+    PromptRecognizer(rig.feed.workers[0], HashBudget(float)).routed(Prompt(trtllm.PROMPT, "sql", "s"))
+    rig.send(manager.stored(trtllm.PROMPT, only=[6, 7], adapter=7, salt="s"))
+    assert rig.match(trtllm.PROMPT + END, adapter="sql", salt="s") == 32
