@@ -31,7 +31,7 @@ def messages(prompts: list[list[int]], page: int) -> list[list[bytes]]:
 
 
 class Link:
-    name = "the benchmark"
+    name, relayed = "the benchmark", False
 
     def ask(self, request: bytes) -> None:
         raise RuntimeError("the consumer asked for a snapshot, so it lost its place")

@@ -36,3 +36,13 @@ class TierMatch(NamedTuple):
     cpu: int
     disk: int
     remote: int
+
+
+# Seconds. A worker whose entries are older than the first figure is hidden, until they are within the second.
+LONGEST_LAG: Final = 3.0
+_RECOVERED_LAG: Final = 2.0
+
+
+def is_behind(lag: float, *, was_behind: bool) -> bool:
+    """Whether a worker with this lag must be hidden. The two thresholds keep it from flickering."""
+    return lag > (_RECOVERED_LAG if was_behind else LONGEST_LAG)

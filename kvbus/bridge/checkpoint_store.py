@@ -5,8 +5,8 @@ import logging
 import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,15 @@ from blake3 import blake3
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.logic import checkpoint
 from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import ResetConfirmation, ResetOutcome
+from kvbus.net.descriptors import is_shortage
 
 log = logging.getLogger("kvbus")
 
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 30.0  # seconds between saves of one source
 _DELETE_AFTER = 600.0  # seconds for which the file of a removed engine is kept, in case it returns
 _INTERVAL_FACTOR = 100  # the interval is this many times what the last save took, so saving costs about 1%
+_CLOSED = "the worker's settings changed meanwhile"
 
 
 @dataclass
@@ -38,7 +41,9 @@ class CheckpointStore:
         self._files: dict[Feed, _CheckpointFile] = {}
         self._delete_at: dict[Path, float] = {}
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes and its removal keep their order
-        self._problem = ""
+        self._problems: dict[Path, str] = {}  # only the writer's thread uses this
+        self._unwritten: dict[Path, checkpoint.Checkpoint] = {}  # of closed feeds, until they are on disk
+        self._confirming: set[asyncio.Task[None]] = set()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _write(probe := folder / f".{os.getpid()}", [])
@@ -48,19 +53,27 @@ class CheckpointStore:
             raise KvbusError(f"`checkpoint`: cannot write in {folder}: {error.strerror}; {remedy}") from None
 
     def adopt(self, feed: Feed) -> None:
-        """Resume a new feed from its file, if it has one, and keep that up to date."""
+        """Resume a new feed from its file, if it has one, and keep that up to date.
+
+        Raises:
+            KvbusError: The bridge is too short of descriptors or memory to read the file just now.
+        """
         name = feed.owner.worker
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
-        self._files[feed] = _CheckpointFile(path)
-        self._delete_at.pop(path, None)
-        feed.on_reset = lambda: self._save_now(feed)  # or a restart of the bridge would undo the reset
         try:
-            feed.resume(checkpoint.decode(path.read_bytes()))
+            unwritten = self._unwritten.pop(path, None)
+            feed.resume(
+                checkpoint.decode(b"".join(checkpoint.encode(unwritten)) if unwritten else path.read_bytes())
+            )
             log.info("%s: resuming from %s", name, path)
         except FileNotFoundError:
             pass
         except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and is_shortage(error):  # there is nothing wrong with the file
+                raise KvbusError(
+                    f"cannot read {path} ({error.strerror}); the bridge will try again"
+                ) from None
             aside = path.with_suffix(".unusable")
             with suppress(OSError):
                 path.replace(aside)
@@ -72,59 +85,87 @@ class CheckpointStore:
                 cause,
                 aside.name,
             )
+        self._files[feed] = _CheckpointFile(path)
+        self._delete_at.pop(path, None)
+        feed.on_reset = lambda confirm: self._start_confirming(feed, confirm)
 
     def release(self, feed: Feed, *, keep: bool) -> None:
         """Save a feed that is about to close. Without `keep`, its file is deleted unless it returns soon."""
-        self._save_now(feed)
-        if (file := self._files.pop(feed, None)) and not keep:
+        if not (file := self._files.pop(feed, None)):
+            return
+        if not keep:
             self._delete_at[file.path] = time.monotonic() + _DELETE_AFTER
+        if file.saved_progress != feed.progress and (saved := feed.save()):
+            self._unwritten[file.path] = saved
 
-    def _save_now(self, feed: Feed) -> None:
-        file = self._files.get(feed)
-        if file and file.saved_progress != feed.progress and (saved := _state_of(feed)):
-            self._writer.submit(self._save, file.path, saved).result()
+            def forget(writing: Future[str]) -> None:
+                if not writing.result() and self._unwritten.get(file.path) is saved:
+                    self._unwritten.pop(file.path, None)
+
+            self._writer.submit(self._write_file, file.path, saved).add_done_callback(forget)
+
+    def close(self) -> None:
+        """Wait until the last checkpoints are written."""
+        self._writer.shutdown()
 
     async def run(self) -> None:
         """Save the feeds that change, and delete the files of removed engines, until cancelled."""
         while True:
             for feed, file in list(self._files.items()):
-                # A feed may have been released while an earlier one was being written.
-                if feed in self._files and time.monotonic() >= file.save_at:
-                    await self._save_if_changed(feed, file)
+                started = time.monotonic()
+                if started >= file.save_at and file.saved_progress != feed.progress:
+                    await self._save(feed)
+                    interval = (time.monotonic() - started) * _INTERVAL_FACTOR
+                    file.save_at = started + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
             for path in [path for path, deadline in self._delete_at.items() if deadline < time.monotonic()]:
                 del self._delete_at[path]
+                self._unwritten.pop(path, None)
                 self._writer.submit(path.unlink)
             await asyncio.sleep(_SHORTEST_INTERVAL / 4)
 
-    async def _save_if_changed(self, feed: Feed, file: _CheckpointFile) -> None:
-        started, progress = time.monotonic(), feed.progress
-        if file.saved_progress == progress:
-            return
-        if saved := _state_of(feed):
-            writing = self._writer.submit(self._save, file.path, saved)
-            if await asyncio.wrap_future(writing):
-                file.saved_progress = progress
-        interval = (time.monotonic() - started) * _INTERVAL_FACTOR
-        file.save_at = started + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+    def _start_confirming(self, feed: Feed, confirm: ResetConfirmation) -> None:
+        """A reset counts as done only once it is on disk, or a restart of the bridge would undo it."""
 
-    def _save(self, path: Path, saved: checkpoint.Checkpoint) -> bool:
+        async def save_and_confirm() -> None:
+            problem = await self._save(feed)
+            error = (
+                f"the blocks are cleared, but the checkpoint could not be written ({problem}), so a restart of "
+                "the bridge may bring them back; mend that, and reset again"
+            )
+            confirm(ResetOutcome(error if problem else ""))
+
+        task = asyncio.create_task(save_and_confirm())
+        self._confirming.add(task)
+        task.add_done_callback(self._confirming.discard)
+
+    async def _save(self, feed: Feed) -> str:
+        """Write the feed's present state. Return what went wrong, or "" if nothing did."""
+        if not (file := self._files.get(feed)):
+            return _CLOSED
+        progress, taken = feed.progress, asyncio.Queue[checkpoint.Checkpoint | None]()
+        feed.save_in_turn(taken.put_nowait)
+        if not (saved := await taken.get()):
+            return "the worker's state could not be taken; see the bridge's log"
+        if feed not in self._files:  # so a later state has been written
+            return _CLOSED
+        if not (
+            problem := await asyncio.wrap_future(self._writer.submit(self._write_file, file.path, saved))
+        ):
+            file.saved_progress = progress
+        return problem
+
+    def _write_file(self, path: Path, saved: checkpoint.Checkpoint) -> str:
         try:
             _write(path, checkpoint.encode(saved))
-            log.debug("%s: wrote %s", saved.owner.worker, path)
-            self._problem = ""
-        except (OSError, TypeError, OverflowError) as error:
-            if self._problem != (problem := getattr(error, "strerror", None) or type(error).__name__):
+        except Exception as error:  # even the ledger's part has values that a plugin chose
+            problem = getattr(error, "strerror", None) or type(error).__name__
+            if self._problems.get(path) != problem:
                 log.warning("cannot write %s (%s); the previous checkpoint is kept", path, problem)
-            self._problem = problem
-        return not self._problem
-
-
-def _state_of(feed: Feed) -> checkpoint.Checkpoint | None:
-    try:
-        return feed.save()
-    except Exception as error:  # one engine's plugin must not stop the bridge
-        feed.workers[0].log_plugin_error("save its state for a checkpoint", error)
-        return None
+            self._problems[path] = problem
+            return problem
+        log.debug("%s: wrote %s", saved.owner.worker, path)
+        self._problems.pop(path, None)
+        return ""
 
 
 def _write(path: Path, parts: list[bytes]) -> None:
@@ -138,3 +179,8 @@ def _write(path: Path, parts: list[bytes]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    # The new name is durable only once the folder is. Some file systems cannot sync a folder.
+    with suppress(OSError), ExitStack() as stack:
+        folder = os.open(path.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        os.fsync(folder)

@@ -3,17 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
 
 from kvbus import bus
+from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
+from kvbus.bridge import descriptor_budget
 from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.instance import BridgeResources, Instance
 from kvbus.bridge.known_prompts import KnownPrompts
+from kvbus.bridge.logic.ledger_queue import Threads
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.routes import serve_routes
@@ -29,6 +33,9 @@ _TICK_INTERVAL = 0.1
 _SHORTEST_STALL = 1.5  # a longer pause of the event loop may have cost events
 _LONGEST_OPENING = 1.0  # how long consumers wait for a starting bridge to find its workers
 _FLUSH_INTERVAL = 0.001  # the shortest time between flushes
+_BUDGET_INTERVAL = 2.0
+
+_LEDGER_THREADS = 4
 
 
 class Bridge:
@@ -41,6 +48,7 @@ class Bridge:
         self._flush_timer: asyncio.TimerHandle | None = None
         self._flushed_at = 0.0
         self._opened = False
+        self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
             canonical_hash(config.secret),
             first_epoch=time.time_ns() // 1000,  # higher than any that an earlier process used
@@ -48,14 +56,18 @@ class Bridge:
             clock=time.monotonic,
             send=lambda model, payload: self._bus.publish(model, payload),
             on_change=self._flush_soon,
+            threads=Threads(self._ledger_threads.submit, self._call_soon),
+            anyone_may_reset=config.reset_by == "anyone",
         )
         self._prompts = KnownPrompts(self.publisher, config.prompts)
 
     async def run(self) -> None:
         """Serve until cancelled. A KvbusError means that it could not start."""
-        config = self._config
+        config, self._loop = self._config, asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             checkpoints = CheckpointStore(config.checkpoint) if config.checkpoint else None
+            if checkpoints:
+                stack.callback(checkpoints.close)
             self._bus = bus.serve(config.bus, self.publisher, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
@@ -67,12 +79,15 @@ class Bridge:
                 metrics = BridgeMetrics(self.publisher.workers, self.instances)
                 await stack.enter_async_context(serve_routes(*config.metrics, metrics, self._status))
             fleet.start()
+            if problem := descriptor_budget.shortfall(self.instances.values()):
+                raise KvbusError(problem)
             self._log_address()
             async with asyncio.TaskGroup() as tasks:
                 for coroutine in (
                     self._open_when_settled(),
                     self._send_heartbeats(),
                     self._tick(),
+                    self._watch_descriptors(),
                     fleet.run(),
                     self._prompts.tokenize_hot_prompts(self.instances),
                     *([checkpoints.run()] if checkpoints else []),
@@ -161,6 +176,18 @@ class Bridge:
             for instance in self.instances.values():
                 instance.tick(self._ran_at)
             self._prompts.tick()
+
+    async def _watch_descriptors(self) -> None:
+        """Engines are also added and discovered after the start, when a shortage must not stop the others."""
+        problem = None
+        while True:
+            await asyncio.sleep(_BUDGET_INTERVAL)
+            if problem != (problem := descriptor_budget.shortfall(self.instances.values())) and problem:
+                log.warning("%s", problem)
+
+    def _call_soon(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(callback)
 
     def _notice_stall(self) -> None:
         before, self._ran_at = self._ran_at, time.monotonic()

@@ -33,7 +33,7 @@ _GAUGES = {
     "unplaced": ("unplaced_blocks", 1, "Blocks whose parent or tokens were never announced."),
     "unscoped": ("unscoped_blocks", 1, "Blocks of an unknown adapter or salt."),
     "idle_ms": ("idle_seconds", 1000, "Time since the worker's last batch."),
-    "lag_ms": ("lag_seconds", 1000, "For how long the engine's socket has had a backlog."),
+    "lag_ms": ("lag_seconds", 1000, "How far the bridge is behind the engine."),
 }
 
 

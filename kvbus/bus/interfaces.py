@@ -7,9 +7,16 @@ heartbeats of all its workers, so that the consumer need not wait for the next o
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from blake3 import blake3
+
+
+class Requester(NamedTuple):
+    """Whoever has sent a request to a bridge."""
+
+    reply: Callable[[bytes], None]  # sends it a payload, now or later
+    is_operator: bool = False  # whether the bus vouches for that
 
 
 class Responder(Protocol):
@@ -24,8 +31,8 @@ class Responder(Protocol):
     def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat now, as the bus has just come up."""
 
-    def answer(self, request: bytes, largest: int) -> list[bytes]:
-        """Return the payloads that answer a consumer's request, such as one for a snapshot page."""
+    def answer(self, request: bytes, largest: int, requester: Requester) -> object:
+        """Reply to a request, such as one for a snapshot page."""
 
 
 class BridgeTransport(Protocol):
@@ -49,6 +56,7 @@ class Peer(Protocol):
     """One bridge, as a consumer sees it. It stays the same object until `Listener.gone` reports it."""
 
     name: str
+    relayed: bool  # whether payloads come through a server, so that even the first may have waited in a queue
 
     def ask(self, request: bytes) -> None:
         """Send a request to the bridge. Any answer reaches the listener like any other payload."""
@@ -70,6 +78,9 @@ class ConsumerTransport(Protocol):
 
     def waiting_for(self) -> str | None:
         """Return why the bridges at this address have not greeted the consumer yet, or None if they have."""
+
+    def command(self, peer: Peer, request: bytes) -> None:
+        """As `peer.ask`, but in the way that only an operator may."""
 
     async def close(self) -> None: ...
 

@@ -6,13 +6,15 @@ from uuid import uuid4
 
 from nats.aio.msg import Msg
 
-from kvbus.bus.interfaces import Listener, Responder, model_tag
+from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
 from kvbus.bus.nats_link import NatsConnection
 from kvbus.net.access import Access
 
 log = logging.getLogger("kvbus")
 
 _HELLO = "kvbus.hello"
+_ASK = "kvbus.ask"
+_OPERATE = "kvbus.operate"  # a subject of its own, so that the server can keep consumers from using it
 _NO_RESPONDERS = "503"
 _MOST_PEERS = 10_000
 # A consumer cannot know how many bridges there are. It waits this many seconds for the first greeting,
@@ -26,7 +28,10 @@ class NatsBridgeTransport:
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._id = uuid4().hex[:16]
         self._responder = responder
-        handlers = {_HELLO: self._on_hello, f"kvbus.ask.{self._id}": self._on_request}
+        handlers = {
+            _HELLO: self._on_hello,
+            **{f"{kind}.{self._id}": self._on_request for kind in (_ASK, _OPERATE)},
+        }
         self._connection = NatsConnection(address, access, handlers, self._on_connection)
 
     @property
@@ -51,10 +56,14 @@ class NatsBridgeTransport:
         self._responder.when_open(lambda: self._reply(message, [*self._responder.greet(self.largest), b""]))
 
     def _on_request(self, message: Msg) -> None:
-        self._reply(message, self._responder.answer(message.data, self.largest))
+        requester = Requester(
+            lambda payload: self._reply(message, [payload]), message.subject.startswith(_OPERATE)
+        )
+        self._responder.answer(message.data, self.largest, requester)
 
     def _reply(self, message: Msg, payloads: list[bytes]) -> None:
-        for payload in payloads if message.reply else ():
+        # A requester must not be able to borrow the bridge's right to publish on the stream.
+        for payload in payloads if message.reply and not message.reply.startswith("kvbus.") else ():
             self._connection.send(f"{message.reply}.{self._id}", payload)
 
     async def close(self) -> None:
@@ -62,12 +71,14 @@ class NatsBridgeTransport:
 
 
 class _NatsPeer:
+    relayed = True
+
     def __init__(self, connection: NatsConnection, bridge: str, inbox: str) -> None:
         self.name = f"bridge {bridge} on {connection.name}"
-        self._connection, self._subject, self._inbox = connection, f"kvbus.ask.{bridge}", inbox
+        self._connection, self._bridge, self._inbox = connection, bridge, inbox
 
-    def ask(self, request: bytes) -> None:
-        self._connection.send(self._subject, request, self._inbox)
+    def ask(self, request: bytes, kind: str = _ASK) -> None:
+        self._connection.send(f"{kind}.{self._bridge}", request, self._inbox)
 
 
 class NatsConsumerTransport:
@@ -91,6 +102,10 @@ class NatsConsumerTransport:
         if not self._connection.connected or self._connection.denied:
             return self._connection.problem
         return "waiting for the bridges on NATS to answer" if self._time() < self._greetings_end_at else None
+
+    def command(self, peer: Peer, request: bytes) -> None:
+        if isinstance(peer, _NatsPeer):
+            peer.ask(request, _OPERATE)
 
     def _on_connection(self, connected: bool) -> None:
         if connected:

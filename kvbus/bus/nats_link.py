@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
+from kvbus.base.throttle import FirstTimes
 from kvbus.net.access import Access, nats_login, tls_context
 from kvbus.net.addresses import without_login
 
@@ -17,11 +19,10 @@ log = logging.getLogger("kvbus")
 
 _RETRY = 0.25  # seconds; reconnects wait 1 to 3 times this, so that clients do not all return at once
 _MOST_QUEUED_BYTES = 64 << 20
-_MOST_REPORTED = 100
 # The remedy for an error whose text contains each word. The empty word matches any other error.
 _REMEDIES = {
     "authorization": "it refuses the login, so check `nats_credentials`",
-    "permissions": "allow this user the subjects kvbus.> and _INBOX.>",
+    "permissions": "give this user the subjects that docs/access.md lists for its role",
     "certificate": "check `ca_file`, `cert_file` and `key_file`",
     "": "check the address, and that the server runs",
 }
@@ -46,7 +47,7 @@ class NatsConnection:
         self.problem = f"NATS at {self.name} has not answered yet"
         self.connected = self.denied = False
         self._access, self._queued_bytes = access, 0
-        self._reported: set[str] = set()
+        self._reported = FirstTimes()
         self._handlers, self._on_connection = handlers, on_connection
         self._client = Client()
         self._outbox: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue()
@@ -128,8 +129,7 @@ class NatsConnection:
         word = next((word for word in _REMEDIES if word in cause.lower()), "")
         self.denied |= word == "permissions"
         problem = f"NATS at {self.name}: {cause}; {_REMEDIES[word]}"
-        if problem != self.problem and len(self._reported) < _MOST_REPORTED and problem not in self._reported:
-            self._reported.add(problem)
+        if problem != self.problem and self._reported.allows(problem, time.monotonic()):
             log.log(logging.WARNING if word else logging.INFO, "%s", problem)
         self.problem = problem
 

@@ -2,18 +2,19 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
 import zmq
 
 from kvbus.base.errors import KvbusError
-from kvbus.bus.interfaces import Listener, Responder, model_tag
-from kvbus.bus.zmq_curve import CurveAuthenticator, consumer_options
+from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
+from kvbus.bus.zmq_curve import CurveAuthenticator, KeyedReader, consumer_options
 from kvbus.net import dns
 from kvbus.net.access import Access
 from kvbus.net.addresses import offset_port
-from kvbus.net.zmq_sockets import Reader, Subscriber, attach, open_socket
+from kvbus.net.zmq_sockets import Reader, Subscriber, attach, open_dealer, open_socket
 
 _STREAM = b"stream/"
 _HELLO = b"hello/"
@@ -22,6 +23,9 @@ _LARGEST_REQUEST = 64 << 10
 _LARGEST_PAYLOAD = 16 << 20
 _LONGEST_BACKLOG = 3.0  # seconds; a consumer that is further behind starts over from snapshots
 _MOST_QUEUED = 2000  # payloads for each consumer; past that they are dropped, and it takes a snapshot
+_MOST_RECEIVED = (
+    256  # payloads in a consumer's socket; further ones wait in its spool, and then at the bridge
+)
 
 
 def _topic(model: str) -> bytes:
@@ -54,7 +58,7 @@ class ZmqBridgeTransport:
                     "machine and two free ports in a row; choose others with --bus"
                 ) from None
         self._publisher = Reader(publisher, self._on_subscription)
-        self._router = Reader(router, self._on_request)
+        self._router = (KeyedReader if self._authenticator else Reader)(router, self._on_request)
 
     def publish(self, model: str, payload: bytes) -> None:
         self._publisher.send([_topic(model), payload])
@@ -69,8 +73,9 @@ class ZmqBridgeTransport:
             self._publisher.send([topic, payload])
 
     def _on_request(self, frames: list[bytes]) -> None:
-        for payload in self._responder.answer(frames[-1], self.largest):
-            self._router.send([frames[0], payload])
+        is_operator = bool(self._authenticator and self._authenticator.is_operator(frames.pop()))
+        requester = Requester(lambda payload: self._router.send([frames[0], payload]), is_operator)
+        self._responder.answer(frames[-1], self.largest, requester)
 
     async def close(self) -> None:
         self._publisher.close()
@@ -103,6 +108,9 @@ class ZmqConsumerTransport:
         )
         return "; ".join(waits) if waits and keep_waiting else None
 
+    def command(self, peer: Peer, request: bytes) -> None:
+        peer.ask(request)  # the bridge knows an operator by its key
+
     async def _follow_name(self, host: str) -> None:
         while True:
             if (ips := await dns.resolve(host)) is not None:
@@ -131,6 +139,8 @@ class ZmqConsumerTransport:
 class _ZmqPeer:
     """The connection to one bridge. The socket for requests is opened on first use."""
 
+    relayed = False
+
     def __init__(self, address: str, listener: Listener, options: dict[str, Any]) -> None:
         self.name = address
         self._listener, self._options = listener, options
@@ -145,7 +155,7 @@ class _ZmqPeer:
             ],
             on_message=self._on_message,
             on_connection=self._on_connection,
-            rcvhwm=_MOST_QUEUED,
+            rcvhwm=_MOST_RECEIVED,
             **options,
         )
 
@@ -158,6 +168,8 @@ class _ZmqPeer:
             return None
         if self._connected:
             return f"{self.name} does not answer as a kvbus bridge; give the bridge's --bus address"
+        if self.subscriber.shortage:
+            return f"cannot open a socket for {self.name} ({self.subscriber.shortage}); raise `ulimit -n`"
         if not self.subscriber.refused:
             return f"nothing answers at {self.name}; start `kvbus bridge` there, or check the address"
         if "curve_secretkey" in self._options:
@@ -166,10 +178,14 @@ class _ZmqPeer:
 
     def ask(self, request: bytes) -> None:
         if self._dealer is None:
-            socket = open_socket(zmq.DEALER, self.name, sndhwm=64, **self._options)
-            attach(socket, offset_port(self.name, 1), bind=False)
-            self._dealer = Reader(socket, self._on_message)
-        self._dealer.send([request])
+            with suppress(
+                OSError
+            ):  # the request is then lost, and every request is repeated until it is answered
+                self._dealer = Reader(
+                    open_dealer(offset_port(self.name, 1), sndhwm=64, **self._options), self._on_message
+                )
+        if self._dealer:
+            self._dealer.send([request])
 
     def _on_message(self, frames: list[bytes]) -> None:
         if frames[-1]:

@@ -1,23 +1,25 @@
 """CURVE encryption and authentication for the ZMQ bus.
 
 CURVE alone admits anyone who knows the bridge's public key, so the bridge also checks each consumer's key
-against the keys in the folder `curve_consumers`.
+against the keys in the folders `curve_consumers` and `curve_operators`.
 """
 
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.throttle import FirstTimes
 from kvbus.net import access
 from kvbus.net.access import Access
 from kvbus.net.zmq_sockets import Context, Reader, open_socket
 
 log = logging.getLogger("kvbus")
-
-_MOST_REPORTED = 100
 
 
 def consumer_options(keys: Access) -> dict[str, Any]:
@@ -27,8 +29,22 @@ def consumer_options(keys: Access) -> dict[str, Any]:
     return {"curve_serverkey": access.bridge_key(keys), "curve_publickey": public, "curve_secretkey": secret}
 
 
+class KeyedReader(Reader):
+    """Ends each message with one more frame: the public key with which its sender was admitted."""
+
+    def _received(self) -> Iterator[list[bytes]]:
+        with suppress(zmq.Again):
+            while not self.socket.closed:
+                frames = self.socket.recv_multipart(zmq.NOBLOCK, copy=False)
+                try:
+                    key = str(frames[-1].get("User-Id")).encode()
+                except zmq.ZMQError:
+                    key = b""
+                yield [*(frame.bytes for frame in frames), key]
+
+
 class CurveAuthenticator:
-    """Admits a consumer if its key is in the folder, which is read again for each connection.
+    """Admits a consumer if its key is in either folder. They are read again for each connection.
 
     A ZMQ context can have only one authenticator, so this makes its own. Open sockets with its `options`.
     """
@@ -41,25 +57,31 @@ class CurveAuthenticator:
             "curve_server": 1,
         }
         self._keys, self._context = keys, context
-        self._reported: set[str] = set()
+        self._operators: set[bytes] = set()
+        self._reported = FirstTimes()
         socket = open_socket(zmq.ROUTER, "", context=context)
         socket.bind("inproc://zeromq.zap.01")
         self._requests = Reader(socket, self._authenticate)
 
+    def is_operator(self, key: bytes) -> bool:
+        """Whether this key was in `curve_operators` when anyone last connected."""
+        return key in self._operators
+
     def _authenticate(self, frames: list[bytes]) -> None:
         sender, _, version, request, _domain, address, _identity, _mechanism, key = frames
         try:
-            admitted = z85.encode(key) in access.consumer_keys(self._keys)
+            self._operators = access.operator_keys(self._keys)
+            admitted = z85.encode(key) in self._operators | access.consumer_keys(self._keys)
             problem = (
                 f"a consumer at {address.decode()} is refused: its key is not in `curve_consumers`; "
                 "to admit it, copy its public key there"
             )
         except KvbusError as error:
             admitted, problem = False, str(error)
-        if not admitted and problem not in self._reported and len(self._reported) < _MOST_REPORTED:
-            self._reported.add(problem)
+        if not admitted and self._reported.allows(problem, time.monotonic()):
             log.warning("%s", problem)
-        self._requests.send([sender, b"", version, request, b"200" if admitted else b"400", b"", b"", b""])
+        status, user = (b"200", z85.encode(key)) if admitted else (b"400", b"")
+        self._requests.send([sender, b"", version, request, status, b"", user, b""])
 
     def close(self) -> None:
         """Call this after closing the sockets that it guards, or it blocks."""

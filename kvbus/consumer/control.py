@@ -10,37 +10,54 @@ from kvbus.base.errors import KvbusError
 from kvbus.bus.interfaces import Peer
 from kvbus.net.access import Access
 from kvbus.stream import codec
-from kvbus.stream.messages import Heartbeat, Reset
+from kvbus.stream.messages import Heartbeat, Outcome, Reset
 
-_TIMEOUT = 5.0
+_TIMEOUT = 5.0  # seconds
+_BLOCKS_PER_SECOND = 500_000  # a slow rate for writing a checkpoint, which the bridge does before it confirms
 
 
 class _HeartbeatListener:
-    """Keeps each worker's latest heartbeat, and the bridge that sent it."""
+    """Keeps each worker's latest heartbeat, the bridge that sent it, and the outcome of its reset."""
 
     models: frozenset[str] | None = None
 
     def __init__(self) -> None:
         self.latest: dict[str, tuple[Peer, Heartbeat]] = {}
+        self.outcomes: dict[str, Outcome] = {}
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         with suppress(codec.UnreadableError):
-            self.latest |= {m.worker: (peer, m) for m in codec.decode(payload) if isinstance(m, Heartbeat)}
+            for message in codec.decode(payload):
+                if isinstance(message, Heartbeat):
+                    self.latest[message.worker] = peer, message
+                elif isinstance(message, Outcome):
+                    self.outcomes[message.worker] = message
 
     def gone(self, peer: Peer) -> None:
         pass
 
-    def resets(self, worker: str) -> int:
-        return self.latest[worker][1].counters.get("resets", 0)
+    def outcome(self, before: Heartbeat) -> Outcome | None:
+        """How the reset that followed this heartbeat went, once that is known."""
+        name = before.worker
+        if _is_from_old_bridge(before) and self.latest[name][1].counters.get("resets") != before.counters.get(
+            "resets"
+        ):
+            return Outcome(name, before.epoch, before.sequence)
+        return self.outcomes.get(name)
 
 
-async def reset(address: str, access: Access, worker: str, adapter: str | None) -> list[str]:
-    """Ask a bridge to clear one worker, or every rank of an instance, and return the workers' names.
+def _is_from_old_bridge(beat: Heartbeat) -> bool:
+    """A bridge of release 0.1 sends no times or outcomes, and has no separate way in for operators."""
+    return beat.sent is None
 
-    With `adapter`, only that adapter's blocks are cleared. This returns once the bridge has confirmed.
+
+async def reset(address: str, access: Access, worker: str, adapter: str | None) -> list[Outcome]:
+    """Ask a bridge to clear one worker, or every rank of an instance, and return how each went.
+
+    With `adapter`, only that adapter's blocks are cleared. This returns once the bridge has answered.
 
     Raises:
-        KvbusError: The bus cannot be reached, no worker has that name, or the bridge does not confirm.
+        KvbusError: The bus cannot be reached, no worker has that name, or the bridge does not answer.
     """
     listener = _HeartbeatListener()
     transport = bus.follow(address, listener, access)
@@ -54,23 +71,34 @@ async def reset(address: str, access: Access, worker: str, adapter: str | None) 
                 settings.suggest(worker, listener.latest) if listener.latest else "there are none on this bus"
             )
             raise KvbusError(f"no worker is named {worker!r}; {remedy}")
-        before = {name: listener.resets(name) for name in names}
-        for name in names:
-            peer, beat = listener.latest[name]
-            peer.ask(codec.encode_one(Reset(name, beat.epoch, beat.sequence, adapter)))
-        silent = "the bridge did not confirm; check that its second port can be reached, and try again"
-        await _wait_until_solved(
-            lambda: silent if any(listener.resets(name) == before[name] for name in names) else None
-        )
-        return names
+        asked = [listener.latest[name] for name in names]
+        for peer, beat in asked:
+            request = codec.encode_one(
+                Reset(beat.worker, beat.epoch, beat.sequence, adapter, wants_outcome=True)
+            )
+            if _is_from_old_bridge(beat):
+                peer.ask(request)
+            else:
+                transport.command(peer, request)
+
+        def unanswered() -> str | None:
+            if all(listener.outcome(beat) for _, beat in asked):
+                return None
+            if problem := transport.waiting_for():  # the bus has refused the request, or has broken
+                raise KvbusError(problem)
+            return "the bridge did not confirm; check that its second port can be reached, and try again"
+
+        blocks = sum(beat.counters.get("names", 0) for _, beat in asked)
+        await _wait_until_solved(unanswered, _TIMEOUT + blocks / _BLOCKS_PER_SECOND)
+        return [outcome for _, beat in asked if (outcome := listener.outcome(beat))]
     finally:
         await transport.close()
 
 
-async def _wait_until_solved(problem: Callable[[], str | None]) -> None:
+async def _wait_until_solved(problem: Callable[[], str | None], timeout: float = _TIMEOUT) -> None:
     """Wait until `problem` returns None. On a timeout, raise what it returns as a KvbusError."""
     try:
-        async with asyncio.timeout(_TIMEOUT):
+        async with asyncio.timeout(timeout):
             while problem():
                 await asyncio.sleep(0.01)
     except TimeoutError:

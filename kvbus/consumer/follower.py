@@ -1,8 +1,8 @@
 """Follows the bridges' stream, and keeps a replica of each worker's entries in the index.
 
 The follower is a state machine with no I/O. One thread gives it each payload (`receive`), tells it when a
-bridge disconnects (`gone`), and calls `tick` several times a second. Its only output is a request for a
-snapshot page, which it hands to the bridge's `Peer`.
+bridge disconnects (`gone`), and calls `tick` several times a second. Its only outputs are pings and requests for
+snapshot pages, which it hands to the bridge's `Peer`.
 
 A worker gets a replica with its first update or heartbeat. The replica belongs to the bridge that sent that
 message, and to the message's epoch, which is one life of the worker's ledger in the bridge. A later epoch
@@ -21,6 +21,8 @@ These invariants hold:
 - Queries see a worker only while its replica is following, its bridge calls it live, and the two sides hash
   with the same secret. Its entries are then those that the bridge had published as of the replica's sequence
   number, unless they are damaged, which the next heartbeat's digest reveals.
+- They are also no more than three seconds older than the engine's cache, beyond the wait for a heartbeat.
+  bridge_clock.py explains how that is known. A bridge of release 0.1 sends no times, and is believed.
 - When `receive` returns, the replicas together are within the memory budget. The largest are shed first.
 - If `tick` has not run for two seconds, the follower is `stalled`, and `Index` gives no matches. The next
   tick hides every worker that has entries until it has a new snapshot, as the payloads that queued up are
@@ -28,25 +30,27 @@ These invariants hold:
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
 
 from kvbus.base.hashing import CanonicalHash
-from kvbus.base.terms import State
+from kvbus.base.terms import LIVE, LONGEST_LAG, State
+from kvbus.base.throttle import FirstTimes, Throttle
 from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex, GpuIndex
-from kvbus.consumer.replica import MemoryBudget, Replica
+from kvbus.consumer.bridge_clock import BridgeClock
+from kvbus.consumer.replica import MemoryBudget, Replica, Stamp
 from kvbus.native import _native
 from kvbus.stream import codec
-from kvbus.stream.messages import Description, Goodbye, Heartbeat, Message, Snapshot, Update
+from kvbus.stream.messages import Description, Goodbye, Heartbeat, Message, Ping, Pong, Snapshot, Update
 
 log = logging.getLogger("kvbus")
 
 _FETCHES_AT_ONCE = 8
 _PAGE_TIMEOUT, _LONGEST_WAIT = 0.5, 8.0  # seconds, as are the next two
 _FIRST_BACKOFF, _BACKOFF_RESETS_AFTER = 0.05, 30.0
-_MOST_WARNINGS = 1024
 MOST_WORKERS = 65_536
 MAX_MEMORY = 8 << 30
 _STALL_SECONDS = 2.0
@@ -85,6 +89,7 @@ class Follower:
     ) -> None:
         self.models = models
         self.forked = False  # set in a child process, which lacks the thread that drives this follower
+        self.abandoned = False  # set if that thread has died
         self.canonical = canonical
         self.index: BlockIndex = on_device or _native.Index(canonical.native)
         self.replicas: dict[str, Replica] = {}
@@ -92,7 +97,9 @@ class Follower:
         self.models_by_name: dict[str, tuple[str, ...]] = {}
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
-        self._warned: set[str] = set()
+        self._clocks: dict[Peer, BridgeClock] = {}
+        self._warned: defaultdict[str, FirstTimes] = defaultdict(FirstTimes)  # by the kind of warning
+        self._lag_warnings = Throttle()
         self._budget = (
             MemoryBudget(on_device.table_budget, entry_bytes=on_device.entry_bytes)
             if on_device
@@ -105,6 +112,11 @@ class Follower:
         """Whether the driving thread has stopped ticking, so that the index may be out of date."""
         return self._ticked_at is not None and self._clock() - self._ticked_at > _STALL_SECONDS
 
+    def state_of(self, replica: Replica) -> State:
+        """The replica's state, allowing for a stall of this follower. Safe from any thread."""
+        state = replica.state
+        return "syncing" if state == LIVE and self.stalled else state
+
     def description(self, worker: str) -> Description | None:
         """What the worker's bridge last said of it, if anything. Safe from any thread."""
         replica = self.replicas.get(worker)
@@ -113,7 +125,7 @@ class Follower:
     def known_workers(self) -> dict[str, KnownWorker]:
         """Every worker that has been described, by name. Safe from any thread."""
         return {
-            replica.name: KnownWorker(description, replica.state, replica.peer.name)
+            replica.name: KnownWorker(description, self.state_of(replica), replica.peer.name)
             for replica in list(self.replicas.values())
             if (description := replica.description)
         }
@@ -123,13 +135,25 @@ class Follower:
         try:
             messages = codec.decode(payload)
         except codec.UnreadableError as error:
-            self.warn_once(f"ignoring {peer.name}: {error}")
+            self.warn_once("unreadable", f"ignoring {peer.name}: {error}")
             return
+        try:
+            self._receive_messages(peer, messages)
+        except (
+            Exception
+        ):  # such as a MemoryError. Some of the messages were not applied, so nothing is known.
+            self.gone(peer)
+            raise
+
+    def _receive_messages(self, peer: Peer, messages: list[Message]) -> None:
         now = self._clock()
         names_changed = False
         for message in messages:
-            if replica := self._replica_for(peer, message):
+            if isinstance(message, Pong):
+                self._take_pong(peer, message, now)
+            elif replica := self._replica_for(peer, message):
                 replica.heard_at = now
+                self._take_stamp(replica, message, now)
                 names_changed |= self._deliver(replica, message)
         if names_changed:
             self._rebuild_model_names()
@@ -141,9 +165,11 @@ class Follower:
     def gone(self, peer: Peer) -> None:
         """Drop the workers of a bridge that has disconnected."""
         self._drop([replica for replica in self.replicas.values() if replica.peer is peer])
+        self._clocks.pop(peer, None)
 
     def close(self) -> None:
         self._drop(list(self.replicas.values()))
+        self._clocks = {}
 
     def tick(self) -> None:
         """Recover from a stall, drop workers that have timed out, and request the pages that are due."""
@@ -155,18 +181,25 @@ class Follower:
                 self._note_fetch_state(replica)
         self._ticked_at = now
         self._drop([each for each in self.replicas.values() if now - each.heard_at > each.timeout])
+        for replica in self.replicas.values():
+            if clock := self._clocks.get(replica.peer):
+                replica.check_age(clock, now)
         self._request_pages(now)
 
     def waiting_for(self) -> str | None:
         """Return why the known workers cannot be queried yet, or None if they can."""
         if self.replicas and all(replica.state == "wrong_secret" for replica in self.replicas.values()):
             return "the bridge hashes with another secret; pass the same one as secret="
+        if silent := next((peer for peer, clock in self._clocks.items() if not clock.is_known), None):
+            return f"{silent.name} has not answered a ping"
         return f"the snapshot of {next(iter(self._fetching))} has not arrived" if self._fetching else None
 
-    def warn_once(self, text: str, detail: Callable[[], str] | None = None) -> None:
-        """Log `text` unless it has been logged before. `detail` is called only if it is logged."""
-        if len(self._warned) < _MOST_WARNINGS and text not in self._warned:
-            self._warned.add(text)
+    def warn_once(self, kind: str, text: str, detail: Callable[[], str] | None = None) -> None:
+        """Log `text` unless it has been logged before, or many of its kind have been in the last minute.
+
+        `detail` is called only if it is logged.
+        """
+        if self._warned[kind].allows(text, self._clock()):
             log.warning("%s", f"{text}; {detail()}" if detail else text)
 
     def _replica_for(self, peer: Peer, message: Message) -> Replica | None:
@@ -179,8 +212,9 @@ class Follower:
         # The first bridge is still publishing, so the other one is not just its restarted successor.
         if replica and replica.conflicting_peer:
             self.warn_once(
+                "conflict",
                 f"{replica.conflicting_peer.name} also publishes a worker named {message.worker!r}, "
-                f"and is ignored while {peer.name} does; give each worker its own name"
+                f"and is ignored while {peer.name} does; give each worker its own name",
             )
             replica.conflicting_peer = None
         if replica and replica.epoch >= message.epoch:
@@ -197,8 +231,9 @@ class Follower:
             replica.close()
         elif len(self.replicas) >= MOST_WORKERS:
             self.warn_once(
+                "workers",
                 f"the index is at its limit of {MOST_WORKERS} workers, and ignores any more; "
-                "follow fewer bridges or models"
+                "follow fewer bridges or models",
             )
             return None
         replica = Replica(
@@ -206,6 +241,39 @@ class Follower:
         )
         self.replicas[replica.name] = replica
         return replica
+
+    def _take_stamp(self, replica: Replica, message: Message, now: float) -> None:
+        if not isinstance(message, Update | Heartbeat | Snapshot) or message.sent is None:
+            return
+        peer = replica.peer
+        if not (clock := self._clocks.get(peer)):
+            clock = self._clocks[peer] = BridgeClock(relayed=peer.relayed)
+        if not isinstance(message, Snapshot):
+            clock.observe(message.sent, now)
+        elif replica.stamp and message.sent <= replica.stamp.sent:  # a snapshot is kept for a while
+            return
+        replica.stamp = Stamp(message.sent, message.lag, now)
+        replica.check_age(clock, now)
+        if (nonce := clock.next_ping(now, self._random)) is not None:
+            peer.ask(codec.encode_one(Ping(replica.name, replica.epoch, replica.sequence, nonce)))
+
+    def _take_pong(self, peer: Peer, pong: Pong, now: float) -> None:
+        if not (clock := self._clocks.get(peer)):
+            return
+        clock.pong(pong.nonce, pong.sent)
+        for replica in self.replicas.values():
+            if replica.peer is peer:
+                replica.check_age(clock, now)
+                # Only now is it clear that the bus is to blame, and not a clock.
+                stamp = replica.stamp
+                is_late = stamp and clock.is_known and clock.age(stamp.sent, stamp.arrived) > LONGEST_LAG
+                if is_late and self._lag_warnings.allows(peer.name, now):
+                    log.warning(
+                        "the stream from %s arrives over %.0f seconds late, so its workers match nothing until "
+                        "it catches up; check the link to the bus, and this process's CPU",
+                        peer.name,
+                        LONGEST_LAG,
+                    )
 
     def _deliver(self, replica: Replica, message: Message) -> bool:
         """Pass the message to its replica, and return whether the worker's model or aliases changed."""
@@ -226,8 +294,9 @@ class Follower:
             return False
         if replica.state == "wrong_secret":
             self.warn_once(
+                "secret",
                 f"{replica.peer.name} hashes with another secret, so its workers never match; "
-                "give the bridge and this consumer the same secret"
+                "give the bridge and this consumer the same secret",
             )
         return before is None or (before.model, before.aliases) != (after.model, after.aliases)
 
@@ -238,8 +307,9 @@ class Follower:
         self._fetching.pop(replica.name, None)
         if replica.is_shed:
             self.warn_once(
+                "memory",
                 f"the index is at its max_memory, so {replica.name} matches nothing until there is room; "
-                "raise the limit, or follow fewer models"
+                "raise the limit, or follow fewer models",
             )
 
     def _shed_largest(self) -> None:
@@ -287,6 +357,11 @@ class Follower:
             replica.close()
         if replicas:
             self._rebuild_model_names()
+            # A direct connection may have a queue by now, so its clock could not be set afresh.
+            peers = {replica.peer for replica in self.replicas.values()}
+            self._clocks = {
+                peer: clock for peer, clock in self._clocks.items() if peer in peers or not peer.relayed
+            }
 
     def _rebuild_model_names(self) -> None:
         models_by_name: dict[str, dict[str, None]] = {}

@@ -1,22 +1,31 @@
 """`kvbus.connect`, and the index that it returns, which a background thread keeps up to date."""
 
 import asyncio
+import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Iterable
+from contextlib import AsyncExitStack
 from random import Random
 from typing import Self
 
 from kvbus import bus
 from kvbus.base.hashing import canonical_hash
+from kvbus.base.throttle import Throttle
+from kvbus.base.tracebacks import type_and_place
 from kvbus.consumer.follower import MAX_MEMORY, Follower
 from kvbus.consumer.view import View
+from kvbus.net import descriptors
 from kvbus.net.access import Access, check
 from kvbus.net.addresses import without_login
 
+log = logging.getLogger("kvbus")
+
 _TICK, _TICK_UNTIL_READY = 0.1, 0.005
+_RESTART_DELAY = 0.5
+_LOOP_DESCRIPTORS = 3
 _CLOSED = "the index is closed"
 
 _open_followers: "weakref.WeakSet[Follower]" = weakref.WeakSet()
@@ -183,24 +192,41 @@ class _IngestThread(threading.Thread):
         self._addresses, self._access, self._follower = addresses, access, follower
 
     def run(self) -> None:
+        """Follow the bus until told to stop. After any failure, start again with an empty index."""
+        failures = Throttle()
         try:
-            asyncio.run(self._follow())
+            while not self.stopping.is_set():
+                try:
+                    descriptors.require_free(_LOOP_DESCRIPTORS)  # a loop that is half made prints tracebacks
+                    with asyncio.Runner() as runner:
+                        runner.run(self._follow())
+                except Exception as error:
+                    cause = getattr(error, "strerror", None) or type_and_place(error)
+                    self._empty(f"the index could not follow the bus ({cause}), and is starting again")
+                    if failures.allows(cause, time.monotonic()):
+                        log.warning("%s", self.problem)
+                    self.stopping.wait(_RESTART_DELAY)
         finally:
-            self.problem = _CLOSED
-            self.ready.clear()
-            self._follower.close()
+            self._follower.abandoned = not self.stopping.is_set()
+            self._empty("its thread has died" if self._follower.abandoned else _CLOSED)
+
+    def _empty(self, problem: str) -> None:
+        self.problem = problem
+        self.ready.clear()
+        self._follower.close()
 
     async def _follow(self) -> None:
-        transports = [bus.follow(address, self._follower, self._access) for address in self._addresses]
-        started = time.monotonic()
-        try:
+        async with AsyncExitStack() as stack:
+            transports = []
+            for address in self._addresses:
+                transports.append(bus.follow(address, self._follower, self._access))
+                stack.push_async_callback(transports[-1].close)
+            started = time.monotonic()
             while not self.stopping.is_set():
                 self._follower.tick()
                 self._update_readiness([transport.waiting_for() for transport in transports])
                 poll_fast = not self.ready.is_set() and time.monotonic() - started < 2
                 await asyncio.sleep(_TICK_UNTIL_READY if poll_fast else _TICK)
-        finally:
-            await asyncio.gather(*(transport.close() for transport in transports))
 
     def _update_readiness(self, problems: list[str | None]) -> None:
         # One worker's resync is not an outage, so a ready index stays ready while any address answers.

@@ -7,13 +7,17 @@ A replica is in one of three states:
   snapshot page by page. It buffers the updates that arrive meanwhile, and applies them after the last page.
 - Shed, to stay within the memory budget. It has no entries and ignores updates. When a heartbeat shows that
   the worker would fit again, it starts fetching.
+
+A replica that is following is still hidden while it is behind, which means that its messages are too old.
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from kvbus.base.terms import LIVE, State
+from kvbus.base.terms import LIVE, State, is_behind
 from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex
+from kvbus.consumer.bridge_clock import BridgeClock
 from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import Description, Fetch, Heartbeat, Snapshot, Update
 
@@ -21,6 +25,14 @@ _DEFAULT_TIMEOUT = 3.0
 _MOST_BUFFERED = 4 << 20  # entries in the updates that wait for a snapshot
 _HOST_ENTRY_BYTES = 16
 _MOST_RESERVED = 1 << 24  # the most entries to allocate for before they have arrived
+
+
+class Stamp(NamedTuple):
+    """The times of a worker's latest message, in seconds."""
+
+    sent: float  # by the bridge's clock
+    lag: float  # of the bridge behind the engine
+    arrived: float  # by the consumer's clock
 
 
 @dataclass
@@ -69,7 +81,8 @@ class Replica:
         self.counters: dict[str, int] = {}
         self.fetch: SnapshotFetch | None = None  # set while the replica is fetching
         self.conflicting_peer: Peer | None = None  # another bridge that has used this name
-        self.is_shed = False
+        self.is_shed = self.is_behind = False
+        self.stamp: Stamp | None = None  # None if the bridge is too old to send the time
         self.bytes = 0
         self.heard_at = 0.0
         self.recent_fetches, self.last_fetch_at = 0, 0.0  # the follower's back-off grows with these
@@ -84,7 +97,23 @@ class Replica:
             return "wrong_secret"
         if self.is_shed:
             return "shed"
-        return "syncing" if self.fetch or not description else description.state
+        return (
+            "syncing"
+            if self.fetch or not description or (self.is_behind and description.state == LIVE)
+            else description.state
+        )
+
+    def check_age(self, clock: BridgeClock, now: float) -> None:
+        """Hide the worker while its entries are too old, counting from the engine, and show it afterwards."""
+        if not self.stamp:
+            return
+        sent, lag, arrived = self.stamp
+        # No news is due until the next heartbeat, so the time until then does not count.
+        age = lag + clock.age(sent, max(arrived, now - self.timeout / 3))
+        if self.is_behind != is_behind(age, was_behind=self.is_behind):
+            self.is_behind = not self.is_behind
+            if self.description:
+                self._set_description(self.description)
 
     def update(self, update: Update) -> None:
         if self.is_shed:

@@ -52,7 +52,8 @@ class View:
 
         Raises:
             TypeError: The tokens are not a flat sequence of integers, or a name is not a string.
-            ValueError: A token or a media offset is outside 0 to 2^32 - 1, or two items share an offset.
+            ValueError: A token or a media offset is outside 0 to 2^32 - 1, two items share an offset,
+                or a name is over 4,096 characters or the salt over 65,536.
             RuntimeError: The index was created before this process forked.
         """
         marks = self._canonical.marks(media) if media else ()
@@ -159,7 +160,7 @@ class View:
         self._check_not_forked()
         return {
             replica.name: WorkerStatus(
-                state=replica.state,
+                state=self._follower.state_of(replica),
                 counters=dict(replica.counters),
                 **{name: getattr(description, name) for name in _FIELDS_FROM_DESCRIPTION},
             )
@@ -179,12 +180,11 @@ class View:
 
         The arguments and errors are those of `match`.
         """
-        models = self._resolve_model(model)
-        found = self._survey(tokens, models, adapter, salt, media)
+        found = self._survey(tokens, self._resolve_model(model), adapter, salt, media)
         explanations = {}
         for name, status in self.workers().items():
             *_, matched, reach = found.get(name, (0, 0))
-            if status.model in models:
+            if model == status.model or model in status.aliases:
                 reason = _why_no_further(status, len(tokens), matched, reach)
             else:
                 reason = f"it serves {status.model!r}, not {model!r}"
@@ -216,7 +216,9 @@ class View:
         self._check_not_forked()
         if models := self._follower.models_by_name.get(model):
             return models
-        self._follower.warn_once(f"no worker serves the model {model!r}", self._unknown_model_hint)
+        self._follower.warn_once(
+            "model", f"no worker serves the model {model!r:.200}", self._unknown_model_hint
+        )
         return (model,)  # the query still runs, so that bad tokens raise the same errors
 
     def _unknown_model_hint(self) -> str:

@@ -39,6 +39,8 @@ async def resolve(host: str) -> list[str] | None:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
         return [] if error.errno in (socket.EAI_NONAME, socket.EAI_NODATA) else None
+    except OSError:  # no descriptor is free
+        return None
     except UnicodeError:
         return []
     ips = sorted({str(address[0]) for *_, address in found})

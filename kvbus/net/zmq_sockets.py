@@ -3,13 +3,16 @@
 import asyncio
 import random
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeAlias
 from uuid import uuid4
+from weakref import WeakSet
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
+
+from kvbus.net import descriptors, spool
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
@@ -17,6 +20,8 @@ Context: TypeAlias = "zmq.Context[Socket]"
 LARGEST_MESSAGE = 128 << 20
 _RECONNECT_DELAY = 0.1  # seconds; a random factor of 1 to 3 keeps many sockets from reconnecting at once
 _TURN = 0.002  # seconds for which one socket is read before the others get a turn
+_PAUSE = 0.005  # seconds between checks on whether a paused reader may go on
+_CONTEXT_DESCRIPTORS = 8
 
 _NOBLOCK = int(zmq.NOBLOCK)
 _HANDSHAKE_FAILED = (
@@ -25,12 +30,33 @@ _HANDSHAKE_FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
 
+_started_contexts: "WeakSet[Context]" = WeakSet()
+
+
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except zmq.ZMQError as error:
+        raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+
 
 def open_socket(kind: int, address: str, context: "Context | None" = None, **options: Any) -> Socket:
-    """A socket that never holds up an exit, and that notices a peer that has vanished. Not yet attached."""
-    context = context or zmq.Context.instance()
-    context.set(zmq.MAX_SOCKETS, 1 << 16)  # the default of 1,023 is enough for only a few hundred workers
-    socket = context.socket(kind)
+    """A socket that never holds up an exit, and that notices a peer that has vanished. Not yet attached.
+
+    Raises:
+        OSError: The process has run out of descriptors.
+    """
+    with _as_os_errors():
+        context = context or zmq.Context.instance()
+        if context not in _started_contexts:
+            # A context starts its threads with its first socket, and aborts the process if it cannot.
+            descriptors.require_free(_CONTEXT_DESCRIPTORS)
+            context.set(
+                zmq.MAX_SOCKETS, 1 << 16
+            )  # the default of 1,023 is enough for only a few hundred workers
+        socket = context.socket(kind)
+    _started_contexts.add(context)
     defaults = {
         "linger": 0,
         "ipv6": int("[" in address),
@@ -47,20 +73,37 @@ def open_socket(kind: int, address: str, context: "Context | None" = None, **opt
 
 def attach(socket: Socket, address: str, *, bind: bool) -> None:
     """Bind or connect. Raises OSError."""
-    try:
+    with _as_os_errors():
         if bind:
             socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
         else:
             socket.connect(address)
-    except zmq.ZMQError as error:
-        raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+
+
+def open_dealer(address: str, **options: Any) -> Socket:
+    """A socket for requests to `address`. Raises OSError."""
+    socket = open_socket(zmq.DEALER, address, **options)
+    try:
+        attach(socket, address, bind=False)
+    except OSError:
+        socket.close()
+        raise
+    return socket
 
 
 class Reader:
     """Owns a socket, and calls `handle` with the frames of each message, on the running event loop.
 
-    `before_reading` is called at the start of each turn. `Subscriber` uses it to learn of a broken
-    connection before it delivers any more messages.
+    Messages that cannot be handled in one turn wait in a `Spool`. When that is full, they stay in the socket.
+
+    Args:
+        socket: The socket.
+        handle: What to do with each message.
+        before_reading: Called at the start of each turn. `Subscriber` uses it to learn of a broken connection
+            before it delivers any more messages.
+        paused: Asked at the start of each turn. While it returns True, no message is handled.
+        on_overflow: For a socket whose own queue has no bound. It is always emptied into the spool, and this is
+            called when that holds too much.
     """
 
     def __init__(
@@ -68,11 +111,16 @@ class Reader:
         socket: Socket,
         handle: Callable[[list[bytes]], None],
         before_reading: Callable[[], None] | None = None,
+        *,
+        paused: Callable[[], bool] | None = None,
+        on_overflow: Callable[[], None] | None = None,
     ) -> None:
         self.socket = socket
         self._handle, self._before_reading = handle, before_reading
+        self._paused, self._on_overflow = paused, on_overflow
         self._loop = asyncio.get_running_loop()
         self._fd, self._open = socket.fileno(), True
+        self._spool = spool.Spool()
         self._busy_since: float | None = None
         self._next_turn: asyncio.Handle | None = None
         self._loop.add_reader(self._fd, self.drain)
@@ -91,12 +139,19 @@ class Reader:
         if self._before_reading and self._open:
             self._before_reading()
         started, handle = monotonic(), self._handle
+        if self._open and self._paused and self._paused():
+            self._fill_spool()
+            if self._open and (self._spool.bytes or int(self.socket.events) & zmq.POLLIN):
+                self._busy_since = self._busy_since or started
+                self._next_turn = self._next_turn or self._loop.call_later(_PAUSE, self.drain)
+            return
         # ZMQ's descriptor is edge-triggered: it will not signal again until the socket has been emptied.
         try:
             for frames in self._messages():
                 handle(frames)
                 if monotonic() - started > _TURN:
                     self._busy_since = self._busy_since or started
+                    self._fill_spool()
                     self._drain_soon()
                     return
             self._busy_since = None
@@ -108,6 +163,11 @@ class Reader:
         self._next_turn = self._next_turn or self._loop.call_soon(self.drain)
 
     def _messages(self) -> Iterator[list[bytes]]:
+        while self._spool.bytes:
+            yield self._spool.take()
+        yield from self._received()
+
+    def _received(self) -> Iterator[list[bytes]]:
         receive = self.socket.recv
         with suppress(zmq.Again):
             while self._open:
@@ -118,12 +178,26 @@ class Reader:
                     frames.append(frame.bytes)
                 yield frames
 
+    def _fill_spool(self) -> None:
+        deadline, received = monotonic() + _TURN, self._received()
+        while self._on_overflow or (self._spool.has_room and monotonic() < deadline):
+            if not (frames := next(received, None)):
+                return
+            is_full = self._spool.bytes > spool.MOST_BYTES
+            self._spool.put(frames)
+            if is_full and self._on_overflow:
+                self._on_overflow()
+                return
+
     def discard(self) -> None:
-        for _ in self._messages():
+        self._spool.clear()
+        for _ in self._received():
             pass
 
     def send(self, frames: list[bytes]) -> None:
         """Send, or drop if the queue is full. Every protocol here survives a lost message."""
+        if not self._open:  # a late answer, at shutdown
+            return
         with suppress(zmq.Again):
             self.socket.send_multipart(frames, _NOBLOCK)
         self._drain_soon()  # sending can swallow the signal of an arrival
@@ -131,6 +205,7 @@ class Reader:
     def close(self) -> None:
         if self._open:
             self._open = False
+            self._spool.clear()
             self._loop.remove_reader(self._fd)
             self.socket.close()
 
@@ -139,7 +214,11 @@ class Subscriber:
     """A SUB socket that calls `on_connection` when its connection is made or broken.
 
     No message from before a break is delivered after it. Making one raises OSError if the address cannot
-    be used.
+    be used. A lack of descriptors is no error: the socket is opened as soon as it can be. With the option
+    `rcvhwm=0`, too large a backlog counts as a break. `paused` is as for a `Reader`.
+
+    Attributes:
+        shortage: Why the socket cannot be opened just now, or "" if it is open.
     """
 
     def __init__(
@@ -150,29 +229,53 @@ class Subscriber:
         on_message: Callable[[list[bytes]], None],
         on_connection: Callable[[bool], None],
         bind: bool = False,
+        paused: Callable[[], bool] | None = None,
         **options: Any,
     ) -> None:
         self._address, self._topics, self._bind, self._options = address, topics, bind, options
         self._on_message, self._on_connection = on_message, on_connection
         self.refused = False  # whether the other end answered and then broke off the handshake
         self._peers = 0  # when bound, how many peers have finished a handshake
+        self._paused, self.shortage = paused, ""
         self._reopening: asyncio.TimerHandle | None = None
-        self._open()
+        self._reader: Reader | None = None
+        self._to_close = ExitStack()
+        self._open(first=True)
 
-    def _open(self) -> None:
-        socket = open_socket(zmq.SUB, self._address, **self._options)
+    def _open(self, *, first: bool = False) -> None:
+        try:
+            self._open_sockets()
+            self.shortage = ""
+        except OSError as error:
+            self.close()
+            if first and not descriptors.is_shortage(error):
+                raise
+            self.shortage = error.strerror or "it cannot be opened"
+            self._open_later()
+
+    def _open_later(self) -> None:
+        delay = _RECONNECT_DELAY * random.uniform(1, 3) * (4 if self.refused or self.shortage else 1)
+        self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
+
+    def _open_sockets(self) -> None:
+        socket = self._to_close.enter_context(open_socket(zmq.SUB, self._address, **self._options))
         for topic in self._topics:
             socket.subscribe(topic)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
-        self._monitor = Reader(
-            socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._on_monitor_event
+        with _as_os_errors():
+            monitor = Reader(
+                socket.get_monitor_socket(events, f"inproc://{uuid4().hex}"), self._on_monitor_event
+            )
+        self._reader = Reader(
+            socket,
+            self._on_message,
+            before_reading=monitor.drain,
+            paused=self._paused,
+            on_overflow=self.start_over if self._options.get("rcvhwm") == 0 else None,
         )
-        self._reader = Reader(socket, self._on_message, before_reading=self._monitor.drain)
-        try:
-            attach(socket, self._address, bind=self._bind)
-        except OSError:
-            self.close()
-            raise
+        for close in (self._reader.close, monitor.close, socket.disable_monitor):
+            self._to_close.callback(close)
+        attach(socket, self._address, bind=self._bind)
 
     def _on_monitor_event(self, frames: list[bytes]) -> None:
         event = parse_monitor_message(frames)["event"]
@@ -190,25 +293,22 @@ class Subscriber:
 
     @property
     def backlog(self) -> float:
-        return 0.0 if self._reader.socket.closed else self._reader.backlog
+        return self._reader.backlog if self._reader else 0.0
 
     def start_over(self) -> None:
         """Drop all that is queued, as at a break in the connection."""
-        if self._bind:
+        if self._bind and self._reader:
             self._reader.discard()
             self._on_connection(False)
             if self._peers:
                 self._on_connection(True)
         else:  # a new socket, as libzmq does not reconnect after an oversize message
             self.close()
-            delay = _RECONNECT_DELAY * random.uniform(1, 3) * (4 if self.refused else 1)
-            self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
+            self._open_later()
             self._on_connection(False)
 
     def close(self) -> None:
         if self._reopening:
             self._reopening.cancel()
-        if not self._reader.socket.closed:
-            self._reader.socket.disable_monitor()
-        self._monitor.close()
-        self._reader.close()
+        self._reader = None
+        self._to_close.close()

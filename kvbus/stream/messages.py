@@ -27,6 +27,16 @@ Marks = Annotated[
 ]
 Digest = Annotated[bytes, _about("A checksum of all entries, in any order, as 8 little-endian bytes.")]
 
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+Sent = Annotated[
+    Seconds | None,
+    _about(
+        "When this was true at the bridge, in seconds by a steady clock of its own. Older bridges omit it."
+    ),
+]
+Lag = Annotated[Seconds, _about("The seconds by which the bridge was then behind the engine.")]
+Nonce = Annotated[Count, _about("Chosen by the consumer, to tell which ping a pong answers.")]
+
 
 class Description(Struct, frozen=True, kw_only=True):
     """What a router needs to know about a worker."""
@@ -67,6 +77,8 @@ class Update(_WorkerMessage):
     hashes: Hashes
     marks: Marks
     description: Annotated[Description | None, _about("Present only if the description has changed.")] = None
+    sent: Sent = None
+    lag: Lag = 0.0
 
 
 class Heartbeat(_WorkerMessage):
@@ -77,6 +89,8 @@ class Heartbeat(_WorkerMessage):
     description: Description
     timeout: Annotated[float, _about("Seconds of silence after which to drop the worker.", gt=0, le=3600)]
     counters: dict[str, int] = {}
+    sent: Sent = None
+    lag: Lag = 0.0
 
 
 class Snapshot(_WorkerMessage):
@@ -88,6 +102,8 @@ class Snapshot(_WorkerMessage):
     offset: Annotated[Count, _about("Entries in earlier pages.")]
     hashes: Hashes
     marks: Marks
+    sent: Sent = None
+    lag: Lag = 0.0
 
 
 class Goodbye(_WorkerMessage):
@@ -104,6 +120,27 @@ class Reset(_WorkerMessage):
     """Asks the bridge to clear the worker, or one adapter's blocks. It answers with a heartbeat."""
 
     adapter: str | None = None
+    wants_outcome: Annotated[bool, _about("Whether to send an outcome after the heartbeat.")] = False
 
 
-Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset
+class Outcome(_WorkerMessage):
+    """How a reset went. Without this, success shows only as a rise in the heartbeat's counter `resets`."""
+
+    error: Annotated[str, _about("Why it was refused or may not last. Empty if it succeeded.")] = ""
+    warning: str = ""
+
+
+class Ping(_WorkerMessage):
+    """Asks for the bridge's time. Any of its workers may be named."""
+
+    nonce: Nonce
+
+
+class Pong(_WorkerMessage):
+    """Answers a ping, and repeats its fields."""
+
+    nonce: Nonce
+    sent: Annotated[Seconds, _about("The time by the clock of the bridge's other messages.")]
+
+
+Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset | Outcome | Ping | Pong

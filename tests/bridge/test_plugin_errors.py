@@ -43,6 +43,7 @@ class BuggyTranslator(Translator):
     def save(self):
         if self.options.broken == "save":
             raise KeyError(SECRETS)  # save
+        return "\\ud800" if self.options.broken == "value" else None
 
     def restore(self, saved):
         raise KeyError(SECRETS)  # restore
@@ -162,6 +163,7 @@ def test_a_failure_to_save_or_restore_a_checkpoint_does_not_stop_the_bridge(plug
 
     with ZmqEngine() as engine:
         run_until(f"KeyError at {plugin.place('save')}", broken="save")
+        run_until("could not save its state for a checkpoint: UnicodeEncodeError", broken="value")
         run_until("w: live")
         run_until(f"KeyError at {plugin.place('restore')}")
 

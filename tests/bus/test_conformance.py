@@ -17,8 +17,9 @@ class Bridge:
     def send_heartbeats(self, largest):
         pass
 
-    def answer(self, request, largest):
-        return [request.upper(), bytes(largest)]
+    def answer(self, request, largest, requester):
+        requester.reply(request.upper())
+        requester.reply(bytes(largest))
 
 
 class Consumer:

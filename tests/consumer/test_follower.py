@@ -1,6 +1,7 @@
 """Snapshots, gaps and silence, with the test as the bus and the clock."""
 
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,9 +10,11 @@ from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
+from kvbus.consumer.replica import Replica
 from kvbus.consumer.view import View
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
+from kvbus.stream.messages import Fetch
 from support.rig import MODEL
 from support.vllm import batch, removed, stored
 
@@ -20,16 +23,17 @@ PROMPT = list(range(101))
 
 
 class Wire:
-    name = "the bridge"
+    name, relayed = "the bridge", False
 
     def __init__(self, seed=0, **options):
         self.now, self.sent, self.asked, self.sequence = 0.0, [], [], 0
+        self.bridge_offset = 1000.0
         self.follower = Follower(canonical_hash(), lambda: self.now, Random(seed), **options)
         self.publisher = Publisher(
             canonical_hash(),
             first_epoch=1,
             heartbeat=1,
-            clock=lambda: self.now,
+            clock=lambda: self.now + self.bridge_offset,
             send=lambda _, payload: self.sent.append(payload),
         )
         engine = installed().engine("vllm")
@@ -170,3 +174,87 @@ def test_kind_16_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there
     wire.send_heartbeats()
     wire.answer()
     assert wire.match == 99
+
+
+def test_a_stray_page_shows_a_gap(wire):
+    wire.engine_sends(removed(100), lose=True)
+    wire.sent += wire.publisher.answer(codec.encode_one(Fetch("w", 1, 0, 0)), LARGEST)
+    wire.deliver()
+    assert wire.match == 0
+
+
+def test_a_stalled_consumer_says_that_its_workers_are_syncing(wire):
+    wire.follower.tick()
+    wire.now += 10
+    view = View(wire.follower)
+    assert view.workers()["w"].state == "syncing"
+    view._resolve_model = lambda model: ("",)  # as an `Index` does
+    assert view.explain(PROMPT, MODEL)["w"].reason.startswith("it is syncing")
+
+
+def test_unknown_models_do_not_use_up_other_warnings_or_later_ones(caplog):
+    wire = Wire(max_memory=1)
+    view = View(wire.follower)
+    for number in range(5000):
+        view.match(PROMPT, f"typo-{number}")
+    wire.engine_sends(stored([1], [1], block_size=1))
+    assert "max_memory" in caplog.text
+    assert len(caplog.records) < 30
+    wire.now += 61
+    view.match(PROMPT, "typo-4999")
+    assert "typo-4999" in caplog.text
+
+
+def test_a_payload_that_cannot_be_applied_drops_its_bridges_workers(wire, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Replica, "update", Mock(side_effect=MemoryError))
+        wire.engine_sends(removed(100))
+    assert wire.match == 0
+    wire.send_heartbeats()
+    wire.answer()
+    assert wire.match == 99
+
+
+class TestAge:
+    def pass_time(self, wire, seconds, delay):
+        """Each heartbeat takes `delay` seconds to arrive. Pings are answered at once."""
+        for _ in range(seconds):
+            wire.now += 1
+            wire.bridge_offset -= delay
+            wire.publisher.send_heartbeats(LARGEST)
+            wire.bridge_offset += delay
+            wire.deliver()
+            wire.answer()
+
+    def test_a_late_stream_hides_the_worker_until_it_catches_up(self, wire, caplog):
+        for delay, match in ((2.5, 100), (3.5, 0), (2.5, 0), (1, 100)):
+            self.pass_time(wire, 2, delay)
+            assert wire.match == match
+        assert caplog.text.count("seconds late") == 1
+
+    @pytest.mark.parametrize("step", [-30, 30])
+    def test_a_step_of_the_bridges_clock_is_not_taken_for_lag_and_hides_none(self, wire, step):
+        wire.bridge_offset += step
+        self.pass_time(wire, 1, 0)
+        assert wire.match == 100
+        self.pass_time(wire, 2, 4)
+        assert wire.match == 0
+
+    def test_the_lag_behind_the_engine_counts_too(self, wire):
+        wire.feed.set_backlog(2)
+        wire.feed.tick(wire.now)
+        self.pass_time(wire, 1, 0)
+        assert wire.match == 100
+        self.pass_time(wire, 1, 1.5)
+        assert wire.match == 0
+
+    @pytest.mark.parametrize(("delay", "match"), [(0, 1), (20, 0)])
+    def test_through_a_server_even_the_first_message_may_be_old(self, delay, match):
+        wire = Wire()
+        wire.relayed = True
+        wire.bridge_offset -= delay
+        wire.engine_sends(stored([1], PROMPT[:1], block_size=1))
+        wire.bridge_offset += delay
+        assert (wire.match, wire.follower.waiting_for()) == (0, "the bridge has not answered a ping")
+        wire.answer()
+        assert (wire.match, wire.follower.waiting_for()) == (match, None)

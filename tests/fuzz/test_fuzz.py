@@ -20,7 +20,7 @@ from kvbus.consumer.view import View
 from kvbus.native import _native
 from kvbus.plugin import Tokens
 from kvbus.stream import codec
-from kvbus.stream.messages import Fetch, Reset
+from kvbus.stream.messages import Fetch, Ping, Reset
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
 from kvbus.tools.recordings.verify import profile_of
@@ -147,7 +147,7 @@ def test_engine_events(case):
 def test_checkpoints(case):
     pipeline, feed = case.feed()
     case.play(pipeline, feed)
-    body, rng = checkpoint.encode(feed.save())[1], Random(0)
+    body, rng = b"".join(checkpoint.encode(feed.save())[1:]), Random(0)
     for _ in range(ROUNDS):
         saved = msgspec.msgpack.decode(body)
         ledger = saved["ranks"][0]["ledger"]
@@ -167,8 +167,9 @@ def test_the_stream():
         sent += codec.encode([*feed.workers[0].updates(50), feed.workers[0].heartbeat(3)], 0)
     requests = [codec.encode_one(message) for message in (Fetch("w", 1, 0, 0), Fetch("w", 1, 0, 50))]
     sent += [page for request in requests for page in pipeline.publisher.answer(request, 450)]
-    requests.append(codec.encode_one(Reset("w", 1, 0, "x")))
-    peer = Mock(name="peer")
+    requests += map(codec.encode_one, (Reset("w", 1, 0, "x"), Ping("w", 1, 0, 7)))
+    sent += pipeline.publisher.answer(requests[-1], 450)
+    peer = Mock(name="peer", relayed=False)
     for _ in range(ROUNDS * 10):
         follower = Follower(canonical_hash(), float, rng, max_memory=1 << 24)
         for payload in sent:

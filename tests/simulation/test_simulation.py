@@ -3,7 +3,10 @@ from collections import Counter
 
 import pytest
 
+from kvbus.bridge.logic.lag import LagMeter
+from kvbus.bridge.logic.resets import ResetLog
 from kvbus.bridge.logic.sequencer import Sequencer
+from kvbus.bridge.logic.worker import BridgeWorker
 from kvbus.consumer.replica import Replica
 from kvbus.plugin import Ledger
 from support.simulation import World
@@ -15,7 +18,7 @@ SEEDS = int(os.environ.get("SEEDS", "300"))
 def test_nothing_is_over_claimed_and_all_heals(caplog):
     caplog.set_level("ERROR", "kvbus")
     endings = Counter()
-    for seed in (7163, 7174, *range(SEEDS)):  # in the first two, a stray page is the only sign of a gap
+    for seed in range(SEEDS):
         try:
             endings[World(seed).run()] += 1
         except AssertionError as error:
@@ -43,8 +46,35 @@ def apply_updates_across_a_gap(patch):
     )
 
 
+def ignore_the_engines_timestamps(patch):
+    patch.setattr(LagMeter, "seconds", lambda self, now: 0.0)
+
+
+def ignore_the_bridges_timestamps(patch):
+    patch.setattr(Replica, "check_age", lambda self, clock, now: None)
+
+
+def forget_a_reset(patch):
+    patch.setattr(ResetLog, "applied", lambda self, batch, replayed: None)
+
+
+def stay_live_while_a_loss_is_worked_out(patch):
+    patch.setattr(
+        BridgeWorker, "_is_hidden", property(lambda self: False, lambda self, value: None), raising=False
+    )
+
+
 @pytest.mark.parametrize(
-    "plant", [trust_a_reconnected_engine, keep_holds_after_a_loss, apply_updates_across_a_gap]
+    "plant",
+    [
+        trust_a_reconnected_engine,
+        keep_holds_after_a_loss,
+        apply_updates_across_a_gap,
+        ignore_the_engines_timestamps,
+        ignore_the_bridges_timestamps,
+        forget_a_reset,
+        stay_live_while_a_loss_is_worked_out,
+    ],
 )
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)

@@ -4,7 +4,8 @@ After every delivery:
 - the bridge claims no more than the engine had as of the newest batch that has reached it, and just that
   if it says `exact`;
 - the consumer claims no more than the bridge did as of the newest message that has reached it;
-- neither claims anything for a party whose silence or broken connection it can have noticed.
+- neither claims anything for a party whose silence, broken connection or slow link it can have noticed;
+- no block that an operator has reset comes back.
 Once the faults stop, the consumer equals the bridge, and the engine too if the worker says `exact`.
 """
 
@@ -18,41 +19,32 @@ import msgspec
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.logic import checkpoint
 from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.lag import LagMeter
+from kvbus.bridge.logic.ledger_queue import Threads
 from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.logic.worker import Profile, RankIdentity, ResetOutcome
+from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
+from kvbus.stream.messages import Goodbye, Outcome, Reset, Snapshot
 from support.cache_engine import CacheEngine, prompts
 from support.rig import MODEL
+from support.unreliable import Clock, Link, SlowJob
 
 TICK = 0.25
 LARGEST = 90  # ten entries in a page, so that snapshots and large updates take several
 DEPTH = 6
-
-
-class Link:
-    """Keeps its order, but may drop, repeat and delay. What is in flight is lost when it is cut."""
-
-    def __init__(self, world, deliver):
-        self._world, self._deliver, self._free_at, self._cuts = world, deliver, 0.0, 0
-
-    def send(self, item):
-        world, rng, cuts = self._world, self._world.rng, self._cuts
-        for _ in range(rng.choices([0, 1, 2], [world.faults, 1, world.faults])[0]):
-            delay = rng.uniform(0, 2.5) if rng.random() < world.faults / 3 else 0.001
-            self._free_at = max(self._free_at, world.now + delay)
-            world.at(self._free_at, lambda: cuts == self._cuts and self._deliver(item))
-
-    def cut(self):
-        self._cuts, self._free_at = self._cuts + 1, 0.0
+STALEST = 4.5  # seconds: the limit of 3, with time to notice
 
 
 class Engine:
     def __init__(self, world):
         self.world, self.cache, self.kept = world, CacheEngine(20), deque(maxlen=world.keep)
         self.truths = []  # the answers after each batch
+        self.clock = Clock(world, world.rng.choice([0, -3600, 1e9]), world.rng.choice([0, -0.05, 0.05]))
+        self.is_reset = False  # whether it was cleared with no event
 
     def answers(self):
         return [self.cache.cached(prompt) for prompt in self.world.prompts]
@@ -61,48 +53,85 @@ class Engine:
         world, rng = self.world, self.world.rng
         events = self.cache.clear() if rng.random() < 0.02 else None
         events = events or self.cache.serve(rng.choice(world.prompts), rng.randint(1, DEPTH))
-        batch = (len(self.truths), msgspec.msgpack.encode([world.now, events, 0]))
+        batch = (len(self.truths), msgspec.msgpack.encode([self.clock(), events, 0]))
         self.truths.append(self.answers())
         self.kept.append(batch)
         if world.bridge.engine is self:
             world.bridge.live.send(batch)
+            world.bridge.on_probe(batch)
+
+    def clear_silently(self):
+        self.cache.clear()
+        self.truths, self.is_reset = [self.answers()] * len(self.truths), True
 
 
 class Bridge:
     name = "the bridge"
 
     def __init__(self, world, saved):
-        self.world, self.engine, self.newest = world, None, -1
+        self.world, self.engine, self.newest, self.relayed = world, None, -1, world.brokered
         self.live, self.replay = Link(world, self._on_live), Link(world, self._on_replay)
         self.stream, self.pages = (
-            Link(world, lambda payload: world.consumer.receive(self, payload)) for _ in "ab"
+            Link(world, lambda sent: world.consumer.receive(self, *sent)) for _ in "ab"
         )
         self.requests = Link(world, self._on_request)
         self.mirror = Follower(canonical_hash(), float, Random(0))  # hears everything, at once
+        self._first_delay = self._late_since = None
+        self._live_at, self._is_probing, self._flushed = 0.0, False, -1
+        threads = Threads(lambda work: SlowJob(world, work), lambda step: world.at(world.now, step), 12)
         self.publisher = Publisher(
             canonical_hash(),
             first_epoch=int(world.now * 1e6) + 1,
             heartbeat=1,
             clock=lambda: world.now,
             send=self._publish,
+            threads=threads if world.threaded else None,
         )
         plugin = installed().engine("vllm")
-        profile = Profile("w", plugin, plugin.options(), MODEL)
+        self.meter = LagMeter(lambda: world.now, can_probe=True)
         self.feed = Feed(
             self.publisher,
-            profile,
+            Profile("w", plugin, plugin.options(), MODEL),
             RankIdentity("w"),
             request_replay=self._ask_engine if world.keep else None,
+            lag_meter=self.meter,
+        )
+        self.feed.on_reset = lambda confirm: self.save(
+            lambda ok: confirm(ResetOutcome("" if ok else "not saved"))
         )
         if saved:
             self.feed.resume(checkpoint.decode(saved))
+
+    def save(self, then=lambda saved: None):
+        def write(state):
+            world = self.world
+            if saved := world.checkpoints and not world.disk_full and world.bridge is self:
+                world.saved = b"".join(checkpoint.encode(state))
+            then(saved)
+
+        self.feed.save_in_turn(write)
+
+    def tick(self):
+        self.feed.tick(self.world.now)
+        self._is_probing = self.meter.wants_probe
+        self.settle()
+        # The first batch of a connection is taken to be fresh, so its delay can go unnoticed.
+        if self._late_since and self._live_at - self._late_since > 1 and self.world.now - self._live_at < 1:
+            assert not any(self.answers()), "the bridge over-claims, as it is far behind the engine"
+
+    def on_probe(self, batch):
+        if self._is_probing:
+            self.meter.probed(batch[0], self.world.now)
+            self._is_probing = False
 
     def connect(self, engine):
         self.live.cut()
         self.replay.cut()
         if self.engine:
             self.feed.on_connection(False, self.world.now)
-        self.engine, self.newest = engine, -1
+        self.engine, self.newest, self._flushed = engine, -1, -1
+        self._first_delay = self._late_since = None
+        self._is_probing = False
         if engine:
             self.feed.on_connection(True, self.world.now)
         self.settle()
@@ -112,12 +141,18 @@ class Bridge:
 
     def _ask_engine(self, start):
         self.replay.cut()
-        for batch in (*(batch for batch in self.engine.kept if batch[0] >= start), (2**64 - 1, b"")):
-            self.replay.send(batch)
+        answer = (*(batch for batch in self.engine.kept if batch[0] >= start), (2**64 - 1, b""))
+        for number, batch in enumerate(answer):
+            # A full queue never drops the start of an answer, and only a reset relies on that.
+            self.replay.send(batch, may_drop=bool(number) or not self.engine.is_reset)
 
     def _on_live(self, batch):
+        now, delay = self.world.now, self.live.delay
         self.newest = max(self.newest, batch[0])
-        self.feed.on_message(*batch, self.world.now)
+        self._first_delay = delay if self._first_delay is None else self._first_delay
+        is_late = delay > STALEST + self._first_delay and now - self._live_at < 1
+        self._late_since, self._live_at = (self._late_since or now) if is_late else None, now
+        self.feed.on_message(*batch, now)
         self.settle()
 
     def _on_replay(self, batch):
@@ -125,68 +160,94 @@ class Bridge:
         self.settle()
 
     def _on_request(self, request):
-        for page in self.publisher.answer(request, LARGEST) if self.world.bridge is self else ():
-            self.pages.send(page)
+        link = self.stream if self.relayed else self.pages  # a server has one queue for each consumer
+        if self.world.bridge is self:
+            self.publisher.answer(request, LARGEST, Requester(lambda page: link.send((page, None))))
 
     def _publish(self, _model, payload):
-        self._tell_mirror(payload)
-        if self.world.bus_up:
-            self.stream.send(payload)
+        if self.world.bridge is self:
+            for message in codec.decode(payload):
+                self._tell_mirror(message)
+            if self.world.bus_up:
+                self.stream.send((payload, self.world.now))
 
-    def _tell_mirror(self, payload):
-        peer = self.world.mirror_peer
-        for message in codec.decode(payload):
-            self.mirror.receive(peer, codec.encode_one(message))
-            self.world.published[message.epoch, message.sequence] = self.answers()
+    def _tell_mirror(self, message):
+        timeless = message if isinstance(message, Goodbye) else msgspec.structs.replace(message, sent=None)
+        self.mirror.receive(MirrorPeer, codec.encode_one(timeless))
+        self.world.published[message.epoch, message.sequence] = self.answers()
 
     def answers(self):
         return self.world.ask(self.mirror)
 
     def settle(self):
         self.publisher.flush(LARGEST)
-        while asked := self.world.mirror_peer.asked:  # only after a checkpoint, whose entries are not sent
-            self._tell_mirror(self.publisher.answer(asked.pop(), 1 << 20)[0])
-        (worker,), answers = self.feed.workers, self.answers()
+        (worker,), replica = self.feed.workers, self.mirror.replicas["w"]
+        if replica.fetch and not worker.queue.busy:  # only after a checkpoint, whose entries are not sent
+            beat = worker.heartbeat(3)
+            head = beat.worker, beat.epoch, beat.sequence, beat.count, beat.digest, beat.description
+            self._tell_mirror(Snapshot(*head, 0, *worker.ledger.native.snapshot()))
+        answers = self.answers()
         if not self.engine or worker.state != "live":
             assert not any(answers), "the bridge claims blocks of an engine that it has lost"
             return
         last = self.feed.progress[0][-1]
         newest = max(self.newest, last[0] if last else -1)
-        truth = self.engine.truths[newest] if 0 <= newest < len(self.engine.truths) else [0] * len(answers)
-        assert all(map(int.__le__, answers, truth)), "the bridge over-claims"
-        assert worker.description.accuracy != "exact" or answers == truth, "the bridge is not exact"
+        if not worker.queue.waiting:
+            self._flushed = newest
+        if replica.state != "live":
+            assert worker.queue.waiting, "the worker is hidden for no reason"
+            return
+        # While another thread has the ledger, the answers may be those from when it took it.
+        known = self.engine.truths
+        truths = [
+            known[n] if 0 <= n < len(known) else [0] * len(answers) for n in range(self._flushed, newest + 1)
+        ]
+        assert any(all(map(int.__le__, answers, truth)) for truth in truths), "the bridge over-claims"
+        assert worker.description.accuracy != "exact" or answers in truths, "the bridge is not exact"
 
 
 class MirrorPeer:
-    name = "the mirror"
+    name, relayed = "the mirror", False
 
-    def __init__(self):
-        self.asked = []
-
-    def ask(self, request):
-        self.asked.append(request)
+    @staticmethod
+    def ask(request):
+        pass
 
 
 class Consumer:
     def __init__(self, world):
-        self.world, self.follower = world, Follower(canonical_hash(), lambda: world.now, world.rng)
+        self.world, self.clock = world, Clock(world, world.rng.uniform(0, 1e6), world.rng.choice([0, 0.01]))
+        self.follower = Follower(canonical_hash(), self.clock, world.rng)
         self.newest, self.heard_at = {}, world.now  # by bridge
+        self.sent_at, self.first_delay = {}, {}
 
-    def receive(self, bridge, payload):
+    def receive(self, bridge, payload, sent_at):
+        messages = codec.decode(payload)
+        if sent_at is not None:
+            self.first_delay.setdefault(bridge, 0 if bridge.relayed else self.world.now - sent_at)
         self.follower.receive(bridge, payload)
-        self.heard_at = self.world.now
         replica = self.follower.replicas.get("w")
         if replica and replica is not self.newest.get("of"):  # it has dropped the worker, and all it knew
             self.newest = {"of": replica}
-        for message in codec.decode(payload):
-            self.newest[bridge] = max(self.newest.get(bridge, (0, 0)), (message.epoch, message.sequence))
+        for message in messages:
+            if hasattr(message, "lag"):  # and not a pong
+                self.heard_at = self.world.now
+                self.sent_at[bridge] = max(self.sent_at.get(bridge, 0), message.sent)
+                self.newest[bridge] = max(self.newest.get(bridge, (0, 0)), (message.epoch, message.sequence))
         self.check()
+
+    def lose_connection(self, bridge):
+        self.follower.gone(bridge)
+        self.first_delay.pop(bridge, None)
 
     def check(self):
         answers = self.world.ask(self.follower)
         if any(answers):
-            assert self.world.now - self.heard_at <= 3 + TICK, "the consumer claims blocks of a silent bridge"
-            bound = self.world.published[self.newest[self.follower.replicas["w"].peer]]
+            now, bridge = self.world.now, self.follower.replicas["w"].peer
+            assert now - self.heard_at <= 3 + TICK, "the consumer claims blocks of a silent bridge"
+            age = now - self.sent_at[bridge] - self.first_delay[bridge]
+            assert age <= STALEST, "the consumer over-claims, as it is far behind the bridge"
+            bound = self.world.published[self.newest[bridge]]
             assert all(map(int.__le__, answers, bound)), "the consumer over-claims"
 
 
@@ -198,7 +259,8 @@ class World:
         self.checkpoints, self.brokered = rng.random() < 0.6, rng.random() < 0.5
         self.prompts, self.published, self.saved = prompts(6, DEPTH, rng), {}, None
         self.bus_up = self.engine_up = True
-        self.mirror_peer = MirrorPeer()
+        self.threaded, self.disk_full = rng.random() < 0.3, False
+        self.unsaved_reset = None  # stands for the last reset, until the bridge confirms that it is saved
         self.engine, self.consumer, self.bridge = Engine(self), Consumer(self), Bridge(self, None)
 
     def ask(self, follower):
@@ -214,12 +276,16 @@ class World:
         """Gives the worker's accuracy at the end."""
         for tick in range(60):
             if self.rng.random() < 0.12:
-                self._fault()
+                self._break_something()
+            if self.rng.random() < 0.1:
+                self._disturb_something()
             self._tick(tick, self.rng.choice([0, 0, 1, 3]))
         self.faults, self.bus_up, self.engine_up = 0, True, True
+        self.bridge.live.seconds_each = self.bridge.stream.seconds_each = 0.0
         for tick in range(70):
             # Without replay, only a further batch can show that the last one was lost.
-            self._tick(tick, tick == 12 and not self.keep)
+            self._tick(tick, tick == 20 and not self.keep)
+        self.bridge.feed.workers[0].queue.finish()
         status = View(self.consumer.follower).workers()["w"]
         assert status.state == "live"
         assert self.ask(self.consumer.follower) == self.bridge.answers(), (
@@ -240,16 +306,45 @@ class World:
             self.now = max(self.now, time)
             action()
         self.now = end
-        bridge.feed.tick(self.now)
-        bridge.settle()
+        bridge.tick()
         if number % 4 == 0:
             bridge.publisher.send_heartbeats(LARGEST)
         if self.checkpoints and number % 6 == 0:
-            self.saved = b"".join(checkpoint.encode(bridge.feed.save()))
+            bridge.save()
         self.consumer.follower.tick()
         self.consumer.check()
 
-    def _fault(self):
+    def _disturb_something(self):
+        rng, bridge = self.rng, self.bridge
+        match rng.choice(["slow engine link", "slow bus", "engine clock", "consumer clock", "reset", "disk"]):
+            case "slow engine link":
+                bridge.live.seconds_each = rng.choice([0, 0.5, 0.9])
+            case "slow bus":
+                bridge.stream.seconds_each = rng.choice([0, 0.5, 0.9])
+            case "engine clock":
+                self.engine.clock.offset += rng.choice([-3600, -5, -0.5, 2, 5, 3600])
+            case "consumer clock":  # to the consumer, this is the same as a bridge whose clock stood still
+                self.consumer.clock.offset += rng.choice([0.5, 1.5, 60])
+            case "disk":
+                self.disk_full = not self.disk_full
+            # A batch that is on its way, and not known to be late, cannot be told from a new one.
+            case "reset" if bridge.live.is_idle:
+                self._reset()
+
+    def _reset(self):
+        def hear(payload):
+            (answer,) = codec.decode(payload)
+            if isinstance(answer, Outcome) and not answer.error and self.unsaved_reset is attempt:
+                self.unsaved_reset = None
+
+        attempt = self.unsaved_reset = object()
+        self.engine.clear_silently()
+        self.bridge.publisher.answer(
+            codec.encode_one(Reset("w", 0, 0, wants_outcome=True)), LARGEST, Requester(hear)
+        )
+        self.bridge.settle()
+
+    def _break_something(self):
         fault = self.rng.choice(
             ["engine", "engine", "bridge", "bridge", "consumer", "engine link", "bus link"]
         )
@@ -266,6 +361,8 @@ class World:
             self.engine_up = not self.engine_up
         elif fault == "consumer":
             self.consumer = Consumer(self)
+            if not self.brokered:
+                self.bridge.stream.cut()
         else:
             old = self.bridge
             for link in (
@@ -276,8 +373,10 @@ class World:
             ):
                 link.cut()
             if not self.brokered:  # with no server between them, the consumer sees the connection break
-                self.consumer.follower.gone(old)
+                self.consumer.lose_connection(old)
             if fault == "bridge":
                 self.bridge = Bridge(self, self.saved)
+                if self.unsaved_reset:  # the operator was not told that it had worked, and tries again
+                    self._reset()
             else:
                 self.bus_up = not self.bus_up

@@ -1,25 +1,28 @@
 """What a checkpoint holds, and its bytes: a magic word, a version, a BLAKE3 checksum and MessagePack."""
 
-from typing import Annotated, Any
+import os
+from typing import Any
 
 import msgspec
 from blake3 import blake3
+from msgspec.structs import replace
 
+from kvbus.bridge.logic.resets import BatchId, SavedResets
 from kvbus.bridge.logic.worker import Profile
 from kvbus.plugin.ledger import SavedLedger
 
 VERSION = 1
 _MAGIC = b"kvbus checkpoint"
 _HEADER_BYTES = len(_MAGIC) + 4 + 32
-
-_U32 = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_BIN32 = b"\xc6"  # how MessagePack starts a byte string with a 4-byte length
 
 
 class SavedRank(msgspec.Struct):
     rank: int | None  # None until a batch has named it
-    last: tuple[Annotated[int, msgspec.Meta(ge=0)], _U32] | None  # the last batch's number and fingerprint
+    last: BatchId | None
     ledger: SavedLedger
     translator: Any  # what the plugin's `Translator.save` returned
+    resets: SavedResets = SavedResets()
 
 
 class Owner(msgspec.Struct, frozen=True):
@@ -40,12 +43,27 @@ class Checkpoint(msgspec.Struct):
 
 
 def encode(checkpoint: Checkpoint) -> list[bytes]:
-    """The file's content, in parts so that a large body need not be copied."""
-    return with_header(msgspec.msgpack.encode(checkpoint))
+    """The file's content, in parts.
+
+    The encoder would hold the GIL while it copied each ledger's hundreds of megabytes. So it is given a
+    placeholder for them, and they become parts of their own.
+    """
+    placeholder = os.urandom(16)
+    ranks = [replace(rank, ledger=replace(rank.ledger, native=placeholder)) for rank in checkpoint.ranks]
+    first, *rest = msgspec.msgpack.encode(replace(checkpoint, ranks=ranks)).split(
+        msgspec.msgpack.encode(placeholder)
+    )
+    body = [first]
+    for rank, after in zip(checkpoint.ranks, rest, strict=True):
+        body += [_BIN32 + len(rank.ledger.native).to_bytes(4), rank.ledger.native, after]
+    return with_header(*body)
 
 
-def with_header(body: bytes) -> list[bytes]:
-    return [_MAGIC + VERSION.to_bytes(4, "little") + blake3(body).digest(), body]
+def with_header(*body: bytes) -> list[bytes]:
+    checksum = blake3()
+    for part in body:
+        checksum.update(part)
+    return [_MAGIC + VERSION.to_bytes(4, "little") + checksum.digest(), *body]
 
 
 def decode(data: bytes) -> Checkpoint:

@@ -26,7 +26,7 @@ class EndpointProof:
         """`worker` is the one behind this endpoint, or None if the prompt went to another."""
         if worker is None:
             self._sent_elsewhere.append(prompt)
-        elif worker.state == "live" and not _is_named(worker, prompt):
+        elif worker.state == "live" and not worker.queue.busy and not _is_named(worker, prompt):
             self._sent_here.append(_Sent(worker, prompt))
 
     def is_proven(self) -> bool:
@@ -48,5 +48,7 @@ def _whole_blocks(worker: BridgeWorker, prompt: Prompt) -> list[int]:
 
 
 def _is_named(worker: BridgeWorker, prompt: Prompt) -> bool:
+    if worker.queue.busy:  # it is asked again later
+        return False
     tokens = _whole_blocks(worker, prompt)
     return bool(tokens and worker.ledger.find(Tokens(tokens), scope=Scope(prompt.adapter, prompt.salt)))

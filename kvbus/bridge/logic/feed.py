@@ -1,5 +1,7 @@
 """Decodes the messages of one source, and passes each batch to the sequencer of its rank."""
 
+import logging
+import math
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -8,15 +10,32 @@ from typing import NamedTuple
 import msgspec
 
 from kvbus.base.errors import RefusedError
+from kvbus.base.terms import LONGEST_LAG
+from kvbus.base.throttle import Throttle
 from kvbus.bridge.logic.checkpoint import Checkpoint, Owner, SavedRank, digest_of
+from kvbus.bridge.logic.lag import LagMeter
 from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.resets import SavedResets
 from kvbus.bridge.logic.sequencer import NumberedBatch, Sequencer
-from kvbus.bridge.logic.worker import UNDECODABLE, BridgeWorker, Profile, RankIdentity
+from kvbus.bridge.logic.worker import (
+    UNDECODABLE,
+    BridgeWorker,
+    Profile,
+    RankIdentity,
+    ResetConfirmation,
+    ResetOutcome,
+    SavedWorker,
+)
 from kvbus.plugin import Batch
 
+log = logging.getLogger("kvbus")
+
 _MOST_RANKS = 1024
-_LONGEST_LAG = 3.0  # seconds of backlog, after which the workers stop matching
 _FINGERPRINTED_BYTES = 512  # the start of a message holds its timestamp, which sets it apart
+_SETTLING_TIME = 1.0  # seconds
+_NO_CHECKPOINT = (
+    "the bridge keeps no checkpoint, so if it restarts, replay may bring the blocks back; set `checkpoint`"
+)
 
 
 class _Rank(NamedTuple):
@@ -32,6 +51,10 @@ class Feed:
 
     `request_replay` asks the engine's replay socket for the batches from a number. With `one_rank`, every
     batch goes to one worker, whatever rank it names.
+
+    Attributes:
+        lag: The seconds by which the bridge was behind the engine at the last tick.
+        on_reset: Saves the workers after a reset, and then confirms it. The checkpoint store replaces this.
     """
 
     def __init__(
@@ -42,23 +65,35 @@ class Feed:
         *,
         request_replay: Callable[[int], None] | None = None,
         one_rank: bool = False,
+        lag_meter: LagMeter | None = None,
     ) -> None:
         self._publisher, self._profile, self._one_rank = publisher, profile, one_rank
         self._doubts: tuple[str, ...] = ()
-        self.on_reset: Callable[[], None] = lambda: None
+        self._meter, self._backlog, self.lag = lag_meter or LagMeter(), 0.0, 0.0
+        self._warnings, self._resets = Throttle(), 0
+        self._unconfirmed: list[ResetConfirmation] = []
+        self._confirm_by = 0.0
+        self.on_reset: Callable[[ResetConfirmation], None] = self._confirm_unsaved
         self._first = self._add_rank(identity, request_replay)  # takes the rank of the first batch
         self._ranks: dict[int | None, _Rank] = {}
         self._all = [self._first]
         self.connections = 0  # how many times the source has connected
         self._model_confirmed_on: int | None = None
         self.owner = Owner(identity.name, profile.engine.name, profile.model, publisher.fingerprint)
+        self._first.sequencer.resets.restore(publisher.past_resets.pop(identity.name, SavedResets()))
 
     @property
     def workers(self) -> list[BridgeWorker]:
         return [rank.worker for rank in self._all]
 
+    @property
+    def paused(self) -> bool:
+        """Whether a worker is busy with a long pass over its ledger. The reader should then leave messages unread."""
+        return any(rank.worker.queue.waiting for rank in self._all)
+
     def on_connection(self, connected: bool, now: float) -> None:
         self.connections += connected
+        self._meter.reconnected()
         for rank in self._all:
             if connected:
                 rank.sequencer.connected(now)
@@ -83,12 +118,8 @@ class Feed:
             self._sync_state(rank)
 
     def set_backlog(self, seconds: float) -> None:
-        """For this long, messages have been arriving faster than they are read."""
-        for rank in self._all:
-            rank.worker.counters["lag_ms"] = int(1000 * seconds)
-            if rank.sequencer.behind != (seconds > _LONGEST_LAG):
-                rank.sequencer.behind = seconds > _LONGEST_LAG
-                self._sync_state(rank)
+        """For this long, there have been messages that the reader has not handed over."""
+        self._backlog = seconds
 
     def set_doubt(self, reason: str, applies: bool) -> None:
         """Label the workers `estimate` while a fault of the source may make them err either way.
@@ -116,7 +147,10 @@ class Feed:
 
     def on_message(self, sequence: int | None, payload: bytes, now: float) -> None:
         """Take a live payload. `sequence` is None if the batches inside carry their own numbers."""
-        for rank, batch in self._decode(sequence, payload):
+        batches, timestamp = self._decode(sequence, payload)
+        if timestamp is not None and sequence is not None:
+            self._meter.observe(sequence, timestamp, len(payload), now)
+        for rank, batch in batches:
             if rank.sequencer.live(batch, now):
                 self._sync_state(rank)
             else:
@@ -127,20 +161,24 @@ class Feed:
         if len(frames) < 3 or len(frames[-2]) != 8:
             return
         if frames[-1]:
-            for rank, batch in self._decode(int.from_bytes(frames[-2]), frames[-1]):
+            self._meter.replayed(int.from_bytes(frames[-2]))
+            for rank, batch in self._decode(int.from_bytes(frames[-2]), frames[-1])[0]:
                 rank.sequencer.replayed(batch, now)
         else:
             self._first.sequencer.replay_ended(now)
         self._sync_state(self._first)
+        self._confirm_resets(now)
 
     def tick(self, now: float) -> None:
+        self._measure_lag(now)
         for rank in self._all:
             rank.worker.tick(now)
         sequencer = self._first.sequencer  # only the first rank can have a replay socket
         before = sequencer.state
-        sequencer.tick(now)
+        (sequencer.paused if self.paused else sequencer.tick)(now)
         if before != sequencer.state or before == "syncing":
             self._sync_state(self._first)
+        self._confirm_resets(now)
 
     def configure(self, profile: Profile) -> None:
         self._profile = profile
@@ -151,15 +189,34 @@ class Feed:
     @property
     def progress(self) -> object:
         """A value that changes whenever there is something new to save in a checkpoint."""
-        return [(w.epoch, w.sequence, w.counters["resets"], sequencer.last) for w, sequencer in self._all]
+        return [(w.epoch, w.sequence, self._resets, s.resets.save(), s.last) for w, s in self._all]
 
-    def save(self) -> Checkpoint:
-        ranks = self._ranks.items() or [(None, self._first)]
-        saved = [
-            SavedRank(n, r.sequencer.last, r.worker.ledger.save(), r.worker.translator.save())
-            for n, r in ranks
-        ]
-        return Checkpoint(self.owner, digest_of(self._profile), saved)
+    def save_in_turn(self, then: Callable[[Checkpoint | None], None]) -> None:
+        """Pass on a checkpoint of this moment, or None if there can be none. A large one comes later."""
+        ranks = list(self._ranks.items()) or [(None, self._first)]
+        options, saved = digest_of(self._profile), dict[int | None, SavedRank | None]()
+
+        def save_rank(number: int | None, worker: BridgeWorker, sequencer: Sequencer) -> None:
+            last, resets = sequencer.last, sequencer.resets.save()
+
+            def collect(state: SavedWorker | None) -> None:
+                saved[number] = SavedRank(number, last, *state, resets) if state else None
+                if len(saved) == len(ranks):
+                    usable = [rank for each, _ in ranks if (rank := saved[each])]
+                    then(Checkpoint(self.owner, options, usable) if len(usable) == len(ranks) else None)
+
+            worker.save(collect)
+
+        for number, rank in ranks:
+            save_rank(number, *rank)
+
+    def save(self) -> Checkpoint | None:
+        """As `save_in_turn`, but wait for the checkpoint and return it."""
+        results: list[Checkpoint | None] = []
+        self.save_in_turn(results.append)
+        for worker in self.workers:
+            worker.queue.finish()
+        return results[0]
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Restore the workers from a checkpoint. Call it before the first message.
@@ -168,6 +225,8 @@ class Feed:
             ValueError: The checkpoint cannot be used, and the feed is left as new. The text says what is wrong,
                 such as "was made for another model". The caller logs it after the file's name.
         """
+        if checkpoint.ranks:  # each reset names its own batch, so they hold even if nothing else does
+            self._first.sequencer.resets.restore(checkpoint.ranks[0].resets)
         for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
             if theirs != getattr(self.owner, key):
                 raise ValueError(f"was made for another {key}")
@@ -187,27 +246,67 @@ class Feed:
             self._sync_state(rank)
 
     def close(self) -> None:
+        if (resets := self._first.sequencer.resets).active:
+            self._publisher.past_resets[self.owner.worker] = resets.save()
         for rank in self._all:
             self._publisher.remove(rank.worker)
+            rank.worker.close()
 
-    def _decode(self, sequence: int | None, payload: bytes) -> Iterable[tuple[_Rank, NumberedBatch]]:
+    def _measure_lag(self, now: float) -> None:
+        self.lag = max(self._backlog, self._meter.seconds(now))
+        if self.lag > LONGEST_LAG and self._warnings.allows("lag", now):
+            self._first.worker.warn(
+                f"the bridge is over {LONGEST_LAG:.0f} seconds behind the engine, so the worker matches nothing "
+                "until it catches up; check the link to the engine, and the bridge's CPU"
+            )
+        for rank in self._all:
+            worker, sequencer = rank
+            if worker.lag != self.lag:
+                worker.lag, worker.counters["lag_ms"] = self.lag, int(1000 * self.lag)
+                sequencer.set_lag(self.lag)
+                self._sync_state(rank)
+
+    def _reset(self, rank: _Rank, adapter: str | None, confirm: ResetConfirmation) -> None:
+        of_adapter = f", of the adapter {adapter!r}" if adapter else ""
+        log.info("%s: reset by an operator%s", rank.worker.identity.name, of_adapter)
+        self._resets += 1
+        rank.sequencer.reset(adapter, self._publisher.clock())
+        self._unconfirmed.append(confirm)
+        self._confirm_by = self._publisher.clock() + _SETTLING_TIME * (rank.sequencer.state == "live")
+        self._sync_state(rank)
+        self._confirm_resets(self._publisher.clock())
+
+    def _confirm_resets(self, now: float) -> None:
+        """Give a reset a moment to settle first. One that is saved unsettled costs the worker its accuracy."""
+        if self._unconfirmed and (now >= self._confirm_by or not self._first.sequencer.resets.unsettled):
+            confirms, self._unconfirmed = self._unconfirmed, []
+            for confirm in confirms:
+                self.on_reset(confirm)
+
+    def _confirm_unsaved(self, confirm: ResetConfirmation) -> None:
+        confirm(ResetOutcome(warning=_NO_CHECKPOINT if self._first.sequencer.request_replay else ""))
+
+    def _decode(
+        self, sequence: int | None, payload: bytes
+    ) -> tuple[Iterable[tuple[_Rank, NumberedBatch]], float | None]:
+        """Return the message's batches, and the timestamp of the last."""
         fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED_BYTES], len(payload)) or 1
         try:
-            found = []
+            found, batch = [], None
             for batch in self._profile.engine.decode(payload):
                 number = sequence if batch.sequence is None else batch.sequence
                 if number is None or number < 0:
                     raise RefusedError("a batch has no sequence number")
                 rank = self._ranks.get(batch.rank) or self._rank_of(batch)
                 found.append((rank, NumberedBatch(number, fingerprint, batch.events, len(payload))))
-            return found
+            return found, None if batch is None else _timestamp_of(batch)
         except Exception as error:
             self._first.worker.log_plugin_error("decode a message", error)
             if sequence is not None and len(self._all) == 1:
                 # Let it use up its sequence number, so that the next message is not also taken for a gap.
-                return [(self._first, NumberedBatch(sequence, fingerprint, UNDECODABLE))]
+                return [(self._first, NumberedBatch(sequence, fingerprint, UNDECODABLE))], None
             self._lose_undecodable()
-            return ()
+            return (), None
 
     def _rank_of(self, batch: Batch) -> _Rank:
         number = batch.rank
@@ -236,8 +335,9 @@ class Feed:
     def _add_rank(self, identity: RankIdentity, request_replay: Callable[[int], None] | None) -> _Rank:
         worker = self._publisher.add(self._profile, identity)
         worker.doubts = self._doubts
-        worker.on_reset = lambda: self.on_reset()
-        return _Rank(worker, Sequencer(worker, request_replay, self._profile.engine.gap_cause))
+        rank = _Rank(worker, Sequencer(worker, request_replay, self._profile.engine.gap_cause))
+        worker.on_reset = lambda adapter, confirm: self._reset(rank, adapter, confirm)
+        return rank
 
     def _lose_undecodable(self) -> None:
         for rank in self._all:
@@ -247,12 +347,15 @@ class Feed:
     def _sync_state(self, rank: _Rank) -> None:
         """Copy the sequencer's state to its worker, and have the worker published."""
         worker, sequencer = rank
-        worker.state, worker.doubts = sequencer.state, self._doubts
-        if (
-            self._model_confirmed_on
-            and self._model_confirmed_on < self.connections
-            and worker.state == "live"
-        ):
-            worker.state = "syncing"
+        state, worker.doubts = sequencer.state, self._doubts
+        if self._model_confirmed_on and self._model_confirmed_on < self.connections and state == "live":
+            state = "syncing"
+        worker.set_state(state)
         worker.counters["gaps"] = sequencer.gaps
         self._publisher.changed(worker)
+
+
+def _timestamp_of(batch: Batch) -> float | None:
+    """A plugin passes on whatever the engine sent, which may not be a time."""
+    timestamp = batch.timestamp
+    return timestamp if isinstance(timestamp, float | int) and math.isfinite(timestamp) else None

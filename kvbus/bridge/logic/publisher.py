@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.hashing import CanonicalHash
-from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity
+from kvbus.base.hashing import LONGEST_NAME, CanonicalHash
+from kvbus.bridge.logic.ledger_queue import Threads
+from kvbus.bridge.logic.resets import SavedResets
+from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity, ResetOutcome
+from kvbus.bus.interfaces import Requester
 from kvbus.stream import codec
-from kvbus.stream.messages import Fetch, Heartbeat, Message, Reset, Snapshot
+from kvbus.stream.messages import Fetch, Heartbeat, Message, Outcome, Ping, Pong, Reset, Snapshot
 
 log = logging.getLogger("kvbus")
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
 _SNAPSHOT_IDLE = 5.0  # seconds for which a snapshot is kept after its last use
 _SHORTEST_TIMEOUT = 3.0  # seconds for which consumers wait for a heartbeat, at least
+_OPERATORS_ONLY = "the bridge takes resets only from operators; use an operator's login or key"
 
 
 @dataclass
@@ -32,8 +36,8 @@ class Publisher:
     """Owns a bridge's workers, and encodes everything that consumers are told about them. It does no I/O.
 
     `send` is given a model's name and a payload to publish. `on_change` is called when there is something
-    to `flush`. The bus calls `when_open`, `greet`, `beat` and `answer`. Throughout, `largest` is the size
-    of payload to aim for, in bytes.
+    to `flush`. The bus calls `when_open`, `greet`, `send_heartbeats` and `answer`. Throughout, `largest` is the size
+    of payload to aim for, in bytes. With `threads`, long passes over a ledger do not hold up the caller.
     """
 
     def __init__(
@@ -45,10 +49,14 @@ class Publisher:
         clock: Callable[[], float],
         send: Callable[[str, bytes], None],
         on_change: Callable[[], None] = lambda: None,
+        threads: Threads | None = None,
+        anyone_may_reset: bool = True,
     ) -> None:
         self.workers: dict[str, BridgeWorker] = {}
         self.fingerprint = canonical.fingerprint
-        self._canonical, self._clock, self._send, self._on_change = canonical, clock, send, on_change
+        self.past_resets: dict[str, SavedResets] = {}  # of closed feeds, in case they are opened again
+        self._threads, self._anyone_may_reset = threads, anyone_may_reset
+        self._canonical, self.clock, self._send, self._on_change = canonical, clock, send, on_change
         self._epochs = itertools.count(first_epoch)
         self._timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._changed: dict[BridgeWorker, None] = {}
@@ -57,12 +65,20 @@ class Publisher:
         self._snapshots: dict[str, list[_SavedSnapshot]] = {}
 
     def add(self, profile: Profile, identity: RankIdentity) -> BridgeWorker:
-        return self._register(
-            BridgeWorker(profile, identity, self._canonical, self._epochs.__next__, self._clock)
+        worker = BridgeWorker(
+            profile,
+            identity,
+            self._canonical,
+            new_epoch=self._epochs.__next__,
+            clock=self.clock,
+            threads=self._threads,
+            on_change=self.changed,
         )
+        return self._register(worker)
 
     def rename(self, worker: BridgeWorker, identity: RankIdentity) -> None:
         """Publish a worker under another name."""
+        worker.queue.finish()
         self.remove(worker)
         worker.identity = identity
         worker.begin_epoch()
@@ -78,7 +94,7 @@ class Publisher:
 
     def changed(self, worker: BridgeWorker) -> None:
         """Include this worker in the next `flush`."""
-        if worker not in self._changed:
+        if worker not in self._changed and self.workers.get(worker.identity.name) is worker:
             self._changed[worker] = None
             self._on_change()
 
@@ -94,7 +110,7 @@ class Publisher:
         """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
         self._publish(((w.profile.model, w.heartbeat(self._timeout)) for w in self.workers.values()), largest)
-        oldest = self._clock() - _SNAPSHOT_IDLE
+        oldest = self.clock() - _SNAPSHOT_IDLE
         for kept in self._snapshots.values():
             kept[:] = [snapshot for snapshot in kept if snapshot.used_at > oldest]
 
@@ -118,45 +134,97 @@ class Publisher:
             codec.encode((worker.heartbeat(self._timeout) for worker in self.workers.values()), largest)
         )
 
-    def answer(self, request: bytes, largest: int) -> list[bytes]:
-        """Answer a request for a page of a snapshot, or for a reset. Any other request gets no answer."""
+    def answer(self, request: bytes, largest: int, requester: Requester | None = None) -> list[bytes]:
+        """Answer a ping, a request for a page of a snapshot, or a reset. Any other request gets no answer.
+
+        An answer that takes time is sent to `requester` later. Without one, only answers that are ready are given.
+        """
         try:
             messages = codec.decode(request)
         except codec.UnreadableError:
             return []
-        asked = messages[0] if messages else None
-        if not isinstance(asked, Fetch | Reset) or not (worker := self.workers.get(asked.worker)):
-            return []
-        if isinstance(asked, Reset):
-            worker.reset(asked.adapter)
-            self.changed(worker)
+        ready: list[bytes] = []
+        reply = requester.reply if requester else ready.append
+        match asked := messages[0] if messages else None:
+            case Ping():
+                reply(
+                    codec.encode_one(
+                        Pong(asked.worker, asked.epoch, asked.sequence, asked.nonce, self.clock())
+                    )
+                )
+            case Fetch() if worker := self.workers.get(asked.worker):
+                self._send_page(worker, asked, largest, reply)
+            case Reset() if worker := self.workers.get(asked.worker):
+                allowed = self._anyone_may_reset or bool(requester and requester.is_operator)
+                self._reset(worker, asked, largest, reply, allowed=allowed)
+        return ready
+
+    def _reset(
+        self,
+        worker: BridgeWorker,
+        reset: Reset,
+        largest: int,
+        reply: Callable[[bytes], None],
+        *,
+        allowed: bool,
+    ) -> None:
+        def confirm(outcome: ResetOutcome) -> None:
+            # An older `kvbus reset` takes a rise in this counter for success.
+            worker.counters["resets"] += not outcome.error
             self.flush(largest)
-            return [codec.encode_one(worker.heartbeat(self._timeout))]
-        snapshot, start = self._snapshot_for(worker, asked, largest)
-        snapshot.used_at = self._clock()
+            reply(codec.encode_one(worker.heartbeat(self._timeout)))
+            if reset.wants_outcome:
+                reply(
+                    codec.encode_one(Outcome(worker.identity.name, worker.epoch, worker.sequence, *outcome))
+                )
+
+        if not allowed:
+            confirm(ResetOutcome(_OPERATORS_ONLY))
+        elif len(reset.adapter or "") > LONGEST_NAME:
+            confirm(ResetOutcome(f"the adapter's name has over {LONGEST_NAME} characters; check it"))
+        else:
+            worker.on_reset(reset.adapter, confirm)
+
+    def _send_page(
+        self, worker: BridgeWorker, fetch: Fetch, largest: int, reply: Callable[[bytes], None]
+    ) -> None:
+        """Go on with the snapshot that a consumer is part way through, or else start on a recent one."""
+        self.changed(worker)  # a waiting step may have changed its ledger
+        self.flush(largest)
+        kept = self._snapshots.setdefault(fetch.worker, [])
+        kept[:] = [snapshot for snapshot in kept if snapshot.heartbeat.epoch == worker.epoch]
+        for snapshot in kept:
+            if fetch.offset and snapshot.heartbeat.sequence == fetch.sequence:
+                reply(self._page(snapshot, fetch.offset, largest))
+                return
+        if kept and kept[-1].heartbeat.sequence >= min(fetch.sequence, worker.sequence):
+            reply(self._page(kept[-1], 0, largest))
+            return
+        if worker.queue.busy:  # the consumer will ask again
+            return
+        heartbeat, native = worker.heartbeat(self._timeout), worker.ledger.native
+
+        def keep(entries: tuple[bytes, bytes]) -> None:
+            log.debug("%s: took a snapshot of %d entries for a consumer", fetch.worker, heartbeat.count)
+            if len(kept) == _SNAPSHOTS_KEPT:
+                kept.remove(min(kept, key=lambda snapshot: snapshot.used_at))
+            kept.append(_SavedSnapshot(heartbeat, *entries))
+            reply(self._page(kept[-1], 0, largest))
+
+        worker.queue.visit(native.names, native.snapshot, keep)
+
+    def _page(self, snapshot: _SavedSnapshot, start: int, largest: int) -> bytes:
+        snapshot.used_at = self.clock()
         head, stop = snapshot.heartbeat, start + _entries_in(largest)
         page = Snapshot(
             *(head.worker, head.epoch, head.sequence, head.count, head.digest, head.description),
             offset=start,
             hashes=snapshot.hashes[8 * start : 8 * stop],
             marks=snapshot.marks[start:stop],
+            sent=head.sent,
+            lag=head.lag,
         )
-        return [codec.encode_one(page)]
-
-    def _snapshot_for(self, worker: BridgeWorker, fetch: Fetch, largest: int) -> tuple[_SavedSnapshot, int]:
-        """Return the snapshot that a consumer is part way through and its offset, or else a recent one and 0."""
-        self.flush(largest)
-        kept = self._snapshots.setdefault(fetch.worker, [])
-        kept[:] = [snapshot for snapshot in kept if snapshot.heartbeat.epoch == worker.epoch]
-        for snapshot in kept:
-            if fetch.offset and snapshot.heartbeat.sequence == fetch.sequence:
-                return snapshot, fetch.offset
-        if not kept or kept[-1].heartbeat.sequence < min(fetch.sequence, worker.sequence):
-            if len(kept) == _SNAPSHOTS_KEPT:
-                kept.remove(min(kept, key=lambda snapshot: snapshot.used_at))
-            kept.append(_SavedSnapshot(worker.heartbeat(self._timeout), *worker.ledger.native.snapshot()))
-            log.debug("%s: took a snapshot of %d entries for a consumer", fetch.worker, len(kept[-1].marks))
-        return kept[-1], 0
+        return codec.encode_one(page)
 
     def _register(self, worker: BridgeWorker) -> BridgeWorker:
         if self.workers.setdefault(worker.identity.name, worker) is not worker:

@@ -26,6 +26,7 @@ applied in order and at most once. Wherever one may have been missed, the sequen
   worker's answers may be too low from then on.
 - When the engine is quiet, the sequencer requests a replay of anything newer, because nothing else would
   reveal that the last batch was dropped.
+- No batch from before an operator's reset may undo it. resets.py explains how.
 
 This module does no I/O and reads no clock. Its callers pass the time in.
 """
@@ -38,7 +39,8 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from kvbus.base.terms import State
+from kvbus.base.terms import LONGEST_LAG, State, is_behind
+from kvbus.bridge.logic.resets import BatchId, ResetLog, ResetSink
 
 REPLAY_TIMEOUT = 2.0  # seconds to wait for the next part of a replay
 QUIET = 1.0  # seconds without a batch, after which the replay socket is asked for newer ones
@@ -49,14 +51,11 @@ _LAST_NUMBER = 2**64 - 2
 _UNSEEN = "the engine's events from before the bridge connected have not been seen"
 
 
-class Sink(Protocol):
+class Sink(ResetSink, Protocol):
     """What the sequencer drives. In the bridge it is a `BridgeWorker`."""
 
     def apply(self, events: Any) -> None:
         """Apply the events of the next batch."""
-
-    def lose(self, reason: str) -> None:
-        """Batches may have been missed, so stop claiming every block."""
 
     def warn(self, problem: str) -> None:
         """Tell the operator about a fault in the set-up."""
@@ -81,6 +80,7 @@ class _LiveBatch(NamedTuple):
 @dataclass
 class _ReplayRequest:
     start: int
+    asked_at: float
     deadline: float
     hides_worker: bool  # batches are known to be missing, so the state is `syncing` until the replay ends
     progressed: bool = False  # whether the replay has brought a new batch
@@ -104,7 +104,8 @@ class Sequencer:
         self._restart_possible = False  # until a replay proves that the engine life is the same
         self._unresponsive = False
         self._replay_works = self._warned_of_no_replay = False
-        self.behind = False  # set by the caller while batches arrive faster than they are read
+        self._lag, self._behind = 0.0, False
+        self.resets = ResetLog(sink)
         self._request: _ReplayRequest | None = None
         self._pending: deque[_LiveBatch] = deque()  # live batches that wait for a replay to end
         self._pending_bytes, self._last_live = 0, -1
@@ -117,19 +118,19 @@ class Sequencer:
             return "connecting"
         if not self._connected or self._unresponsive:
             return "down"
-        if self._pending or self.behind or (self._request and self._request.hides_worker):
+        if self._pending or self._behind or (self._request and self._request.hides_worker):
             return "syncing"
-        return "live"
+        return "syncing" if self.resets.hides_worker else "live"
 
     @property
-    def last(self) -> tuple[int, int] | None:
+    def last(self) -> BatchId | None:
         """The number and fingerprint of the last batch applied, if the ledger is true as of that one."""
         if not self._expected:
             return None
         number = self._expected - 1
         return number, self._fingerprints[number % _REMEMBERED]
 
-    def resume(self, last: tuple[int, int] | None) -> None:
+    def resume(self, last: BatchId | None) -> None:
         """Continue from a checkpoint, whose last batch was `last`. Only a replay can confirm its blocks."""
         if last and self.request_replay:
             self._remembered_from, self._expected, self._restart_possible = last[0], last[0] + 1, True
@@ -140,6 +141,25 @@ class Sequencer:
     def set_unresponsive(self, unresponsive: bool) -> None:
         """The engine's process has stopped answering, or answers again, on a connection that still stands."""
         self._unresponsive = unresponsive
+
+    def set_lag(self, seconds: float) -> None:
+        """The batches that are being applied left the engine this long ago."""
+        self._lag, self._behind = seconds, is_behind(seconds, was_behind=self._behind)
+
+    def reset(self, adapter: str | None, now: float) -> None:
+        """An operator says that the cache is empty, or has nothing of this adapter."""
+        self.resets.add(adapter, self.last, now + self._lag if self._lag or self._pending else None)
+        if self._expected is None:  # so if the next batch is dropped, nothing will show it
+            self._sink.lose(_UNSEEN)
+        if self.request_replay and self._connected:  # the last batch before the reset may have been dropped
+            self._start_replay(now, hides_worker=bool(self._request and self._request.hides_worker))
+        self._settle_resets(now)
+
+    def paused(self, now: float) -> None:
+        """Call this instead of `tick` while the bridge is not reading this engine, whose silence means nothing."""
+        self._heard_at = now
+        if self._request:
+            self._request.deadline = now + REPLAY_TIMEOUT
 
     def stalled(self, now: float) -> None:
         """The bridge itself was paused for a while, so fetch any batches that it missed."""
@@ -155,7 +175,8 @@ class Sequencer:
     def disconnected(self) -> None:
         if self._connected:
             self._connected, self._request, self._last_live = False, None, -1
-            self._pending, self._pending_bytes, self.behind = deque(), 0, False
+            self._pending, self._pending_bytes = deque(), 0
+            self._lag, self._behind = 0.0, False
             self._restart_possible = bool(self._expected)
             if not self.request_replay:
                 self._lose_position(
@@ -168,13 +189,14 @@ class Sequencer:
         self._heard_at, self._last_live = now, sequence
         if sequence == self._expected and self._connected and not (self._request or self._unresponsive):
             self._apply(batch)
-            return False
+            return self.resets.active and self._settle_resets(now)
         self._unresponsive = False
         self.connected(now)
         if sequence == self._expected and not (self._pending or self._restart_possible):
             self._apply(batch)
         else:
             self._handle_live(_LiveBatch(batch, sequence > before), now)
+        self._settle_resets(now)
         return True
 
     def replayed(self, batch: NumberedBatch, now: float) -> None:
@@ -202,22 +224,30 @@ class Sequencer:
             self._start_replay(now, hides_worker=True)
             return
         request.progressed = request.hides_worker = True
-        self._apply(batch)
+        self._apply(batch, replayed=True)
 
     def replay_ended(self, now: float) -> None:
-        if not self._note_replay_answer(now):
+        if not (request := self._note_replay_answer(now)):
             return
         if self._restart_possible:  # the engine has no batch as high as the last one applied
             self._lose_position("the engine restarted")
+            self._start_replay(now, hides_worker=True)
+            return
+        # Ask for more if the answer is too old by now to be the latest, or if it may have lost its last part.
+        is_old = now - request.asked_at > LONGEST_LAG and not self._pending
+        if request.progressed and (is_old or self.resets.redo_due):
             self._start_replay(now, hides_worker=True)
             return
         if self._expected is None and not self._pending:  # the engine has published nothing yet
             self._sink.restart()
             self._expected = self._remembered_from = 0
         self._finish_replay(now, failed=False)
+        self._settle_resets(now)
 
     def tick(self, now: float) -> None:
         """Check on a quiet engine, and give up on a replay that is overdue."""
+        if self.resets.hides_worker:
+            self._settle_resets(now)
         request = self._request
         if not request:
             if self.request_replay and self._connected and now - self._heard_at >= QUIET:
@@ -268,7 +298,7 @@ class Sequencer:
                 return
         self._apply(batch)
 
-    def _apply(self, batch: NumberedBatch) -> None:
+    def _apply(self, batch: NumberedBatch, *, replayed: bool = False) -> None:
         sequence = batch.sequence
         if sequence != self._expected:
             if sequence == 0:
@@ -279,6 +309,15 @@ class Sequencer:
         self._expected = sequence + 1
         self._fingerprints[sequence % _REMEMBERED] = batch.fingerprint
         self._sink.apply(batch.events)
+        if self.resets.active:
+            self.resets.applied((sequence, batch.fingerprint), replayed=replayed)
+
+    def _settle_resets(self, now: float) -> bool:
+        """Tell the resets if nothing more is on its way. Return whether that may have changed `state`."""
+        was_hidden = self.resets.hides_worker
+        if self._connected and not (self._request or self._pending or self._behind):
+            self.resets.caught_up(self.last, now)
+        return was_hidden
 
     def _remembers(self, sequence: int) -> bool:
         expected = self._expected
@@ -299,7 +338,7 @@ class Sequencer:
     def _start_replay(self, now: float, *, hides_worker: bool) -> None:
         # To rule out a restart, begin one batch earlier, with the last one that was applied.
         start = min((self._expected or 0) - self._restart_possible, _LAST_NUMBER)
-        self._request = _ReplayRequest(start, now + REPLAY_TIMEOUT, hides_worker)
+        self._request = _ReplayRequest(start, now, now + REPLAY_TIMEOUT, hides_worker)
         if self.request_replay:
             self.request_replay(start)
 
@@ -314,6 +353,9 @@ class Sequencer:
         """Close the request, and handle the live batches that waited for it."""
         if self._restart_possible:
             self._lose_position("the connection to the engine broke, and its replay socket does not answer")
+        if failed and self.resets.redo_due:
+            self._lose_position("replay stopped before the point at which the worker was reset")
+        self.resets.redo_due = False
         pending, self._pending, self._request = self._pending, deque(), None
         self._pending_bytes = 0
         for live in pending:

@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
-from kvbus.base.terms import Accuracy, Role, State
+from kvbus.base.terms import LIVE, Accuracy, Role, State
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
+from kvbus.bridge.logic.ledger_queue import LedgerQueue, Threads
 from kvbus.plugin import Engine, Errs, Scope
 from kvbus.plugin.ledger import MOST_HELD, BridgeLedger, SavedLedger
 from kvbus.stream.codec import pack_digest
@@ -24,6 +26,9 @@ plugin_log = logging.getLogger("kvbus.plugins")
 UNDECODABLE = object()
 
 _COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "idle_ms", "lag_ms")
+_MOST_CHANGES = (
+    2_000_000  # entries; beyond that, a new epoch and a snapshot cost the bridge less than updates
+)
 _ACCURACY: dict[frozenset[Errs], Accuracy] = {
     frozenset(): "exact",
     frozenset({"low"}): "at_least",
@@ -71,11 +76,28 @@ class RankIdentity:
     headers: dict[str, str] = field(default_factory=dict)  # HTTP headers that send a request to this rank
 
 
+class ResetOutcome(NamedTuple):
+    """What to tell the operator who asked for a reset. Each text is empty, or has the form "cause; remedy"."""
+
+    error: str = ""
+    warning: str = ""
+
+
+ResetConfirmation: TypeAlias = Callable[[ResetOutcome], None]
+
+
+class SavedWorker(NamedTuple):
+    ledger: SavedLedger
+    translator: msgspec.Raw
+
+
 class BridgeWorker:
     """One worker's ledger, the plugin's translator that writes to it, and the stream messages about it.
 
     A `Sequencer` hands it batches in order. The `Publisher` collects its updates and heartbeats. Updates
     are numbered within an epoch, and a new epoch tells consumers to discard what they had of the worker.
+
+    A large ledger is sometimes in another thread, so use `ledger` and `translator` only in a step of `queue`.
     """
 
     def __init__(
@@ -83,66 +105,83 @@ class BridgeWorker:
         profile: Profile,
         identity: RankIdentity,
         canonical: CanonicalHash,
+        *,
         new_epoch: Callable[[], int],
         clock: Callable[[], float],
+        threads: Threads | None,
+        on_change: Callable[["BridgeWorker"], None],
     ) -> None:
         self.profile, self.identity = profile, identity
         self.state: State = "connecting"
+        self.lag = 0.0  # seconds by which the ledger is known to be behind the engine
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self._batches_at_last_tick, self._idle_since = -1, 0.0
-        self.on_reset: Callable[[], None] = lambda: None
+        self.on_reset: Callable[[str | None, ResetConfirmation], None] = lambda _adapter, _confirm: None
         self._canonical, self._new_epoch, self._clock = canonical, new_epoch, clock
         self._plugin_errors = Throttle()
         self.doubts: tuple[str, ...] = ()  # see `Feed.set_doubt`
-        self.restart()
+        self._on_change = on_change
+        self.queue = LedgerQueue(threads, clock, self._on_idle)
+        self._is_hidden = False  # until the queue is empty, as its steps may remove what is published
+        self._new_ledger()
+        self._described, self._ledger_counters = self._describe(), self._count()
 
     def restart(self) -> None:
         """Start again with an empty ledger and a new translator."""
-        self.ledger = BridgeLedger(self._canonical, self.profile.model)
-        self.ledger.cap(self.profile.max_blocks)
-        try:
-            self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
-        except KvbusError:
-            raise
-        except Exception as error:  # its text could quote a salt from the options
-            cause = f"the {self.profile.engine.name} plugin could not make a translator"
-            raise KvbusError(f"{cause}: {type_and_place(error)}; report this to its author") from None
-        self.begin_epoch()
+
+        def step() -> None:
+            old = self.ledger
+            self._new_ledger()
+            self._free(old)
+
+        self._run_hidden(step)
+
+    def close(self) -> None:
+        self.queue.run(lambda: self._free(self.ledger))
 
     def begin_epoch(self) -> None:
         self.epoch = self._new_epoch()
+        native = self.ledger.native
+        self._published = native.count, native.digest
+        self._unsent: list[tuple[bytes, bytes]] = []  # the results of flushes in another thread
         # Consumers apply update 1 to an empty set. If the ledger already has entries, skip that number, so
         # that they see a gap and fetch a snapshot.
-        self.sequence = int(self.ledger.native.count > 0)
+        self.sequence = int(native.count > 0)
         self.description: Description | None = None
+
+    def set_state(self, state: State) -> None:
+        self.state = state
+        self._is_hidden |= self.queue.waiting and state != LIVE
 
     def apply(self, events: Any) -> None:
         """Give a batch to the translator. If it raises, the ledger may be half updated, so that is a loss."""
-        self.counters["batches"] += 1
-        if events is UNDECODABLE:
-            self.lose_undecodable()
-            return
-        try:
-            self.translator.apply(events)
-        except Exception as error:
-            self.log_plugin_error("apply a batch of events", error)
-            self.counters["undecodable"] += 1
-            self.lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
+        if self.queue.waiting:
+            self.queue.run(lambda: self._apply(events))
+        else:
+            self._apply(events)
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         """Tell the translator the adapter and salt of a request that is on its way to an engine."""
-        try:
-            self.translator.learn(scope, adapter_id)
-        except Exception as error:
-            self.log_plugin_error("learn a request's adapter and salt", error)
+
+        def step() -> None:
+            try:
+                self.translator.learn(scope, adapter_id)
+            except Exception as error:
+                self.log_plugin_error("learn a request's adapter and salt", error)
+
+        self.queue.run(step)
 
     def notice(self, notices: Sequence[str]) -> None:
         """Tell the translator the `Dialect.notices` of a request that is on its way to this worker."""
-        try:
-            for notice in notices:
-                self.translator.notice(notice)
-        except Exception as error:
-            self.log_plugin_error("take notice of a request", error)
+
+        def step() -> None:
+            try:
+                for notice in notices:
+                    self.translator.notice(notice)
+            except Exception as error:
+                self.log_plugin_error("take notice of a request", error)
+
+        self.queue.run(step)
 
     def log_plugin_error(self, action: str, error: Exception) -> None:
         """Log where the plugin raised an exception, at most once a minute for each place."""
@@ -163,30 +202,52 @@ class BridgeWorker:
 
     def lose_undecodable(self) -> None:
         """Count a message that could not be decoded. It may have held a removal, so it is a loss."""
-        self.counters["undecodable"] += 1
-        self.lose(f"a message could not be decoded as {self.profile.engine.name} events")
+        self._run_hidden(self._lose_undecodable)
 
     def warn(self, problem: str) -> None:
         log.warning("%s: %s", self.identity.name, problem)
 
     def lose(self, reason: str) -> None:
-        """Stop claiming every block. Before the first batch there is nothing to lose, so it is not counted."""
-        self.counters["losses"] += self.counters["batches"] > 0
-        self.ledger.lost(reason)
+        """Stop claiming every block."""
+        self._run_hidden(lambda: self._lose(reason))
 
-    def reset(self, adapter: str | None) -> None:
-        """An operator says that the cache is empty, or has nothing of this adapter."""
-        log.info(
-            "%s: reset by an operator%s",
-            self.identity.name,
-            f", of the adapter {adapter!r}" if adapter else "",
-        )
-        self.counters["resets"] += 1
-        if adapter:
-            self.ledger.clear_adapter(adapter)
-        else:
-            self.ledger.clear()
-        self.on_reset()
+    def clear(self, adapter: str | None) -> None:
+        """The cache is empty, or has nothing of this adapter."""
+
+        def step() -> None:
+            ledger = self.ledger
+            if adapter:
+                names = ledger.native.names
+                self.queue.visit(
+                    names, lambda: ledger.clear_adapter(adapter), lambda _: self._flush_if_long()
+                )
+            else:
+                ledger.clear()
+                self._flush_if_long()
+
+        self._run_hidden(step)
+
+    def save(self, then: Callable[[SavedWorker | None], None]) -> None:
+        """Pass on the state for a checkpoint as of this call, or None if it cannot be had."""
+
+        def step() -> None:
+            ledger = self.ledger
+            try:
+                translator = msgspec.Raw(msgspec.msgpack.encode(self.translator.save()))
+            except Exception as error:  # one engine's plugin must not stop the bridge
+                self.log_plugin_error("save its state for a checkpoint", error)
+                then(None)
+                return
+
+            def work() -> SavedWorker | None:
+                try:
+                    return SavedWorker(ledger.save(), translator)
+                except MemoryError:
+                    return None
+
+            self.queue.visit(ledger.native.names, work, then)
+
+        self.queue.run(step)
 
     def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
         """Take up the state in a checkpoint.
@@ -195,6 +256,7 @@ class BridgeWorker:
             ValueError: The ledger or the plugin cannot use that state. See `Feed.resume` for the text.
         """
         self.restart()
+        self.queue.finish()
         try:
             self.ledger.restore(ledger, with_caveats=same_options)
             self.translator.restore(translator)
@@ -205,48 +267,132 @@ class BridgeWorker:
 
     def configure(self, profile: Profile) -> None:
         if profile.options != self.profile.options:
-            self.translator.configure(profile.options)
+            self.queue.run(lambda: self.translator.configure(profile.options))
         self.profile = profile
 
     def updates(self, most_entries: int) -> list[Update]:
         """What has changed since the last call, in updates of at most `most_entries` entries each."""
-        hashes, marks = self.ledger.native.flush()
+        if not self.queue.busy:
+            self._flush_if_long()
+        hashes = marks = b""
+        if not self.queue.busy:
+            native = self.ledger.native
+            hashes, marks = native.flush()
+            if self._unsent:
+                hashes, marks = map(b"".join, zip(*self._unsent, (hashes, marks), strict=True))
+                self._unsent = []
+            self._published = native.count, native.digest
         description = self._describe()
         changed = description != self.description
         if changed:
             self._log_change(description)
             self.description = description
-        updates = []
+        updates, name, now = [], self.identity.name, self._clock()
         for start in range(0, len(marks) or changed, most_entries):
             self.sequence += 1
             stop = start + most_entries
             page = hashes[8 * start : 8 * stop], marks[start:stop]
-            updates.append(Update(self.identity.name, self.epoch, self.sequence, *page))
+            updates.append(Update(name, self.epoch, self.sequence, *page, sent=now, lag=self.lag))
         if changed:
             # A consumer must stop matching before the first entry changes, and start only after the last.
-            updates[-1 if self.state == "live" else 0].description = description
+            updates[-1 if description.state == LIVE else 0].description = description
         return updates
 
     def heartbeat(self, timeout: float) -> Heartbeat:
-        """Call `updates` first, so that the count and digest agree with the sequence number."""
-        native = self.ledger.native
+        """As of the last call to `updates`, so call that first."""
+        if not self.queue.busy:
+            self._ledger_counters = self._count()
+        count, digest = self._published
         return Heartbeat(
             *(self.identity.name, self.epoch, self.sequence),
-            count=native.count,
-            digest=pack_digest(native.digest),
+            count=count,
+            digest=pack_digest(digest),
             description=self.description or self._describe(),
             timeout=timeout,
-            counters=self.counters | self.ledger.counters(),
+            counters=self.counters | self._ledger_counters,
+            sent=self._clock(),
+            lag=self.lag,
         )
 
     def goodbye(self) -> Goodbye:
         return Goodbye(self.identity.name, self.epoch, self.sequence)
 
+    def _new_ledger(self) -> None:
+        self.ledger = BridgeLedger(self._canonical, self.profile.model)
+        self.ledger.cap(self.profile.max_blocks)
+        try:
+            self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
+        except KvbusError:
+            raise
+        except Exception as error:  # its text could quote a salt from the options
+            cause = f"the {self.profile.engine.name} plugin could not make a translator"
+            raise KvbusError(f"{cause}: {type_and_place(error)}; report this to its author") from None
+        self.begin_epoch()
+
+    def _free(self, ledger: BridgeLedger) -> None:
+        """Give back the memory of a ledger that is no longer used. The flush after a clear does that."""
+        if self.queue.is_long(names := ledger.native.names):
+            ledger.native.clear()
+            self.queue.visit(names, ledger.native.flush, lambda _: None)
+
+    def _run_hidden(self, step: Callable[[], None]) -> None:
+        """Run a step that removes blocks. If it is not done at once, the worker must not match meanwhile."""
+        self.queue.run(step)
+        self._is_hidden |= self.queue.waiting
+
+    def _on_idle(self) -> None:
+        self._is_hidden = False
+        self._on_change(self)
+
+    def _apply(self, events: Any) -> None:
+        self.counters["batches"] += 1
+        if events is UNDECODABLE:
+            self._lose_undecodable()
+            return
+        try:
+            self.translator.apply(events)
+        except Exception as error:
+            self.log_plugin_error("apply a batch of events", error)
+            self.counters["undecodable"] += 1
+            self._lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
+        else:
+            self._flush_if_long()
+
+    def _lose_undecodable(self) -> None:
+        self.counters["undecodable"] += 1
+        self._lose(f"a message could not be decoded as {self.profile.engine.name} events")
+
+    def _lose(self, reason: str) -> None:
+        self.counters["losses"] += self.counters["batches"] > 0  # before that, there was nothing to lose
+        self.ledger.lost(reason)
+        self._flush_if_long()
+
+    def _flush_if_long(self) -> None:
+        native = self.ledger.native
+        if self.queue.is_long(cost := native.flush_cost):
+            self._is_hidden |= native.voided or self.state != LIVE
+            self.queue.visit(cost, native.flush, self._keep_changes)
+            self._on_change(self)
+
+    def _keep_changes(self, changes: tuple[bytes, bytes]) -> None:
+        if len(changes[1]) > _MOST_CHANGES:
+            self._is_hidden = True
+            self.begin_epoch()
+        else:
+            self._unsent.append(changes)
+
+    def _count(self) -> dict[str, int]:
+        return self.ledger.counters() | {"batches": self.counters["batches"]}
+
     def _describe(self) -> Description:
+        state = "syncing" if self._is_hidden and self.state == LIVE else self.state
+        if self.queue.busy:
+            accuracy = "estimate" if self.doubts else self._described.accuracy
+            return replace(self._described, state=state, accuracy=accuracy)
         native, caveats = self.ledger.native, self.ledger.caveats()
-        return self.profile.describe(
+        self._described = self.profile.describe(
             fingerprint=self._canonical.fingerprint,
-            state=self.state,
+            state=state,
             accuracy="estimate" if self.doubts else _ACCURACY[frozenset(caveats.values())],
             block_size=native.block_size,
             lookahead=native.lookahead,
@@ -256,6 +402,7 @@ class BridgeWorker:
             rank=self.identity.rank,
             headers=self.identity.headers,
         )
+        return self._described
 
     def _log_change(self, new: Description) -> None:
         old = self.description

@@ -74,6 +74,11 @@ class Transport(ABC, Generic[SourceKind]):
         """A discovered source, with whatever the engine's report left open settled by trying it."""
         return self.source
 
+    @property
+    def descriptors(self) -> int:
+        """How many file descriptors a reader of this source keeps open."""
+        return 1
+
     @abstractmethod
     def endpoints(self) -> list[tuple[str, str]]:
         """Each address that the source uses, with its topic. No two sources may share such a pair."""

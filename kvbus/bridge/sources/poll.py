@@ -22,6 +22,9 @@ log = logging.getLogger("kvbus")
 _HEALTH_INTERVAL = 1.0
 _RETRY_INTERVAL = 0.5
 _CAPTURE_INTERVAL = 0.05
+_PAUSED_INTERVAL = 0.01
+
+_SHORTEST_BACKLOG = 0.1  # seconds; every answer takes some time
 
 _OVERDUE = (
     "a poll has been open for longer than an idle one takes, so stores and removals may be waiting in it"
@@ -72,6 +75,9 @@ class _PollReader:
         self._connected = False
         self._warned: set[str] = set()
         self._opened_at: float | None = None  # of the poll that is open
+        # Polled events have no timestamps, but they are at least as old as the answer that is bringing them.
+        self._behind_since: float | None = None
+        self._answered_at = self._transfer_time = 0.0  # of the last answer
         self._watcher: asyncio.Task[None] | None = None  # runs while that poll is overdue
         self._task = asyncio.create_task(self._run())
 
@@ -92,17 +98,25 @@ class _PollReader:
 
     async def _poll(self) -> float:
         """Poll once, and return the seconds to wait before the next poll."""
+        while self.feed.paused:
+            self._behind_since = self._behind_since or time.monotonic()
+            await asyncio.sleep(_PAUSED_INTERVAL)
         opened_at = self._opened_at = time.monotonic()
         try:
-            body = await self._http.post(self._source.events)
+            body = await self._http.post(self._source.events, self._on_answer)
+            self._transfer_time = time.monotonic() - self._answered_at
         finally:
-            self._opened_at = None
+            self._opened_at = self._behind_since = None
             self._stop_watching()
         now, applied = time.monotonic(), self._applied()
         self._set_connected(True)
         self.feed.on_message(None, body, now)
         # An answer that was of no use counts as empty, so that it cannot make the loop spin.
         return self._pacer.answered(now - opened_at, self._applied() != applied, now)
+
+    def _on_answer(self) -> None:
+        self._answered_at = time.monotonic()
+        self._behind_since = self._behind_since or self._answered_at
 
     async def _watch_overdue_poll(self) -> None:
         """Tell an engine that is still gathering events from one that has stopped.
@@ -144,6 +158,8 @@ class _PollReader:
         return sum(worker.counters["batches"] for worker in self.feed.workers)
 
     def tick(self, now: float) -> None:
+        backlog = max(self._transfer_time, now - (self._behind_since or now))
+        self.feed.set_backlog(backlog if backlog > _SHORTEST_BACKLOG else 0.0)
         self.feed.tick(now)
         if self._opened_at and not self._watcher and now - self._opened_at > self._pacer.overdue_after:
             self.feed.set_doubt(_OVERDUE, True)

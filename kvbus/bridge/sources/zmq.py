@@ -11,6 +11,7 @@ from typing import Any
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.logic.endpoint_claims import Evidence
 from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.lag import LagMeter
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.logic.sequencer import REPLAY_TIMEOUT
 from kvbus.bridge.logic.worker import Profile, RankIdentity
@@ -24,9 +25,11 @@ from kvbus.plugin import ZmqSource
 
 log = logging.getLogger("kvbus")
 
-_MOST_QUEUED = 10_000  # unread messages; further ones wait in the engine's own queue
-_PINGS = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
-_LONGEST_BACKLOG = 60.0  # seconds, after which the unread messages are dropped
+_MOST_QUEUED = 64  # messages in a socket; further ones wait in its spool, and then in the engine's own queue
+_PINGS: dict[str, Any] = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
+_LONGEST_LAG = 60.0  # seconds, after which the messages that are on their way are dropped
+_SUBSCRIBER_DESCRIPTORS = 4  # the socket, its connection, and the two ends of its monitor
+_REPLAY_DESCRIPTORS = 2
 _MOST_TOPICS = 16
 
 
@@ -47,6 +50,11 @@ class ZmqTransport(Transport[ZmqSource]):
         if source.bind and source.events.startswith("tcp://") and await publisher_listens_at(source.events):
             return replace(source, bind=False)
         return source
+
+    @property
+    def descriptors(self) -> int:
+        events = _SUBSCRIBER_DESCRIPTORS + 1 if self.source.bind else 2 * _SUBSCRIBER_DESCRIPTORS
+        return events + _REPLAY_DESCRIPTORS * bool(self.source.replay)
 
     def endpoints(self) -> list[tuple[str, str]]:
         source = self.source
@@ -85,14 +93,24 @@ class _ZmqReader:
             self._topic = source.topic.encode()
         except (ValueError, AttributeError):
             raise KvbusError("the engine reports endpoints that cannot be used; set `events`") from None
-        self._replay = ReplayClient(source.replay, self._on_replay, _MOST_QUEUED) if source.replay else None
+        self._events, self._meter = source.events, LagMeter(time.time, can_probe=not source.bind)
+        self._replay = (
+            ReplayClient(source.replay, self._on_replay, _MOST_QUEUED, self._is_paused)
+            if source.replay
+            else None
+        )
         self.feed = Feed(
-            publisher, profile, identity, request_replay=self._replay.request if self._replay else None
+            publisher,
+            profile,
+            identity,
+            request_replay=self._replay.request if self._replay else None,
+            lag_meter=self._meter,
         )
         self._pinger: Subscriber | None = None
+        self._probe: Subscriber | None = None
         # Only pings reveal an engine that has hung, but libzmq aborts if a socket with pings stays full. So
         # the pings use a second connection that subscribes to nothing. When the bridge binds, it cannot open
-        # a second connection, so the one socket has pings and an unbounded queue.
+        # a second connection, so the one socket has pings, and only its spool bounds its queue.
         options: dict[str, Any] = {**_PINGS, "rcvhwm": 0} if source.bind else {"rcvhwm": _MOST_QUEUED}
         try:
             self._subscriber = Subscriber(
@@ -101,6 +119,7 @@ class _ZmqReader:
                 on_message=self._on_message,
                 on_connection=self._on_connection,
                 bind=source.bind,
+                paused=self._is_paused,
                 **options,
             )
             if not source.bind:
@@ -117,13 +136,21 @@ class _ZmqReader:
             raise _cannot_open(source, error) from None
 
     def tick(self, now: float) -> None:
-        self.feed.tick(now)
-        if self._subscriber.backlog > _LONGEST_BACKLOG:
-            self._subscriber.start_over()
         self.feed.set_backlog(self._subscriber.backlog)
+        self.feed.tick(now)
+        if self.feed.lag > _LONGEST_LAG:
+            self._subscriber.start_over()
+        if self._replay:
+            self._replay.retry()
+        if not self._meter.wants_probe:
+            self._close_probe()
+        elif not self._probe:
+            self._probe = Subscriber(
+                self._events, [self._topic], on_message=self._on_probe, on_connection=lambda _: None, rcvhwm=1
+            )
 
     def close(self) -> None:
-        for socket in (self._subscriber, self._pinger, self._replay):
+        for socket in (self._subscriber, self._pinger, self._probe, self._replay):
             if socket:
                 socket.close()
         self.feed.close()
@@ -131,6 +158,19 @@ class _ZmqReader:
     def _on_message(self, frames: list[bytes]) -> None:
         if not self._topic or frames[0] == self._topic:  # ZMQ matches by prefix, so w1 also gets w10
             self.feed.on_frames(frames, time.monotonic())
+
+    def _on_probe(self, frames: list[bytes]) -> None:
+        if len(frames) == 3 and (not self._topic or frames[0] == self._topic):
+            self._meter.probed(int.from_bytes(frames[1]), time.monotonic())
+            self._close_probe()
+
+    def _close_probe(self) -> None:
+        if self._probe:
+            self._probe.close()
+            self._probe = None
+
+    def _is_paused(self) -> bool:
+        return self.feed.paused
 
     def _on_replay(self, frames: list[bytes]) -> None:
         self.feed.on_replay_frames(frames, time.monotonic())

@@ -1,3 +1,4 @@
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -23,5 +24,11 @@ def run(
 
     if adapter == "":
         raise KvbusError("--adapter is empty; name one, or leave it out to clear the whole worker")
-    for name in asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter)):
-        print(f"{name}: cleared{f' of the adapter {adapter}' if adapter else ''}")
+    outcomes = asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter))
+    for outcome in outcomes:
+        if not outcome.error:
+            print(f"{outcome.worker}: cleared{f' of the adapter {adapter}' if adapter else ''}")
+    for warning in dict.fromkeys(outcome.warning for outcome in outcomes if outcome.warning):
+        print(f"kvbus: {warning}", file=sys.stderr)
+    if failed := [outcome for outcome in outcomes if outcome.error]:
+        raise KvbusError(f"{', '.join(outcome.worker for outcome in failed)}: {failed[0].error}")

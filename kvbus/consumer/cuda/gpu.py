@@ -1,7 +1,8 @@
 """A `Device` through CuPy. Nothing here waits for the whole GPU, or changes the caller's stream."""
 
 import re
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -59,9 +60,17 @@ class Gpu:
             self._kernels = {name: self._module.get_function(name) for name in KERNELS}
             self.allocate(1)  # so that a GPU with no stream-ordered allocator is refused now
 
-    def current(self) -> AbstractContextManager[object]:
-        device: AbstractContextManager[object] = self._cupy.cuda.Device(self._number)
-        return device
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        # CuPy's `with Device(n)` ends by selecting the GPU from before, which is GPU 0 in a new thread, and
+        # selecting a GPU creates a context there. Putting back the thread's context, or its lack of one, does not.
+        driver = self._cupy.cuda.driver
+        before = driver.ctxGetCurrent()
+        self._runtime.setDevice(self._number)
+        try:
+            yield
+        finally:
+            driver.ctxSetCurrent(before)
 
     def allocate(self, size: int) -> Memory:
         # CuPy's pool is avoided: it gives memory back by cudaFree, which waits for the whole GPU.

@@ -1,0 +1,150 @@
+"""Every pass over a large ledger is handed to another thread, and the worker stays right meanwhile."""
+
+from concurrent.futures import Future
+from random import Random
+
+import pytest
+
+from kvbus.base.hashing import canonical_hash
+from kvbus.bridge.logic import checkpoint, worker
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.ledger_queue import Threads
+from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bus.interfaces import Requester
+from kvbus.consumer.follower import Follower
+from kvbus.consumer.view import View
+from kvbus.plugin.registry import installed
+from kvbus.stream import codec
+from kvbus.stream.messages import Reset
+from support.rig import MODEL
+from support.vllm import CLEARED, batch, removed, stored
+
+PROMPT = list(range(1001))
+LARGEST = 1 << 20
+
+
+class Untouchable:
+    def __getattr__(self, name):
+        raise AssertionError(f"the ledger's {name} was used while another thread had it")
+
+
+class Bridge:
+    """A worker of 1,000 blocks, which counts as large. Work for other threads waits until `finish`."""
+
+    name, relayed = "the bridge", False
+
+    def __init__(self):
+        self.jobs, self.sent, self.sequence = [], [], 0
+        self.follower = Follower(canonical_hash(), float, Random(0))
+        self.publisher = Publisher(
+            canonical_hash(),
+            first_epoch=1,
+            heartbeat=1,
+            clock=float,
+            send=lambda _, payload: self.sent.append(payload),
+            threads=Threads(self.submit, lambda step: step(), fewest_blocks=500),
+        )
+        engine = installed().engine("vllm")
+        self.feed = Feed(self.publisher, Profile("w", engine, engine.options(), MODEL), RankIdentity("w"))
+        self.send(stored(list(range(1, 1001)), PROMPT[:1000], block_size=1))
+        self.finish()
+        assert self.match == 1000
+
+    def submit(self, work):
+        self.jobs.append((work, future := Future()))
+        return future
+
+    def finish(self):
+        while self.jobs:
+            work, future = self.jobs.pop(0)
+            future.set_result(work())
+
+    def send(self, *events):
+        self.feed.on_message(self.sequence, batch(*events), 0)
+        self.sequence += 1
+
+    def ask(self, request):
+        self.publisher.answer(request, LARGEST, Requester(self.sent.append))
+
+    @property
+    def match(self):
+        (owner,) = self.feed.workers
+        ledger, owner.ledger = owner.ledger, Untouchable() if self.jobs else owner.ledger
+        self.publisher.send_heartbeats(LARGEST)
+        owner.ledger = ledger
+        while self.sent:
+            self.follower.receive(self, self.sent.pop(0))
+        return View(self.follower).match(PROMPT, MODEL).get("w", 0)
+
+
+@pytest.fixture
+def bridge():
+    return Bridge()
+
+
+def gap(bridge):
+    bridge.sequence += 1
+    bridge.send()
+
+
+def restart(bridge):
+    bridge.sequence = 0
+    bridge.send()
+
+
+def clear(bridge):
+    bridge.send(CLEARED)
+
+
+def reset(bridge):
+    bridge.ask(codec.encode_one(Reset("w", 0, 0)))
+
+
+@pytest.mark.parametrize("new_epoch", [False, True])
+@pytest.mark.parametrize("fault", [gap, restart, clear, reset])
+def test_the_worker_is_hidden_while_its_blocks_are_dropped(bridge, fault, new_epoch, monkeypatch):
+    if new_epoch:
+        monkeypatch.setattr(worker, "_MOST_CHANGES", 900)
+    fault(bridge)
+    bridge.send(stored([5000, 5001], PROMPT[:2], block_size=1))
+    assert (len(bridge.jobs), bridge.feed.paused, bridge.match) == (1, True, 0)
+    bridge.finish()
+    assert (bridge.feed.paused, bridge.match) == (False, 2)
+
+
+def test_the_reset_of_an_adapter_is_handed_over_too(bridge):
+    bridge.ask(codec.encode_one(Reset("w", 0, 0, "sql")))
+    assert (len(bridge.jobs), bridge.match) == (1, 0)
+    bridge.finish()
+    assert bridge.match == 1000
+
+
+def test_a_checkpoint_is_of_the_moment_it_was_asked_for_and_hides_nothing(bridge):
+    saved = []
+    bridge.feed.save_in_turn(saved.append)
+    bridge.send(removed(1000))
+    assert (saved, bridge.match) == ([], 1000)
+    bridge.finish()
+    assert bridge.match == 999
+    (rank,) = checkpoint.decode(b"".join(checkpoint.encode(*saved))).ranks
+    (owner,) = bridge.feed.workers
+    owner.ledger = type(owner.ledger)(canonical_hash(), MODEL)
+    owner.ledger.restore(rank.ledger, with_caveats=True)
+    assert (rank.last[0], owner.ledger.native.held) == (0, 1000)
+
+
+def test_a_snapshot_is_sent_when_it_is_ready(bridge):
+    bridge.follower.gone(bridge)
+    assert (bridge.match, len(bridge.jobs)) == (0, 1)
+    bridge.send(removed(1000))
+    bridge.finish()
+    assert bridge.match == 999
+
+
+def test_forgetting_blocks_to_stay_within_a_limit_is_handed_over(bridge):
+    bridge.feed.workers[0].ledger.limit(800)
+    bridge.send()
+    assert (len(bridge.jobs), bridge.match) == (1, 1000)
+    bridge.finish()
+    assert bridge.match == 700

@@ -1,0 +1,174 @@
+"""An operator's reset stays done, or the operator is told that it may not."""
+
+import shutil
+
+import pytest
+
+import kvbus
+from kvbus.bridge.logic import checkpoint
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.plugin.registry import installed
+from kvbus.stream import codec
+from kvbus.stream.messages import Reset
+from kvbus.tools.pipeline import Pipeline
+from support.engines import ZmqEngine
+from support.ports import free_endpoint
+from support.processes import kvbus as run_kvbus
+from support.rig import MODEL
+from support.vllm import END, A, B, C, batch, stored, worker
+from support.waiting import until
+
+
+class Bridge:
+    """Has applied `history`, which stores A for the base model and B for an adapter."""
+
+    def __init__(self):
+        self.history = [batch(stored([1], A)), batch(stored([2], B, lora_name="sql", extra_keys=[["sql"]]))]
+        self.now, self.asked, self.pipeline = 0.0, [], Pipeline()
+        self.open()
+        self.connect()
+        self.replay()
+        assert self.state == ((16, 16, 0), "exact")
+
+    def open(self, **options):
+        plugin = installed().engine("vllm")
+        profile = Profile("w", plugin, plugin.options(**options), MODEL)
+        self.feed = Feed(
+            self.pipeline.publisher, profile, RankIdentity("w"), request_replay=self.asked.append
+        )
+
+    def restart(self, **options):
+        saved = b"".join(checkpoint.encode(self.feed.save()))
+        self.pipeline = Pipeline()
+        self.open(**options)
+        self.feed.resume(checkpoint.decode(saved))
+        self.connect()
+
+    def connect(self):
+        self.feed.on_connection(False, self.now)
+        self.feed.on_connection(True, self.now)
+
+    def replay(self, most=None):
+        """Answer requests until there are none. With `most`, the engine falls silent after that many batches."""
+        while self.asked:
+            start, self.asked[:] = self.asked[-1], []
+            for number, payload in [*list(enumerate(self.history))[start:], (0, b"")][:most]:
+                if not self.asked:
+                    self.feed.on_replay_frames([b"", number.to_bytes(8), payload], self.now)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.feed.tick(self.now)
+
+    def reset(self, adapter=None):
+        self.pipeline.publisher.answer(codec.encode_one(Reset("w", 0, 0, adapter)), 1 << 20)
+        self.replay()
+
+    @property
+    def state(self):
+        self.pipeline.settle()
+        view, prompts = self.pipeline.view, ((A, None), (B, "sql"), (C, None))
+        matches = tuple(view.match(tokens + END, MODEL, adapter).get("w", 0) for tokens, adapter in prompts)
+        return matches, view.workers()["w"].accuracy
+
+
+@pytest.fixture
+def bridge():
+    return Bridge()
+
+
+def slow_replay_after_a_restart(bridge):
+    bridge.restart()
+    bridge.wait(REPLAY_TIMEOUT)
+    bridge.wait(QUIET)
+
+
+def slow_replay_after_a_reconnection(bridge):
+    bridge.connect()
+    bridge.wait(REPLAY_TIMEOUT)
+    bridge.wait(QUIET)
+
+
+def restart_with_other_options(bridge):
+    bridge.restart(chunk_size=8192)
+
+
+def edit_of_the_config_with_no_checkpoint(bridge):
+    bridge.feed.close()
+    bridge.open()
+    bridge.connect()
+
+
+@pytest.mark.parametrize(("adapter", "kept"), [(None, 0), ("sql", 16)])
+@pytest.mark.parametrize(
+    "lose_position",
+    [
+        slow_replay_after_a_restart,
+        slow_replay_after_a_reconnection,
+        restart_with_other_options,
+        edit_of_the_config_with_no_checkpoint,
+    ],
+)
+def test_a_replay_from_the_start_does_the_reset_again(bridge, lose_position, adapter, kept):
+    bridge.reset(adapter)
+    bridge.history.append(batch(stored([3], C)))
+    lose_position(bridge)
+    assert bridge.asked[-1] == 0
+    bridge.replay()
+    assert bridge.state == ((kept, 0, 16), "exact")
+
+
+def test_a_replay_that_dies_before_the_reset_claims_nothing(bridge):
+    bridge.reset()
+    slow_replay_after_a_restart(bridge)
+    bridge.replay(most=1)
+    for _ in range(2):
+        bridge.wait(REPLAY_TIMEOUT)
+    bridge.feed.set_unresponsive(False)
+    assert (bridge.state, bridge.feed.workers[0].state) == (((0, 0, 0), "at_least"), "live")
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_new_life_of_the_engine_is_not_reset(bridge, batches):
+    bridge.reset()
+    bridge.history = [batch(stored([1], A)), batch(), batch()][:batches]
+    bridge.restart()
+    bridge.replay()
+    assert bridge.state == ((16, 0, 0), "exact")
+
+
+@pytest.mark.parametrize("connected", [True, False])
+def test_a_batch_that_the_reset_overtook_does_not_undo_it(bridge, connected):
+    bridge.history.append(batch(stored([3], C)))
+    bridge.feed.on_connection(connected, bridge.now)
+    bridge.reset()
+    for _ in range(2):
+        slow_replay_after_a_restart(bridge)
+        bridge.replay()
+        assert bridge.state == ((0, 0, 0), "at_least")
+
+
+def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
+    bus, other_bus, folder = free_endpoint(), free_endpoint(), tmp_path / "state"
+    with ZmqEngine(history=[batch(stored([1], A))]) as engine, kvbus.connect([bus, other_bus]) as index:
+        processes.bridge(bus, worker(engine, replay=True), checkpoint=str(folder))
+        processes.bridge(other_bus, worker(engine, "unsaved", replay=True))
+        until(lambda: len(index.match(A + END, MODEL)) == 2)
+
+        done = run_kvbus("reset", "unsaved", "--bus", other_bus)
+        assert (done.returncode, done.stdout) == (0, "unsaved: cleared\n")
+        assert "keeps no checkpoint" in done.stderr
+
+        shutil.move(folder, tmp_path / "gone")
+        done = run_kvbus("reset", "w", "--bus", bus)
+        assert (done.returncode, done.stdout) == (2, "")
+        assert "could not be written (No such file or directory)" in done.stderr
+        until(lambda: not index.match(A + END, MODEL))
+        assert index.workers()["w"].counters["resets"] == 0  # which an older command takes for success
+
+        folder.mkdir()
+        assert run_kvbus("reset", "w", "--bus", bus).returncode == 0
+        (path,) = folder.glob("*.checkpoint")
+        assert checkpoint.decode(path.read_bytes()).ranks[0].resets.past
