@@ -33,7 +33,7 @@ class KnownPrompts:
         for worker, recognizer in list(self._recognizers.items()):
             if self._publisher.workers.get(worker.identity.name) is not worker:
                 del self._recognizers[worker]
-            elif recognizer.tick():
+            elif not worker.queue.waiting and recognizer.tick():
                 self._publisher.changed(worker)
 
     async def tokenize_hot_prompts(self, instances: Mapping[str, Instance]) -> None:
