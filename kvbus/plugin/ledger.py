@@ -56,6 +56,9 @@ class Scope(NamedTuple):
     salt: str | None = None
 
 
+_PLAIN = Scope()
+
+
 class Need(NamedTuple):
     """Which blocks a cache group must hold for the engine to resume a prompt at a given block.
 
@@ -171,6 +174,7 @@ class Ledger:
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical, self._model = canonical, model
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
+        self._plain_state = canonical.first_state(model, None, None)
         self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
@@ -409,6 +413,8 @@ class Ledger:
 
     def _resolve(self, scope: Scope) -> tuple[int, int]:
         """The scope as the native ledger takes it."""
+        if scope == _PLAIN and self._numbers.get("") is not None:
+            return self._plain_state, self._numbers[""]
         adapter, salt = scope
         state = self._canonical.first_state(self._model, adapter, salt)
         number = self._numbers.get(adapter or "")
@@ -467,7 +473,7 @@ class BridgeLedger(Ledger):
             reasons.append("some blocks are of an unknown adapter or salt")
         if native.forgotten:
             reasons.append("some blocks were forgotten to stay within bounds")
-        return self._caveats | dict.fromkeys(reasons, "low")
+        return self._caveats | dict.fromkeys(reasons, "low") if reasons else self._caveats.copy()
 
     def counters(self) -> dict[str, int]:
         native = self._native

@@ -5,6 +5,7 @@ runs in another thread. Only one thread may have a ledger, so whatever else is d
 in order. The worker's reader pauses too, which keeps this queue short. Other workers go on as usual.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -31,12 +32,14 @@ class LedgerQueue:
 
     Attributes:
         waiting: Whether a new step would have to wait.
+        long_from: The fewest blocks for which work goes to another thread.
     """
 
     def __init__(
         self, threads: Threads | None, clock: Callable[[], float], on_idle: Callable[[], None]
     ) -> None:
         self.waiting = False
+        self.long_from = threads.fewest_blocks if threads else math.inf
         self._threads, self._clock, self._on_idle = threads, clock, on_idle
         self._steps: deque[Callable[[], None]] = deque()
         self._job: tuple[Future[Any], Callable[[Any], None]] | None = None
@@ -47,7 +50,7 @@ class LedgerQueue:
         return self._job is not None
 
     def is_long(self, blocks: int) -> bool:
-        return self._threads is not None and blocks >= self._threads.fewest_blocks
+        return blocks >= self.long_from
 
     def run(self, step: Callable[[], None]) -> None:
         if self.waiting:

@@ -124,6 +124,7 @@ class BridgeWorker:
         self.queue = LedgerQueue(threads, clock, self._on_idle)
         self._is_hidden = False  # until the queue is empty, as its steps may remove what is published
         self._new_ledger()
+        self._described_from: object = None
         self._described, self._ledger_counters = self._describe(), self._count()
 
     def restart(self) -> None:
@@ -283,7 +284,7 @@ class BridgeWorker:
                 self._unsent = []
             self._published = native.count, native.digest
         description = self._describe()
-        changed = description != self.description
+        changed = description is not self.description and description != self.description
         if changed:
             self._log_change(description)
             self.description = description
@@ -369,7 +370,7 @@ class BridgeWorker:
 
     def _flush_if_long(self) -> None:
         native = self.ledger.native
-        if self.queue.is_long(cost := native.flush_cost):
+        if (cost := native.flush_cost) >= self.queue.long_from:
             self._is_hidden |= native.voided or self.state != LIVE
             self.queue.visit(cost, native.flush, self._keep_changes)
             self._on_change(self)
@@ -389,7 +390,14 @@ class BridgeWorker:
         if self.queue.busy:
             accuracy = "estimate" if self.doubts else self._described.accuracy
             return replace(self._described, state=state, accuracy=accuracy)
-        native, caveats = self.ledger.native, self.ledger.caveats()
+        ledger = self.ledger
+        native, caveats = ledger.native, ledger.caveats()
+        # This runs at every flush, and nearly always nothing has changed.
+        sizes = native.block_size, native.lookahead, ledger.reserve, ledger.loads_whole_prompts
+        inputs = state, caveats, sizes, self.doubts, self.profile, self.identity
+        if inputs == self._described_from:
+            return self._described
+        self._described_from = inputs
         self._described = self.profile.describe(
             fingerprint=self._canonical.fingerprint,
             state=state,
