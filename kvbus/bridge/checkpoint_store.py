@@ -5,17 +5,21 @@ import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
+import msgspec
 from blake3 import blake3
+from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.logic import checkpoint
 from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import ResetConfirmation, ResetOutcome
+from kvbus.bridge.logic.worker import SAVED_BLOCK_BYTES, ResetConfirmation, ResetOutcome
 from kvbus.net.descriptors import is_shortage
 
 log = logging.getLogger("kvbus")
@@ -23,7 +27,7 @@ log = logging.getLogger("kvbus")
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 30.0  # seconds between saves of one source
 _DELETE_AFTER = 600.0  # seconds for which the file of a removed engine is kept, in case it returns
 _INTERVAL_FACTOR = 100  # the interval is this many times what the last save took, so saving costs about 1%
-_CLOSED = "the worker's settings changed meanwhile"
+_CLOSED = "the worker is being opened or closed"
 
 
 @dataclass
@@ -31,6 +35,14 @@ class _CheckpointFile:
     path: Path
     saved_progress: object = None
     save_at: float = 0.0
+
+
+class _Released(NamedTuple):
+    """The last state of a feed that has closed."""
+
+    state: Future[checkpoint.Checkpoint | None]
+    size: int  # about, in bytes
+    finish: Callable[[], None]  # blocks until `state` is known
 
 
 class CheckpointStore:
@@ -42,7 +54,7 @@ class CheckpointStore:
         self._delete_at: dict[Path, float] = {}
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes and its removal keep their order
         self._problems: dict[Path, str] = {}  # only the writer's thread uses this
-        self._unwritten: dict[Path, checkpoint.Checkpoint] = {}  # of closed feeds, until they are on disk
+        self._released: dict[Path, _Released] = {}  # until they are on disk
         self._confirming: set[asyncio.Task[None]] = set()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -61,51 +73,62 @@ class CheckpointStore:
         name = feed.owner.worker
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
-        try:
-            unwritten = self._unwritten.pop(path, None)
-            feed.resume(
-                checkpoint.decode(b"".join(checkpoint.encode(unwritten)) if unwritten else path.read_bytes())
-            )
-            log.info("%s: resuming from %s", name, path)
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and is_shortage(error):  # there is nothing wrong with the file
-                raise KvbusError(
-                    f"cannot read {path} ({error.strerror}); the bridge will try again"
-                ) from None
-            aside = path.with_suffix(".unusable")
-            with suppress(OSError):
-                path.replace(aside)
-            cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
-            log.warning(
-                "%s: %s %s; it is set aside as %s, and the worker starts afresh",
-                name,
-                path,
-                cause,
-                aside.name,
-            )
-        self._files[feed] = _CheckpointFile(path)
         self._delete_at.pop(path, None)
         feed.on_reset = lambda confirm: self._start_confirming(feed, confirm)
 
+        def adopted(error: Exception | None) -> None:
+            if error:
+                _set_aside(name, path, error)
+            else:
+                log.info("%s: resuming from %s", name, path)
+            self._files[feed] = _CheckpointFile(path)
+
+        if handed_over := self._released.get(path):  # its settings have changed, and the file may be behind
+            feed.resume_from(lambda: _as_if_read(handed_over.state.result(), path), handed_over.size, adopted)
+            return
+        try:
+            file = path.open("rb")
+        except FileNotFoundError:
+            self._files[feed] = _CheckpointFile(path)
+        except OSError as error:
+            if is_shortage(error):  # there is nothing wrong with the file
+                raise KvbusError(
+                    f"cannot read {path} ({error.strerror}); the bridge will try again"
+                ) from None
+            adopted(error)
+        else:
+            feed.resume_from(lambda: _read(file), os.fstat(file.fileno()).st_size, adopted)
+
     def release(self, feed: Feed, *, keep: bool) -> None:
         """Save a feed that is about to close. Without `keep`, its file is deleted unless it returns soon."""
+        feed.finish()
         if not (file := self._files.pop(feed, None)):
             return
+        path = file.path
         if not keep:
-            self._delete_at[file.path] = time.monotonic() + _DELETE_AFTER
-        if file.saved_progress != feed.progress and (saved := feed.save()):
-            self._unwritten[file.path] = saved
+            self._delete_at[path] = time.monotonic() + _DELETE_AFTER
+        if file.saved_progress == feed.progress:
+            return
+        size = SAVED_BLOCK_BYTES * sum(worker.ledger.native.names for worker in feed.workers)
+        released = self._released[path] = _Released(Future(), size, feed.finish)
 
-            def forget(writing: Future[str]) -> None:
-                if not writing.result() and self._unwritten.get(file.path) is saved:
-                    self._unwritten.pop(file.path, None)
+        def write(saved: checkpoint.Checkpoint) -> None:
+            if not self._write_file(path, saved) and self._released.get(path) is released:
+                self._released.pop(path, None)
 
-            self._writer.submit(self._write_file, file.path, saved).add_done_callback(forget)
+        def taken(saved: checkpoint.Checkpoint | None) -> None:
+            released.state.set_result(saved)
+            if saved:
+                self._writer.submit(write, saved)
+            else:
+                self._released.pop(path, None)
+
+        feed.save_in_turn(taken)
 
     def close(self) -> None:
         """Wait until the last checkpoints are written."""
+        for released in list(self._released.values()):
+            released.finish()
         self._writer.shutdown()
 
     async def run(self) -> None:
@@ -119,7 +142,7 @@ class CheckpointStore:
                     file.save_at = started + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
             for path in [path for path, deadline in self._delete_at.items() if deadline < time.monotonic()]:
                 del self._delete_at[path]
-                self._unwritten.pop(path, None)
+                self._released.pop(path, None)
                 self._writer.submit(path.unlink)
             await asyncio.sleep(_SHORTEST_INTERVAL / 4)
 
@@ -168,7 +191,30 @@ class CheckpointStore:
         return ""
 
 
-def _write(path: Path, parts: list[bytes]) -> None:
+def _read(file: BinaryIO) -> checkpoint.Checkpoint:
+    with file:
+        return checkpoint.decode(file.read())
+
+
+def _as_if_read(saved: checkpoint.Checkpoint | None, path: Path) -> checkpoint.Checkpoint:
+    """A checkpoint that has just been taken differs only in that its translators' states are still encoded."""
+    if not saved:
+        return _read(path.open("rb"))
+    ranks = [replace(rank, translator=msgspec.msgpack.decode(rank.translator)) for rank in saved.ranks]
+    return replace(saved, ranks=ranks)
+
+
+def _set_aside(name: str, path: Path, error: Exception) -> None:
+    aside = path.with_suffix(".unusable")
+    with suppress(OSError):
+        path.replace(aside)
+    cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
+    log.warning(
+        "%s: %s %s; it is set aside as %s, and the worker starts afresh", name, path, cause, aside.name
+    )
+
+
+def _write(path: Path, parts: list[checkpoint.Part]) -> None:
     partial = path.with_name(f"{path.name}.partial")
     partial.unlink(missing_ok=True)
     try:

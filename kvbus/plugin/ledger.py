@@ -444,7 +444,7 @@ class Ledger:
 class SavedLedger(msgspec.Struct):
     """A ledger as a checkpoint stores it. The field names are part of the stored format."""
 
-    native: bytes  # see kvbus/native/ledger/storing.cpp
+    native: memoryview  # so that decoding does not copy it; see kvbus/native/ledger/storing.cpp
     reserve: Annotated[int, msgspec.Meta(ge=0, le=2**31)]
     caveats: dict[str, Errs]
     history: dict[str, str]
@@ -492,7 +492,9 @@ class BridgeLedger(Ledger):
 
     def save(self) -> SavedLedger:
         caveats, history, adapters = dict(self._caveats), dict(self._history), dict(self._adapters)
-        return SavedLedger(self._native.save(), self.reserve, caveats, history, adapters, self._limit)
+        return SavedLedger(
+            memoryview(self._native.save()), self.reserve, caveats, history, adapters, self._limit
+        )
 
     def restore(self, saved: SavedLedger, *, with_caveats: bool) -> None:
         """Load a checkpoint into this new ledger. Leave out its caveats if the options have changed since."""

@@ -36,12 +36,13 @@ class Bridge:
 
     def __init__(self):
         self.jobs, self.sent, self.sequence = [], [], 0
-        self.follower = Follower(canonical_hash(), float, Random(0))
+        self.now = 0.0
+        self.follower = Follower(canonical_hash(), lambda: self.now, Random(0))
         self.publisher = Publisher(
             canonical_hash(),
             first_epoch=1,
             heartbeat=1,
-            clock=float,
+            clock=lambda: self.now,
             send=lambda _, payload: self.sent.append(payload),
             threads=Threads(self.submit, lambda step: step(), fewest_blocks=500),
         )
@@ -61,7 +62,8 @@ class Bridge:
             future.set_result(work())
 
     def send(self, *events):
-        self.feed.on_message(self.sequence, batch(*events), 0)
+        self.last_payload = batch(*events)
+        self.feed.on_message(self.sequence, self.last_payload, 0)
         self.sequence += 1
 
     def ask(self, request):
@@ -132,6 +134,32 @@ def test_a_checkpoint_is_of_the_moment_it_was_asked_for_and_hides_nothing(bridge
     owner.ledger = type(owner.ledger)(canonical_hash(), MODEL)
     owner.ledger.restore(rank.ledger, with_caveats=True)
     assert (rank.last[0], owner.ledger.native.held) == (0, 1000)
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_checkpoint_is_read_and_loaded_while_the_feed_pauses(bridge, is_damaged):
+    saved, results, asked = [], [], []
+    bridge.feed.save_in_turn(saved.append)
+    bridge.finish()
+    ledger, profile = saved[0].ranks[0].ledger, bridge.feed.workers[0].profile
+    ledger.native = ledger.native[: -1 if is_damaged else None]
+    bridge.feed.close()
+    bridge.feed = Feed(bridge.publisher, profile, RankIdentity("w"), request_replay=asked.append)
+    bridge.feed.resume_from(
+        lambda: checkpoint.decode(b"".join(checkpoint.encode(*saved))), 1 << 20, results.append
+    )
+    bridge.feed.on_connection(True, 0)
+    assert (bridge.feed.paused, bridge.match, results) == (True, 0, [])
+    bridge.finish()
+    assert [type(result) for result in results] == [ValueError if is_damaged else type(None)]
+    assert (bridge.feed.workers[0].ledger.native.held, bridge.match) == (0 if is_damaged else 1000, 0)
+    if not is_damaged:
+        for payload in (bridge.last_payload, b""):
+            bridge.feed.on_replay_frames([b"", bytes(8), payload], 0)
+        bridge.now += 1  # so that the consumer asks for its snapshot again
+        assert bridge.match == 0
+        bridge.finish()
+        assert bridge.match == 1000
 
 
 def test_a_snapshot_is_sent_when_it_is_ready(bridge):

@@ -1,7 +1,7 @@
 """What a checkpoint holds, and its bytes: a magic word, a version, a BLAKE3 checksum and MessagePack."""
 
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from blake3 import blake3
@@ -15,6 +15,9 @@ VERSION = 1
 _MAGIC = b"kvbus checkpoint"
 _HEADER_BYTES = len(_MAGIC) + 4 + 32
 _BIN32 = b"\xc6"  # how MessagePack starts a byte string with a 4-byte length
+
+
+Part: TypeAlias = bytes | memoryview
 
 
 class SavedRank(msgspec.Struct):
@@ -42,24 +45,27 @@ class Checkpoint(msgspec.Struct):
     ranks: list[SavedRank]
 
 
-def encode(checkpoint: Checkpoint) -> list[bytes]:
+def encode(checkpoint: Checkpoint) -> list[Part]:
     """The file's content, in parts.
 
     The encoder would hold the GIL while it copied each ledger's hundreds of megabytes. So it is given a
     placeholder for them, and they become parts of their own.
     """
     placeholder = os.urandom(16)
-    ranks = [replace(rank, ledger=replace(rank.ledger, native=placeholder)) for rank in checkpoint.ranks]
+    ranks = [
+        replace(rank, ledger=replace(rank.ledger, native=memoryview(placeholder)))
+        for rank in checkpoint.ranks
+    ]
     first, *rest = msgspec.msgpack.encode(replace(checkpoint, ranks=ranks)).split(
         msgspec.msgpack.encode(placeholder)
     )
-    body = [first]
+    body: list[Part] = [first]
     for rank, after in zip(checkpoint.ranks, rest, strict=True):
         body += [_BIN32 + len(rank.ledger.native).to_bytes(4), rank.ledger.native, after]
     return with_header(*body)
 
 
-def with_header(*body: bytes) -> list[bytes]:
+def with_header(*body: Part) -> list[Part]:
     checksum = blake3()
     for part in body:
         checksum.update(part)

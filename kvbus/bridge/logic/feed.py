@@ -15,16 +15,19 @@ from kvbus.base.throttle import Throttle
 from kvbus.bridge.logic.checkpoint import Checkpoint, Owner, SavedRank, digest_of
 from kvbus.bridge.logic.lag import LagMeter
 from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.resets import SavedResets
+from kvbus.bridge.logic.resets import BatchId, SavedResets
 from kvbus.bridge.logic.sequencer import NumberedBatch, Sequencer
 from kvbus.bridge.logic.worker import (
+    SAVED_BLOCK_BYTES,
     UNDECODABLE,
     BridgeWorker,
     Profile,
     RankIdentity,
     ResetConfirmation,
     ResetOutcome,
+    RestoreCallback,
     SavedWorker,
+    raise_if_any,
 )
 from kvbus.plugin import Batch
 
@@ -210,40 +213,65 @@ class Feed:
         for number, rank in ranks:
             save_rank(number, *rank)
 
+    def finish(self) -> None:
+        """Block until the feed is not `paused`."""
+        while self.paused:
+            for worker in self.workers:
+                worker.queue.finish()
+
     def save(self) -> Checkpoint | None:
         """As `save_in_turn`, but wait for the checkpoint and return it."""
         results: list[Checkpoint | None] = []
         self.save_in_turn(results.append)
-        for worker in self.workers:
-            worker.queue.finish()
+        self.finish()
         return results[0]
 
-    def resume(self, checkpoint: Checkpoint) -> None:
+    def resume(self, checkpoint: Checkpoint, then: RestoreCallback = raise_if_any) -> None:
         """Restore the workers from a checkpoint. Call it before the first message.
 
-        Raises:
-            ValueError: The checkpoint cannot be used, and the feed is left as new. The text says what is wrong,
-                such as "was made for another model". The caller logs it after the file's name.
+        `then` is called when that is done, which is later if they are large. It is given None or, if the
+        checkpoint cannot be used and the feed is left as new, a ValueError. Its text says what is wrong, such as
+        "was made for another model", and is logged after the file's name.
         """
-        if checkpoint.ranks:  # each reset names its own batch, so they hold even if nothing else does
-            self._first.sequencer.resets.restore(checkpoint.ranks[0].resets)
-        for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
-            if theirs != getattr(self.owner, key):
-                raise ValueError(f"was made for another {key}")
-        same_options = checkpoint.options == digest_of(self._profile)
         try:
-            ranks = {self._rank_of(Batch(None, saved.rank)): saved for saved in checkpoint.ranks}
-            for rank, saved in ranks.items():
-                rank.worker.restore(saved.ledger, saved.translator, same_options=same_options)
-        except ValueError:
-            for rank in self._all:
-                rank.worker.restart()
-                rank.sequencer.resume(None)
-                self._sync_state(rank)
-            raise
+            ranks = self._ranks_in(checkpoint)
+        except ValueError as error:
+            then(error)
+            return
+        same_options, results = checkpoint.options == digest_of(self._profile), list[Exception | None]()
+
+        def collect(result: Exception | None) -> None:
+            results.append(result)
+            if len(results) < len(ranks):
+                return
+            if error := next(filter(None, results), None):
+                for rank in self._all:
+                    rank.worker.restart()
+                    self._resume_rank(rank, None)
+            then(error)
+
         for rank, saved in ranks.items():
-            rank.sequencer.resume(saved.last if same_options else None)
-            self._sync_state(rank)
+            rank.worker.restore(saved.ledger, saved.translator, same_options=same_options, then=collect)
+            if not any(results):
+                self._resume_rank(rank, saved.last if same_options else None)
+
+    def resume_from(self, read: Callable[[], Checkpoint], size: int, then: RestoreCallback) -> None:
+        """As `resume`, with a checkpoint of about `size` bytes that has yet to be read. The feed pauses meanwhile."""
+
+        def work() -> Checkpoint | Exception:
+            try:
+                return read()
+            except (OSError, ValueError) as error:
+                return error
+
+        def go_on(result: Checkpoint | Exception) -> None:
+            if isinstance(result, Exception):
+                then(result)
+            else:
+                self.resume(result, then)
+
+        queue = self._first.worker.queue
+        queue.run(lambda: queue.visit(size // SAVED_BLOCK_BYTES, work, go_on))
 
     def close(self) -> None:
         if (resets := self._first.sequencer.resets).active:
@@ -251,6 +279,20 @@ class Feed:
         for rank in self._all:
             self._publisher.remove(rank.worker)
             rank.worker.close()
+
+    def _ranks_in(self, checkpoint: Checkpoint) -> dict[_Rank, SavedRank]:
+        if not checkpoint.ranks:
+            raise ValueError("is damaged")
+        # Each reset names its own batch, so they hold even if nothing else in the checkpoint does.
+        self._first.sequencer.resets.restore(checkpoint.ranks[0].resets)
+        for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
+            if theirs != getattr(self.owner, key):
+                raise ValueError(f"was made for another {key}")
+        return {self._rank_of(Batch(None, saved.rank)): saved for saved in checkpoint.ranks}
+
+    def _resume_rank(self, rank: _Rank, last: BatchId | None) -> None:
+        rank.sequencer.resume(last, self._publisher.clock())
+        self._sync_state(rank)
 
     def _measure_lag(self, now: float) -> None:
         self.lag = max(self._backlog, self._meter.seconds(now))

@@ -119,6 +119,8 @@ class PromptRecognizer:
         """Go on with the parents that ran out of time. Return whether there were any."""
         while self._routed and self._routed[0].expires < self._budget.clock():
             self._routed.popleft()
+        if self._worker.queue.waiting:
+            return False
         ledger = self._worker.ledger  # it is a new one after each restart of the engine
         is_needed = (self._hot or self._routed) and not ledger.complete
         ledger.before_orphans(self._before_orphan if is_needed else None)

@@ -130,13 +130,16 @@ class Sequencer:
         number = self._expected - 1
         return number, self._fingerprints[number % _REMEMBERED]
 
-    def resume(self, last: BatchId | None) -> None:
+    def resume(self, last: BatchId | None, now: float) -> None:
         """Continue from a checkpoint, whose last batch was `last`. Only a replay can confirm its blocks."""
         if last and self.request_replay:
             self._remembered_from, self._expected, self._restart_possible = last[0], last[0] + 1, True
             self._fingerprints[last[0] % _REMEMBERED] = last[1]
         else:
+            self._expected, self._restart_possible = None, False
             self._sink.lose(_UNSEEN)
+        if self.request_replay and self._connected:  # a large checkpoint takes a while to read
+            self._start_replay(now, hides_worker=True)
 
     def set_unresponsive(self, unresponsive: bool) -> None:
         """The engine's process has stopped answering, or answers again, on a connection that still stands."""

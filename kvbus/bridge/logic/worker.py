@@ -25,6 +25,8 @@ plugin_log = logging.getLogger("kvbus.plugins")
 # Takes the place of the events in a batch whose message could not be decoded.
 UNDECODABLE = object()
 
+SAVED_BLOCK_BYTES = 33  # the least that a block takes in a checkpoint
+
 _COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "idle_ms", "lag_ms")
 _MOST_CHANGES = (
     2_000_000  # entries; beyond that, a new epoch and a snapshot cost the bridge less than updates
@@ -84,6 +86,12 @@ class ResetOutcome(NamedTuple):
 
 
 ResetConfirmation: TypeAlias = Callable[[ResetOutcome], None]
+RestoreCallback: TypeAlias = Callable[[Exception | None], None]
+
+
+def raise_if_any(error: Exception | None) -> None:
+    if error:
+        raise error
 
 
 class SavedWorker(NamedTuple):
@@ -250,21 +258,38 @@ class BridgeWorker:
 
         self.queue.run(step)
 
-    def restore(self, ledger: SavedLedger, translator: Any, *, same_options: bool) -> None:
-        """Take up the state in a checkpoint.
+    def restore(
+        self,
+        ledger: SavedLedger,
+        translator: Any,
+        *,
+        same_options: bool,
+        then: RestoreCallback = raise_if_any,
+    ) -> None:
+        """Take up the state in a checkpoint. `Feed.resume` explains `then`."""
 
-        Raises:
-            ValueError: The ledger or the plugin cannot use that state. See `Feed.resume` for the text.
-        """
+        def load() -> Exception | None:
+            try:
+                self.ledger.restore(ledger, with_caveats=same_options)
+            except Exception as error:
+                return error
+            return None
+
+        def finish(failure: Exception | None) -> None:
+            try:
+                raise_if_any(failure)
+                self.translator.restore(translator)
+            except Exception as error:
+                place = type_and_place(error)
+                self._new_ledger()  # one that is partly loaded must not be used at all
+                then(ValueError(f"holds a state that this kvbus or its plugin cannot use ({place})"))
+                return
+            self.begin_epoch()
+            self._flush_if_long()
+            then(None)
+
         self.restart()
-        self.queue.finish()
-        try:
-            self.ledger.restore(ledger, with_caveats=same_options)
-            self.translator.restore(translator)
-        except Exception as error:
-            cause = f"holds a state that this kvbus or its plugin cannot use ({type_and_place(error)})"
-            raise ValueError(cause) from None
-        self.begin_epoch()
+        self._run_hidden(lambda: self.queue.visit(len(ledger.native) // SAVED_BLOCK_BYTES, load, finish))
 
     def configure(self, profile: Profile) -> None:
         if profile.options != self.profile.options:
