@@ -35,7 +35,7 @@ def _second_window(params):
 
 def _unified(make):
     """Yields the words that the tap must give as its reason, and its report."""
-    from sglang.srt.mem_cache import unified_radix_cache
+    from sglang.srt.mem_cache import kv_cache_configurator, unified_radix_cache
     from sglang.srt.mem_cache.base_prefix_cache import InsertParams
     from sglang.srt.mem_cache.radix_cache import RadixKey
 
@@ -71,8 +71,11 @@ def _unified(make):
     tiered = Case(hicache="write_through")
     for field, words in ("enable_storage", "storage"), ("linker", "external"), ("buffer_pipeline", "buffer"):
         engine = make(tiered)
-        with patch.object(engine.cache, field, object()):
-            yield words, first_report(engine)
+        setattr(engine.cache, field, True)
+        yield words, first_report(engine)
+    with patch.object(kv_cache_configurator, "host_only_mamba_checkpoint", return_value=True):
+        recurrent = Case(page_size=1, window=0, states=16, tree_core="python")
+        yield "only on the host", first_report(make(recurrent))
     yield "unified memory pool", first_report(make(case, _virtual_ids))
     with patch.object(unified_radix_cache, "page_interleave_shard_size", return_value=2):
         yield "sharded by page", first_report(make(Case(tree_core="python")))
