@@ -11,6 +11,8 @@ SGLANG_OLD_PREFIX ?= build/sglang/release-
 SGLANG_OLD ?= 0.5.9 0.5.15
 SGLANG_OUT ?= build/sglang/recordings
 SGLANG_SEED ?= 1
+# A commit of kvbus whose tap sglang-tap-time measures too, on the same requests.
+SGLANG_BESIDE ?=
 
 SGLANG_NEEDS := setup $(SGLANG_ENV)/bin/sglang $(SGLANG_OLD:%=$(SGLANG_OLD_PREFIX)%/sglang)
 SGLANG_DRIVE = $(INSTALL) --no-build-isolation --upgrade --target build/sglang/tap ./plugins/sglang && \
@@ -29,8 +31,8 @@ sglang-tap: $(SGLANG_NEEDS)
 	$(call SGLANG_DRIVE,--out $(SGLANG_OUT))
 	$(BIN)/kvbus verify $(SGLANG_OUT)/*.jsonl.gz
 
-sglang-tap-time: $(SGLANG_NEEDS)
-	$(call SGLANG_DRIVE,--time)
+sglang-tap-time: $(SGLANG_NEEDS) $(SGLANG_BESIDE:%=build/sglang/kvbus-%/kvbus_sglang)
+	$(call SGLANG_DRIVE,--time $(SGLANG_BESIDE:%=--beside build/sglang/kvbus-%))
 
 bench-page-size: setup
 	$(BIN)/python -m benchmarks.page_size
@@ -44,3 +46,7 @@ build/live-sglang/models/.made: plugins/sglang/live/engine/make_models.py | $(SG
 
 build/sglang/release-%/sglang:
 	$(INSTALL) --no-deps --target $(@D) sglang==$*
+
+build/sglang/kvbus-%/kvbus_sglang:
+	mkdir -p $(@D)
+	git archive $*:plugins/sglang kvbus_sglang | tar -x -C $(@D)

@@ -35,6 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description="Run the cache tap in the SGLang that is on the path.")
     parser.add_argument("--out", type=Path, help="record into this folder")
     parser.add_argument("--time", action="store_true", help="measure what the tap adds")
+    parser.add_argument("--beside", type=Path, help="also time the tap of the kvbus_sglang in this folder")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("names", nargs="*", help="run only these cases")
     args = parser.parse_args()
@@ -59,6 +60,7 @@ def main():
     else:
         from .unified import UnifiedEngine as Engine
 
+    earlier = args.beside and timing.tap_from(args.beside.absolute(), Engine.cache_class)
     cases = SILENT_SWA if release < (0, 5, 12) else SWA if release < (0, 5, 16) else UNIFIED
     for name, case in cases.items():
         if args.names and name not in args.names:
@@ -68,7 +70,9 @@ def main():
             args.out.mkdir(parents=True, exist_ok=True)
             recording.record(make(), args.out / f"{title}.jsonl.gz")
         if args.time:
-            timing.compare(make, title)
+            # The first release's tap covers neither recurrent state nor HiCache.
+            comparable = not (case.states or case.hicache)
+            timing.compare(make, Engine.cache_class, title, earlier if comparable else None)
     if args.out and not args.names:
         limits.check(Engine, release)
 

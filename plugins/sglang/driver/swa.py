@@ -40,6 +40,7 @@ def _load_adapters():
 
 class SwaEngine:
     origin = "SWARadixCache (token counts stand in for the KV pools)"
+    cache_class = swa_radix_cache.SWARadixCache
 
     def __init__(self, case):
         self.case, self.release = case, release_of(sglang.__version__)

@@ -1,7 +1,11 @@
 """The CPU time that the tap adds to a cache's calls, beside the same requests without it."""
 
 import gc
+import importlib
+import sys
 import time
+from itertools import cycle, islice, permutations
+from unittest.mock import patch
 
 from .workload import Workload
 
@@ -40,32 +44,49 @@ class _Timed:
         return self.seconds
 
 
-def _round(make_engine):
-    """The two take each request in turn, so that other work on the machine slows both alike."""
-    tapped = _Timed(make_engine())
-    kind, case = type(tapped.engine.cache), tapped.engine.case
-    tapping, kind.__init__ = kind.__init__, kind.__init__.__wrapped__
-    plain = _Timed(make_engine())
-    kind.__init__ = tapping
+def tap_from(folder, kind):
+    """Return an `__init__` for the cache class `kind` that starts the tap of the kvbus_sglang in `folder`."""
+    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith("kvbus_sglang")}
+    with (
+        patch.object(sys, "path", [str(folder), *sys.path]),
+        patch.object(kind, "__init__", kind.__init__.__wrapped__),
+    ):
+        tap = importlib.import_module("kvbus_sglang.tap")
+        if not tap.__file__.startswith(str(folder)):
+            raise SystemExit(f"{folder} has no kvbus_sglang; give the plugins/sglang of another checkout")
+        tap.install()
+        sys.modules.update(ours)
+        return kind.__init__
 
-    workload, pair, seconds = Workload(case), [plain, tapped], {plain: [], tapped: []}
+
+def _round(make_engine, kind, constructors):
+    """The caches take each request in turn, so that other work on the machine slows them all alike."""
+    caches = []
+    for constructor in constructors:
+        with patch.object(kind, "__init__", constructor):
+            caches.append(_Timed(make_engine()))
+
+    workload, seconds = Workload(caches[0].engine.case), {timed: [] for timed in caches}
+    orders = cycle(permutations(caches))  # whichever goes first warms the CPU's caches for the others
     gc.disable()  # a collection would land on whichever happened to be running
-    for _ in range(_WARM_UP + _REQUESTS):
+    for order in islice(orders, _WARM_UP + _REQUESTS):
         request = workload.next_served()
-        pair.reverse()
-        for timed in pair:
+        for timed in order:
             seconds[timed].append(timed.serve(request))
     gc.enable()
-    if tapped.tap.off:
-        raise SystemExit(f"the tap switched itself off: {tapped.tap.off}")
-    plain.engine.close()
-    tapped.engine.close()
-    return seconds[plain][_WARM_UP:], seconds[tapped][_WARM_UP:]
+    for timed in caches:
+        if off := getattr(timed.tap, "off", None):
+            raise SystemExit(f"the tap switched itself off: {off}")
+    for timed in reversed(caches):
+        timed.engine.close()
+    return [seconds[timed][_WARM_UP:] for timed in caches]
 
 
-def compare(make_engine, name):
-    """Each request counts with its least time in any round, as one interruption outweighs the tap."""
-    rounds = [_round(make_engine) for _ in range(_ROUNDS)]
-    without, tapped = (sum(map(min, *times)) / _REQUESTS * 1e6 for times in zip(*rounds, strict=True))
-    added = tapped - without
-    print(f"{name}: {without:.0f} µs a request; the tap adds {added:.0f} µs, or {added / without:.0%}")
+def compare(make_engine, kind, name, earlier=None):
+    """Print what the tap adds, and what the `earlier` one from `tap_from` adds to the same requests."""
+    constructors = [kind.__init__.__wrapped__, kind.__init__, *([earlier] if earlier else [])]
+    rounds = [_round(make_engine, kind, constructors) for _ in range(_ROUNDS)]
+    # Each request counts with its least time in any round, as one interruption outweighs the tap.
+    without, *tapped = (sum(map(min, *times)) / _REQUESTS * 1e6 for times in zip(*rounds, strict=True))
+    added = (f"{each - without:.0f} µs, or {each / without - 1:.1%}" for each in tapped)
+    print(f"{name}: {without:.0f} µs a request; the tap adds {'; the earlier tap adds '.join(added)}")

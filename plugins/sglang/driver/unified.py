@@ -42,6 +42,7 @@ class UnifiedEngine:
     """SGLang 1.0.1: UnifiedRadixCache, driven through real Req objects."""
 
     origin = "Req, UnifiedRadixCache, KV pools, allocators"
+    cache_class = UnifiedRadixCache
 
     def __init__(self, case, change=lambda params: None):
         self.case = case
