@@ -16,6 +16,7 @@ class Configuration:
         tap: Whether the tap is installed.
         adapters: Whether to use an adapter from the start. With one rank, another is loaded twice at run time.
         fork: Whether SGLang forks its processes, which saves importing it again, instead of spawning them.
+        overlap: Whether the scheduler prepares a batch while the last one runs, as it does by default on a GPU.
         events: More keys for `--kv-events-config`.
     """
 
@@ -27,6 +28,7 @@ class Configuration:
     tap: bool = True
     adapters: bool = False
     fork: bool = True
+    overlap: bool = False
     events: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -107,8 +109,14 @@ CONFIGURATIONS = {
         "A window, HiCache writing back, pages of 16",
         200,
     ),
+    # With no --max-mamba-cache-size, only the scheduler's report shows that the model has recurrent state.
     "state-no-tap": Configuration(
-        "qwen3-next", NO_BUFFER, "Recurrent state with no tap", 40, accuracy="at_most", tap=False
+        "qwen3-next",
+        "--mamba-radix-cache-strategy no_buffer --mamba-full-memory-ratio 0.001",
+        "Recurrent state with no tap",
+        40,
+        accuracy="at_most",
+        tap=False,
     ),
     # SGLang allows `no_buffer` only with pages of 1.
     "state-no-buffer": Configuration("qwen3-next", NO_BUFFER, "Recurrent state, no_buffer, pages of 1", 200),
@@ -117,6 +125,18 @@ CONFIGURATIONS = {
     ),
     "state-buffer-paged": Configuration(
         "qwen3-next", EXTRA_BUFFER + PAGED, "Recurrent state, extra_buffer, pages of 16", 200
+    ),
+    "state-overlap": Configuration(
+        "qwen3-next",
+        EXTRA_BUFFER + PAGED,
+        "Recurrent state, extra_buffer, the overlap scheduler",
+        overlap=True,
+    ),
+    "state-lazy": Configuration(
+        "qwen3-next",
+        EXTRA_BUFFER.replace("extra_buffer", "extra_buffer_lazy") + PAGED,
+        "Recurrent state, extra_buffer_lazy, the overlap scheduler",
+        overlap=True,
     ),
     "state-hicache-page1": Configuration(
         "qwen3-next",

@@ -18,7 +18,7 @@ REPLAY_PORT = 5657
 ADMIN_KEY = "live-sglang"  # SGLang serves its administrative routes only if it has such a key
 
 COMMON_FLAGS = (
-    f"--served-model-name {MODEL} --device cpu --attention-backend torch_native --disable-overlap-schedule "
+    f"--served-model-name {MODEL} --device cpu --attention-backend torch_native "
     "--grammar-backend none --max-total-tokens 3072 --context-length 2560 --max-running-requests 4 "
     "--mem-fraction-static 0.9 --sleep-on-idle --enable-cache-report --skip-server-warmup "
     f"--admin-api-key {ADMIN_KEY}"
@@ -67,6 +67,8 @@ def start_server(stack, name, configuration, environment):
     weights = WEIGHT_FLAGS.get(configuration.model, "--dtype float32 --load-format dummy")
     flags = f"{COMMON_FLAGS} {weights} {configuration.flags}".split()
     flags += ["--kv-events-config", json.dumps(events | configuration.events)]
+    if not configuration.overlap:
+        flags.append("--disable-overlap-schedule")
     if configuration.adapters:
         flags += ["--lora-paths", f"first={MODELS / 'adapter'}"]
     variables = {
