@@ -1,7 +1,5 @@
 """Lets SGLang be imported with no GPU. The cache logic uses none of the packages that this replaces."""
 
-import importlib.abc
-import importlib.machinery
 import importlib.metadata
 import importlib.util
 import os
@@ -34,22 +32,6 @@ class InertModule(types.ModuleType):
         return value
 
 
-class _StandInFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, packages):
-        self.packages = packages
-
-    def find_spec(self, name, path, target=None):
-        if any(name == package or name.startswith(f"{package}.") for package in self.packages):
-            return importlib.machinery.ModuleSpec(name, self, is_package=True)
-        return None
-
-    def create_module(self, spec):
-        return InertModule(spec.name)
-
-    def exec_module(self, module):
-        pass
-
-
 def install_stand_ins():
     """Call once, before the first `import sglang`."""
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # makes torch.compile a no-op
@@ -60,7 +42,8 @@ def install_stand_ins():
     import transformers.utils  # noqa: F401
 
     missing = {name for name in STAND_INS if importlib.util.find_spec(name) is None}
-    sys.meta_path.append(_StandInFinder(missing))
+    sys.meta_path.append(absent_packages.Finder(missing, InertModule))
     absent_packages.install()
     if importlib.metadata.version("sglang").startswith("0."):
-        sys.meta_path.insert(0, _StandInFinder([f"sglang.srt.{part}" for part in _UNUSED_PARTS]))
+        unused = [f"sglang.srt.{part}" for part in _UNUSED_PARTS]
+        sys.meta_path.insert(0, absent_packages.Finder(unused, InertModule))

@@ -29,14 +29,19 @@ class _AbsentModule(types.ModuleType):
         return _AbsentName(f"{self.__name__}.{name}", (), {})
 
 
-class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Answers an import of one of `packages`, or of anything inside one, with a new `module_class`."""
+
+    def __init__(self, packages, module_class):
+        self._packages, self._module_class = packages, module_class
+
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ABSENT:
+        if any(name == package or name.startswith(f"{package}.") for package in self._packages):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
     def create_module(self, spec):
-        return _AbsentModule(spec.name)
+        return self._module_class(spec.name)
 
     def exec_module(self, module):
         pass
@@ -46,4 +51,4 @@ def install():
     """Call this before the first `import sglang`."""
     # PyPI's torchvision is built for CUDA. Its Python half works if it does not register its native operators.
     sys.modules["torchvision._meta_registrations"] = types.ModuleType("torchvision._meta_registrations")
-    sys.meta_path.append(_Finder())
+    sys.meta_path.append(Finder(ABSENT, _AbsentModule))
