@@ -25,6 +25,10 @@ _UNKNOWN_LAYOUT = (
     "the server does not report whether the model has a sliding window or recurrent state; "
     "set `sliding_window` and `recurrent` in [worker.options]"
 )
+_OTHER_RULE = "with this --radix-cache-backend or --dllm-algorithm, the engine has a hit rule of its own"
+_OTHER_RULE_HIGH = f"{_OTHER_RULE}, which may use fewer blocks"
+_OTHER_RULE_LOW = f"{_OTHER_RULE}, which may use more blocks"
+_HIDES_EP_SIZE = "with elastic expert parallelism, blocks from before a change of size cannot be used, and no event says so"
 _SILENT = "before 0.5.12, SGLang sends no events for a model with a sliding window or recurrent state"
 _HIDES_SPLITS = "0.5.6 reports a split of a tree node as a removal"
 _HIDES_HOST = "before 0.5.11, SGLang does not report what HiCache holds"
@@ -112,6 +116,9 @@ def caveats(options: Options, observed: Observations, loads: AdapterLoads) -> di
         (options.sliding_window and untapped and not silent, "high", _HIDES_WINDOWS),
         (options.recurrent and untapped and not silent, "high", _HIDES_STATES),
         (options.layout_unknown and untapped and not silent, "high", _UNKNOWN_LAYOUT),
+        (options.unknown_hit_rule, "high", _OTHER_RULE_HIGH),
+        (options.unknown_hit_rule, "low", _OTHER_RULE_LOW),
+        (options.elastic_ep and options.format != "dynamo", "high", _HIDES_EP_SIZE),
         (observed.tap_off, off, f"the cache tap is off: {observed.tap_off}"),
         (silent, "low", _SILENT),
         (older(7), "low", _HIDES_SPLITS),

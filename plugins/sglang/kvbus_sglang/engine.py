@@ -26,7 +26,9 @@ class Sglang(Engine[Options]):
     name = "sglang"
     options = Options
     dialect = SglangDialect()
-    checkpoint_ignores = frozenset({"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids"})
+    checkpoint_ignores = frozenset(
+        {"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids", "unknown_hit_rule", "elastic_ep"}
+    )
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)

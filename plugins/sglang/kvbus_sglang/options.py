@@ -29,6 +29,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     # Discovery sets these. A user has no need to.
     layout_unknown: bool | None = None  # neither the server nor the user has ruled out a window and state
     adapter_ids: dict[str, str] | None = None
+    unknown_hit_rule: bool | None = None  # the cache is a third party's, or the model is a diffusion model
+    elastic_ep: bool | None = None
 
     # Only `kvbus hash` uses these.
     eagle: bool | None = None

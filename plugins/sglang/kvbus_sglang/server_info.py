@@ -3,6 +3,7 @@
 from typing import Any
 
 _PAIRED = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP")
+_KNOWN_BACKENDS = ("lmcache", "flexkv")  # any package may register another for --radix-cache-backend
 _EXTERNAL_CACHES = ("hicache_storage_backend", "enable_lmcache", "enable_unified_cache_external_linker")
 
 
@@ -22,6 +23,10 @@ def options_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         or backend == "lmcache",
         "flexkv": bool(server.get("enable_flexkv")) or backend == "flexkv",
         "adapter_ids": _scheduler(server).get("loaded_lora_ids"),
+        "unknown_hit_rule": bool(
+            server.get("dllm_algorithm") or (backend and backend not in _KNOWN_BACKENDS)
+        ),
+        "elastic_ep": bool(server.get("elastic_ep_backend")),
     }
 
 

@@ -114,6 +114,18 @@ def test_a_cache_that_sends_no_events_makes_answers_a_lower_bound(settings):
     assert label(server(None, **settings)) == "at_least"
 
 
+@pytest.mark.parametrize(
+    ("routes", "accuracy"),
+    [
+        (server(None, radix_cache_backend="third-party"), "estimate"),
+        (server(None, dllm_algorithm="LowConfidence"), "estimate"),
+        (server(None, elastic_ep_backend="mooncake"), "at_most"),
+    ],
+)
+def test_a_server_that_matches_prefixes_in_another_way_is_not_exact(routes, accuracy):
+    assert label(routes) == accuracy
+
+
 def test_the_ids_of_the_loaded_adapters_are_found():
     routes = server(None, scheduler={"loaded_lora_ids": {"sql": "a" * 32}})
     assert discover(routes).options.adapter_ids == {"sql": "a" * 32}
