@@ -57,7 +57,9 @@ class SglangTranslator(Translator[Options]):
         self.ledger.reserve = 1 + self._observed.paired
         # SGLang skips a short load from the host, unless it has window KV or state to load with it.
         hybrid = is_hybrid(self.options, self._observed)
-        self.ledger.rules(HitRules(offload_gain=0 if hybrid else _LEAST_HOST_LOAD))
+        # Another scope's blocks on the GPU would make a load look shorter than it is, and the upper bound too low.
+        mixed_scopes = self._observed.hidden_scope or self.options.elastic_ep
+        self.ledger.rules(HitRules(offload_gain=0 if hybrid or mixed_scopes else _LEAST_HOST_LOAD))
 
     def _update_caveats(self) -> None:
         former, self._caveats = self._caveats, caveats(self.options, self._observed, self._loads)

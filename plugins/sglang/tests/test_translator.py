@@ -53,6 +53,12 @@ def test_a_load_of_under_ten_tokens_from_the_host_is_skipped(on_host, loaded):
     assert Sglang(*events, sliding_window=True).match(PROMPT) == 19 + on_host
 
 
+def test_the_upper_bound_keeps_a_short_load_if_the_blocks_on_the_gpu_may_be_another_scopes():
+    on_gpu, on_host = stored(PROMPT[:19], 1), stored(PROMPT[:25], 1, medium="CPU_PINNED")
+    for sglang in Sglang(on_gpu, on_gpu, on_host), Sglang(on_gpu, on_host, elastic_ep=True):
+        assert (sglang.match(PROMPT), sglang.status.accuracy) == (25, "at_most")
+
+
 @pytest.mark.parametrize("options", [{}, {"flexkv": True}])
 def test_a_parent_that_is_stored_again_is_still_removed_once(options):
     parent, child = stored(PROMPT[:64], start=2), stored(PROMPT, start=4)
