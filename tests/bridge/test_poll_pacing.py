@@ -39,6 +39,13 @@ def test_a_busy_engine_of_unknown_release_is_allowed_the_shortest_wait():
     assert paced.overdue_after == pacer(SHORT).overdue_after
 
 
+@pytest.mark.parametrize(("took", "overdue_after"), [(2.0, 2.5), (60.0, 3.0)])
+def test_with_no_known_waits_a_busy_engine_is_allowed_its_own_wait_up_to_a_limit(took, overdue_after):
+    paced = PollPacer(PollSource("http://engine"))
+    paced.answered(took, True, 100.0)
+    assert paced.overdue_after == overdue_after
+
+
 def test_one_slow_answer_from_a_prompt_engine_teaches_nothing():
     paced = pacer()
     paced.answered(0.01, True, 1.0)

@@ -29,6 +29,11 @@ _SHORTEST_BACKLOG = 0.1  # seconds; every answer takes some time
 _OVERDUE = (
     "a poll has been open for longer than an idle one takes, so stores and removals may be waiting in it"
 )
+_SPACED_OUT = "polls stall this engine and are spaced out while it is idle, so new events are seen late"
+_NO_URL = (
+    "a poll is slow, and without the engine's `url` kvbus cannot tell whether the engine has stopped, "
+    "or whether polling delays its clients; set `url`"
+)
 
 
 class PollTransport(Transport[PollSource]):
@@ -77,14 +82,15 @@ class _PollReader:
         self._opened_at: float | None = None  # of the poll that is open
         # Polled events have no timestamps, but they are at least as old as the answer that is bringing them.
         self._behind_since: float | None = None
-        self._answered_at = self._transfer_time = 0.0  # of the last answer
+        self._answered_at = 0.0  # when the last answer began
+        self._known_lag = 0.0  # how late the events are known to be, until the next answer has arrived
         self._watcher: asyncio.Task[None] | None = None  # runs while that poll is overdue
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         problem = ""
         while True:
-            self._warn_of_cost()
+            self._warn_once(self._pacer.wait.warning)
             try:
                 pause, problem = await self._poll(), ""
             except KvbusError as error:
@@ -94,6 +100,8 @@ class _PollReader:
                     log.warning("%s: %s", self._name, problem)
                 # It may come back as another release.
                 self._pacer, pause = PollPacer(self._source), _RETRY_INTERVAL
+            # This lasts until the next answer, because events from the pause arrive only with it.
+            self.feed.set_doubt(_SPACED_OUT, self._pacer.is_sparing)
             await asyncio.sleep(pause)
 
     async def _poll(self) -> float:
@@ -102,9 +110,11 @@ class _PollReader:
             self._behind_since = self._behind_since or time.monotonic()
             await asyncio.sleep(_PAUSED_INTERVAL)
         opened_at = self._opened_at = time.monotonic()
+        if self._behind_since and self._pacer.wait.idle:  # the engine's own wait is no backlog
+            self._known_lag, self._behind_since = max(self._known_lag, opened_at - self._behind_since), None
         try:
             body = await self._http.post(self._source.events, self._on_answer)
-            self._transfer_time = time.monotonic() - self._answered_at
+            self._known_lag = time.monotonic() - self._answered_at
         finally:
             self._opened_at = self._behind_since = None
             self._stop_watching()
@@ -149,8 +159,8 @@ class _PollReader:
             self._connected = connected
             self.feed.on_connection(connected, time.monotonic())
 
-    def _warn_of_cost(self) -> None:
-        if (warning := self._pacer.wait.warning) and warning not in self._warned:
+    def _warn_once(self, warning: str) -> None:
+        if warning and warning not in self._warned:
             self._warned.add(warning)
             log.warning("%s: %s", self._name, warning)
 
@@ -158,11 +168,15 @@ class _PollReader:
         return sum(worker.counters["batches"] for worker in self.feed.workers)
 
     def tick(self, now: float) -> None:
-        backlog = max(self._transfer_time, now - (self._behind_since or now))
+        backlog = max(self._known_lag, now - (self._behind_since or now))
         self.feed.set_backlog(backlog if backlog > _SHORTEST_BACKLOG else 0.0)
         self.feed.tick(now)
         if self._opened_at and not self._watcher and now - self._opened_at > self._pacer.overdue_after:
             self.feed.set_doubt(_OVERDUE, True)
+            if self._pacer.wait.idle:  # the next answer may never come, and the label now covers the delay
+                self._known_lag = 0.0
+            if not self._http.url:
+                self._warn_once(_NO_URL)
             self._watcher = asyncio.create_task(self._watch_overdue_poll())
 
     def close(self) -> None:

@@ -1,0 +1,117 @@
+"""The reader of a polled engine that waits for events, with the answers and the time given by the test."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from functools import wraps
+
+import pytest
+
+from kvbus.bridge.logic.feed import Feed
+from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.sources import poll
+from kvbus.plugin import PollSource, PollWait
+from kvbus.tools.pipeline import Pipeline
+from kvbus_trtllm import Trtllm
+from support.rig import MODEL
+from support.trtllm import PROMPT, V2, Numbering
+from support.waiting import until_async
+
+WAIT = PollWait(4.0, pause=0.001)
+
+
+class Polled:
+    """Stands in for both the reader's HTTP client and its clock."""
+
+    def __init__(self, url):
+        self.url, self.now, self.polls = url, 100.0, 0
+        self._answers, self._ids, self._pipeline = asyncio.Queue(), Numbering(), Pipeline()
+        source = PollSource("http://engine/events", wait=WAIT, known_waits=(WAIT,), health="/version")
+        profile = Profile("w", Trtllm(), Trtllm.options(tokens_per_block=4), MODEL)
+        self.reader = poll.PollTransport(source).open_reader(
+            self._pipeline.publisher, profile, RankIdentity("w"), self
+        )
+
+    def monotonic(self):
+        return self.now
+
+    async def text(self, _path):
+        return ""
+
+    async def post(self, _url, on_answer):
+        self.polls += 1
+        events, transfer = await self._answers.get()
+        on_answer()
+        self.now += transfer
+        return json.dumps(self._ids.number(events)).encode()
+
+    async def answer(self, *events, transfer=0.0):
+        """Answer the open poll, and wait for the next."""
+        polls = self.polls
+        self.now += WAIT.idle
+        self._answers.put_nowait((events, transfer))
+        await until_async(lambda: self.polls > polls)
+
+    def status(self, after=0.0):
+        self.now += after
+        self.reader.tick(self.now)
+        self._pipeline.settle()
+        return self._pipeline.view.workers()["w"]
+
+
+def in_a_loop(test):
+    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+@asynccontextmanager
+async def polled(monkeypatch, url="http://engine"):
+    engine = Polled(url)
+    monkeypatch.setattr(poll, "time", engine)
+    try:
+        await until_async(lambda: engine.polls)
+        await engine.answer(V2.created())
+        yield engine
+    finally:
+        engine.reader.close()
+
+
+@in_a_loop
+async def test_a_worker_is_an_estimate_while_its_polls_are_spaced_out(monkeypatch):
+    async with polled(monkeypatch) as engine:
+        assert engine.status().accuracy == "exact"
+        await engine.answer()
+        status = engine.status()
+        assert (status.state, status.accuracy) == ("live", "estimate")
+        assert "spaced out" in status.reasons[0]
+        await engine.answer(V2.stored(PROMPT))
+        assert engine.status().accuracy == "exact"
+
+
+@in_a_loop
+async def test_one_slow_answer_does_not_hide_a_worker_for_as_long_as_the_next_poll_is_open(monkeypatch):
+    async with polled(monkeypatch) as engine:
+        await engine.answer(V2.stored(PROMPT), transfer=5.0)
+        assert engine.status().state == "syncing"
+        engine.status(after=5.0)
+        status = engine.status(after=1.0)
+        assert (status.state, status.accuracy) == ("live", "estimate")
+
+
+@in_a_loop
+async def test_the_engines_wait_does_not_lengthen_a_pause_of_the_bridge(monkeypatch):
+    async with polled(monkeypatch) as engine:
+        checks = iter([True])
+        monkeypatch.setattr(Feed, "paused", property(lambda _: next(checks, False)))
+        await engine.answer(V2.stored(PROMPT))
+        status = engine.status(after=WAIT.idle)
+        assert (status.state, status.accuracy) == ("live", "exact")
+
+
+@pytest.mark.parametrize(("url", "warnings"), [("", 1), ("http://engine", 0)])
+@in_a_loop
+async def test_slow_polls_of_an_engine_with_no_url_bring_one_warning(monkeypatch, caplog, url, warnings):
+    async with polled(monkeypatch, url) as engine:
+        for _ in range(2):
+            engine.status(after=5.0)
+            await engine.answer()
+    assert caplog.text.count("set `url`") == warnings
