@@ -29,7 +29,9 @@ class Trtllm(Engine[Options]):
     name = "trtllm"
     options = Options
     dialect = TrtllmDialect()
-    checkpoint_ignores = frozenset({"state_space_layers", "optional_groups", "reuse_match_backoff"})
+    checkpoint_ignores = frozenset(
+        {"state_space_layers", "short_snapshots", "optional_groups", "reuse_match_backoff"}
+    )
     gap_cause = (
         "the engine's queue overflowed (raise `event_buffer_max_size`), or a second poller took them; "
         "over ZMQ, the socket dropped them"

@@ -26,6 +26,10 @@ _LEFT_OUT = (
     "a layer group, such as a state-space one, does not announce all that it holds, "
     "so only the other groups limit a match"
 )
+_MAY_HIDE_SNAPSHOTS = (
+    "the engine does not announce every state-space snapshot on a short block; "
+    "set `short_snapshots = false` if it takes them only on whole blocks"
+)
 _MAY_BE_UNSEEN = (
     "the engine's list of layer groups was missed, and a state-space group may never show itself; "
     "set `state_space_layers = false` if there is none"
@@ -58,6 +62,7 @@ class _State(msgspec.Struct):
     longest: int = 0  # the tokens in the longest prefix that has been stored
     has_recurrent_window: bool = False  # V1's, which is not among `groups`
     missed_created: bool = False  # so there may be V2 groups that have sent nothing since
+    has_short_blocks: bool = False  # any of them may have been given a snapshot with no event
 
 
 class Groups:
@@ -106,7 +111,9 @@ class Groups:
         # A snapshot on a short block serves only the prompts that share that block's tokens. It can also
         # pass to a longer block, or be taken on a block that exists already, with no event.
         hides_blocks = has_short if group.is_state else self._skips_blocks(key, parent)
-        if (whole and not group.has_stored) or (hides_blocks and not group.hides_blocks):
+        is_first_short = has_short and not self._state.has_short_blocks
+        if is_first_short or (whole and not group.has_stored) or (hides_blocks and not group.hides_blocks):
+            self._state.has_short_blocks |= has_short
             group.has_stored |= whole > 0
             group.hides_blocks |= hides_blocks
             self._declare()
@@ -177,6 +184,12 @@ class Groups:
         }
         note_too_high(ledger, _LEFT_OUT, bool(left_out) or state.has_recurrent_window)
         note_too_high(ledger, _MAY_BE_UNSEEN, state.missed_created and self._options.state_space_layers)
+        # The announced snapshots are real, so a rule that counts only those can only be too low.
+        counts_snapshots = any(group.is_state and key not in left_out for key, group in needed.items())
+        if counts_snapshots and state.has_short_blocks and self._options.short_snapshots:
+            ledger.caveat("low", _MAY_HIDE_SNAPSHOTS)
+        else:
+            ledger.lift(_MAY_HIDE_SNAPSHOTS)
         # A chunk of one block starts again at every block boundary, so this rule needs nothing.
         nothing = Need.since_chunk(state.block_size)
         for key, group in state.groups.items() if state.block_size else ():

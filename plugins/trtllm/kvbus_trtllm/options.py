@@ -40,6 +40,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     sink_tokens: Annotated[int, Meta(ge=0, le=2**24)] = 0
     sliding_windows: bool = True
     state_space_layers: bool = True
+    short_snapshots: bool = True
     optional_groups: tuple[Annotated[int, Meta(ge=0)], ...] = ()
     reuse_match_backoff: Annotated[int, Meta(ge=0, le=2**24)] = 0
 

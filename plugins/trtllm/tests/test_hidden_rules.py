@@ -53,6 +53,24 @@ def test_a_hybrid_model_beside_a_naive_set_of_snapshots(size, announces):
     assert worker.status.accuracy == ("exact" if announces == "whole" else "at_most")
 
 
+@pytest.mark.parametrize(("short_snapshots", "accuracy"), [(True, "at_least"), (False, "exact")])
+def test_a_short_block_may_have_a_snapshot_that_was_not_announced(short_snapshots, accuracy):
+    kind = {"layer_group_kind": "ssm"}
+    worker = Trtllm(V2.created(), V2.created(group=1) | kind, short_snapshots=short_snapshots)
+    worker.send(V2.stored(PROMPT[:16]), V2.stored(PROMPT, [3], group=1) | kind)
+    assert (worker.match(LONGER), worker.status.accuracy) == (16, "exact")
+    worker.send(V2.stored(PROMPT[:30], range(4, 8)))
+    checkpointed(worker)
+    assert (worker.match(LONGER), worker.status.accuracy) == (16, accuracy)
+    worker.send(V2.stored(PROMPT[:30], [7], group=1) | kind)
+    assert (worker.match(LONGER), worker.status.accuracy) == (28, "at_most")
+
+
+def test_a_short_block_leaves_a_model_with_no_state_space_group_exact():
+    worker = Trtllm(V2.created(), V2.stored(PROMPT[:30]))
+    assert (worker.match(LONGER), worker.status.accuracy) == (28, "exact")
+
+
 def test_a_group_of_no_stated_kind_that_stores_only_snapshots_gives_no_zero():
     worker = Trtllm(V2.created(), V2.created(group=1), V2.stored(PROMPT), V2.stored(PROMPT, [3], group=1))
     assert (worker.match(LONGER), worker.status.accuracy) == (32, "at_most")
