@@ -195,8 +195,9 @@ class _PollCapture(Capture):
     async def run(self) -> None:
         pacer = PollPacer(self._source)
         if self._source.wait:  # the first answer may be long in coming, and the server has answered discovery
-            self.connected.set()
-            self.caught_up.set()
+            self._set_connected()
+        elif self._source.known_waits:  # likewise, but first leave time for a wrong URL to fail
+            asyncio.get_running_loop().call_later(pacer.overdue_after, self._set_connected)
         while True:
             opened_at = time.monotonic()
             body = await self._http.post(self._source.events)
@@ -204,6 +205,9 @@ class _PollCapture(Capture):
             now = time.monotonic()
             pacer.answered(now - opened_at, body.strip() not in (b"", b"[]"), now)
             self.cost_warning = pacer.wait.warning
-            self.connected.set()
-            self.caught_up.set()
+            self._set_connected()
             await asyncio.sleep(_CAPTURE_INTERVAL)
+
+    def _set_connected(self) -> None:
+        self.connected.set()
+        self.caught_up.set()
