@@ -9,7 +9,7 @@ import kvbus
 from kvbus.tools.recordings.format import Probe, Recording
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint, free_ports
-from support.processes import caught_up
+from support.processes import caught_up, while_live
 from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, RECORDINGS, A, B, C, batch, removed, stored, worker
@@ -17,7 +17,8 @@ from support.waiting import listening, until
 
 
 def ask(index, probe):
-    return index.match(probe.tokens, model=MODEL, adapter=probe.adapter, salt=probe.salt, media=probe.media)
+    scope = {"model": MODEL, "adapter": probe.adapter, "salt": probe.salt, "media": probe.media}
+    return while_live(index, "w", lambda: index.match(probe.tokens, **scope))
 
 
 @pytest.mark.parametrize("name", ["vllm-live", "vllm-media", "vllm-swa"])
@@ -44,7 +45,7 @@ def test_an_early_and_a_late_consumer_give_the_engines_answers(name, bus_address
                 p.cached_tokens for p in since_last_event
             ]
             assert [ask(late, probe) for probe in probes] == [ask(early, probe) for probe in probes]
-            assert late.workers()["w"].accuracy == "exact"
+            assert caught_up(late, "w", engine.sequence).accuracy == "exact"
 
 
 def test_kind_4_a_late_joiner_gets_what_left_the_replay_window_long_ago(bus_address, processes):

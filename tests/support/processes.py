@@ -84,3 +84,20 @@ def caught_up(index, worker, batches):
         return status and status.state == "live" and status.counters.get("batches") == batches and status
 
     return until(done, lambda: f"{batches} batches of {worker}: {index.workers().get(worker)}")
+
+
+def while_live(index, worker, ask):
+    """Return what `ask` gives while the worker is live.
+
+    On a loaded machine the bridge or this process may pause, which rightly hides the worker for a moment.
+    """
+
+    def is_live():
+        status = index.workers().get(worker)
+        return status and status.state == "live"
+
+    def attempt():
+        was_live, answer = is_live(), ask()
+        return was_live and is_live() and [answer]
+
+    return until(attempt, lambda: f"{worker} to be live: {index.workers().get(worker)}")[0]

@@ -12,7 +12,7 @@ import kvbus
 from support import sglang, vllm
 from support.engines import ZmqEngine
 from support.ports import free_endpoint, free_ports
-from support.processes import caught_up
+from support.processes import caught_up, while_live
 from support.rig import MODEL
 from support.trtllm import PROMPT, V1, V2, Manager, Numbering, TrtllmServer
 from support.waiting import until
@@ -196,7 +196,7 @@ def test_the_manuals_lines_for_an_llm_object(processes, bus, index):
             bus, {"name": "w", "engine": "trtllm", "model": MODEL, "events": f"http://127.0.0.1:{port}"}
         )
         caught_up(index, "w", 2)
-        assert match(index) == {"w": 28}
+        assert while_live(index, "w", lambda: match(index)) == {"w": 28}
     finally:
         names["server"].shutdown()
         names["server"].server_close()
