@@ -109,6 +109,12 @@ CONFIGURATIONS = {
         "A window, HiCache writing back, pages of 16",
         200,
     ),
+    "window-hicache-overlap": Configuration(
+        "gemma3",
+        TIERED_WINDOW + PAGED + hicache("write_through_selective"),
+        "A window, HiCache writing through selectively, the overlap scheduler",
+        overlap=True,
+    ),
     # With no --max-mamba-cache-size, only the scheduler's report shows that the model has recurrent state.
     "state-no-tap": Configuration(
         "qwen3-next",
@@ -149,5 +155,11 @@ CONFIGURATIONS = {
         EXTRA_BUFFER + PAGED + hicache("write_through", STATE_LAYOUT),
         "Recurrent state, extra_buffer, HiCache writing through, pages of 16",
         200,
+    ),
+    "state-hicache-overlap": Configuration(
+        "qwen3-next",
+        EXTRA_BUFFER + hicache("write_through_selective", STATE_LAYOUT),
+        "Recurrent state, extra_buffer, HiCache writing through selectively, the overlap scheduler",
+        overlap=True,
     ),
 }
