@@ -5,6 +5,7 @@ from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
 from kvbus.base.terms import Tier
 from kvbus.net.addresses import offset_port, reachable
+from kvbus.plugin.chat_forms import as_chat
 from kvbus.plugin.dialect import Body, Dialect, api_of
 from kvbus.plugin.engine import (
     Batch,
@@ -51,6 +52,7 @@ __all__ = [
     "Translator",
     "ZmqSource",
     "api_of",
+    "as_chat",
     "hookimpl",
     "offset_port",
     "reachable",

@@ -1,7 +1,9 @@
 """How to talk to one kind of engine over HTTP, for the proxy in `kvbus router` and for `kvbus doctor`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
+
+from kvbus.base.hashing import Media
 
 Body: TypeAlias = Mapping[str, Any]
 """A JSON object, usually the body of a client's request. `api_of` says which API that was sent to."""
@@ -16,7 +18,10 @@ class ApiBody(dict[str, Any]):
 
 
 def api_of(body: Body) -> str:
-    """Return the API of the request with this body: "completions" or "chat". Later releases may add others.
+    """Return the API of the request with this body.
+
+    It is "completions", "chat", "responses", "messages" (Anthropic's), or "other" for the routes that go by
+    model and load, such as embeddings. Later releases may add more.
 
     For a body from the router, the API follows from the request's path. Any other body, such as one that
     was read from a file, had no path, and counts as chat if it has `messages`. So does a copy such as
@@ -32,12 +37,27 @@ class Dialect:
 
     Override whichever members differ. The defaults suit a server with no tokenize route and no adapters.
     A dialect does not choose the rank: a request is sent with the `headers` of its rank's source.
+
+    Only `tokenize` is sure to get the whole body parsed. For the other methods, a field of over 64 KiB may be
+    an opaque object, which they can pass on but not look into.
     """
 
     apis: ClassVar[tuple[str, ...]] = ("completions", "chat")
     """The APIs that this dialect knows, as `api_of` names them.
 
     For a request to any other API, the router calls none of its methods and uses the defaults here.
+    """
+
+    routes: ClassVar[tuple[str, ...]] = ()
+    """The paths, beyond the common ones, at which this engine serves inference to a POST.
+
+    The router passes them on by model and load, to any client. So leave out those that change the engine.
+    """
+
+    lists_adapters: ClassVar[bool] = False
+    """Whether the cards in /v1/models that have a `parent` are just the adapters that the engine has loaded.
+
+    If so, the router reads them itself when a client names an adapter that it does not know.
     """
 
     adapter_field: ClassVar[str | None] = None
@@ -59,10 +79,31 @@ class Dialect:
         """
         return None if adapter else {"model": model}
 
+    def other_rank_headers(self, rank: int) -> Mapping[str, str] | None:
+        """Return headers that may select this rank on a server that rejects those of its source, or None.
+
+        The router tries them once on a rejected request, and keeps to whichever the engine accepts.
+        """
+        return None
+
     def prompt_ids(self, body: Body) -> Any:
         """Return the token ids that `body` gives in a field of the engine's own, or None if it gives none.
 
         The router then uses them as the prompt, and tokenizes nothing.
+        """
+        return None
+
+    def render(self, body: Body) -> str | None:
+        """Return the path of a route that takes the request as it is and gives its exact tokens, or None.
+
+        The router prefers it to `tokenize`, and uses that for an engine that has the route turned off.
+        """
+        return None
+
+    def rendered(self, answer: Any) -> tuple[Any, Sequence[Media]] | None:
+        """Return the token ids and the media in the JSON that the render route gave, or None if it has none.
+
+        A list of integers under a top-level `token_ids` comes as an `array.array`.
         """
         return None
 
@@ -73,6 +114,14 @@ class Dialect:
     def tokens(self, answer: Any) -> Any:
         """Return the list of token ids in `answer`, which is the JSON that the tokenize route returned."""
         return answer["tokens"]
+
+    def rewrites(self, asked: Body) -> Mapping[str, Callable[[Body], Body]]:
+        """Return, by name, the changes that only some servers make to a prompt, and not in their tokenize route.
+
+        `asked` is the JSON from `tokenize`, and each function returns a changed copy. Leave out those that would
+        change nothing. The router learns from responses' `prompt_tokens` which of them a model's servers make.
+        """
+        return {}
 
     def start_tokens(self, body: Body) -> tuple[str, Body] | None:
         """Return the path and the JSON to post for tokens that the engine may put before those of `tokenize`.
@@ -104,5 +153,8 @@ class Dialect:
         return True
 
     def cached_tokens(self, usage: Body) -> Any:
-        """Return the number of cached prompt tokens in a response's `usage`, or None if it has none."""
+        """Return the number of cached prompt tokens in a response's `usage`, or None if it has none.
+
+        The router has already given the usage of a Responses or Messages request the shape of a chat's.
+        """
         return (usage.get("prompt_tokens_details") or {}).get("cached_tokens")

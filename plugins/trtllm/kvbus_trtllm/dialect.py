@@ -7,6 +7,7 @@ from kvbus.plugin import Body, Dialect, KvbusError, api_of
 
 
 class TrtllmDialect(Dialect):
+    apis = ("completions", "chat", "responses", "messages")
     adapter_field = "lora_request"
 
     def adapter(self, value: Any) -> tuple[str, int]:
@@ -20,7 +21,8 @@ class TrtllmDialect(Dialect):
         if not adapter:
             return {"model": model}
         # The engine loads an adapter by the id and path in the request, which only the client knows.
-        given = body.get("lora_request")
+        # Only completions and chat have the field.
+        given = body.get("lora_request") if api_of(body) in ("completions", "chat") else None
         return None if given is None else {"model": model, "lora_request": given}
 
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
@@ -29,5 +31,5 @@ class TrtllmDialect(Dialect):
         return "/_internal/tokenize", {"prompt": body["prompt"]}
 
     def reads_cache(self, body: Body) -> bool:
-        # Some releases drop the salt of a plain completion, so its scope is not known.
+        # Some releases drop a salt outside chat, so its scope is not known.
         return api_of(body) == "chat" or not body.get("cache_salt")

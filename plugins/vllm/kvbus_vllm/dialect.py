@@ -1,30 +1,79 @@
-"""How vLLM's OpenAI server names adapters, tokenizes and uses its cache."""
+"""How vLLM's OpenAI server names adapters and ranks, tokenizes and uses its cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from kvbus.plugin import Body, Dialect, api_of
+from kvbus.plugin import Body, Dialect, Media, api_of, as_chat
 
 _TEXT = ("model", "prompt", "add_special_tokens")
 _CHAT = (
     *("model", "messages", "tools", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
     *("chat_template", "response_format", "media_io_kwargs", "mm_processor_kwargs"),
+    "reasoning_effort",  # gpt-oss reads it only here, and not among the template's arguments
 )
 _OTHER_PROMPT = ("prompt_embeds", "truncate_prompt_tokens")
+_RENDER_ROUTES = {
+    "chat": "/v1/chat/completions/render",
+    "responses": "/v1/responses/render",
+    "messages": "/v1/messages/render",
+}
+_BILLING_LINE = "x-anthropic-billing-header"  # Claude Code starts with one, which changes with each request
+_MISTRAL_ID_LENGTH = 9
 
 FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announce the blocks that it hits
 
 
 class VllmDialect(Dialect):
+    apis = ("completions", "chat", "responses", "messages", "other")
+    routes = (
+        *("/rerank", "/v2/rerank", "/score", "/classify", "/pooling", "/v2/embed", "/generative_scoring"),
+        *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat", "/invocations"),
+        *("/v1/completions/render", *_RENDER_ROUTES.values()),
+        *("/v1/completions/derender", "/v1/chat/completions/derender"),
+    )
+    lists_adapters = True
+
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
         return {"model": adapter or model} if not adapter or adapter in adapters else None
 
-    def tokenize(self, body: Body) -> tuple[str, Body]:
+    def other_rank_headers(self, rank: int) -> Mapping[str, str]:
+        # Discovery counts a node's ranks from 0, as the Python front end does. The Rust one takes global ranks.
+        return {"X-data-parallel-rank": str(rank)}
+
+    def render(self, body: Body) -> str | None:
+        return _RENDER_ROUTES.get(api_of(body))
+
+    def rendered(self, answer: Any) -> tuple[Any, Sequence[Media]] | None:
+        if not isinstance(answer, dict) or "token_ids" not in answer:
+            return None
+        features = answer.get("features") or {}
+        media = [
+            Media(name, place["offset"])
+            for kind, names in (features.get("mm_hashes") or {}).items()
+            for name, place in zip(names, features["mm_placeholders"][kind], strict=True)
+        ]
+        return answer["token_ids"], media
+
+    def tokenize(self, body: Body) -> tuple[str, Body] | None:
         if api_of(body) == "completions":
             return "/tokenize", {key: body[key] for key in _TEXT if key in body}
-        asked = {key: body[key] for key in _CHAT if key in body}
-        if arguments := _template_arguments(body):
+        if not (chat := _as_chat(body)):
+            return None
+        asked = {key: chat[key] for key in _CHAT if chat.get(key) is not None}
+        if isinstance(messages := chat.get("messages"), list):
+            asked["messages"] = [_with_reasoning_renamed(message) for message in messages]
+        if arguments := _template_arguments(chat):
             asked["chat_template_kwargs"] = arguments
         return "/tokenize", asked
+
+    def rewrites(self, asked: Body) -> Mapping[str, Callable[[Body], Body]]:
+        possible: dict[str, Callable[[Body], Body]] = {}
+        if asked.get("tools") and asked["chat_template_kwargs"].get("tool_choice") == "none":
+            possible["tools_left_out"] = _without_tools  # --exclude-tools-when-tool-choice-none
+        messages = asked.get("messages")
+        if isinstance(messages, list) and any(_with_short_ids(each) != each for each in messages):
+            possible["short_call_ids"] = _with_all_ids_short  # a Mistral tokenizer
+        return possible
 
     def reads_cache(self, body: Body) -> bool:
         # Logprobs for the prompt need all of it computed.
@@ -38,6 +87,23 @@ class VllmDialect(Dialect):
         )
 
 
+def _as_chat(body: Body) -> Body | None:
+    if api_of(body) != "messages" or not isinstance(turns := body.get("messages"), list):
+        return as_chat(body)
+    # Unless it is given a --chat-template, vLLM moves the system's turns to the start.
+    inline = [turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "system"]
+    blocks: list[Any] = []
+    for content in (body.get("system"), *(turn.get("content") for turn in inline)):
+        blocks += content if isinstance(content, list) else [{"type": "text", "text": content}]
+    system = [
+        each
+        for each in blocks
+        if isinstance(each, dict) and not str(each.get("text")).startswith(_BILLING_LINE)
+    ]
+    others = [turn for turn in turns if turn not in inline]
+    return as_chat({**body, "system": system, "messages": others}, api="messages")
+
+
 def _template_arguments(body: Body) -> Body:
     """Chat hands these fields to the template, and /tokenize lacks some or all, by release."""
     given = body.get("chat_template_kwargs")
@@ -48,3 +114,31 @@ def _template_arguments(body: Body) -> Body:
     if body.get("tools"):
         arguments.setdefault("tool_choice", body.get("tool_choice") or "auto")
     return arguments
+
+
+def _with_reasoning_renamed(message: Any) -> Any:
+    """Chat takes `reasoning_content` as another name for `reasoning`, and /tokenize ignores it."""
+    if not isinstance(message, dict) or "reasoning_content" not in message:
+        return message
+    renamed = {key: value for key, value in message.items() if key != "reasoning_content"}
+    if renamed.get("reasoning") is None and message["reasoning_content"] is not None:
+        renamed["reasoning"] = message["reasoning_content"]
+    return renamed
+
+
+def _without_tools(asked: Body) -> Body:
+    return {key: value for key, value in asked.items() if key != "tools"}
+
+
+def _with_all_ids_short(asked: Body) -> Body:
+    return {**asked, "messages": [_with_short_ids(message) for message in asked["messages"]]}
+
+
+def _with_short_ids(message: Any) -> Any:
+    def cut(holder: Any, key: str) -> Any:
+        is_text = isinstance(holder, dict) and isinstance(holder.get(key), str)
+        return holder | {key: holder[key][-_MISTRAL_ID_LENGTH:]} if is_text else holder
+
+    if isinstance(message, dict) and isinstance(calls := message.get("tool_calls"), list):
+        return message | {"tool_calls": [cut(call, "id") for call in calls]}
+    return cut(message, "tool_call_id")

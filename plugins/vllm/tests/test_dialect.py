@@ -21,7 +21,8 @@ def test_what_only_chat_passes_to_the_template_goes_as_its_arguments():
     body = {"model": "m", "messages": MESSAGES, "tools": [{"type": "function"}]}
     more = {"tool_choice": "required", "reasoning_effort": "none", "chat_template_kwargs": {"x": 1}}
     arguments = {"x": 1, "reasoning_effort": "none", "enable_thinking": False, "tool_choice": "required"}
-    assert dialect.tokenize(body | more) == ("/tokenize", body | {"chat_template_kwargs": arguments})
+    asked = body | {"chat_template_kwargs": arguments, "reasoning_effort": "none"}  # the latter for gpt-oss
+    assert dialect.tokenize(body | more) == ("/tokenize", asked)
 
 
 @pytest.mark.parametrize(
@@ -36,3 +37,15 @@ def test_what_only_chat_passes_to_the_template_goes_as_its_arguments():
 )
 def test_some_requests_do_not_read_their_prompt_from_the_cache(fields, reads):
     assert dialect.reads_cache({"prompt": "hi"} | fields) is reads
+
+
+def test_earlier_reasoning_is_renamed_as_chat_does():
+    body = {"model": "m", "messages": [{"role": "assistant", "content": "", "reasoning_content": "hm"}]}
+    assert dialect.tokenize(body)[1]["messages"] == [{"role": "assistant", "content": "", "reasoning": "hm"}]
+
+
+def test_only_a_chat_with_long_call_ids_may_have_them_cut():
+    turns = [{"tool_calls": [{"id": "call_123456789"}]}, {"role": "tool", "tool_call_id": "call_123456789"}]
+    (cut,) = dialect.rewrites({"messages": turns}).values()
+    short = [{"tool_calls": [{"id": "123456789"}]}, {"role": "tool", "tool_call_id": "123456789"}]
+    assert (cut({"messages": turns}), dialect.rewrites({"messages": short})) == ({"messages": short}, {})
