@@ -35,7 +35,7 @@ spec:
     spec:
       enableServiceLinks: false # they would set KVBUS_* variables
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 35 # requests have 30 s to finish
+      terminationGracePeriodSeconds: 35 # it is unready for 2 s, and then requests have 30 s to finish
       containers:
         - name: router
           image: kvbus:0.1.0

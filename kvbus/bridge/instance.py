@@ -80,6 +80,10 @@ class Instance:
         if self.config.sources and self.config.model and not self.config.url:
             self._update_readers()
 
+    def rediscover(self) -> None:
+        """Ask the engine about itself at the next step, which is within a second."""
+        self._discover_at = 0.0
+
     def tick(self, now: float) -> None:
         for reader in self._readers:
             reader.tick(now)

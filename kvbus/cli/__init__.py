@@ -49,8 +49,8 @@ def _take_flags_from_environment(group: Any) -> None:
 def _variables(command: str, flag: str) -> list[str]:
     """The environment variables that can give a flag, the most specific first."""
     # The simulator must not take a real fleet's settings. And a router that took KVBUS_CONFIG would run a
-    # second bridge for the engines of the first.
-    own_only = command == "replay" or (command, flag) == ("router", "config")
+    # second bridge for the engines of the first. KVBUS_CHECKPOINT is that first bridge's folder too.
+    own_only = command == "replay" or (command == "router" and flag in ("config", "checkpoint"))
     names = [f"{command}_{flag}"] if own_only else [f"{command}_{flag}", flag]
     return [f"KVBUS_{name}".upper().replace("-", "_") for name in names]
 

@@ -1,26 +1,32 @@
 """A bridge that runs in the router's own process. No other module of the router imports `kvbus.bridge`."""
 
+import errno
+import os
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from msgspec.structs import replace
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
+from kvbus.bridge.instance import Instance
+from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable
 from kvbus.plugin import Prompt, Scope
+from kvbus.router.client.pool import Tls
 from kvbus.stream.messages import Description
 
 _SCOPES_PER_SECOND = 256
 _LONGEST_NAME = 1024  # characters in an adapter's name or a salt
 
 
-class EmbeddedBridge:
+class EmbeddedBridge(Collector):
     """The router follows this bridge over the bus like any other, with `address`, `access` and `secret`."""
 
     def __init__(self, config: BridgeConfig, clock: Callable[[], float]) -> None:
@@ -32,7 +38,15 @@ class EmbeddedBridge:
         self._scopes = ScopeLimiter(self._bridge.learn, clock)
 
     async def run(self) -> None:
-        await self._bridge.run()
+        try:
+            await self._bridge.run()
+        except KvbusError as error:
+            if os.strerror(errno.EADDRINUSE) not in str(error) or not self.address.startswith("tcp://"):
+                raise
+            raise KvbusError(
+                f"{error}. If a bridge already runs there, leave the engines out of this command: "
+                f"kvbus router --bus {self.address}"
+            ) from None
 
     def descriptions(self) -> dict[str, Description | None]:
         return self._bridge.descriptions()
@@ -43,14 +57,28 @@ class EmbeddedBridge:
     def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
         self._bridge.routed(worker, prompt, notices)
 
-    def tls_options(self, url: str) -> dict[str, Any]:
+    def rediscover(self, url: str) -> None:
+        if instance := self._instance_at(url):
+            instance.rediscover()
+
+    def tls(self, url: str) -> Tls:
         # An engine's `ca_file` and DNS name are in the bridge's config, and are not published on the bus.
-        if url.startswith("https"):
-            for instance in self._bridge.instances.values():
-                if (config := instance.config).advertised_url == url:
-                    with suppress(OSError):  # if the file is gone, only the system's CAs are trusted
-                        return {"ssl": _tls_context(config.ca_file), "server_hostname": config.dns_name}
-        return {}
+        if instance := self._instance_at(url):
+            with suppress(OSError):  # if the file is gone, only the system's CAs are trusted
+                return Tls(_tls_context(instance.config.ca_file), instance.config.dns_name)
+        return Tls()
+
+    def api_key(self, url: str) -> str:
+        return instance.config.api_key if (instance := self._instance_at(url)) else ""
+
+    def collect(self) -> Iterator[Metric]:
+        """The bridge's metrics, for the router's own /metrics."""
+        return BridgeMetrics(self._bridge.publisher.workers, self._bridge.instances).collect()
+
+    def _instance_at(self, url: str) -> Instance | None:
+        return next(
+            (each for each in self._bridge.instances.values() if each.config.advertised_url == url), None
+        )
 
 
 class ScopeLimiter:

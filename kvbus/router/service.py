@@ -1,100 +1,134 @@
 """Puts the router together, and runs it on an asyncio loop."""
 
 import asyncio
+import gc
 import logging
+import signal
+import ssl
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
-
 from kvbus.consumer.index import open_index
 from kvbus.net import addresses
 from kvbus.net.access import Access
-from kvbus.net.listening import listen
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
-from kvbus.router.core.own_bridge import NoBridge
 from kvbus.router.core.router import CoreSettings, RouterCore
-from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.router.embedded_bridge import EmbeddedBridge
-from kvbus.router.proxy import relay
-from kvbus.router.proxy.routes import ProxyRoutes
-from kvbus.router.server.app import make_app
-from kvbus.selection import Selector
+from kvbus.router.proxy.routes import ProxyRoutes, check_listed
+from kvbus.router.server import openapi
+from kvbus.router.server.app import App, ServerSettings
+from kvbus.router.server.listener import Listener
+from kvbus.router.server.routes import Route
 
 log = logging.getLogger("kvbus")
+
+_LONGEST_CLIENT_SILENCE = 60.0  # seconds, unless --timeout is shorter
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
+    """All the checked settings of a router. Times are in seconds."""
+
     buses: Sequence[str]
     access: Access
-    secret: bytes  # of the canonical hash
     bridge: EmbeddedBridge | None
-    host: str
-    port: int
-    token: bytes  # that clients must send, unless it is empty
-    selector: Selector
-    tokenizer: TokenizerSettings
-    timeout: float  # the longest silence from a worker, in seconds
-    grace: float  # seconds for requests to finish when the router stops
+    core: CoreSettings
+    server: ServerSettings
+    address: tuple[str, int]
+    admin_address: tuple[str, int] | None  # where the operators' routes move to
+    tls: ssl.SSLContext | None
+    client_routes: Sequence[str]  # more of the engines' paths, for clients
+    admin_routes: Sequence[str]  # and for operators
+    timeout: float  # the longest silence from a worker
+    unready: float  # between SIGTERM and the closing of the ports
+    grace: float  # for requests to finish after that
 
 
 async def run(config: RouterConfig) -> None:
-    """Serve until cancelled, and then finish the requests in flight. A KvbusError means it could not start."""
+    """Serve until SIGTERM or until cancelled, and then finish the requests in flight.
+
+    A KvbusError means that it could not start.
+    """
     async with AsyncExitStack() as stack:
-        background: list[asyncio.Task[None]] = []
-        index, follower = open_index(config.buses, secret=config.secret, access=config.access)
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        index, follower = open_index(config.buses, secret=config.core.secret, access=config.access)
         await stack.enter_async_context(index)
-        relay_session = await stack.enter_async_context(relay.open_session())
+        # Whatever is entered before the ports goes on while their last requests finish.
+        background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]
         stack.push_async_callback(_cancel, background)
-
-        bridge = config.bridge or NoBridge()
-        settings = CoreSettings(
-            selector=config.selector, tokenizer=config.tokenizer, bridge=bridge, secret=config.secret
-        )
-        core = await stack.enter_async_context(RouterCore(index, follower, settings))
-        routes = [
-            *QueryRoutes(core).routes,
-            *ReservationRoutes(core).routes,
-            *ProxyRoutes(core, relay.Relay(relay_session, bridge.tls_options, config.timeout)).routes,
-            *OperationRoutes(core).routes,
-        ]
-        logging.getLogger("aiohttp.server").addFilter(_is_worth_logging)
-        runner = web.AppRunner(
-            make_app(routes, core.metrics, config.token),
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=config.grace / 2,  # aiohttp waits this long twice
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        await _listen(runner, config)
-
+        if config.server.access_log:
+            stack.callback(config.server.access_log.close)
+        core = await stack.enter_async_context(RouterCore(index, follower, config.core))
+        listeners: list[Listener] = []
+        stack.push_async_callback(_close, listeners, config.grace)
+        apps = _listen(core, config, listeners)
         if config.bridge:
+            core.metrics.registry.register(config.bridge)
             background.append(asyncio.create_task(config.bridge.run()))
-        # The shield keeps the bridge going while the last requests finish.
-        await (asyncio.shield(background[0]) if background else asyncio.Future())
+        gc.freeze()  # the modules live as long as the process, so each full collection can skip them
+
+        ended, _ = await asyncio.wait(background, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+        # A load balancer goes on sending connections until it has seen that the router is not ready.
+        log.info("stopping: no longer ready, and closing the port in %g s", config.unready)
+        core.stopping = True
+        for app in apps:
+            app.closing = True
+        await asyncio.sleep(config.unready)
 
 
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """aiohttp answers broken HTTP with a 400, but would also log a traceback that quotes the request."""
-    return not (
-        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
-    )
+def _listen(core: RouterCore, config: RouterConfig, listeners: list[Listener]) -> list[App]:
+    """Open the ports, adding each to `listeners` as soon as it needs closing."""
+    routes, apps = _routes(core, config), []
+    ports = [(config.address, routes, "--host or --port")]
+    if config.admin_address:
+        ports = [
+            (config.address, [r for r in routes if r.audience != "operators"], "--host or --port"),
+            (
+                config.admin_address,
+                [r for r in routes if r.audience != "clients"],
+                "--admin-host or --admin-port",
+            ),
+        ]
+    patience = min(config.timeout, _LONGEST_CLIENT_SILENCE)
+    for address, served, flags in ports:
+        apps.append(app := App(served, config.server, core.metrics))
+        listeners.append(listener := Listener(app, *address, tls=config.tls, patience=patience, flags=flags))
+        log.info(
+            "listening on %s%s", listener.url, " for operators" if address is config.admin_address else ""
+        )
+    if not config.server.credentials.token and not addresses.is_loopback(url := listeners[-1].url):
+        log.warning(
+            "anyone who reaches %s can query caches and drain workers; set KVBUS_ROUTER_TOKEN%s",
+            url,
+            "" if config.admin_address else ", or move those routes with --admin-port",
+        )
+    return apps
 
 
-async def _listen(runner: web.AppRunner, config: RouterConfig) -> None:
-    url = await listen(runner, config.host, config.port, "--host or --port")
-    log.info("listening on %s", url)
-    if not config.token and not addresses.is_loopback(url):
-        log.warning("anyone who reaches this port can query caches and drain workers; set KVBUS_ROUTER_TOKEN")
+def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:
+    proxy = ProxyRoutes(core, config.timeout, checks_client_keys=config.core.checks_client_keys)
+    routes = [
+        *QueryRoutes(core).routes,
+        *ReservationRoutes(core).routes,
+        *proxy.routes,
+        *OperationRoutes(core).routes,
+    ]
+    for flag, paths in (("--client-route", config.client_routes), ("--admin-route", config.admin_routes)):
+        check_listed(flag, paths, routes)
+        routes += proxy.listed(paths, for_clients=paths is config.client_routes)
+    return [*routes, openapi.route_for(routes)]
 
 
-async def _cancel(tasks: Sequence[asyncio.Task[None]]) -> None:
+async def _close(listeners: Sequence[Listener], grace: float) -> None:
+    await asyncio.gather(*(listener.close(grace) for listener in listeners))
+
+
+async def _cancel(tasks: Sequence[asyncio.Task[object]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,5 +1,9 @@
+import subprocess
+from functools import partial
+
 import pytest
 
+from support.api_server import ApiServer
 from support.serving import Router, Server
 
 
@@ -8,8 +12,8 @@ def server():
     """Starts stand-in engines."""
     started = []
 
-    def start(**options):
-        started.append(Server(**options))
+    def start(kind=Server, **options):
+        started.append(kind(**options))
         return started[-1]
 
     yield start
@@ -27,3 +31,19 @@ def front(processes):
         return router.wait_for(sum(len(each.ranks) for each in servers))
 
     return start
+
+
+@pytest.fixture
+def api_server(server):
+    """Starts stand-in engines that have all of vLLM's routes."""
+    return partial(server, ApiServer)
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """The files of a self-signed certificate for the name localhost alone, and of its key."""
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
+    command = [*request.split(), "subjectAltName=DNS:localhost", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key

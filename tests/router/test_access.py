@@ -2,7 +2,6 @@
 
 import shutil
 import ssl
-import subprocess
 
 import pytest
 import zmq.auth
@@ -35,12 +34,9 @@ def test_its_own_workers_serve_though_the_bus_has_never_been_up(processes, serve
 
 
 @pytest.fixture
-def secure(server, tmp_path):
+def secure(server, certificate):
     """An engine that also listens with a certificate for the name localhost alone; its port; its CA."""
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    command = [*request.split(), "subjectAltName=DNS:localhost", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
+    cert, key = certificate
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(cert, key)
     engine, port = server(), free_ports(1)

@@ -51,7 +51,7 @@ def test_a_lease_says_what_to_send_and_its_booking_ends_with_it(fleet):
         nonlocal now
         async with core_on(bus, lambda: now) as core:
             with await core.lease(PATH, {"X-Request-Id": "7"}, BODY) as lease:
-                assert (lease.url, lease.body, lease.predicted_tokens) == (holder.url, BODY, 32)
+                assert (lease.url, lease.body, lease.predicted_tokens) == (holder.url, [BODY], 32)
                 assert lease.headers == {"X-Request-Id": "7"}
                 while now < 100:  # far past the lifetime of a reservation
                     now += 5
@@ -80,13 +80,16 @@ def test_a_retry_goes_to_each_engine_once(fleet):
     asyncio.run(run())
 
 
-def test_a_retry_ends_a_lease_that_is_still_open(fleet):
-    bus, (_, other) = fleet
-
+def test_a_request_that_may_have_run_is_not_retried(fleet):
     async def run():
-        async with core_on(bus) as core:
-            with await (await core.lease(PATH, {}, BODY)).retry():
-                assert booked(core) == {other.name: 1}
+        async with core_on(fleet[0]) as core:
+            for outcome in (None, "broke", "stalled", "error", "rejected", "not_found"):
+                lease = await core.lease(PATH, {}, BODY)
+                if outcome:
+                    lease.end(outcome)
+                with pytest.raises(Unavailable, match="not sent again"):
+                    await lease.retry()
+                assert booked(core) == {}
 
     asyncio.run(run())
 
@@ -95,7 +98,7 @@ def test_refusals_are_the_cores_own_errors(fleet):
     async def run():
         async with core_on(fleet[0]) as core:
             for error, path, body in (
-                (NotFound, "/v1/embeddings", BODY),
+                (NotFound, "/sleep", BODY),
                 (NotFound, PATH, b'{"model": "other"}'),
                 (InvalidRequest, PATH, b'{"model": 1}'),
             ):

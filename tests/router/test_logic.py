@@ -9,7 +9,7 @@ from kvbus.plugin import Scope
 from kvbus.router.core.apis import Completions
 from kvbus.router.core.errors import NotFound, RouterError
 from kvbus.router.core.fleet import Fleet
-from kvbus.router.core.hit_check import Comparison, ResponseEnd
+from kvbus.router.core.hit_check import Comparison, ResponseEnds
 from kvbus.router.core.plugin_guards import dialect_of
 from kvbus.router.embedded_bridge import ScopeLimiter
 from kvbus.router.server.app import status_of
@@ -26,7 +26,7 @@ def heard(name, bridge="one", model="m", state="live", **fields):
 def test_a_worker_outlives_its_bridge_while_its_engine_answers():
     fleet, other = Fleet(), heard("c", bridge="two")
     fleet.sync(heard("a") | heard("b") | other, 0)
-    assert (fleet.sync(other, 1), fleet.urls_to_check(1)) == ([], {"a", "b"})
+    assert (fleet.sync(other, 1), fleet.urls_to_check()) == ([], {"a", "b"})
     fleet.set_reachable("a", True, 50)
     fleet.set_reachable("b", False, 50)
     assert fleet.sync(other, 100) == ["b"]
@@ -39,17 +39,17 @@ def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
     assert [fleet.sync(heard("a"), now) for now in (1, 2, 7)] == [[], [], ["b"]]
 
 
-def test_a_failing_engine_rests_and_then_needs_a_health_check():
+def test_a_failing_worker_rests_until_a_probe_succeeds_whatever_its_health_check_says():
     fleet = Fleet()
     fleet.sync(heard("a"), 0)
     worker = fleet.workers["a"]
     for _ in range(3):
         assert worker.healthy
         fleet.record_failure(worker, 0)
-    fleet.set_reachable("a", True, 1)
-    assert (worker.healthy, fleet.urls_to_check(1), fleet.urls_to_check(5)) == (False, set(), {"a"})
-    fleet.set_reachable("a", True, 5)
-    assert worker.healthy
+    fleet.set_reachable("a", True, 9)
+    assert (worker.healthy, fleet.workers_to_probe(1), fleet.workers_to_probe(5)) == (False, [], [worker])
+    fleet.record_success(worker)
+    assert (worker.healthy, fleet.workers_to_probe(9)) == (True, [])
 
 
 def test_a_model_may_have_colons_of_its_own():
@@ -64,10 +64,13 @@ def test_a_model_may_have_colons_of_its_own():
 def test_usage_is_found_however_the_response_is_cut(step):
     usage = {"prompt_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
     parts = [{"text": "x" * 20_000, "usage": None}, {"usage": usage, "text": '"usage": {"é": 1}'}]
-    data, tail = "".join(f"data: {json.dumps(part)}\n\n" for part in parts).encode(), ResponseEnd()
+    data, tail = (
+        "".join(f"data: {json.dumps(part)}\n\n" for part in parts).encode(),
+        ResponseEnds(streamed=True),
+    )
     for start in range(0, len(data), step):
         tail.add(data[start : start + step])
-    assert Completions().usage(bytes(tail)) == usage
+    assert Completions().usage(b"", tail.end) == usage
 
 
 def test_a_part_block_is_no_drift():

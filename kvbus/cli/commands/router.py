@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 from kvbus.base.errors import KvbusError
 from kvbus.bus import DEFAULT_ADDRESS
-from kvbus.cli.options import LogFormat, LogLevel
+from kvbus.cli.options import Checkpoint, LogFormat, LogLevel
 
 if TYPE_CHECKING:
     from kvbus.selection import Selector
@@ -16,12 +16,34 @@ def run(
         list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines for a bridge in this process.")
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file for that bridge.")] = None,
+    checkpoint: Checkpoint = None,
     bus: Annotated[
         list[str] | None,
         Option(metavar="ADDRESS", help=f"A bus to follow; repeat it for more. [default: {DEFAULT_ADDRESS}]"),
     ] = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=1, max=65535, metavar="NUMBER", help="The port to listen on.")] = 8090,
+    admin_port: Annotated[
+        int | None,
+        Option(min=1, max=65535, metavar="NUMBER", help="Move the operators' routes to this port."),
+    ] = None,
+    admin_host: Annotated[
+        str, Option(metavar="ADDRESS", help="The interface for --admin-port.")
+    ] = "127.0.0.1",
+    api_keys: Annotated[
+        Path | None, Option(metavar="FILE", help="Clients' API keys, one on each line.")
+    ] = None,
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="Serve HTTPS with this certificate.")] = None,
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, Option(metavar="ORIGIN", help="Allow only these web origins. [default: *]")
+    ] = None,
+    client_route: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
+    ] = None,
+    admin_route: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for operators.")
+    ] = None,
     policy: Annotated[
         str, Option(metavar="NAME", help="kv, baseline, least_loaded, round_robin, or a plugin's.")
     ] = "kv",
@@ -41,11 +63,19 @@ def run(
         float, Option(metavar="SECONDS", help="After this, a request is routed by load.")
     ] = 2.0,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
-    grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after SIGTERM.")] = 30.0,
+    max_body: Annotated[str, Option(metavar="SIZE", help="The largest body of a request.")] = "128MiB",
+    max_in_flight: Annotated[
+        str, Option(metavar="SIZE", help="The most bytes of bodies held at once.")
+    ] = "512MiB",
+    unready: Annotated[float, Option(metavar="SECONDS", help="From SIGTERM until the port closes.")] = 2.0,
+    grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after that.")] = 30.0,
+    access_log: Annotated[
+        str | None, Option(metavar="FILE", help="Log each proxied request here; - is standard output.")
+    ] = None,
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
 ) -> None:
-    """Answer queries over HTTP, and proxy OpenAI requests to the best worker.
+    """Answer queries over HTTP, and proxy OpenAI and Anthropic requests to the best worker.
 
     Example: kvbus router ENGINE=http://gpu-1:8000 ENGINE=http://gpu-2:8000
     """
@@ -57,36 +87,71 @@ def run(
     from kvbus.net.access import secret_from_environment
     from kvbus.router import service
     from kvbus.router.core import local_tokenizer
+    from kvbus.router.core.own_bridge import NoBridge
+    from kvbus.router.core.router import CoreSettings
     from kvbus.router.core.tokenizing import TokenizerSettings
     from kvbus.router.embedded_bridge import EmbeddedBridge
+    from kvbus.router.server.access_log import AccessLog
+    from kvbus.router.server.app import ServerSettings
+    from kvbus.router.server.bodies import BodyBudget, parse_size
+    from kvbus.router.server.cors import Cors
+    from kvbus.router.server.credentials import ClientKeys, Credentials
+    from kvbus.router.server.listener import server_tls
 
     start_logs(log_format, log_level)
     for flag, seconds in (("tokenize-timeout", tokenize_timeout), ("timeout", timeout), ("grace", grace)):
         if not 0 < seconds <= 1e6:
             raise KvbusError(f"--{flag} must be above 0 and at most a million seconds")
+    if not 0 <= unready <= 3600:
+        raise KvbusError("--unready must be from 0 to 3600 seconds")
+    if tls_key and not tls_cert:
+        raise KvbusError("--tls-key needs a certificate; give --tls-cert FILE")
     if prefer_local and not tokenizer:
         raise KvbusError("--prefer-local needs a tokenizer; give --tokenizer NAME")
     buses = [bus_address(text) for text in bus or ()]
     bridge = None
     if workers or config:
-        bridge = EmbeddedBridge(load(config, workers or (), next(iter(buses), None)), time.monotonic)
+        loaded = load(config, workers or (), next(iter(buses), None), checkpoint=checkpoint)
+        bridge = EmbeddedBridge(loaded, time.monotonic)
         buses[:1] = [bridge.address]
+    elif checkpoint:
+        raise KvbusError(
+            "--checkpoint is for a bridge in this process, and there is none; "
+            "give ENGINE=URL or --config FILE, or give --checkpoint to `kvbus bridge`"
+        )
     access = bridge.access if bridge else bus_access()
     token = secret_from_environment("KVBUS_ROUTER_TOKEN")
     if token and not token.strip():
         raise KvbusError("KVBUS_ROUTER_TOKEN is blank; give a token, or unset it")
+    server = ServerSettings(
+        credentials=Credentials(token.strip(), ClientKeys(api_keys) if api_keys else None),
+        cors=Cors(cors_origin or ["*"]),
+        max_body=parse_size("--max-body", max_body),
+        bodies=BodyBudget(parse_size("--max-in-flight", max_in_flight)),
+        access_log=AccessLog(access_log) if access_log else None,
+    )
+    core = CoreSettings(
+        selector=_selector(policy, settings or [], seed),
+        tokenizer=TokenizerSettings(tokenize_timeout, local_tokenizer.load(tokenizer or ()), prefer_local),
+        bridge=bridge or NoBridge(),
+        secret=bridge.secret if bridge else hash_secret(),
+        engine_key=secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
+        checks_client_keys=api_keys is not None,
+    )
     router = service.RouterConfig(
         buses=buses or [DEFAULT_ADDRESS],
         access=access,
         bridge=bridge,
-        host=host,
-        port=port,
-        selector=_selector(policy, settings or [], seed),
-        tokenizer=TokenizerSettings(tokenize_timeout, local_tokenizer.load(tokenizer or ()), prefer_local),
+        core=core,
+        server=server,
+        address=(host, port),
+        admin_address=(admin_host, admin_port) if admin_port else None,
+        tls=server_tls(tls_cert, tls_key) if tls_cert else None,
+        client_routes=client_route or [],
+        admin_routes=admin_route or [],
         timeout=timeout,
+        unready=unready,
         grace=grace,
-        secret=bridge.secret if bridge else hash_secret(),
-        token=token.strip(),
     )
     serve(service.run(router))
 

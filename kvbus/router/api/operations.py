@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from multidict import CIMultiDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvbus.router.api.shapes import BookedLoad, Drain, Status, WorkerReport
 from kvbus.router.core.fleet import FleetWorker
 from kvbus.router.core.router import RouterCore
+from kvbus.router.server.messages import Request, Response
 from kvbus.router.server.routes import Route, json_response, read_json
 
 
@@ -19,42 +20,44 @@ class OperationRoutes:
         self.routes = [
             Route("GET", "/workers", self.workers, gives=dict[str, WorkerReport]),
             Route("POST", "/drain", self.drain, Drain, dict[str, WorkerReport]),
-            Route("GET", "/health", self.health, gives=Status, needs_token=False),
-            Route("GET", "/ready", self.ready, gives=Status, needs_token=False),
+            Route("GET", "/health", self.health, gives=Status, audience="anyone"),
+            Route("GET", "/ready", self.ready, gives=Status, audience="anyone"),
             Route("GET", "/metrics", self.metrics),
         ]
 
-    async def workers(self, request: web.Request) -> web.Response:
+    async def workers(self, request: Request) -> Response:
         """Every worker's status and load, by name."""
         return self._reports(self._core.current_fleet().workers.values())
 
-    async def drain(self, request: web.Request) -> web.Response:
+    async def drain(self, request: Request) -> Response:
         """Send a worker no new requests, or with `drained` false, send them again."""
-        asked = await read_json(request, Drain)
+        asked = read_json(request, Drain)
         workers = self._core.current_fleet().named(asked.worker)
         self._core.dispatcher.drain(workers, asked.drained)
         return self._reports(workers)
 
-    async def health(self, request: web.Request) -> web.Response:
+    async def health(self, request: Request) -> Response:
         """200 while the process runs."""
         return json_response(Status())
 
-    async def ready(self, request: web.Request) -> web.Response:
-        """200 once the first snapshots are loaded, while some worker is healthy and not drained."""
+    async def ready(self, request: Request) -> Response:
+        """200 once the first snapshots are loaded, while a worker is usable and the router is not stopping."""
         self._core.check_ready()
         return json_response(Status())
 
-    async def metrics(self, request: web.Request) -> web.Response:
+    async def metrics(self, request: Request) -> Response:
         """The router's metrics, in Prometheus's text format."""
         text = generate_latest(self._core.metrics.registry)
-        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return Response(200, text, CIMultiDict({"Content-Type": CONTENT_TYPE_LATEST}))
 
-    def _reports(self, workers: Iterable[FleetWorker]) -> web.Response:
+    def _reports(self, workers: Iterable[FleetWorker]) -> Response:
         loads, statuses = self._core.dispatcher.loads(), self._core.index.workers()
         reports = {}
         for worker in workers:
             fields: dict[str, Any] = msgspec.structs.asdict(worker.description) | {
                 "state": worker.state,
+                "adapters": worker.adapters,
+                "headers": worker.headers,
                 "healthy": worker.healthy,
                 "drained": loads[worker.name].draining,
                 "load": msgspec.convert(loads[worker.name], BookedLoad, from_attributes=True),

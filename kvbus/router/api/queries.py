@@ -1,13 +1,12 @@
 """The routes that ask the index about a prompt."""
 
-from aiohttp import web
-
 from kvbus.consumer.answers import Explanation
 from kvbus.router.api.prompts import FOREIGN_HASHES, prompt_of
 from kvbus.router.api.shapes import InstanceScores, Match, Query, Scores, StrictQuery
 from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
 from kvbus.router.core.prompts import HashPrompt, TokenPrompt
 from kvbus.router.core.router import RouterCore
+from kvbus.router.server.messages import Request, Response
 from kvbus.router.server.routes import Route, json_response, read_json
 
 
@@ -21,9 +20,9 @@ class QueryRoutes:
             Route("POST", "/explain", self.explain, StrictQuery, dict[str, Explanation]),
         ]
 
-    async def query(self, request: web.Request) -> web.Response:
+    async def query(self, request: Request) -> Response:
         """Cached tokens by instance and rank, as Dynamo's indexer gives them. The last token counts."""
-        prompt = self._prompt_of_known_model(await read_json(request, Query))
+        prompt = self._prompt_of_known_model(read_json(request, Query))
         answer = Scores()
         for name, (gpu, cpu, disk, remote) in prompt.match(self._index, reserve=False).items():
             if not (worker := self._core.description(name)):
@@ -39,13 +38,13 @@ class QueryRoutes:
                 answer.scores[key] = best.dp
         return json_response(answer)
 
-    async def query_by_hash(self, request: web.Request) -> web.Response:
+    async def query_by_hash(self, request: Request) -> Response:
         """Always refused: Dynamo's block hashes are not canonical hashes."""
         raise UnreadableRequest(FOREIGN_HASHES)
 
-    async def match(self, request: web.Request) -> web.Response:
+    async def match(self, request: Request) -> Response:
         """The tokens that each worker would reuse. Workers with none are left out."""
-        prompt = self._prompt_of_known_model(await read_json(request, StrictQuery))
+        prompt = self._prompt_of_known_model(read_json(request, StrictQuery))
         return json_response(
             {
                 name: Match(tiers.remote, *tiers, worker.accuracy)
@@ -54,9 +53,9 @@ class QueryRoutes:
             }
         )
 
-    async def explain(self, request: web.Request) -> web.Response:
+    async def explain(self, request: Request) -> Response:
         """For every worker, how far the prompt matches and why it goes no further."""
-        prompt = self._prompt_of_known_model(await read_json(request, StrictQuery))
+        prompt = self._prompt_of_known_model(read_json(request, StrictQuery))
         if not isinstance(prompt, TokenPrompt):
             raise InvalidRequest("/explain needs `token_ids`; /match takes `hashes`")
         return json_response(self._index.explain(*prompt))

@@ -1,32 +1,38 @@
-"""The inference APIs that the router routes by cache, with one class for each.
+"""The inference APIs, with one class for each that is routed by cache. No I/O.
 
-To route another one, add a subclass of `Api` and list it in `APIS`. The proxy serves every path there.
+To route another one by cache, add a subclass of `Api` and list it in `APIS`. The proxy serves every path there.
 """
 
 import json
 import re
-from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from kvbus.plugin import Body
+from kvbus.plugin import Body, as_chat
 from kvbus.plugin.dialect import ApiBody
 from kvbus.router.core.local_tokenizer import LocalTokenizer
-from kvbus.router.core.parsing import as_token_ids
+from kvbus.router.core.parsing import Bytes, as_token_ids
 
 _USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
+_DECODER = json.JSONDecoder()
+_MEDIA_WORDS = re.compile("image|audio|video|file|document|embeds")
 
 
-class Api(ABC):
-    """Says where one API's requests keep their prompt and media, and where its responses keep usage."""
+class Api:
+    """Says where one API's requests keep their prompt and media, and where its responses keep usage.
 
-    name: ClassVar[str]  # what `kvbus.plugin.api_of` gives a dialect
-    path: ClassVar[str]
+    This base class stands for the routes that go by model and load, such as embeddings.
+    """
+
+    name: ClassVar[str] = "other"  # what `kvbus.plugin.api_of` gives a dialect
+    by_cache: ClassVar[bool] = False
+    reads_start: ClassVar[bool] = False  # whether a response's first bytes tell the router anything
 
     def for_dialect(self, body: Body) -> Body:
         """The body, marked with this API's name."""
         return ApiBody(self.name, body)
 
-    def token_ids(self, body: Body) -> list[int] | None:
+    def token_ids(self, body: Body) -> Sequence[int] | None:
         """The prompt, if the client gave it as token ids."""
         return None
 
@@ -38,29 +44,36 @@ class Api(ABC):
         """Whether the prompt has an image or another item that is not text."""
         return False
 
-    @abstractmethod
+    def follows(self, body: Body) -> str | None:
+        """The id of the stored response that this request continues, if any."""
+        return None
+
+    def stores(self, body: Body) -> bool:
+        """Whether the engine may keep its response to this request, for later ones to refer to."""
+        return False
+
     def tokenize_locally(self, tokenizer: LocalTokenizer, body: Body) -> list[int] | None:
         """The token ids of a `single_prompt` body, or None if this tokenizer cannot give them."""
+        chat = as_chat(self.for_dialect(body))
+        return tokenizer.encode_chat(chat) if chat else None
 
-    def usage(self, response_end: bytes) -> dict[str, Any] | None:
-        """The last `usage` object in the final bytes of a response, whether it was streamed or not."""
-        # Inside a JSON string the quotes would be escaped, so generated text cannot be mistaken for it.
-        starts = [found.end() for found in _USAGE.finditer(response_end)]
-        if not starts:
-            return None
-        try:
-            return dict(json.JSONDecoder().raw_decode(response_end[starts[-1] :].decode())[0])
-        except (ValueError, RecursionError):
-            return None
+    def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
+        """A response's `usage` in the shape that chat gives it, from the response's first and last bytes."""
+        return next(_usages(end), None)
+
+
+class Listed(Api):
+    """A route that the operator has listed. The router knows nothing about its body, and never changes it."""
+
+    name = "listed"
 
 
 class Completions(Api):
-    """The prompt is a text, a list of token ids, or a batch of either."""
+    """The prompt is a text, a list of token ids, or a list of either."""
 
-    name = "completions"
-    path = "/v1/completions"
+    name, by_cache = "completions", True
 
-    def token_ids(self, body: Body) -> list[int] | None:
+    def token_ids(self, body: Body) -> Sequence[int] | None:
         prompt = body.get("prompt")
         if not isinstance(prompt, list):
             return None
@@ -81,19 +94,105 @@ class Completions(Api):
 class Chat(Api):
     """The prompt is `messages`, which a chat template turns into text."""
 
-    name = "chat"
-    path = "/v1/chat/completions"
+    name, by_cache = "chat", True
 
     def has_media(self, body: Body) -> bool:
-        messages = body.get("messages")
-        if not isinstance(messages, list):
-            return False
-        contents = (message.get("content") for message in messages if isinstance(message, dict))
-        parts = (part for content in contents if isinstance(content, list) for part in content)
-        return any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts)
-
-    def tokenize_locally(self, tokenizer: LocalTokenizer, body: Body) -> list[int] | None:
-        return tokenizer.encode_chat(body)
+        return _any_media(_parts(body.get("messages"), "content"))
 
 
-APIS: dict[str, Api] = {api.path: api for api in (Completions(), Chat())}
+class Responses(Api):
+    """OpenAI's Responses API. The prompt is `instructions` and `input`, after any stored response."""
+
+    name, by_cache, reads_start = "responses", True, True
+
+    def has_media(self, body: Body) -> bool:
+        return any(_any_media(_parts(body.get("input"), key)) for key in ("content", "output"))
+
+    def follows(self, body: Body) -> str | None:
+        earlier = body.get("previous_response_id")
+        return earlier if isinstance(earlier, str) and earlier else None
+
+    def stores(self, body: Body) -> bool:
+        return body.get("store") is not False
+
+    def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
+        usage = super().usage(start, end)
+        if not usage or "input_tokens" not in usage:
+            return usage
+        return {
+            "prompt_tokens": usage["input_tokens"],
+            "prompt_tokens_details": usage.get("input_tokens_details"),
+        }
+
+
+class Messages(Api):
+    """Anthropic's Messages API. The prompt is `system` and `messages`."""
+
+    name, by_cache, reads_start = "messages", True, True
+
+    def has_media(self, body: Body) -> bool:
+        blocks = list(_parts(body.get("messages"), "content"))
+        return _any_media(blocks) or _any_media(_parts(blocks, "content"))  # a tool's result has blocks too
+
+    def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
+        # A stream counts its input in its first event, and some engines do so again, better, in the last.
+        for usage in (*_usages(end), *_usages(start)):
+            if "prompt_tokens" in usage:
+                return usage
+            # `input_tokens` leaves out what was read from the cache or written to it.
+            keys = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
+            if total := sum(usage[key] for key in keys if type(usage.get(key)) is int):
+                return {
+                    "prompt_tokens": total,
+                    "prompt_tokens_details": {"cached_tokens": usage.get(keys[1])},
+                }
+        return None
+
+
+def _parts(items: Any, key: str) -> Iterator[Any]:
+    for item in items if isinstance(items, list) else ():
+        if isinstance(item, dict) and isinstance(parts := item.get(key), list):
+            yield from parts
+
+
+def _any_media(parts: Iterable[Any]) -> bool:
+    # Some engines take a part with no `type`, and know it by its keys.
+    return any(
+        isinstance(part, dict) and _MEDIA_WORDS.search(str(part.get("type") or list(part))) for part in parts
+    )
+
+
+def _usages(text: Bytes) -> Iterator[dict[str, Any]]:
+    """The `usage` objects in part of a response, whether it was streamed or not, from the last to the first."""
+    # Inside a JSON string the quotes would be escaped, so generated text cannot be mistaken for one.
+    at = len(text)
+    while (at := text.rfind(b'"usage"', 0, at)) >= 0:
+        if found := _USAGE.match(text, at):
+            try:
+                yield _DECODER.raw_decode(text[found.end() :].decode(errors="replace"))[0]
+            except (ValueError, RecursionError):
+                return
+
+
+BY_LOAD, LISTED = Api(), Listed()
+
+APIS: dict[str, Api] = {
+    "/v1/completions": Completions(),
+    "/v1/chat/completions": Chat(),
+    "/v1/responses": Responses(),
+    "/v1/messages": Messages(),
+    **dict.fromkeys(
+        (
+            *(
+                "/v1/embeddings",
+                "/v1/rerank",
+                "/v1/score",
+                "/tokenize",
+                "/detokenize",
+                "/v1/messages/count_tokens",
+            ),
+            *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech"),
+        ),
+        BY_LOAD,
+    ),
+}

@@ -66,6 +66,17 @@ class Dispatcher:
         except QueueFull as error:
             raise Overloaded(str(error)) from None
 
+    def reserve_at_once(self, job: RoutingJob, worker: FleetWorker) -> Choice:
+        """Book a job that only this worker can serve, even if it is busy or drained."""
+        drained = self.is_drained(worker)
+        self.drain([worker], False)
+        try:
+            return self._checked(self.selector.reserve(self._request(job, {worker.name}), self._clock()))
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+        finally:
+            self.drain([worker], drained)
+
     def renew_until_released(self, request: str) -> None:
         """Keep a reservation from expiring. It is for callers that are certain to see their request end."""
         self._renewed.add(request)

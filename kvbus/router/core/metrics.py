@@ -1,6 +1,7 @@
-"""The router's Prometheus metrics. No label comes from a request."""
+"""The router's Prometheus metrics. A label holds only names that the fleet itself has given."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -11,6 +12,7 @@ from kvbus.router.core.tracking import FleetTracker
 
 _PREFIX = "kvbus_router_"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5, 30, 120, 600)
+_LATENCIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
 class RouterMetrics(Collector):
@@ -27,6 +29,13 @@ class RouterMetrics(Collector):
             ("route", "status"),
             registry=self.registry,
             buckets=_SECONDS,
+        )
+        self.first_token_seconds = self._histogram(
+            "first_token", "Time to the first part of a response's body.", "model", "streamed"
+        )
+        self.tokenize_seconds = self._histogram("tokenize", "Time to get a prompt's token ids.", "model")
+        self.retries = self._counter(
+            "retries", "Refused or undelivered requests, by what came next.", "result"
         )
         self.untokenized = self._counter("untokenized", "Requests routed by load only.", "engine", "reason")
         self.proxied = self._counter("proxied", "Requests sent to a worker, by outcome.", "worker", "outcome")
@@ -70,6 +79,13 @@ class RouterMetrics(Collector):
             for name, load in loads.items():
                 booked.add_metric((name,), getattr(load, field))
             yield booked
+
+    def _histogram(self, name: str, about: str, *labels: str) -> Callable[..., Histogram]:
+        """Return the function that gives the series for some label values."""
+        histogram = Histogram(
+            f"{_PREFIX}{name}_seconds", about, labels, registry=self.registry, buckets=_LATENCIES
+        )
+        return cache(histogram.labels)
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(_PREFIX + name, about, labels, registry=self.registry)

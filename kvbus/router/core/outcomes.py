@@ -13,6 +13,10 @@ log = logging.getLogger("kvbus")
 
 Outcome: TypeAlias = Literal[
     "answered",  # the engine's whole response arrived
+    "rejected",  # the engine answered that the request is wrong
+    "not_found",  # the engine answered that it has no such model or route
+    "busy",  # the engine answered that it has no room
+    "gateway_error",  # a proxy before the engine answered that it could not reach it
     "error",  # the engine answered that it had failed
     "unreachable",  # no connection could be made, so the engine certainly does not have the request
     "stalled",  # the engine was silent for too long
@@ -20,32 +24,40 @@ Outcome: TypeAlias = Literal[
     "abandoned",  # the client left, or stopped reading
 ]
 
+_LABELS: dict[Outcome, Outcome] = {"rejected": "answered", "not_found": "answered", "gateway_error": "error"}
+
 
 class OutcomeRecorder:
     """Takes note of each ended request, so that a failing worker is avoided and an operator can see why."""
 
     def __init__(self, fleet: Fleet, metrics: RouterMetrics, clock: Callable[[], float]) -> None:
-        self._fleet, self._metrics, self._clock = fleet, metrics, clock
+        self._fleet, self.metrics, self._clock = fleet, metrics, clock
         self._warnings = Throttle()
 
-    def record(self, worker: FleetWorker, url: str, outcome: Outcome, advice: str) -> None:
-        self._metrics.count(self._metrics.proxied, worker.name, outcome)
+    def record(self, worker: FleetWorker, outcome: Outcome, advice: str) -> None:
+        label = _LABELS.get(outcome, outcome)
+        self.metrics.count(self.metrics.proxied, worker.name, label)
         if outcome == "answered":
-            worker.failures = 0
-        elif outcome != "abandoned":
+            self._fleet.record_success(worker)
+        elif outcome == "busy":
+            self._fleet.record_busy(worker, self._clock())
+        elif label not in ("answered", "abandoned"):
             now = self._clock()
             if outcome == "unreachable":
-                self._fleet.set_reachable(url, False, now)
+                self._fleet.set_reachable(worker.url, False, now)
             else:
                 self._fleet.record_failure(worker, now)
-            if self._warnings.allows((worker.name, outcome), now):
-                log.warning("%s: a request failed (%s)%s", worker.name, outcome, advice and f"; {advice}")
+            if self._warnings.allows((worker.name, label), now):
+                log.warning("%s: a request failed (%s)%s", worker.name, label, advice and f"; {advice}")
 
-    def record_hit(self, worker: FleetWorker, comparison: Comparison) -> None:
-        metrics, name, verdict = self._metrics, worker.name, comparison.verdict
-        metrics.count(metrics.compared, name, verdict)
-        metrics.count(metrics.prompt, name, amount=comparison.prompt_tokens)
-        metrics.count(metrics.predicted, name, amount=comparison.predicted)
-        metrics.count(metrics.reported, name, amount=comparison.cached_tokens)
-        if verdict != "agrees" and self._warnings.allows((name, verdict), self._clock()):
-            log.warning("%s (%s, %s): %s", name, worker.state, worker.description.accuracy, comparison)
+    def record_hit(self, worker: FleetWorker, comparison: Comparison, reported: bool) -> None:
+        metrics, name = self.metrics, worker.name
+        for each in worker.hit_reports.settle(comparison, reported):
+            metrics.count(metrics.compared, name, verdict := each.verdict)
+            metrics.count(metrics.prompt, name, amount=each.prompt_tokens)
+            metrics.count(metrics.predicted, name, amount=each.predicted)
+            metrics.count(metrics.reported, name, amount=each.cached_tokens)
+            if verdict != "agrees" and self._warnings.allows((name, verdict), self._clock()):
+                described = worker.description
+                why = each.explain(worker.state, described)
+                log.warning("%s (%s, %s): %s", name, worker.state, described.accuracy, why)

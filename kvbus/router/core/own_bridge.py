@@ -1,9 +1,10 @@
 """What the core asks of a bridge that runs in the router's process."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from kvbus.plugin import Prompt, Scope
+from kvbus.router.client.pool import Tls
 from kvbus.stream.messages import Description
 
 
@@ -22,8 +23,14 @@ class OwnBridge(Protocol):
         `prompt` is None unless its tokens are known and it has no media. `notices` are from `Dialect.notices`.
         """
 
-    def tls_options(self, url: str) -> dict[str, Any]:
-        """The arguments with which an aiohttp request checks this engine's certificate."""
+    def rediscover(self, url: str) -> None:
+        """Have the bridge ask this engine about itself soon, because its adapters have changed."""
+
+    def tls(self, url: str) -> Tls:
+        """How to check this engine's certificate."""
+
+    def api_key(self, url: str) -> str:
+        """This engine's API key in the bridge's config, or an empty string."""
 
 
 class NoBridge:
@@ -38,5 +45,11 @@ class NoBridge:
     def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
         pass
 
-    def tls_options(self, url: str) -> dict[str, Any]:
-        return {}
+    def rediscover(self, url: str) -> None:
+        pass
+
+    def tls(self, url: str) -> Tls:
+        return Tls()
+
+    def api_key(self, url: str) -> str:
+        return ""

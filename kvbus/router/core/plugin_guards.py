@@ -65,6 +65,15 @@ def adapter_fields(api: str) -> dict[str, GuardedDialect]:
     return {field: dialect for dialect in dialects if (field := dialect.unguarded.adapter_field)}
 
 
+def own_routes() -> dict[str, set[str]]:
+    """The paths that only some engines serve, each with the names of those engines."""
+    routes: dict[str, set[str]] = {}
+    for name, engine in installed().added.items():
+        for path in engine.dialect.routes:
+            routes.setdefault(path, set()).add(name)
+    return routes
+
+
 @cache
 def _installed_dialect(engine: str) -> Dialect:
     try:

@@ -7,6 +7,8 @@ from kvbus.base.hashing import Media, block_hashes
 from kvbus.base.terms import TierMatch
 from kvbus.consumer.view import View
 
+_MOST_HASHED = 1 << 21  # tokens; a longer prompt's hashes would take too long, and no engine would serve it
+
 
 class TokenPrompt(NamedTuple):
     """Its fields are the arguments of `Index.match`, in order."""
@@ -26,7 +28,15 @@ class TokenPrompt(NamedTuple):
 
     def hashes(self, every: int, model: str, secret: bytes) -> Sequence[int]:
         """A hash for each multiple of `every` tokens. `model` is the published name, never an alias."""
-        return block_hashes(self.ids, every, model, self.adapter, self.salt, self.media, secret)
+        return block_hashes(
+            self.ids[:_MOST_HASHED] if self.length > _MOST_HASHED else self.ids,
+            every,
+            model,
+            self.adapter,
+            self.salt,
+            self.media,
+            secret,
+        )
 
 
 class HashPrompt(NamedTuple):

@@ -6,33 +6,32 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Self
-from uuid import uuid4
-
-import aiohttp
 
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
-from kvbus.plugin import Prompt, Scope
-from kvbus.router.core.apis import APIS
+from kvbus.plugin import Scope
+from kvbus.router.core.apis import APIS, BY_LOAD, LISTED
 from kvbus.router.core.dispatch import Dispatcher, RoutingJob
+from kvbus.router.core.engines import Engines
 from kvbus.router.core.errors import NotFound, Unavailable
-from kvbus.router.core.fleet import Fleet, FleetWorker
+from kvbus.router.core.fleet import Fleet, FleetWorker, without_frozen
 from kvbus.router.core.lease import Lease
+from kvbus.router.core.listings import Card, ModelListings
 from kvbus.router.core.metrics import RouterMetrics
+from kvbus.router.core.offload import Offloader
 from kvbus.router.core.outcomes import OutcomeRecorder
 from kvbus.router.core.own_bridge import NoBridge, OwnBridge
+from kvbus.router.core.parsing import Bytes
+from kvbus.router.core.placement import Placement, Routing
+from kvbus.router.core.plugin_guards import own_routes
 from kvbus.router.core.prompts import HashPrompt, TokenPrompt
 from kvbus.router.core.request import ClientRequest
+from kvbus.router.core.retries import RetryBudget
+from kvbus.router.core.stored_responses import StoredResponses
 from kvbus.router.core.tokenizing import PromptTokenizer, TokenizerSettings
 from kvbus.router.core.tracking import FleetTracker
 from kvbus.selection import Role, Selector
-from kvbus.selection.terms import Matches
 from kvbus.stream.messages import Description
-
-_BYTES_PER_TOKEN = 4  # to estimate the load of a prompt that was not tokenized
-_MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known to be unhealthy are not tried
-
-_Workers = Callable[[], Sequence[FleetWorker]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,37 +41,64 @@ class CoreSettings:
     selector: Selector
     tokenizer: TokenizerSettings
     bridge: OwnBridge = field(default_factory=NoBridge)
-    secret: bytes = b""  # of the canonical hash
+    secret: bytes = field(default=b"", repr=False)  # of the canonical hash
+    engine_key: str = field(default="", repr=False)  # for engines whose key the bridge does not have
+    checks_client_keys: bool = False  # if so, an engine is sent its own key with each request
     clock: Callable[[], float] = time.monotonic
 
 
 class RouterCore:
     """What every front end shares. It runs on one event loop, and refuses a request with a RouterError.
 
-    Make it on that loop and use it in `async with`, which follows the fleet in the background meanwhile.
+    Use it in `async with`, which follows the fleet in the background meanwhile.
+
+    Attributes:
+        paths: The paths that `lease` takes.
+        client: Sends requests to engines, for a front end that forwards them itself.
+        stopping: Set this when the process is about to end, so that `check_ready` fails.
     """
 
     def __init__(self, index: Index, follower: Follower, settings: CoreSettings) -> None:
         bridge, clock = settings.bridge, settings.clock
-        self._session = _open_session()
-        self._tracker = FleetTracker(index, follower, bridge, self._session, clock)
-        self.index, self.fleet = index, self._tracker.fleet
+        engines, self._offloader = (
+            Engines(bridge, settings.engine_key, settings.checks_client_keys),
+            Offloader(),
+        )
+        self._tracker = FleetTracker(index, follower, bridge, engines, clock)
+        self.index, self.fleet, self.client, self.stopping = index, self._tracker.fleet, engines.client, False
         self.dispatcher = Dispatcher(self.fleet, settings.selector, clock)
         self.metrics = RouterMetrics(self._tracker, self.dispatcher)
         self._tracker.on_sync += [self.dispatcher.follow_fleet, self.metrics.forget]
         self._tokenizer = PromptTokenizer(
-            settings.tokenizer, self._session, bridge, self.fleet, self.metrics, clock
+            settings.tokenizer, engines, self._offloader, self.fleet, self.metrics, clock
         )
-        self._outcomes = OutcomeRecorder(self.fleet, self.metrics, clock)
-        self._bridge, self._secret = bridge, settings.secret
-        self._exit_stack = AsyncExitStack()
+        self._routing = Routing(
+            index=index,
+            fleet=self.fleet,
+            dispatcher=self.dispatcher,
+            outcomes=OutcomeRecorder(self.fleet, self.metrics, clock),
+            engines=engines,
+            bridge=bridge,
+            listings=ModelListings(self.fleet, engines, bridge),
+            stored=StoredResponses(self.fleet, engines),
+            retries=RetryBudget(),
+            clock=clock,
+        )
+        self._engines_by_path = own_routes()
+        self.paths = list(APIS | self._engines_by_path)
+        self._secret, self._exit_stack = settings.secret, AsyncExitStack()
 
     async def __aenter__(self) -> Self:
-        await self._exit_stack.enter_async_context(self._session)
         self._tracker.sync()
-        # A task group ends the body of the `async with` if either task fails.
+        self._exit_stack.callback(self.client.close)
+        self._exit_stack.callback(self._offloader.close)
+        # A task group ends the body of the `async with` if one of its tasks fails.
         tasks = await self._exit_stack.enter_async_context(asyncio.TaskGroup())
-        for work in (self._tracker.keep_in_sync(), self._tracker.check_health()):
+        for work in (
+            self._tracker.keep_in_sync(),
+            self._tracker.check_health(),
+            self._routing.listings.run(),
+        ):
             self._exit_stack.callback(tasks.create_task(work).cancel)
         return self
 
@@ -80,13 +106,92 @@ class RouterCore:
         # The body's exception is kept from the task group, which would wrap it in an exception group.
         await self._exit_stack.aclose()
 
+    async def lease(self, path: str, headers: Mapping[str, str], body: Bytes) -> Lease:
+        """Read an inference request, tokenize it if that helps, choose a worker and book its load there.
+
+        `headers` are those of the client's that an engine may see. They also go to its tokenize route.
+        """
+        started, routing = time.perf_counter(), self._routing
+        if path not in APIS and path not in self._engines_by_path:
+            raise NotFound(f"{path!r:.200} is not routed; use one of: {', '.join(self.paths)}")
+        request = ClientRequest(
+            APIS.get(path, BY_LOAD), body, self.fleet, self._engines_by_path.get(path, ())
+        )
+        await self._read(request, headers)
+        if request.salt or request.adapter:
+            routing.bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
+        earlier = request.api.follows(request.body)
+        holder = await routing.stored.holder(earlier, headers) if earlier else None
+        placement = Placement(routing, request, headers, started, only=holder)
+        prompts: Mapping[str, TokenPrompt] = {}
+        if request.api.by_cache and not earlier:  # only the engine has the prompt of a stored response
+            workers, before = placement.workers(), time.perf_counter()
+            prompts = await self._tokenizer.prompts(request, workers, headers)
+            placement.figures.tokenize_seconds = seconds = time.perf_counter() - before
+            self.metrics.tokenize_seconds(workers[0].description.model).observe(seconds)
+        request.forget_parsed_prompt()
+        longest = max(prompts.values(), key=lambda prompt: prompt.length, default=None)
+        # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
+        hashes = (
+            self._prefix_hashes(longest) if longest and (longest.media or not request.facts.has_media) else ()
+        )
+        return await placement.first_lease(prompts, hashes)
+
+    async def lease_stored(self, response_id: str, headers: Mapping[str, str], body: Bytes) -> Lease:
+        """Lease the worker that has this stored response. If none has, any worker can say so in its own words."""
+        return await self._lease_as_it_is(
+            headers, body, await self._routing.stored.holder(response_id, headers)
+        )
+
+    async def lease_listed(self, headers: Mapping[str, str], body: Bytes, worker: str | None) -> Lease:
+        """Lease a worker for a route that the router knows nothing about: the named one, or else by load."""
+        return await self._lease_as_it_is(
+            headers, body, self.current_fleet().named(worker)[0] if worker else None
+        )
+
+    async def model_cards(self, headers: Mapping[str, str]) -> dict[str, Card]:
+        """The fleet's models and adapters by name, each with the fields that its engines give it."""
+        self._tracker.sync()
+        return await self._routing.listings.cards(headers)
+
+    async def job_for_prompt(
+        self, request_id: str, prompt: TokenPrompt | HashPrompt, adapter: str | None, role: Role
+    ) -> RoutingJob:
+        """A job for the dispatcher, for a caller that tokenizes and forwards its requests itself."""
+
+        def capable() -> Sequence[FleetWorker]:
+            # The adapters of an engine with no URL were never discovered, so it may have any.
+            return [
+                w
+                for w in self.fleet.serving(prompt.model)
+                if not adapter or adapter in w.adapters or not w.url
+            ]
+
+        def workers() -> Sequence[FleetWorker]:
+            if not (found := capable()):
+                raise NotFound(f"no worker has the `lora_name` {adapter!r:.200}; see GET /workers")
+            usable = [
+                worker
+                for worker in found
+                if worker.description.role == role and self.dispatcher.is_usable(worker)
+            ]
+            return without_frozen(usable)
+
+        self.check_model(prompt.model)
+        if not capable():
+            await self._routing.listings.refresh({})
+        hashes = self._prefix_hashes(prompt)
+        return RoutingJob(request_id, workers, lambda: prompt.match(self.index), prompt.length, hashes, role)
+
     def current_fleet(self) -> Fleet:
-        """The fleet as the index has it at this moment. `fleet` may be a tenth of a second behind."""
+        """The fleet as the index has it at this moment. `fleet` may be a quarter of a second behind."""
         return self._tracker.current()
 
     def check_ready(self) -> None:
         """Raise Unavailable unless the index has loaded, and some worker is healthy and not drained."""
         workers = self.current_fleet().workers.values()
+        if self.stopping:
+            raise Unavailable("the router is stopping; use another")
         if not self._tracker.loaded:
             raise Unavailable("the index is not loaded yet; check the bridge and the bus address")
         if not any(map(self.dispatcher.is_usable, workers)):
@@ -100,118 +205,26 @@ class RouterCore:
         """The worker as the index has it at this moment."""
         return self._tracker.description(worker)
 
-    async def lease(self, path: str, headers: Mapping[str, str], body: bytes) -> Lease:
-        """Tokenize an inference request, choose a worker for it and book its load there.
-
-        `headers` are those of the client's that an engine may see. They also go to its tokenize route.
-        """
-        if not (api := APIS.get(path)):
-            raise NotFound(f"{path!r:.200} is not routed; use one of: {', '.join(APIS)}")
-        request = ClientRequest(api, body, self.fleet)
-        tried: set[str | None] = set()  # engines' URLs
-
-        def workers() -> Sequence[FleetWorker]:
-            return self._workers_to_try(request, tried)
-
-        candidates = workers()
-        if request.salt or request.adapter:
-            self._bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
-        prompts = await self._tokenizer.prompts(request, candidates, headers)
-        job = self._job_for_request(request, prompts, workers)
-
-        async def lease_another() -> Lease:
-            choice = await self.dispatcher.reserve(job)
-            self.dispatcher.renew_until_released(job.id)
+    async def _read(self, request: ClientRequest, headers: Mapping[str, str]) -> None:
+        await request.read(headers.get("Content-Type", ""), self._offloader)
+        request.resolve()
+        if request.adapter or request.model not in self.fleet.models:
             try:
-                worker = self.fleet.workers[choice.worker]
-                tried.add(worker.description.url)
-                self._tell_bridge(request, worker, prompts.get(worker.description.engine))
-                return Lease(
-                    request,
-                    headers,
-                    worker,
-                    choice,
-                    prompts.get(worker.description.engine),
-                    dispatcher=self.dispatcher,
-                    outcomes=self._outcomes,
-                    lease_another=lease_another,
-                )
-            except BaseException:
-                self.dispatcher.release(job.id, failed=True)
-                raise
+                request.capable_workers()
+            except NotFound:  # the name may be that of an adapter that was loaded a moment ago
+                await self._routing.listings.refresh(headers)
+                request.resolve()
+                request.capable_workers()
 
-        return await lease_another()
-
-    def job_for_prompt(
-        self, request_id: str, prompt: TokenPrompt | HashPrompt, adapter: str | None, role: Role
-    ) -> RoutingJob:
-        """A job for the dispatcher, for a caller that tokenizes and forwards its requests itself."""
-        self.check_model(prompt.model)
-
-        def workers() -> Sequence[FleetWorker]:
-            # The adapters of an engine with no URL were never discovered, so it may have any.
-            capable = [
-                worker
-                for worker in self.fleet.serving(prompt.model)
-                if not adapter or adapter in worker.description.adapters or not worker.description.url
-            ]
-            if not capable:
-                raise NotFound(f"no worker has the `lora_name` {adapter!r:.200}; see GET /workers")
-            return [worker for worker in capable if worker.healthy]
-
-        hashes = self._prefix_hashes(prompt)
-        return RoutingJob(request_id, workers, lambda: prompt.match(self.index), prompt.length, hashes, role)
-
-    def _tell_bridge(self, request: ClientRequest, worker: FleetWorker, prompt: TokenPrompt | None) -> None:
-        text = Prompt(prompt.ids, prompt.adapter, prompt.salt) if prompt and not request.has_media else None
-        self._bridge.routed(
-            worker.name, text, request.dialect(worker.description.engine).call("notices", request.body)
-        )
-
-    def _workers_to_try(self, request: ClientRequest, tried: set[str | None]) -> Sequence[FleetWorker]:
-        """The healthy workers, or else the others, since what is known of their health may be out of date."""
-        untried = [
-            worker
-            for worker in request.capable_workers()
-            if not self.dispatcher.is_drained(worker) and worker.description.url not in tried
-        ]
-        healthy = [worker for worker in untried if worker.healthy]
-        if not healthy and (not untried or len(tried) >= _MOST_TRIES_WHILE_UNHEALTHY):
-            raise Unavailable("every worker for this model is drained or unreachable; see GET /workers")
-        return healthy or untried
-
-    def _job_for_request(
-        self, request: ClientRequest, prompts: Mapping[str, TokenPrompt], workers: _Workers
-    ) -> RoutingJob:
-        known = self.fleet.workers
-
-        def matches() -> Matches:
-            # Engines may tokenize one request differently, so each worker is matched on its engine's tokens.
-            return {
-                name: tiers
-                for engine, prompt in prompts.items()
-                for name, tiers in prompt.match(self.index).items()
-                if name in known and known[name].description.engine == engine
-            }
-
-        if not prompts:
-            return RoutingJob(uuid4().hex, workers, matches, len(request.raw) // _BYTES_PER_TOKEN, ())
-        longest = max(prompts.values(), key=lambda prompt: prompt.length)
-        # Skip the prefix hashes with media: different images have the same placeholder tokens.
-        hashes = () if request.has_media else self._prefix_hashes(longest)
-        return RoutingJob(uuid4().hex, workers, matches, longest.length, hashes)
+    async def _lease_as_it_is(
+        self, headers: Mapping[str, str], body: Bytes, only: FleetWorker | None
+    ) -> Lease:
+        started, request = time.perf_counter(), ClientRequest(LISTED, body, self.fleet)
+        if not only:
+            await self._read(request, headers)
+        return await Placement(self._routing, request, headers, started, only).first_lease({}, ())
 
     def _prefix_hashes(self, prompt: TokenPrompt | HashPrompt) -> Sequence[int]:
         """The hashes by which the selector sees that requests in flight share a prefix."""
         model = self.fleet.serving(prompt.model)[0].description.model
         return prompt.hashes(self.dispatcher.selector.settings.hash_tokens, model, self._secret)
-
-
-def _open_session() -> aiohttp.ClientSession:
-    """The session for tokenizing and health checks. They are safe to repeat, so connections are reused."""
-    return aiohttp.ClientSession(
-        # Engines close a connection that has been idle for 5 s, so the router drops it sooner.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=60, sock_connect=2),
-        cookie_jar=aiohttp.DummyCookieJar(),
-    )

@@ -5,6 +5,9 @@ then has other tokens than the router's, so nothing would match. No setting show
 `prompt_tokens` does.
 """
 
+from array import array
+from collections.abc import Sequence
+
 
 class StartTokens:
     """What is known of this for one model and one API on one kind of engine.
@@ -28,6 +31,8 @@ class StartTokens:
         if self.candidates is None or surplus in (0, len(self.candidates)):
             self._surplus = surplus
 
-    def complete(self, ids: list[int]) -> list[int]:
+    def complete(self, ids: Sequence[int]) -> Sequence[int]:
         """Return the tokenized prompt `ids` as the engine will have it."""
-        return self.candidates + ids if self.candidates and len(self.candidates) == self._surplus else ids
+        if self.candidates and len(self.candidates) == self._surplus:
+            return array("I", self.candidates) + array("I", ids)
+        return ids

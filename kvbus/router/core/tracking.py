@@ -3,16 +3,20 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-import aiohttp
+import msgspec
 
 from kvbus.consumer.follower import Follower, KnownWorker
 from kvbus.consumer.index import Index
+from kvbus.router.client.exchange import EngineFailure
+from kvbus.router.client.pool import OutOfSockets
+from kvbus.router.core.engines import Engines
 from kvbus.router.core.fleet import UNHEARD, Fleet, FleetWorker
 from kvbus.router.core.own_bridge import OwnBridge
 from kvbus.stream.messages import Description
 
-_SYNC_EVERY = 0.1
+_SYNC_EVERY = 0.25
 _CHECK_EVERY, _CHECK_TIMEOUT = 0.5, 2.0
+_PROBE_TIMEOUT = 10.0
 _LOAD_TIMEOUT = 30.0
 _OWN_BRIDGE = ""  # its name in the fleet, which no bridge on a bus can have
 
@@ -25,12 +29,12 @@ class FleetTracker:
         index: Index,
         follower: Follower,
         bridge: OwnBridge,
-        session: aiohttp.ClientSession,
+        engines: Engines,
         clock: Callable[[], float],
     ) -> None:
         self.index, self.fleet = index, Fleet()
         self.on_sync: list[Callable[[Sequence[str]], None]] = []  # each gets the workers just forgotten
-        self._follower, self._bridge, self._session, self._clock = follower, bridge, session, clock
+        self._follower, self._bridge, self._engines, self._clock = follower, bridge, engines, clock
         self._was_ready, self._started_at = False, clock()
 
     @property
@@ -77,24 +81,42 @@ class FleetTracker:
 
     async def check_health(self) -> None:
         """Check each engine in a task of its own, so that one that hangs does not delay the others."""
-        running: dict[str, asyncio.Task[None]] = {}
+        running: dict[str | FleetWorker, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as checks:
             while True:
-                running = {url: check for url, check in running.items() if not check.done()}
-                for url in self.fleet.urls_to_check(self._clock()) - running.keys():
+                running = {subject: check for subject, check in running.items() if not check.done()}
+                for url in self.fleet.urls_to_check() - running.keys():
                     running[url] = checks.create_task(self._check(url))
+                for worker in set(self.fleet.workers_to_probe(self._clock())) - running.keys():
+                    running[worker] = checks.create_task(self._probe(worker))
                 await asyncio.sleep(_CHECK_EVERY)
 
     async def _check(self, url: str) -> None:
         # Every engine has this route, and unlike some engines' /health it generates no token.
         # A 401 also shows that the engine is up.
         try:
-            tls = self._bridge.tls_options(url)
-            async with (
-                asyncio.timeout(_CHECK_TIMEOUT),
-                self._session.get(f"{url}/v1/models", allow_redirects=False, **tls) as response,
-            ):
-                reachable = response.status < 500
-        except (aiohttp.ClientError, TimeoutError, ValueError):
+            status, _ = await self._engines.get(
+                url, "/v1/models", self._engines.own_headers(url), _CHECK_TIMEOUT
+            )
+            reachable = status < 500
+        except OutOfSockets:
+            return
+        except EngineFailure:
             reachable = False
         self.fleet.set_reachable(url, reachable, self._clock())
+
+    async def _probe(self, worker: FleetWorker) -> None:
+        """Ask a resting worker for one token. Its other routes may well answer while it cannot generate."""
+        body = {"model": worker.served_name(worker.description.model), "prompt": "ping", "max_tokens": 1}
+        headers = {**self._engines.own_headers(worker.url), **worker.headers}
+        try:
+            status, _ = await self._engines.post(
+                worker.url, "/v1/completions", headers, [msgspec.json.encode(body)], _PROBE_TIMEOUT
+            )
+        except EngineFailure:
+            status = 500
+        # An engine that refuses the probe, as one for embeddings does, is not broken. Nor is a busy one.
+        if status < 500 or status in (501, 503):
+            self.fleet.record_success(worker)
+        else:
+            self.fleet.record_failure(worker, self._clock())

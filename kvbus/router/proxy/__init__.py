@@ -1,1 +1,1 @@
-"""The front end that forwards OpenAI requests to the workers."""
+"""The front end that forwards clients' requests to the workers."""

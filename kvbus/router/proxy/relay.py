@@ -1,103 +1,99 @@
-"""Carries one request to an engine, and the response back to the client as it arrives."""
+"""Carries a request to its worker, and the response back to the client as it arrives."""
 
-import asyncio
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from urllib.parse import quote
 
-import aiohttp
-from aiohttp import web
-from multidict import CIMultiDict
-from yarl import URL
-
+from kvbus.router.client.exchange import EngineFailure
+from kvbus.router.client.pool import EngineClient, OutOfSockets
+from kvbus.router.core.errors import Overloaded, RouterError
 from kvbus.router.core.lease import Lease
 from kvbus.router.core.outcomes import Outcome
-from kvbus.router.server.routes import TOKEN_HEADER
+from kvbus.router.proxy import headers
+from kvbus.router.server.messages import Request, Response
+from kvbus.router.server.routes import error_response
 
-_CONNECT_TIMEOUT = 2.0
-_UNTRUSTED = "its certificate is not trusted, or is for another name; give its CA in SSL_CERT_FILE"
-_HOP_BY_HOP = frozenset(
-    {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection"}
-    | {"te", "trailer", "transfer-encoding", "upgrade"}
-)
-# The router has read and decompressed the body, so the headers that described it are no longer true.
-_NOT_FOR_ENGINES = frozenset({"host", "expect", "content-length", "content-encoding", TOKEN_HEADER.lower()})
-
-
-class RelayResult(NamedTuple):
-    outcome: Outcome
-    response: web.StreamResponse | None = None  # set once the client has been sent the response's headers
-    advice: str = ""  # a remedy for the log
-
-
-def forwarded(headers: Mapping[str, str], without: frozenset[str] = _NOT_FOR_ENGINES) -> CIMultiDict[str]:
-    """The headers that a proxy passes on: all but the hop-by-hop ones, and those in `without`."""
-    named = {name.strip().lower() for name in headers.get("Connection", "").split(",")}
-    dropped = _HOP_BY_HOP | without | named
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
-
-
-def open_session() -> aiohttp.ClientSession:
-    # Each request gets a new connection. A reused one may be closing, and then nobody can tell whether the
-    # engine got the request.
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        timeout=aiohttp.ClientTimeout(connect=_CONNECT_TIMEOUT),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        auto_decompress=False,
-    )
+# After these, the core may offer another try, so the response is held back until it has decided.
+_REFUSALS: dict[int, Outcome] = {
+    400: "rejected",
+    404: "not_found",
+    429: "busy",
+    502: "gateway_error",
+    503: "busy",
+}
+_LARGEST_REFUSAL = 1 << 20
 
 
 class Relay:
-    """Sends leased requests to their workers, and says how each ended."""
+    """Sends a leased request to its worker, and to the others that the core offers if it is refused."""
 
-    def __init__(
-        self, session: aiohttp.ClientSession, tls_options: Callable[[str], dict[str, Any]], timeout: float
-    ) -> None:
+    def __init__(self, client: EngineClient, timeout: float) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
-        self._session, self._tls_options, self._timeout = session, tls_options, timeout
+        self._client, self._timeout = client, timeout
 
-    async def send(self, request: web.Request, lease: Lease, added: Mapping[str, str]) -> RelayResult:
-        """Relay the request to the lease's worker, with the `added` headers on the response.
+    async def forward(self, request: Request, lease: Lease) -> Response | None:
+        """Return the response for the client, or None once it has been streamed.
 
         Cancelling this closes the connection to the engine, which makes it abort the request.
         """
-        loop, response = asyncio.get_running_loop(), None
-        writing = False  # whether a failure now would be the client's, and not the engine's
-        try:
-            async with (
-                asyncio.timeout(self._timeout) as silence,
-                self._session.post(
-                    URL(str(URL(lease.url)).rstrip("/") + request.rel_url.raw_path_qs, encoded=True),
-                    data=lease.body,
-                    headers=lease.headers,
-                    allow_redirects=False,
-                    **self._tls_options(lease.url),
-                ) as upstream,
-            ):
-                response = web.StreamResponse(
-                    status=upstream.status, headers=forwarded(upstream.headers, frozenset())
-                )
-                response.headers.update(added)
-                writing = True
-                await response.prepare(request)
-                writing = False
-                async for chunk in upstream.content.iter_any():
-                    lease.received(chunk)
-                    silence.reschedule(loop.time() + self._timeout)
-                    writing = True
-                    await response.write(chunk)
-                    writing = False
-                return RelayResult("answered", response)
-        except aiohttp.ClientConnectorCertificateError:
-            result = RelayResult("unreachable", advice=_UNTRUSTED)
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError):
-            result = RelayResult("broke" if response is not None else "unreachable", response)
-        except TimeoutError:
-            result = RelayResult("abandoned" if writing else "stalled", response)
-        except (aiohttp.ClientError, ConnectionError):
-            result = RelayResult("abandoned" if writing else "broke", response)
-        if response is not None and request.transport:
-            # Cut the connection with no proper end, so that the client cannot take a part for the whole.
-            request.transport.close()
-        return result
+        answer, request.logged = None, lease.figures
+        while True:
+            with lease:
+                try:
+                    if not (refusal := await self._send(request, lease)):
+                        return None
+                    # If two tries are both called wrong, the first has the reason that concerns the client.
+                    answer = answer if answer and answer.status == refusal.status == 400 else refusal
+                except OutOfSockets:
+                    raise Overloaded("the router has no socket to spare; try again shortly") from None
+                except EngineFailure as failure:
+                    lease.end(failure.fault, advice=failure.advice)
+                    if request.status:
+                        request.cut_off()
+                        return None
+                    if failure.fault != "unreachable":
+                        return _failure_response(request, lease, failure)
+            try:
+                lease = await lease.retry()
+            except RouterError:
+                if answer:
+                    return answer
+                raise
+
+    async def _send(self, request: Request, lease: Lease) -> Response | None:
+        """Stream the worker's response to the client, unless it is a refusal: that is returned."""
+        target = quote(request.path, safe="/:") + request.query
+        sending = self._client.send(
+            lease.url, request.method, target, lease.headers, lease.body, self._timeout
+        )
+        with await sending as exchange:
+            status = exchange.status
+            passed = headers.for_client(exchange.headers, lease.worker, lease.predicted_tokens)
+            if refused := _REFUSALS.get(status):
+                body: bytearray | None = bytearray()
+                with suppress(EngineFailure):  # the status has said all that matters
+                    body = await exchange.read(_LARGEST_REFUSAL)
+                if body is not None:
+                    lease.end(refused)
+                    return Response(status, body, passed)
+            if status < 400:
+                lease.accept(streamed=passed.get("Content-Type", "").startswith("text/event-stream"))
+            request.drop_body()
+            if request.start_stream(status, passed, exchange) and exchange.is_chunked:
+                await exchange.relay(request.transport.write, lease.received, framed=True)
+            else:
+                await exchange.relay(request.write, lease.received, framed=False)
+                request.write(b"")
+        # A 501 says only that this engine lacks the route.
+        lease.end(
+            refused
+            or ("answered" if status < 400 else "rejected" if status < 500 or status == 501 else "error")
+        )
+        return None
+
+
+def _failure_response(request: Request, lease: Lease, failure: EngineFailure) -> Response:
+    status, what = (504, "gave no answer in time") if failure.fault == "stalled" else (502, "hung up")
+    message = f"{lease.worker} {what}; it may have had the request"
+    response = error_response(request.path, status, message, proxied=True)
+    response.headers[headers.WORKER_HEADER] = headers.header_text(lease.worker)
+    return response

@@ -1,73 +1,94 @@
-"""The OpenAI routes: lease a worker from the core, relay the request to it, and list the models."""
+"""The engines' routes: lease a worker from the core and relay the request to it, or list the models."""
 
+import re
+from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import unquote
 
-from aiohttp import web
+from multidict import CIMultiDict
 
-from kvbus.router.core.apis import APIS
+from kvbus.base.errors import KvbusError
 from kvbus.router.core.errors import NotFound
-from kvbus.router.core.lease import Lease
 from kvbus.router.core.router import RouterCore
-from kvbus.router.proxy.relay import Relay, RelayResult, forwarded
-from kvbus.router.server.routes import Route, error_response, json_response, read_bytes
+from kvbus.router.core.stored_responses import ID_PATTERN
+from kvbus.router.proxy import headers
+from kvbus.router.proxy.relay import Relay
+from kvbus.router.server.messages import Request, Response
+from kvbus.router.server.routes import Handler, Route, json_response
 
-WORKER_HEADER, PREDICTION_HEADER = "X-Kvbus-Worker", "X-Kvbus-Predicted-Tokens"
+_JSON = dict[str, Any]
+_STORED = f"/v1/responses/{{id:{ID_PATTERN}}}"
 
 
 class ProxyRoutes:
-    def __init__(self, core: RouterCore, relay: Relay) -> None:
-        self._core, self._relay = core, relay
+    """`routes` are those that every router has. `listed` gives those that the operator adds."""
+
+    def __init__(self, core: RouterCore, timeout: float, *, checks_client_keys: bool) -> None:
+        """`timeout` is the longest silence from an engine, in seconds."""
+        self._core, self._relay, self._without_keys = core, Relay(core.client, timeout), checks_client_keys
         self.routes = [
-            *(Route("POST", path, self.forward, dict[str, Any], dict[str, Any]) for path in APIS),
-            Route("GET", "/v1/models", self.models, gives=dict[str, Any]),
-            Route("GET", "/v1/models/{name:.+}", self.model, gives=dict[str, Any]),
+            *(_route("POST", path, self.forward, _JSON) for path in core.paths),
+            _route("GET", _STORED, self.stored),
+            _route("DELETE", _STORED, self.stored),
+            _route("POST", f"{_STORED}/cancel", self.stored),
+            _route("GET", f"{_STORED}/input_items", self.stored),
+            _route("GET", "/version", self.passed),
+            *(
+                _route(method, path, handler)
+                for path, handler in (("/v1/models", self.models), ("/v1/models/{name:.+}", self.model))
+                for method in ("GET", "HEAD")
+            ),
         ]
 
-    async def forward(self, request: web.Request) -> web.StreamResponse:
-        """OpenAI's route, served by the best worker."""
-        lease = await self._core.lease(request.path, forwarded(request.headers), await read_bytes(request))
-        # Only a request that never reached an engine is safe to send to another.
-        while (result := await self._send(request, lease)).outcome == "unreachable":
-            lease = await lease.retry()
-        if result.response is not None:
-            return result.response
-        status, what = (504, "gave no answer in time") if result.outcome == "stalled" else (502, "hung up")
-        response = error_response(request.path, status, f"{lease.worker} {what}; it may have had the request")
-        response.headers[WORKER_HEADER] = _header_text(lease.worker)
-        return response
+    def listed(self, paths: Sequence[str], *, for_clients: bool) -> list[Route]:
+        """Routes that pass these paths on to an engine as they are."""
+        routes = [
+            _route(method, path, self.passed) for path in paths for method in ("GET", "POST", "PUT", "DELETE")
+        ]
+        return routes if for_clients else [route._replace(audience="operators") for route in routes]
 
-    async def models(self, request: web.Request) -> web.Response:
-        """The fleet's models and adapters, in OpenAI's shape."""
-        return json_response({"object": "list", "data": list(self._model_cards().values())})
+    async def forward(self, request: Request) -> Response | None:
+        """The engines' route, served by the best worker."""
+        return await self._relay.forward(
+            request, await self._core.lease(request.path, self._headers(request), request.body)
+        )
 
-    async def model(self, request: web.Request) -> web.Response:
-        """One model or adapter, in OpenAI's shape."""
-        name = request.match_info["name"]
-        if card := self._model_cards().get(name):
+    async def stored(self, request: Request) -> Response | None:
+        """The engines' route, served by the worker that has this response."""
+        lease = await self._core.lease_stored(request.parameters["id"], self._headers(request), request.body)
+        return await self._relay.forward(request, lease)
+
+    async def passed(self, request: Request) -> Response | None:
+        """The engines' route, served by the worker in X-Kvbus-Worker, or else by any."""
+        worker = unquote(request.headers.get(headers.WORKER_HEADER, ""))
+        return await self._relay.forward(
+            request, await self._core.lease_listed(self._headers(request), request.body, worker)
+        )
+
+    async def models(self, request: Request) -> Response:
+        """The fleet's models and adapters, with the fields that the engines give them."""
+        cards = await self._core.model_cards(self._headers(request))
+        return json_response({"object": "list", "data": list(cards.values())})
+
+    async def model(self, request: Request) -> Response:
+        """One model or adapter."""
+        name = request.parameters["name"]
+        if card := (await self._core.model_cards(self._headers(request))).get(name):
             return json_response(card)
         raise NotFound(f"there is no model or adapter {name!r:.200}; GET /v1/models lists them")
 
-    async def _send(self, request: web.Request, lease: Lease) -> RelayResult:
-        with lease:
-            added = {WORKER_HEADER: _header_text(lease.worker)}
-            if lease.predicted_tokens is not None:
-                added[PREDICTION_HEADER] = str(lease.predicted_tokens)
-            outcome, response, advice = result = await self._relay.send(request, lease, added)
-            if response is not None and response.status >= 500:
-                outcome = "error"
-            lease.end(outcome, accepted=response is not None and response.status < 400, advice=advice)
-        return result
-
-    def _model_cards(self) -> dict[str, dict[str, Any]]:
-        fleet = self._core.current_fleet()
-        parents = {**fleet.adapters, **dict.fromkeys(fleet.models)}
-        return {
-            name: {"id": name, "object": "model", "created": 0, "owned_by": "kvbus", "parent": parent}
-            for name, parent in sorted(parents.items(), key=lambda card: (card[1] or "", card[0]))
-        }
+    def _headers(self, request: Request) -> CIMultiDict[str]:
+        return headers.for_engine(request.headers, request.version, without_keys=self._without_keys)
 
 
-def _header_text(name: str) -> str:
-    """A worker's name is an operator's text, so anything that is unsafe in a header is percent-encoded."""
-    return quote(name, safe="/:[]@", errors="replace")
+def check_listed(flag: str, paths: Sequence[str], taken: Sequence[Route]) -> None:
+    """Raise a KvbusError unless each path is a plain one that the router does not serve already."""
+    for path in paths:
+        if not re.fullmatch(r"(/[A-Za-z0-9_-][A-Za-z0-9_.:-]*)+", path):
+            raise KvbusError(f"{flag} {path!r} is not a plain path; write it like /reset_prefix_cache")
+        if any(route.path == path for route in taken):
+            raise KvbusError(f"{flag} {path} is a route of the router already; leave it out")
+
+
+def _route(method: str, path: str, handler: Handler, takes: Any = None) -> Route:
+    return Route(method, path, handler, takes, _JSON, audience="clients", proxied=True)

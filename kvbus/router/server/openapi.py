@@ -8,13 +8,25 @@ from typing import Any
 
 import msgspec
 
-from kvbus.router.server.routes import TOKEN_HEADER, Failure, Route
+from kvbus.router.server.messages import Request, Response
+from kvbus.router.server.routes import TOKEN_HEADER, Failure, Route, json_response, without_patterns
 
 # Generated clients name their classes after the schemas, so these keep their published names.
 _PUBLISHED_NAMES = {"BookedLoad": "Load", "StrictQuery": "Prompt", "WorkerReport": "Worker"}
 
 
-def document(routes: Sequence[Route]) -> dict[str, Any]:
+def route_for(routes: Sequence[Route]) -> Route:
+    """The route that serves the document for these routes and for itself."""
+
+    async def describe(request: Request) -> Response:
+        """This document."""
+        return json_response(_document([*routes, own]))
+
+    own = Route("GET", "/openapi.json", describe)
+    return own
+
+
+def _document(routes: Sequence[Route]) -> dict[str, Any]:
     shapes = [Failure, *(shape for route in routes for shape in (route.takes, route.gives) if shape)]
     schemas, components = msgspec.json.schema_components(shapes, ref_template="#/components/schemas/{name}")
 
@@ -23,19 +35,21 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
-        failure = {} if route.path.startswith("/v1/") else content(Failure)
+        failure = {} if route.proxied else content(Failure)
         responses = {"default": {"description": "A refusal, with its cause and remedy.", **failure}}
         if route.status < 400:
             responses[str(route.status)] = {"description": "The answer.", **content(route.gives)}
         operation: dict[str, Any] = {"summary": route.handler.__doc__, "responses": responses}
         if route.takes:
             operation["requestBody"] = {"required": True, **content(route.takes)}
-        path = re.sub(r":[^}]*", "", route.path)  # OpenAPI has no place for a parameter's pattern
+        path = without_patterns(route.path)
         if names := re.findall(r"\{(\w+)\}", path):
             in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name, **in_path} for name in names]
-        if not route.needs_token:
+        if route.audience == "anyone":
             operation["security"] = []
+        elif route.audience == "clients":
+            operation["security"] = [{}, {"token": []}, {"key": []}]
         paths.setdefault(path, {})[route.method.lower()] = operation
     whole = {
         "openapi": "3.1.0",
@@ -44,7 +58,10 @@ def document(routes: Sequence[Route]) -> dict[str, Any]:
         "security": [{}, {"token": []}],
         "components": {
             "schemas": components,
-            "securitySchemes": {"token": {"type": "apiKey", "in": "header", "name": TOKEN_HEADER}},
+            "securitySchemes": {
+                "token": {"type": "apiKey", "in": "header", "name": TOKEN_HEADER},
+                "key": {"type": "http", "scheme": "bearer"},
+            },
         },
     }
     text = re.sub("|".join(_PUBLISHED_NAMES), lambda name: _PUBLISHED_NAMES[name[0]], json.dumps(whole))

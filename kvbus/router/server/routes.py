@@ -1,39 +1,51 @@
 """What a front end needs in order to declare a route, read its body and answer it."""
 
+import re
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from aiohttp import web
+from multidict import CIMultiDict
 
 from kvbus.native import _native
-from kvbus.router.core.errors import RouterError, UnreadableRequest
 from kvbus.router.core.parsing import Shape, parse_json
+from kvbus.router.server.messages import Request, Response
 
-LARGEST_BODY = 32 << 20  # a million token ids take at most 12 MB
 TOKEN_HEADER = "X-Kvbus-Token"
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Handler = Callable[[Request], Awaitable[Response | None]]
+"""It returns None if it has streamed its response."""
+
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class Route(NamedTuple):
     """One route. The handler's docstring is its summary in the OpenAPI document."""
 
     method: str
-    path: str
+    path: str  # a parameter is {name}, or {name:pattern}
     handler: Handler
     takes: Any = None  # the type of the request's JSON
     gives: Any = None  # the type of the response's JSON
     status: int = 200
-    needs_token: bool = True
+    audience: Literal["anyone", "clients", "operators"] = "operators"
+    proxied: bool = False  # whether it stands for an engine's route
 
 
-class BodyTooLarge(RouterError):
-    """The body is over `LARGEST_BODY`."""
+@cache
+def without_patterns(path: str) -> str:
+    """A route's path as metrics and documents show it, with only the names of its parameters."""
+    return re.sub(r":[^}]*\}", "}", path)
 
 
-async def read_json(request: web.Request, shape: type[Shape]) -> Shape:
-    body = await read_bytes(request)
+def read_json(request: Request, shape: type[Shape]) -> Shape:
+    body = request.body
     if not hasattr(shape, "token_ids"):
         return parse_json(body, shape)
     # Most of such a body is token ids. Native code cuts them out, so they never become Python integers.
@@ -44,31 +56,20 @@ async def read_json(request: web.Request, shape: type[Shape]) -> Shape:
     return value  # type: ignore[no-any-return]
 
 
-async def read_bytes(request: web.Request) -> bytes:
-    try:
-        if request.content.is_eof():  # a small body has all arrived, and can be read without waiting
-            if len(body := request.content.read_nowait()) <= LARGEST_BODY:
-                return body
-        elif (request.content_length or 0) <= LARGEST_BODY:
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
-    except web.RequestPayloadError:
-        raise UnreadableRequest("the body does not agree with its headers; check Content-Encoding") from None
-    raise BodyTooLarge(f"the body is over the limit of {LARGEST_BODY >> 20} MiB; send a shorter prompt")
-
-
-def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(status, msgspec.json.encode(value), CIMultiDict({"Content-Type": "application/json"}))
 
 
 class Failure(msgspec.Struct):
     error: str
 
 
-def error_response(path: str, status: int, message: str) -> web.Response:
-    """OpenAI's clients expect the error as an object, and those of Dynamo's indexer expect a string."""
-    if not path.startswith("/v1/"):
+def error_response(path: str, status: int, message: str, *, proxied: bool) -> Response:
+    """An error in the shape that this path's clients expect: Anthropic's, OpenAI's or Dynamo's."""
+    if not (proxied or path.startswith("/v1/")):
         return json_response(Failure(message), status)
+    if path.startswith("/v1/messages"):
+        kind = _ANTHROPIC_ERRORS.get(status, "invalid_request_error" if status < 500 else "api_error")
+        return json_response({"type": "error", "error": {"type": kind, "message": message}}, status)
     kind = "invalid_request_error" if status < 500 else "server_error"
     return json_response({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)

@@ -1,0 +1,58 @@
+"""Which headers cross the proxy, and which it adds. No I/O."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import quote
+
+from multidict import CIMultiDict
+
+from kvbus.router.server.credentials import KEY_HEADERS
+from kvbus.router.server.routes import TOKEN_HEADER
+
+WORKER_HEADER, PREDICTION_HEADER = "X-Kvbus-Worker", "X-Kvbus-Predicted-Tokens"
+
+
+def _names(*names: str) -> frozenset[str]:
+    return frozenset(name.lower() for name in names)
+
+
+_HOP_BY_HOP = _names(
+    "Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"
+)
+_HOP_BY_HOP |= _names("TE", "Trailer", "Transfer-Encoding", "Upgrade")
+# The router has read and decompressed the body, so the headers that described it are no longer true.
+_NOT_FOR_ENGINES = _HOP_BY_HOP | _names("Host", "Expect", "Content-Length", "Content-Encoding")
+_NOT_FOR_ENGINES |= _names(TOKEN_HEADER, WORKER_HEADER)
+_NOR_KEYS = _NOT_FOR_ENGINES | _names(*KEY_HEADERS)
+# The router answers preflights, so the rule on origins has to be its own.
+_NOT_FOR_CLIENTS = _HOP_BY_HOP | _names("Access-Control-Allow-Origin", "Access-Control-Allow-Credentials")
+_NOT_FOR_CLIENTS |= _names(PREDICTION_HEADER)
+
+
+def for_engine(headers: CIMultiDict[str], version: str, *, without_keys: bool) -> CIMultiDict[str]:
+    """The headers of a client's request in this version of HTTP, as an engine may see them."""
+    return _passed_on(headers, _NOR_KEYS if without_keys else _NOT_FOR_ENGINES, version)
+
+
+def for_client(headers: CIMultiDict[str], worker: str, predicted_tokens: int | None) -> CIMultiDict[str]:
+    passed = _passed_on(headers, _NOT_FOR_CLIENTS, "1.1")
+    passed[WORKER_HEADER] = header_text(worker)
+    if predicted_tokens is not None:
+        passed[PREDICTION_HEADER] = str(predicted_tokens)
+    return passed
+
+
+@lru_cache(8192)
+def header_text(name: str) -> str:
+    """A worker's name is an operator's text, so anything that is unsafe in a header is percent-encoded."""
+    return quote(name, safe="/:[]@", errors="replace")
+
+
+def _passed_on(headers: CIMultiDict[str], dropped: frozenset[str], version: str) -> CIMultiDict[str]:
+    # Every Connection line names more headers that are for this hop alone (RFC 9110, 7.6.1).
+    lines: Iterable[str] = headers.getall("Connection", ())
+    if lines:
+        dropped |= {name.strip().lower() for line in lines for name in line.split(",")}
+    passed = CIMultiDict([pair for pair in headers.items() if pair[0].lower() not in dropped])
+    passed["Via"] = ", ".join([*passed.getall("Via", ()), f"{version} kvbus"])
+    return passed

@@ -1,0 +1,83 @@
+"""Bounds the memory that request bodies take, each alone and all together."""
+
+import asyncio
+import re
+import zlib
+from functools import partial
+
+from kvbus.base.errors import KvbusError
+from kvbus.router.core.errors import Overloaded, RouterError, UnreadableRequest
+from kvbus.router.server.messages import Request
+
+_SMALL_BODY = 1 << 20
+_INFLATE_STEP = 1 << 20  # bytes in one turn of the event loop
+_WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
+
+
+class BodyTooLarge(RouterError):
+    """The body is over its route's limit."""
+
+
+def parse_size(flag: str, text: str) -> int:
+    """Read a number of bytes, which may have a unit. A bad one is a KvbusError that names the `flag`."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmg])(i?))?b?", text.strip().lower())
+    size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " ")
+    if not size or size < 1:
+        raise KvbusError(f"{flag} {text!r} is not a size; write it like 128MiB, or in bytes")
+    return int(size)
+
+
+def _size_text(size: int) -> str:
+    return f"{size >> 20} MiB" if size and size % (1 << 20) == 0 else f"{size} bytes"
+
+
+class BodyBudget:
+    """Counts the bytes of the bodies in memory. Bytes count when they arrive, not when they are announced."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.held = most, 0
+
+    def check(self, size: int, more: int, limit: int) -> None:
+        """Raise a RouterError unless a body of `size` bytes may grow by `more`."""
+        if size + more > limit:
+            raise BodyTooLarge(f"the body is over the limit of {_size_text(limit)}; send a shorter prompt")
+        # Large bodies leave an eighth free, so that they cannot shut ordinary requests out. One alone always fits.
+        room = self.most if size + more <= _SMALL_BODY else self.most - self.most // 8
+        if self.held + more > room and self.held > size:
+            raise Overloaded("the router holds as many bytes of requests as it may; try again shortly")
+
+    def append(self, request: Request, data: bytes, limit: int) -> None:
+        """Add to a request's body, or raise a RouterError. `Request.drop_body` gives the bytes back."""
+        self.check(len(request.body), len(data), limit)
+        if not request.body:
+            request.body = data
+        else:
+            body = request.body if isinstance(request.body, bytearray) else bytearray(request.body)
+            body += data
+            request.body = body
+        self.held += len(data)
+        request.on_body_dropped = partial(self._give_back, len(request.body))
+
+    async def decompress(self, request: Request, limit: int) -> None:
+        """Undo the body's Content-Encoding. It goes in steps, because a few bytes can swell to any size."""
+        encoding = request.headers["Content-Encoding"].strip().lower()
+        if encoding in ("", "identity"):
+            return
+        if encoding not in _WINDOW_BITS:
+            raise UnreadableRequest("the router cannot undo this Content-Encoding; use gzip, or none")
+        packed, inflater = memoryview(request.body), zlib.decompressobj(_WINDOW_BITS[encoding])
+        request.drop_body()
+        try:
+            for start in range(0, len(packed), _INFLATE_STEP):
+                rest: bytes | memoryview = packed[start : start + _INFLATE_STEP]
+                while not inflater.eof and (data := inflater.decompress(rest, _INFLATE_STEP)):
+                    self.append(request, data, limit)
+                    rest = inflater.unconsumed_tail
+                    await asyncio.sleep(0)
+        except zlib.error:
+            pass
+        if not inflater.eof:
+            raise UnreadableRequest("the body does not agree with its headers; check Content-Encoding")
+
+    def _give_back(self, size: int) -> None:
+        self.held -= size

@@ -1,0 +1,181 @@
+"""Who may use which route, on which port, and what the operator can see."""
+
+import codecs
+import json
+import re
+import ssl
+import urllib.request
+from copy import copy
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+
+from support.ports import free_endpoint, free_ports
+from support.processes import kvbus
+from support.rig import MODEL
+from support.serving import Router
+from support.waiting import PATIENCE, listening, until
+
+ALERTS = Path(__file__).parents[2] / "deploy/prometheus/alerts.yml"
+TEXT = "a private prompt that is long enough to fill some blocks"
+
+
+def test_an_admin_port_takes_all_but_the_clients_routes(processes, api_server):
+    engine, port = api_server(), free_ports(1)
+    listed = "--admin-route", "/sleep", "--client-route", "/v1/novel"
+    clients = Router(processes, f"vllm={engine.url}", "--admin-port", port, *listed)
+    operators = copy(clients)
+    operators.port = port
+    until(lambda: listening(port))
+    operators.wait_for(1)
+    for method, path, on_main, on_admin in (
+        *(("GET", path, 200, 200) for path in ("/health", "/ready")),
+        *(("GET", path, 404, 200) for path in ("/workers", "/metrics", "/openapi.json")),
+        *(("POST", path, 404, 422) for path in ("/drain", "/query", "/select", "/reservations")),
+        ("POST", "/sleep", 404, 200),
+        ("POST", "/v1/novel", 200, 404),
+        ("GET", "/v1/models", 200, 404),
+    ):
+        statuses = [
+            each.call(method, path, {} if method == "POST" else None).status for each in (clients, operators)
+        ]
+        assert (path, statuses) == (path, [on_main, on_admin])
+    assert "anyone who reaches" not in clients.process.log
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_both_sdks_send_a_key_that_the_engine_never_sees(processes, api_server, tmp_path):
+    engine, keys = api_server(), tmp_path / "keys"
+    keys.write_bytes(codecs.BOM_UTF8 + b"# the search team\r\nfirst-key\r\n\r\nsecond-key\r\n")
+    env = {"KVBUS_API_KEY": "engine-key", "KVBUS_ROUTER_TOKEN": "sesame"}
+    router = Router(processes, f"vllm={engine.url}", "--api-keys", keys, env=env)
+    router.headers = {"X-Kvbus-Token": "sesame"}
+    router.wait_for(1)
+
+    def complete(key):
+        client = openai.OpenAI(base_url=f"{router.url}/v1", api_key=key, max_retries=0)
+        return client.completions.create(model=MODEL, prompt="hi")
+
+    def message(key):
+        client = anthropic.Anthropic(base_url=router.url, api_key=key, max_retries=0)
+        return client.messages.create(model=MODEL, max_tokens=1, messages=[{"role": "user", "content": "hi"}])
+
+    assert complete("first-key") and message("second-key")
+    for sdk, ask in ((openai, complete), (anthropic, message)):
+        with pytest.raises(sdk.AuthenticationError):
+            ask("engine-key")
+    for seen in (*engine.seen, *engine.tokenized, *(seen for _, _, seen in engine.calls)):
+        assert (seen.headers["Authorization"], "X-Api-Key" in seen.headers) == ("Bearer engine-key", False)
+
+    router.headers = {"Authorization": "Bearer first-key"}
+    assert [router.post("/drain", worker=engine.name).status, router.get("/v1/models").status] == [401, 200]
+    keys.write_text("second-key")
+    until(lambda: router.get("/v1/models").status == 401)
+
+
+def test_tls_and_a_browsers_preflight(processes, server, certificate):
+    cert, key = certificate
+    flags = "--tls-cert", cert, "--tls-key", key, "--cors-origin", "https://app.example"
+    router = Router(processes, f"vllm={server().url}", *flags)
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}),
+        urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=cert)),
+    )
+
+    def call(method, headers, body=None):
+        url = f"https://localhost:{router.port}/v1/completions"
+        with opener.open(
+            urllib.request.Request(url, body, headers, method=method), timeout=PATIENCE
+        ) as reply:
+            return reply.headers, reply.read()
+
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    allowed, _ = call("OPTIONS", asked | {"Origin": "https://app.example"})
+    assert allowed["Access-Control-Allow-Origin"] == "https://app.example"
+    assert allowed["Access-Control-Allow-Headers"] == "authorization"
+    assert (
+        "Access-Control-Allow-Origin" not in call("OPTIONS", asked | {"Origin": "https://other.example"})[0]
+    )
+    with pytest.raises(OSError, match=r"closed|reset"):
+        router.get("/health")
+
+    def stream():
+        try:
+            return call("POST", {"Origin": "https://app.example"}, b'{"prompt": "hi", "stream": true}')
+        except urllib.request.HTTPError as error:  # until the worker is found
+            error.close()
+
+    headers, body = until(stream)
+    assert "X-Kvbus-Worker" in headers["Access-Control-Expose-Headers"]
+    assert body.endswith(b"data: [DONE]\n\n")
+
+
+def test_after_sigterm_it_is_unready_but_still_serves(front, server):
+    router = front([server()], "--unready", "600")
+    router.process.terminate()
+    until(lambda: router.get("/ready").status == 503)
+    reply = router.complete()
+    assert (reply.status, reply.headers["Connection"]) == (200, "close")
+
+
+def test_the_access_log_and_the_metrics_have_the_figures_and_no_prompt(front, server, tmp_path):
+    engine, path = server(), tmp_path / "access.log"
+    router = front([engine], "--access-log", path)
+    given_id = router.complete(TEXT, cache_salt="hush").headers["X-Request-Id"]
+    router.wait_until_cached({"prompt": TEXT}, cache_salt="hush")
+    router.headers = {"X-Request-Id": 'mine", "worker": "forged'}
+    router.complete(TEXT, cache_salt="hush", stream=True)
+    router.complete(TEXT, model="a private name")
+    until(lambda: path.read_text().count("\n") == 3)
+    first, second, refused = map(json.loads, path.read_text().splitlines())
+    assert first["id"] == given_id == engine.seen[0].headers["X-Request-Id"]
+    assert (second["id"], second["worker"], refused["status"]) == (
+        router.headers["X-Request-Id"],
+        engine.name,
+        404,
+    )
+    assert (second["prompt_tokens"], second["predicted_tokens"], second["reported_tokens"]) == (
+        len(TEXT),
+        48,
+        48,
+    )
+    assert 0 < second["tokenize_seconds"] < second["first_token_seconds"] < second["seconds"]
+
+    assert router.metric("first_token_seconds_count", model=MODEL, streamed="true") == 1
+    assert router.metric("tokenize_seconds_count", model=MODEL) == 2
+    metrics = router.get("/metrics").raw.decode()
+    assert not re.search("private|hush", path.read_text() + metrics + router.process.log)
+    for name in set(re.findall(r"kvbus_\w+", ALERTS.read_text())):
+        assert re.search(rf"^{name}\b", metrics, re.MULTILINE), name
+
+
+def test_beside_a_running_bridge_it_says_to_leave_the_engines_out(processes, server):
+    engine, bus = server(), free_endpoint()
+    processes.bridge(bus, {"engine": "vllm", "url": engine.url}).wait_for_log(": live")
+    done = kvbus("router", f"vllm={engine.url}", "--bus", bus, "--port", free_ports(1))
+    assert (
+        done.returncode,
+        f"leave the engines out of this command: kvbus router --bus {bus}" in done.stderr,
+    ) == (2, True)
+
+
+def test_a_checkpoint_keeps_what_the_engine_no_longer_replays(front, server, tmp_path):
+    engine, flags = server(), ("--checkpoint", tmp_path / "state")
+    router = front([engine], *flags)
+    router.complete(TEXT)
+    router.wait_until_cached({"prompt": TEXT})
+    router.complete("another prompt that fills a block")
+    router.wait_until_cached({"prompt": "another prompt that fills a block"})
+    router.process.terminate()
+    assert router.process.wait(PATIENCE) == 0
+    engine.ranks[0]._kept.popleft()
+    front([engine], *flags).wait_until_cached({"prompt": TEXT})
+
+
+def test_a_checkpoint_needs_a_bridge_in_the_router(processes, tmp_path):
+    done = kvbus("router", "--checkpoint", tmp_path, "--bus", free_endpoint(), "--port", free_ports(1))
+    assert (done.returncode, "give ENGINE=URL or --config FILE" in done.stderr) == (2, True)
+    # That variable is for a bridge on the same machine.
+    assert Router(processes, env={"KVBUS_CHECKPOINT": str(tmp_path)}).get("/health").status == 200

@@ -1,0 +1,155 @@
+"""The router as an HTTP server and as a hop, seen from plain sockets."""
+
+import asyncio
+import gzip
+import http.client
+import json
+import socket
+from contextlib import ExitStack
+
+import pytest
+from aiohttp import web
+
+from support.processes import Processes
+from support.rig import MODEL
+from support.serving import Router, Server
+from support.waiting import PATIENCE, until
+
+BODY = json.dumps({"model": MODEL, "prompt": [1, 2]}).encode()
+STREAM = json.dumps({"model": MODEL, "prompt": [1, 2], "stream": True}).encode()
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with ExitStack() as stack:
+        stack.callback((engine := Server()).stop)
+        processes = stack.enter_context(Processes(tmp_path_factory.mktemp("http")))
+        limits = "--max-body", "4MiB", "--max-in-flight", "6MiB", "--tokenize-timeout", PATIENCE
+        yield Router(processes, f"vllm={engine.url}", *limits).wait_for(1), engine
+
+
+def connect(router, data=b""):
+    connection = socket.create_connection(("127.0.0.1", router.port), PATIENCE)
+    connection.sendall(data)
+    return connection
+
+
+def head(length, *lines, version="1.1"):
+    lines = (f"POST /v1/completions HTTP/{version}", "Host: router", f"Content-Length: {length}", *lines)
+    return "\r\n".join([*lines, "\r\n"]).encode()
+
+
+def status(connection):
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        response.read()
+        return response.status
+
+
+def until_closed(connection):
+    with connection, connection.makefile("rb") as file:
+        return file.read()
+
+
+def test_every_connection_line_is_honoured_and_via_is_added(shared):
+    router, engine = shared
+    lines = (
+        "Connection: X-One",
+        "Connection: close, x-two",
+        "X-One: 1",
+        "X-Two: 2",
+        "X-Three: 3",
+        "Via: 1.1 edge",
+    )
+    answer = until_closed(connect(router, head(len(BODY), *lines) + BODY))
+    seen = engine.seen[-1].headers
+    assert [name for name in ("X-One", "X-Two", "X-Three", "Connection") if name in seen] == ["X-Three"]
+    assert (seen["Via"], b"\r\nVia: 1.1 kvbus\r\n" in answer) == ("1.1 edge, 1.1 kvbus", True)
+
+
+def test_requests_sent_ahead_are_answered_in_order_and_http_1_0_gets_no_chunks(shared):
+    requests = head(len(STREAM)) + STREAM + b"GET /nowhere HTTP/1.1\r\n\r\n"
+    answer = until_closed(connect(shared[0], requests + head(len(STREAM), version="1.0") + STREAM))
+    _, chunked, missing, plain = answer.split(b"HTTP/1.1 ")
+    assert chunked.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
+    assert (missing[:3], plain.endswith(b"}\n\ndata: [DONE]\n\n")) == (b"404", True)
+
+
+def test_a_body_may_be_awaited_chunked_or_compressed_and_an_upgrade_is_declined(shared):
+    router, engine = shared
+    with connect(router, head(len(BODY), "Expect: 100-continue")) as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(BODY)
+        assert status(connection) == 200
+        connection.sendall(head(len(BODY), "Connection: Upgrade", "Upgrade: h2c") + BODY)
+        assert status(connection) == 200
+    assert router.call("POST", "/v1/completions", iter([BODY[:9], BODY[9:]])).status == 200
+    assert (
+        router.call("POST", "/v1/completions", gzip.compress(BODY), **{"Content-Encoding": "gzip"}).status
+        == 200
+    )
+    assert [seen.raw for seen in engine.seen[-4:]] == [BODY] * 4
+
+
+def test_what_is_not_http_or_is_too_large_is_refused(shared):
+    router, _ = shared
+    packed = gzip.compress(bytes(5 * MIB))
+    for request, expected in (
+        (b"hello\r\n\r\n", 400),
+        (head(1, "Transfer-Encoding: chunked"), 400),
+        (head(0, f"X-Long: {'a' * 70_000}"), 400),
+        (head(4 * MIB + 1), 413),  # before any of the body is sent
+        (head(len(packed), "Content-Encoding: gzip") + packed, 413),
+    ):
+        with connect(router, request) as connection:
+            assert status(connection) == expected
+
+
+def test_bytes_in_flight_are_capped_until_an_engine_has_taken_them(shared):
+    router, engine = shared
+    large, before = STREAM.ljust(3 * MIB), len(engine.seen)
+    engine.fault = "hold"
+    held = [router.send("POST", "/v1/completions", large)]
+    until(lambda: len(engine.seen) == before + 1)
+    with connect(router, head(len(large))) as connection:
+        assert status(connection) == 429
+    held.append(router.send("POST", "/v1/completions", STREAM))  # a small one still has room
+    until(lambda: len(engine.seen) == before + 2)
+
+    engine.fault = "hold_midway"
+    responses = [connection.getresponse() for connection in held]
+    responses.append(router.send("POST", "/v1/completions", large).getresponse())
+    engine.fault = None
+    assert [response.read().endswith(b"[DONE]\n\n") for response in responses] == [True] * 3
+
+
+def test_a_large_body_is_read_in_another_process_and_routed_by_its_cache(shared):
+    router, engine = shared
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "fills a few blocks " * 3}]}
+    router.post("/v1/chat/completions", **body)
+    router.wait_until_cached(body)
+    del body["model"]  # so the router has to write one into the body
+    reply = router.post("/v1/chat/completions", **body, metadata=(padding := [{"a": []}] * 150_000))
+    assert reply.headers["X-Kvbus-Predicted-Tokens"] == "64"
+    assert engine.seen[-1].body == body | {"model": MODEL, "metadata": padding}
+    assert router.call("POST", "/v1/completions", BODY[:-1].ljust(2 * MIB)).status == 400
+
+
+def test_a_client_that_stops_reading_holds_the_engine_back_and_is_then_closed(front, server):
+    engine, written = server(), []
+
+    async def without_end(request, body):
+        await (response := web.StreamResponse()).prepare(request)
+        while True:
+            await response.write(bytes(MIB))
+            written.append(MIB)
+            await asyncio.sleep(0)
+
+    engine._answer = without_end
+    router = front([engine], "--timeout", "1")
+    with connect(router, head(len(STREAM)) + STREAM):
+        until(lambda: written)
+        until(lambda: router.metric("proxied_total", outcome="abandoned") == 1)
+    assert sum(written) < 64 * MIB  # what the sockets' buffers can hold
+    assert (router.booked(), router.workers()[engine.name]["healthy"]) == (0, True)

@@ -1,0 +1,89 @@
+"""Which refusals go to another worker, and what they say about the first."""
+
+import json
+
+from support.rig import MODEL
+from support.serving import finish
+from support.waiting import until
+
+TEXT = "a prompt that is long enough to fill several blocks of sixteen"
+
+
+def test_what_the_holder_refuses_is_served_by_an_idle_worker(front, server):
+    engines = [server(), server(), server(), server()]
+    router = front(engines)
+    for holder, status in zip(engines, (429, 502, 503), strict=False):
+        prompt = f"{status}: {TEXT}"
+        holder.cache(list(prompt.encode()), {"model": MODEL}, 0)
+        router.wait_until_cached({"prompt": prompt})
+        holder.fault, asked = status, len(holder.seen)
+        reply = router.complete(prompt)
+        assert (reply.status, len(holder.seen)) == (200, asked + 1)
+        holder.fault = None
+    assert (router.metric("retries_total", result="sent"), router.booked()) == (3, 0)
+
+
+def test_a_busy_fleet_stays_ready_and_its_own_refusal_reaches_the_client(front, server):
+    engines = [server(), server(), server()]
+    router = front(engines)
+    for engine in engines:
+        engine.fault = 503
+    replies = [router.complete() for _ in range(40)]
+    assert {(r.status, r.raw, r.headers["Retry-After"]) for r in replies} == {
+        (503, b"the engine's own words", "7")
+    }
+    assert sum(len(engine.seen) for engine in engines) < 80  # trying every worker would make it 120
+    assert router.get("/ready").status == 200
+    assert all(worker["healthy"] for worker in router.workers().values())
+
+
+def test_the_routers_own_429_says_when_to_come_back(front, server):
+    engine = server()
+    router = front(
+        [engine], "--set", "queue=first_come", "--set", "busy_requests=1", "--set", "queue_limit=1"
+    )
+    engine.fault = "hold"
+    held = [router.send("POST", "/v1/completions", {"model": MODEL, "prompt": "hi"}) for _ in range(2)]
+    until(lambda: router.metric("waiting") == 1)
+    refused = router.complete()
+    assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+    engine.fault = None
+    assert [finish(each).status for each in held] == [200, 200]
+
+
+def test_a_resting_worker_is_probed_by_the_router_and_not_by_a_client(front, server):
+    bad, good = server(), server()
+    router = front([bad, good], "--policy", "round_robin")
+    bad.fault = 500
+    until(lambda: router.complete() and len(bad.seen) == 3)
+    bad.fault = None
+    until(lambda: router.complete() and len(bad.seen) > 3)
+    assert json.loads(bad.seen[3].raw)["prompt"] == "ping"
+    until(lambda: router.complete().headers["X-Kvbus-Worker"] == bad.name)
+
+
+def test_a_worker_whose_events_have_stopped_is_avoided_while_another_is_live(front, server):
+    frozen, live = server(), server()
+    router = front([frozen, live], "--policy", "round_robin")
+    frozen.ranks.pop().close()  # its HTTP server goes on answering
+    frozen.routes["/kv_event_sources"] = None
+    router.wait_for(1, "down")
+    assert {router.complete().headers["X-Kvbus-Worker"] for _ in range(4)} == {live.name}
+    router.post("/drain", worker=live.name)
+    assert router.complete().headers["X-Kvbus-Worker"] == frozen.name
+
+
+def test_a_rank_is_named_globally_once_the_engine_has_refused_its_local_number(front, server):
+    engine = server(ranks=2)
+    sources, answer = engine.routes["/kv_event_sources"](), engine._answer
+    engine.routes["/kv_event_sources"] = {rank + 2: source for rank, source in sources.items()}
+    engine.cache = lambda *_: 0
+
+    def as_the_rust_front_end(request, body):
+        engine.fault = None if request.headers["X-data-parallel-rank"] in ("2", "3") else 400
+        return answer(request, body)
+
+    engine._answer = as_the_rust_front_end
+    router = front([engine], "--policy", "round_robin")
+    assert [router.complete().status for _ in range(4)] == [200] * 4
+    assert sorted(seen.headers["X-data-parallel-rank"] for seen in engine.seen[1:]) == ["2", "2", "3", "3"]
