@@ -1,13 +1,24 @@
-.PHONY: live-vllm bench-router
+.PHONY: live-vllm live-vllm-clients live-sglang-clients bench-router
 
-# A virtual environment in which `vllm serve` runs on a CPU. By default one is built.
+# Virtual environments in which the engines run on a CPU. By default they are built.
 VLLM_CPU ?= build/vllm-cpu
+SGLANG_CPU ?= build/sglang-cpu
 
 # The router in front of two real vLLM servers. Needs Linux with user namespaces, and `ip`.
 live-vllm: setup $(VLLM_CPU)/bin/vllm
 	weights=$$($(BIN)/python -c "from huggingface_hub import snapshot_download as get; \
 	print(get('HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['*.json', '*.txt', '*.safetensors']))") && \
 	unshare --map-root-user --net $(BIN)/python tests/router/live/two_vllm.py $(VLLM_CPU) "$$weights"
+
+# The official OpenAI and Anthropic clients through the router, before two real servers. They need the same.
+live-vllm-clients: setup $(VLLM_CPU)/bin/vllm build/live-clients/model/config.json
+	unshare --map-root-user --net $(BIN)/python tests/router/live/clients.py vllm $(VLLM_CPU)
+
+live-sglang-clients: setup $(SGLANG_CPU)/bin/sglang build/live-clients/model/config.json
+	unshare --map-root-user --net $(BIN)/python tests/router/live/clients.py sglang $(SGLANG_CPU)
+
+build/live-clients/model/config.json: tests/router/live/scripted_model.py | setup
+	$(BIN)/python $< $(@D)
 
 build/vllm-cpu/bin/vllm:
 	PYTHON=$(PYTHON) tests/router/live/install-vllm build/vllm-cpu || { rm -f $@; false; }

@@ -10,12 +10,11 @@ import random
 import signal
 import subprocess
 import sys
-import time
-import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from openai import OpenAI
+from processes import VLLM_VARIABLES, fetch, start, stop, wait_for, wait_until_serving
 
 VLLM, WEIGHTS = Path(sys.argv[1]).absolute(), sys.argv[2]
 ROUTER, LOGS = "http://127.0.0.1:8090", Path("build/live-vllm")
@@ -25,41 +24,11 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"ty
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}
 
 
-def wait_for(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while True:
-        with suppress(OSError):
-            if condition():
-                return
-        assert time.monotonic() < deadline, f"timed out; see {LOGS}"
-        time.sleep(0.1)
-
-
-def fetch(url, data=None):
-    with urllib.request.urlopen(url, data, timeout=30) as response:
-        return response.read().decode()
-
-
-def start(stack, name, *command, env=None):
-    with (LOGS / f"{name}.log").open("ab") as log:
-        process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=os.environ | (env or {}), start_new_session=True
-        )
-    stack.callback(stop, process)
-    return process
-
-
-def stop(process):
-    if process.returncode is None:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
 class Server:
     def __init__(self, stack, number):
         self.name, self.url = f"10.0.{number}.2:8000", f"http://10.0.{number}.2:8000"
         self._stack, self._number = stack, number
-        holder = start(stack, "namespace", "unshare", "--net", "sleep", "infinity").pid
+        holder = start(stack, LOGS / "namespace.log", "unshare", "--net", "sleep", "infinity").pid
         wait_for(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"))
         self._inside = inside = f"nsenter --target {holder} --net"
         for command in (
@@ -78,20 +47,9 @@ class Server:
             "--served-model-name smol --dtype float32 --enforce-eager --block-size 32 --max-model-len 1024 "
             "--num-gpu-blocks-override 64 --max-num-batched-tokens 1024 --enable-prompt-tokens-details"
         )
-        env = {
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "OMP_NUM_THREADS": "1",
-            "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
-            "VLLM_HOST_IP": "127.0.0.1",
-            "VLLM_NO_USAGE_STATS": "1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "HF_HUB_OFFLINE": "1",
-            "TORCH_COMPILE_DISABLE": "1",
-        }
         command = [*self._inside.split(), VLLM / "bin/vllm", "serve", WEIGHTS, *options.split()]
         command += ["--kv-events-config", json.dumps(EVENTS | {"publisher": "zmq"})]
-        self._process = start(self._stack, f"vllm-{self._number}", *command, env=env)
+        self._process = start(self._stack, LOGS / f"vllm-{self._number}.log", *command, env=VLLM_VARIABLES)
 
     def restart(self):
         stop(self._process)
@@ -99,11 +57,7 @@ class Server:
         self.wait()
 
     def wait(self):
-        def serving():
-            assert self._process.poll() is None, f"vLLM ended; see {LOGS}"
-            return fetch(f"{self.url}/v1/models")
-
-        wait_for(serving)
+        wait_until_serving(self._process, self.url)
 
     def clear(self):
         fetch(f"{self.url}/reset_prefix_cache", b"")
@@ -150,7 +104,17 @@ def drive(policy, servers, halfway):
     with ExitStack() as stack:
         urls = [f"vllm={server.url}" for server in servers]
         start(
-            stack, policy, sys.executable, "-m", "kvbus", "router", *urls, "--policy", policy, "--seed", "0"
+            stack,
+            LOGS / f"{policy}.log",
+            sys.executable,
+            "-m",
+            "kvbus",
+            "router",
+            *urls,
+            "--policy",
+            policy,
+            "--seed",
+            "0",
         )
         wait_for(all_live)
         client = OpenAI(base_url=f"{ROUTER}/v1", api_key="none", max_retries=0)
