@@ -12,6 +12,10 @@ ASSUMED = (
     "its event endpoint was assumed, as this release does not report it, and may be another engine's; "
     "give it as `events`, as in ENGINE=URL,events=PORT,replay=PORT"
 )
+UNREAD_RANKS = (
+    "the engine has more data-parallel ranks than `events` covers, and any of them may serve a request; "
+    "set `ranks` to their number, or list each rank's endpoint in `events`"
+)
 
 
 class EngineEndpoints:
@@ -50,6 +54,10 @@ class EngineEndpoints:
         """The claimed source, less any further endpoint, such as one for replay, that may be another engine's."""
         transport: Transport[Source] = transport_of(source)
         return transport.without(lambda endpoint: bool(self._claims.yields_to(self._config.name, endpoint)))
+
+    def leaves_ranks_unread(self, discovered: Sequence[Source]) -> bool:
+        """Whether the config gives fewer sources than the engine has, so that requests cannot be sent to a rank."""
+        return 0 < len(self._config.sources) < len(discovered)
 
     def is_in_doubt(self, source: Source) -> bool:
         evidence = transport_of(source).evidence

@@ -14,7 +14,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.endpoints import ASSUMED, EngineEndpoints
+from kvbus.bridge.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.engine_discovery import discover, http_of, identity_of, profile_of, sources_of
 from kvbus.bridge.logic.endpoint_claims import EndpointClaims
 from kvbus.bridge.logic.endpoint_proof import EndpointProof
@@ -184,6 +184,7 @@ class Instance:
                 reader.feed.configure(profile)
         self._readers_profile = profile
         for source, feed in zip(sources, self.feeds, strict=True):
+            feed.set_doubt(UNREAD_RANKS, self._endpoints.leaves_ranks_unread(found.sources))
             if self._endpoints.is_in_doubt(source):
                 feed.set_doubt(ASSUMED, not self._proofs.setdefault(feed, EndpointProof()).is_proven())
             elif self._proofs.pop(feed, None):

@@ -13,7 +13,7 @@ import aiohttp
 from kvbus.base.errors import KvbusError
 from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.endpoints import ASSUMED, EngineEndpoints
+from kvbus.bridge.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.logic.endpoint_claims import EndpointClaims
 from kvbus.bridge.logic.feed import Feed
 from kvbus.bridge.logic.worker import Profile, RankIdentity
@@ -49,6 +49,7 @@ class ExaminedSource:
     ) -> None:
         self.name, self._events, self._pipeline = identity.name, source.events, pipeline
         self.is_in_doubt = False  # whether its endpoint may be another engine's
+        self._discovered = found.sources
         self._wiring = wiring.checks_for(identity.name, source, found)
         self.feed = Feed(pipeline.publisher, profile, identity)
         transport = transport_of(source)
@@ -93,7 +94,8 @@ class ExaminedSource:
             yield Finding.from_message("warning", self.name, "slow_poll", cost)
         if self.is_in_doubt and self.name in matched:
             text = f"the probe shows that {self._events} is its endpoint, which a bridge only assumes"
-            fix = f'set `events = "{self._events}"`, and `replay` if it has that, so that it can be exact'
+            settings = wiring.as_settings(self._discovered)
+            fix = f"set {settings}, so that it can be exact; if its replay port is another, give that"
             yield Finding("warning", self.name, "assumed_endpoint", text, fix)
         elif self.is_in_doubt:
             yield Finding.from_message("warning", self.name, "assumed_endpoint", ASSUMED)
@@ -160,6 +162,9 @@ async def _open_engine(
         return [Finding.from_message("fault", name, "bad_config", error)], []
 
     findings, examined = list(_about_engine(config, found)), []
+    if endpoints.leaves_ranks_unread(found.sources):
+        fix = f"set `ranks = {len(found.sources)}`, or list each rank's endpoint in `events`"
+        findings.append(Finding("fault", name, "unread_ranks", UNREAD_RANKS.partition("; ")[0], fix))
     for source in map(endpoints.usable, sources):
         identity = engine_discovery.identity_of(name, source, len(sources))
         if cost := transport_of(source).cost_warning:

@@ -88,7 +88,7 @@ async def probe(name: str, view: View, client: WorkerClient, wait: float) -> lis
 
 def _about_rule(name: str, measured: Measurement) -> Finding:
     settings = " and ".join(f"`{key} = {json.dumps(value)}`" for key, value in measured.options.items())
-    fixes = [settings and f"set {settings} in its [worker.options]", measured.fix]
+    fixes = [settings and f"set {settings} in its [worker.options], or after its URL", measured.fix]
     return Finding("warning", name, "hidden_rule", measured.rule, "; ".join(filter(None, fixes)))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -46,6 +46,19 @@ def checks_for(name: str, source: Source, found: Deployment[Any]) -> WiringCheck
     return WiringChecks(name, source)
 
 
+def as_settings(sources: Sequence[Source]) -> str:
+    """The settings that name all of an engine's sources. With `events` alone, replay and the other ranks are lost."""
+    values = {
+        "events": [source.events for source in sources],
+        "replay": [source.replay for source in sources if isinstance(source, ZmqSource) and source.replay],
+    }
+    return " and ".join(
+        f"`{key} = {json.dumps(each if len(each) > 1 else each[0])}`"
+        for key, each in values.items()
+        if len(each) == len(sources)
+    )
+
+
 class _ZmqChecks(WiringChecks):
     """Compares the source that the bridge would use with the one that the engine reports, if it does.
 
@@ -87,7 +100,13 @@ class _ZmqChecks(WiringChecks):
             return
         fix = self._how_to_add_replay()
         if reported and reported.replay and reported.replay != replay:
-            fix = f'set `replay = "{reported.replay}"`'
+            # With several ranks, one endpoint would be taken for rank 0's.
+            is_alone = len(self._found.sources) == 1
+            fix = (
+                f'set `replay = "{reported.replay}"`'
+                if is_alone
+                else f"set {as_settings(self._found.sources)}"
+            )
         cause = f"{replay} does not answer" if replay else "there is no replay endpoint"
         yield Finding("warning", self._name, "no_replay", f"{cause}, so lost events cannot be recovered", fix)
 
@@ -122,7 +141,7 @@ class _ZmqChecks(WiringChecks):
         text = f"nothing publishes at {events}"
         remedy = self._found.no_sources.partition("; ")[2] or "turn its events on"
         if reported and reported.events != events:
-            return self._fault("unreachable", text, f'set `events = "{reported.events}"`')
+            return self._fault("unreachable", text, f"set {as_settings(self._found.sources)}")
         if self._found.models and all(each.events != events for each in self._found.sources):
             fix = "set `events` to the port in the engine's own events config, and open that port"
             return self._fault(

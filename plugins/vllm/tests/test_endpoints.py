@@ -1,6 +1,8 @@
 """Servers that do not report their event endpoints. The default ports are moved, so that tests can run together."""
 
 import asyncio
+import re
+import tomllib
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
@@ -11,7 +13,7 @@ from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
 from kvbus.plugin import Prompt
 from kvbus_vllm import discovery
-from support.doctoring import StandIn, doctor
+from support.doctoring import StandIn, config, doctor
 from support.ports import free_endpoint
 from support.rig import MODEL
 from support.waiting import until_async
@@ -116,6 +118,37 @@ def test_the_doctor_sees_a_shared_or_assumed_endpoint(servers, monkeypatch):
     assert "may be another engine's" in wrong["assumed_endpoint"]["text"]
     monkeypatch.setattr(discovery, "_HTTP_PORT", 8000)
     assert first.zmq.events in doctor(first.argument, "--probe")["assumed_endpoint"]["fix"]
+
+
+@pytest.fixture
+def two_ranks():
+    with StandIn() as server, StandIn() as other_rank:
+        server.routes["/kv_event_sources"] = lambda _: {"0": server.source, "1": other_rank.source}
+        yield server
+
+
+def test_the_port_of_one_rank_does_not_make_the_whole_server_exact(two_ranks):
+    told = f"{two_ranks.argument},events={two_ranks.zmq.events},replay={two_ranks.zmq.replay}"
+
+    async def check():
+        async with running(told) as bridge:
+            await labels_become(bridge, "estimate")
+            assert "`ranks`" in bridge.publisher.workers[two_ranks.name].doubts[0]
+
+    asyncio.run(check())
+    assert "`ranks = 2`" in doctor(told, wait=0.5)["unread_ranks"]["fix"]
+
+
+@pytest.mark.parametrize("code", ["unreachable", "no_replay"])
+def test_the_advice_for_wrong_ports_covers_every_rank(two_ranks, code, tmp_path):
+    reported = two_ranks.routes["/kv_event_sources"](None).values()
+    right = [each["endpoint"].replace("*", "127.0.0.1") for each in reported]
+    events = right if code == "no_replay" else [free_endpoint(), free_endpoint()]
+    worker = {"engine": "vllm", "url": two_ranks.url, "events": events}
+    fix = doctor(*config(tmp_path, worker), wait=0.5)[code]["fix"]
+    worker |= tomllib.loads("\n".join(re.findall("`(.+?)`", fix)))
+    report = doctor(*config(tmp_path, worker), wait=0.5)
+    assert (report.faults, report.warnings) == (set(), {"silent"})
 
 
 def test_a_mistyped_port_is_not_given_another_servers(servers):

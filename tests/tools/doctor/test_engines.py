@@ -50,7 +50,8 @@ def test_the_wrong_port_is_given_the_right_one(tmp_path):
     with StandIn() as engine:
         table = {"engine": "vllm", "url": engine.url, "events": free_endpoint()}
         report = doctor(*config(tmp_path, table), wait=0.1)
-    assert report["unreachable"]["fix"] == f'set `events = "{engine.zmq.events}"`'
+    fix = f'set `events = "{engine.zmq.events}"` and `replay = "{engine.zmq.replay}"`'
+    assert report["unreachable"]["fix"] == fix
 
 
 def test_events_off():
