@@ -7,14 +7,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvbus.bridge.sources.interfaces import Capture
-from kvbus.net.addresses import is_loopback, without_login
+from kvbus.net.addresses import is_loopback, reachable, without_login
 from kvbus.net.zmq_peers import publisher_connects_to, publisher_listens_at
 from kvbus.plugin import Deployment, Source, ZmqSource
 from kvbus.tools.doctor.findings import Finding
 
 _CLOSES_WITHIN = 0.1  # seconds for the doctor's own socket to finish closing
 _USUAL_PORT = 5557
-_BIND = "set `bind = true` in its [[worker]], or give the engine an endpoint that it binds, like tcp://*:5557"
 
 
 class WiringChecks:
@@ -77,7 +76,8 @@ class _ZmqChecks(WiringChecks):
         if finding := self._about_direction():
             return finding
         if failure and self._found.models and await publisher_listens_at(self._source.events):
-            return self._both_bind(self._source.events)
+            # The port is taken on this machine, and a wildcard cannot be connected to.
+            return self._both_bind(reachable(self._source.events, "http://127.0.0.1"))
         if failure:
             fix = "if a bridge listens there, examine it with --bus; if the engine does, remove `bind`"
             return self._fault("cannot_listen", failure.partition("; ")[0], fix)
@@ -155,11 +155,17 @@ class _ZmqChecks(WiringChecks):
 
     def _both_bind(self, events: str) -> Finding:
         text = f"the engine listens on {events}, and so would the bridge: neither connects"
-        return self._fault("both_bind", text, f'remove `bind`, and set `events = "{events}"`')
+        settings = as_settings(self._found.sources) if self._reported else f'`events = "{events}"`'
+        return self._fault("both_bind", text, f"remove `bind`, and set {settings}")
 
     def _both_connect(self, events: str) -> Finding:
         text = f"the engine connects to {events}, and so would the bridge: neither listens"
-        return self._fault("both_connect", text, _BIND)
+        # `bind` is refused without `events`, which a discovered source does not have.
+        with_events = f" with {as_settings(self._found.sources)}" if self._source.assumed else ""
+        fix = (
+            f"set `bind = true`{with_events}, or give the engine an endpoint that it binds, like tcp://*:5557"
+        )
+        return self._fault("both_connect", text, fix)
 
     def _fault(self, code: str, text: str, fix: str) -> Finding:
         return Finding("fault", self._name, code, text, fix)

@@ -25,6 +25,10 @@ def port(address):
     return urlsplit(address).port
 
 
+def settings_in(fix):
+    return tomllib.loads("\n".join(re.findall(r"`(\w+ = .+?)`", fix)))
+
+
 @pytest.fixture
 def servers(monkeypatch):
     """Two servers on one host. The first has the default ports."""
@@ -146,9 +150,26 @@ def test_the_advice_for_wrong_ports_covers_every_rank(two_ranks, code, tmp_path)
     events = right if code == "no_replay" else [free_endpoint(), free_endpoint()]
     worker = {"engine": "vllm", "url": two_ranks.url, "events": events}
     fix = doctor(*config(tmp_path, worker), wait=0.5)[code]["fix"]
-    worker |= tomllib.loads("\n".join(re.findall("`(.+?)`", fix)))
-    report = doctor(*config(tmp_path, worker), wait=0.5)
+    report = doctor(*config(tmp_path, worker | settings_in(fix)), wait=0.5)
     assert (report.faults, report.warnings) == (set(), {"silent"})
+
+
+def test_the_advice_for_an_engine_that_connects_to_the_default_port_works(monkeypatch, tmp_path):
+    with StandIn(connect=True) as engine:
+        del engine.routes["/kv_event_sources"]
+        monkeypatch.setattr(discovery, "_EVENTS", f"tcp://*:{port(engine.zmq.events)}")
+        monkeypatch.setattr(discovery, "_REPLAY", f"tcp://*:{port(engine.zmq.replay)}")
+        worker = {"engine": "vllm", "url": engine.url}
+        fix = doctor(*config(tmp_path, worker), wait=0.1)["both_connect"]["fix"]
+        report = doctor(*config(tmp_path, worker | settings_in(fix)), "--probe")
+    assert (report.faults, report.warnings) == (set(), set())
+
+
+def test_the_advice_for_binding_the_engines_port_on_every_interface_works(servers, tmp_path):
+    worker = {"engine": "vllm", "url": servers[1].url}
+    wrong = {"events": servers[1].zmq.events.replace("127.0.0.1", "0.0.0.0"), "bind": True}
+    fix = doctor(*config(tmp_path, worker | wrong))["both_bind"]["fix"]
+    assert doctor(*config(tmp_path, worker | settings_in(fix)), "--probe").faults == set()
 
 
 def test_a_mistyped_port_is_not_given_another_servers(servers):
