@@ -174,7 +174,7 @@ class Ledger:
         self._native = _native.Ledger(canonical.native, SPARE_NAMES, MOST_HELD)
         self._canonical, self._model = canonical, model
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
-        self._plain_state = canonical.first_state(model, None, None)
+        self._plain: tuple[int, int] | None = None  # `_resolve` of the usual scope, once it is known
         self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
@@ -222,7 +222,9 @@ class Ledger:
         ):
             self._before_orphan(Orphan(parent, block_size, lookahead))
         marks = self._canonical.marks(media) if media else ()
-        resolved = None if scope is None else self._resolve(scope)
+        resolved = self._plain if scope == _PLAIN else None
+        if resolved is None and scope is not None:
+            resolved = self._resolve(scope)
         self._native.name(hashes, tokens, block_size, parent, resolved, marks, lookahead, nameable)
 
     def rescope(self, root: NativeHash, scope: Scope) -> None:
@@ -413,12 +415,13 @@ class Ledger:
 
     def _resolve(self, scope: Scope) -> tuple[int, int]:
         """The scope as the native ledger takes it."""
-        if scope == _PLAIN and self._numbers.get("") is not None:
-            return self._plain_state, self._numbers[""]
         adapter, salt = scope
         state = self._canonical.first_state(self._model, adapter, salt)
         number = self._numbers.get(adapter or "")
-        return state, self._number(adapter or "") if number is None else number
+        resolved = state, self._number(adapter or "") if number is None else number
+        if scope == _PLAIN:
+            self._plain = resolved
+        return resolved
 
     def _number(self, adapter: str) -> int:
         """The adapter's own number, which is the first free one from a hash of its name on.
@@ -439,6 +442,7 @@ class Ledger:
     def _forget_adapters(self) -> None:
         self._adapters.clear()
         self._numbers.clear()
+        self._plain = None
 
 
 class SavedLedger(msgspec.Struct):
@@ -455,9 +459,9 @@ class SavedLedger(msgspec.Struct):
 class BridgeLedger(Ledger):
     """A ledger with the further operations that only the bridge uses. Plugins see it as a `Ledger`."""
 
-    @property
-    def native(self) -> _native.Ledger:
-        return self._native
+    def __init__(self, canonical: CanonicalHash, model: str) -> None:
+        super().__init__(canonical, model)
+        self.native = self._native
 
     @property
     def loads_whole_prompts(self) -> bool:

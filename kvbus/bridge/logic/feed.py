@@ -1,7 +1,6 @@
 """Decodes the messages of one source, and passes each batch to the sequencer of its rank."""
 
 import logging
-import math
 import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -150,10 +149,9 @@ class Feed:
 
     def on_message(self, sequence: int | None, payload: bytes, now: float) -> None:
         """Take a live payload. `sequence` is None if the batches inside carry their own numbers."""
-        batches, timestamp = self._decode(sequence, payload)
-        if timestamp is not None and sequence is not None:
-            self._meter.observe(sequence, timestamp, len(payload), now)
-        for rank, batch in batches:
+        for rank, batch in self._decode(sequence, payload):
+            if sequence is not None:
+                self._meter.observe(sequence, batch.timestamp, batch.size, now)
             if rank.sequencer.live(batch, now):
                 self._sync_state(rank)
             else:
@@ -165,7 +163,7 @@ class Feed:
             return
         if frames[-1]:
             self._meter.replayed(int.from_bytes(frames[-2]))
-            for rank, batch in self._decode(int.from_bytes(frames[-2]), frames[-1])[0]:
+            for rank, batch in self._decode(int.from_bytes(frames[-2]), frames[-1]):
                 rank.sequencer.replayed(batch, now)
         else:
             self._first.sequencer.replay_ended(now)
@@ -328,27 +326,25 @@ class Feed:
     def _confirm_unsaved(self, confirm: ResetConfirmation) -> None:
         confirm(ResetOutcome(warning=_NO_CHECKPOINT if self._first.sequencer.request_replay else ""))
 
-    def _decode(
-        self, sequence: int | None, payload: bytes
-    ) -> tuple[Iterable[tuple[_Rank, NumberedBatch]], float | None]:
-        """Return the message's batches, and the timestamp of the last."""
-        fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED_BYTES], len(payload)) or 1
+    def _decode(self, sequence: int | None, payload: bytes) -> Iterable[tuple[_Rank, NumberedBatch]]:
+        size = len(payload)
+        fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED_BYTES], size) or 1
         try:
-            found, batch = [], None
+            found = []
             for batch in self._profile.engine.decode(payload):
                 number = sequence if batch.sequence is None else batch.sequence
                 if number is None or number < 0:
                     raise RefusedError("a batch has no sequence number")
                 rank = self._ranks.get(batch.rank) or self._rank_of(batch)
-                found.append((rank, NumberedBatch(number, fingerprint, batch.events, len(payload))))
-            return found, None if batch is None else _timestamp_of(batch)
+                found.append((rank, NumberedBatch(number, fingerprint, batch.events, size, batch.timestamp)))
+            return found
         except Exception as error:
             self._first.worker.log_plugin_error("decode a message", error)
             if sequence is not None and len(self._all) == 1:
                 # Let it use up its sequence number, so that the next message is not also taken for a gap.
-                return [(self._first, NumberedBatch(sequence, fingerprint, UNDECODABLE))], None
+                return [(self._first, NumberedBatch(sequence, fingerprint, UNDECODABLE))]
             self._lose_undecodable()
-            return (), None
+            return ()
 
     def _rank_of(self, batch: Batch) -> _Rank:
         number = batch.rank
@@ -395,9 +391,3 @@ class Feed:
         worker.set_state(state)
         worker.counters["gaps"] = sequencer.gaps
         self._publisher.changed(worker)
-
-
-def _timestamp_of(batch: Batch) -> float | None:
-    """A plugin passes on whatever the engine sent, which may not be a time."""
-    timestamp = batch.timestamp
-    return timestamp if isinstance(timestamp, float | int) and math.isfinite(timestamp) else None

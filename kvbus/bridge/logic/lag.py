@@ -16,6 +16,7 @@ engine's clock has agreed with ours, lag also counts when it builds up steadily 
 This module does no I/O, and is given the time.
 """
 
+import math
 from collections.abc import Callable
 
 from kvbus.base.terms import LONGEST_LAG
@@ -24,6 +25,7 @@ from kvbus.base.terms import LONGEST_LAG
 _LATE = 1.0  # a smaller lag is not worth a probe
 _PROBE_PATIENCE = 0.5  # after this long with no answer to a probe, late batches are believed
 _QUIET = 1.0  # with no batch for this long, no queue is left
+_SAMPLING = 0.005  # while batches are on time, one in this interval is enough to look at
 _JITTER = 0.1  # a timestamp that goes back by less is not a step of the clock
 
 _SLOWEST_LINK = 10_000  # bytes a second
@@ -47,6 +49,7 @@ class LagMeter:
         self._timestamp = self._arrived = self._gap = 0.0  # of the last batch, and the time before it
         self._size = 0
         self._lag = self._steady_lag = 0.0
+        self._skip_until = -math.inf
         self._clocks_agreed = False
         self._late_batches, self._suspected_at = 0, 0.0
         self._is_confirmed = False
@@ -57,10 +60,12 @@ class LagMeter:
     def wants_probe(self) -> bool:
         return self._can_probe and self._late_batches > 1 and not self._awaited
 
-    def observe(self, number: int, timestamp: float, size: int, now: float) -> None:
-        """Take a live batch's number and timestamp, and the size of its message."""
-        offset, advance, gap = now - timestamp, timestamp - self._timestamp, now - self._arrived
+    def observe(self, number: int, timestamp: object, size: int, now: float) -> None:
+        """Take a live batch's number and timestamp, and the size of its message. A bad timestamp is ignored."""
         self._number = number
+        if now < self._skip_until or not (isinstance(timestamp, float | int) and math.isfinite(timestamp)):
+            return
+        offset, advance, gap = now - timestamp, timestamp - self._timestamp, now - self._arrived
         if self._origin is None:
             self._origin = offset
         elif self._awaited and number >= self._awaited[0]:
@@ -79,6 +84,7 @@ class LagMeter:
         self._lag = offset - self._origin
         if self._lag <= _LATE:
             self._late_batches, self._is_confirmed = 0, False
+            self._skip_until = -math.inf if self._awaited else now + _SAMPLING
             return
         self._late_batches += 1
         if self._late_batches <= 2:
@@ -93,7 +99,7 @@ class LagMeter:
     def probed(self, number: int, now: float) -> None:
         """Take the number of the first batch on a new connection."""
         if number > self._number:
-            self._awaited = number, now
+            self._awaited, self._skip_until = (number, now), -math.inf
         elif self._origin is not None:  # the first connection was no slower
             self._origin = self._arrived - self._timestamp
             self._lag, self._late_batches, self._is_confirmed = 0.0, 0, False

@@ -69,6 +69,7 @@ class NumberedBatch(msgspec.Struct, gc=False):
     fingerprint: int  # a 32-bit checksum of the message, or 0 if the source never repeats a batch
     events: Any
     size: int = 0  # of its message, in bytes
+    timestamp: object = None  # whatever the engine sent, which may not be a time
 
 
 class _LiveBatch(NamedTuple):

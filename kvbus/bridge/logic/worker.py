@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -162,12 +163,24 @@ class BridgeWorker:
         self.state = state
         self._is_hidden |= self.queue.waiting and state != LIVE
 
-    def apply(self, events: Any) -> None:
+    def apply(self, events: Any, has_waited: bool = False) -> None:
         """Give a batch to the translator. If it raises, the ledger may be half updated, so that is a loss."""
-        if self.queue.waiting:
-            self.queue.run(lambda: self._apply(events))
+        if self.queue.waiting and not has_waited:
+            self.queue.run(partial(self.apply, events, True))
+            return
+        self.counters["batches"] += 1
+        if events is UNDECODABLE:
+            self._lose_undecodable()
+            return
+        try:
+            self.translator.apply(events)
+        except Exception as error:
+            self.log_plugin_error("apply a batch of events", error)
+            self.counters["undecodable"] += 1
+            self._lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
         else:
-            self._apply(events)
+            if self.ledger.native.flush_cost >= self.queue.long_from:
+                self._flush_if_long()
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         """Tell the translator the adapter and salt of a request that is on its way to an engine."""
@@ -369,20 +382,6 @@ class BridgeWorker:
     def _on_idle(self) -> None:
         self._is_hidden = False
         self._on_change(self)
-
-    def _apply(self, events: Any) -> None:
-        self.counters["batches"] += 1
-        if events is UNDECODABLE:
-            self._lose_undecodable()
-            return
-        try:
-            self.translator.apply(events)
-        except Exception as error:
-            self.log_plugin_error("apply a batch of events", error)
-            self.counters["undecodable"] += 1
-            self._lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
-        else:
-            self._flush_if_long()
 
     def _lose_undecodable(self) -> None:
         self.counters["undecodable"] += 1
