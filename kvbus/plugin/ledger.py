@@ -477,7 +477,15 @@ class BridgeLedger(Ledger):
             reasons.append("some blocks are of an unknown adapter or salt")
         if native.forgotten:
             reasons.append("some blocks were forgotten to stay within bounds")
-        return self._caveats | dict.fromkeys(reasons, "low") if reasons else self._caveats.copy()
+        if not reasons:
+            return self._caveats.copy()
+        caveats = self._caveats | dict.fromkeys(reasons, "low")
+        # Blocks on the GPU that are not known here can leave too little to load, so that the hit ends with them.
+        if self._rules.offload_gain > native.block_size and any(
+            native.entries_marked(tier + 1) for tier in Tier if tier is not Tier.GPU
+        ):
+            caveats["the engine skips a short load, and may have more on the GPU than is known"] = "high"
+        return caveats
 
     def counters(self) -> dict[str, int]:
         native = self._native

@@ -53,6 +53,16 @@ def test_a_load_of_under_ten_tokens_from_the_host_is_skipped(on_host, loaded):
     assert Sglang(*events, sliding_window=True).match(PROMPT) == 19 + on_host
 
 
+@pytest.mark.parametrize(("page", "accuracy"), [(1, "estimate"), (16, "at_least")])
+def test_after_a_loss_a_load_from_the_host_may_be_shorter_than_it_looks(page, accuracy):
+    sglang = Sglang(stored(PROMPT[:16], page))
+    sglang.publish(batch(), sequence=5)
+    assert sglang.status.accuracy == "at_least"
+    # If all but a few of these tokens are on the GPU, the engine does not load those few.
+    sglang.publish(batch(stored(PROMPT[:32], page, medium="CPU_PINNED")), sequence=6)
+    assert (sglang.match(PROMPT), sglang.status.accuracy) == (32, accuracy)
+
+
 def test_the_upper_bound_keeps_a_short_load_if_the_blocks_on_the_gpu_may_be_another_scopes():
     on_gpu, on_host = stored(PROMPT[:19], 1), stored(PROMPT[:25], 1, medium="CPU_PINNED")
     for sglang in Sglang(on_gpu, on_gpu, on_host), Sglang(on_gpu, on_host, elastic_ep=True):

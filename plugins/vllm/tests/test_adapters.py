@@ -67,6 +67,6 @@ def test_before_the_path_was_hashed_a_reload_keeps_the_blocks():
 def test_resetting_one_adapter_leaves_every_other():
     names = [f"lora-{number}" for number in range(400)]
     rig = Vllm(*(store(A, name, number + 1, name) for number, name in enumerate(names)))
-    rig.feed.workers[0].reset("lora-151")
+    rig.feed.workers[0].clear("lora-151")
     rig.send()
     assert [name for name in names if hits(rig, A, name=name) != [16]] == ["lora-151"]
