@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 
 class Rewrites:
-    """What is known of this for one model on one kind of engine. The names are from `Dialect.rewrites`."""
+    """What is known of this for one model and API on one kind of engine. The names are from `Dialect.rewrites`."""
 
     def __init__(self) -> None:
         self.applied: frozenset[str] = frozenset()

@@ -83,7 +83,7 @@ class PromptTokenizer:
         self._fleet, self._metrics, self._clock = fleet, metrics, clock
         self._turns, self._warnings = itertools.count(), Throttle()
         self._start_tokens: dict[tuple[str, str, str], StartTokens] = {}  # by engine, model and API
-        self._rewrites: dict[tuple[str, str], Rewrites] = {}  # by engine and model
+        self._rewrites: dict[tuple[str, str, str], Rewrites] = {}  # by the same
 
     async def prompts(
         self, request: ClientRequest, workers: Sequence[FleetWorker], headers: Mapping[str, str]
@@ -177,7 +177,7 @@ class PromptTokenizer:
 
     async def _ask_tokenize_route(self, job: _Job, workers: Sequence[FleetWorker]) -> Tokens:
         request, described = job.request, workers[0].description
-        if not (rewrites := self._rewrites.get(key := (described.engine, described.model))):
+        if not (rewrites := self._rewrites.get(key := (described.engine, described.model, request.api.name))):
             rewrites = self._rewrites[key] = Rewrites()
         applied = rewrites.applied
         call = await self._call_for(request, workers[0], "tokenize", applied)

@@ -1,6 +1,7 @@
 import pytest
 
 from kvbus.plugin import KvbusError
+from kvbus.plugin.dialect import ApiBody
 from kvbus.plugin.registry import installed
 
 dialect = installed().engine("sglang").dialect
@@ -33,3 +34,24 @@ def test_only_a_chat_has_input_ids():
 def test_an_extra_key_hides_the_scope():
     assert dialect.reads_cache({"prompt": "hi", "cache_salt": "s"})
     assert not dialect.reads_cache({"prompt": "hi", "extra_key": "k"})
+
+
+def test_a_developers_turn_is_labelled_and_only_responses_may_join_it_to_the_instructions():
+    turns = [{"role": "developer", "content": [{"type": "input_text", "text": "No jokes."}]}]
+    _, asked = dialect.tokenize(ApiBody("responses", {"instructions": "Be brief.", "input": turns}))
+    assert [turn["role"] for turn in asked["messages"]] == ["system", "system"]
+    (join,) = dialect.rewrites(asked).values()
+    joined = {"role": "system", "content": "Be brief.\n\nDeveloper instructions:\nNo jokes."}
+    assert join(asked) == {"messages": [joined]}
+    assert dialect.rewrites(dialect.tokenize(ApiBody("chat", asked))[1]) == {}
+
+
+def test_the_tools_of_responses_and_messages_get_the_servers_defaults_in_its_order():
+    def function(api, **body):
+        return list(dialect.tokenize(ApiBody(api, body))[1]["tools"][0]["function"].items())
+
+    name, schema, strict = ("name", "f"), ("parameters", {"type": "object"}), ("strict", False)
+    tools = [{"type": "function", "parameters": schema[1], "name": "f"}]
+    assert function("responses", input="hi", tools=tools) == [name, ("description", None), schema, strict]
+    tools = [{"input_schema": schema[1], "name": "f"}]
+    assert function("messages", messages=[], tools=tools) == [name, schema, strict]

@@ -42,12 +42,12 @@ class Chat(Api):
     def ask(self, url, stream):
         chat = self.openai(url).chat.completions
         request = {"model": MODEL, "messages": [{"role": "system", "content": self.system}, *self.turns]}
-        request["tools"] = [{"type": "function", "function": TOOL | {"parameters": SCHEMA, "strict": True}}]
+        request["tools"] = [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}]
         if stream:
             return _gathered(
                 chat.stream(**request, stream_options={"include_usage": True}), "get_final_completion"
             )
-        return chat.create(**request).to_dict()
+        return chat.create(**request).to_dict(warnings=False)
 
     def cached(self, answer):
         return (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
@@ -65,7 +65,8 @@ class Chat(Api):
 class Responses(Api):
     def ask(self, url, stream):
         responses = self.openai(url).responses
-        request = {"model": MODEL, "instructions": self.system, "input": self.turns}
+        request = {"model": MODEL, "instructions": self.system}
+        request["input"] = [{"role": "developer", "content": "Answer in English."}, *self.turns]
         request["tools"] = [TOOL | {"type": "function", "parameters": SCHEMA}]
         if stream:
             return _gathered(responses.stream(**request), "get_final_response")

@@ -22,7 +22,8 @@ TEMPLATE = """
 {%- for turn in messages %}<|im_start|>{{ turn.role }}\n
 {%- if turn.reasoning_content %}(thought: {{ turn.reasoning_content }}){% endif %}
 {{- turn.content or "" }}
-{%- for call in turn.tool_calls or [] %}(call: {{ call.function | tojson }}){% endfor %}<|im_end|>\n
+{%- for call in turn.tool_calls or [] %}({{ call.function.name }}: {{ call.function.arguments | tojson }})
+{%- endfor %}<|im_end|>\n
 {%- endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"""
 WIDTH, VOCABULARY = 128, 49216
