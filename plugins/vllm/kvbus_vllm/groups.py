@@ -38,6 +38,7 @@ class Groups:
         self.specs: dict[int, Spec] = {}
         # For each group whose stores might all have been partial entries: the hashes that they held.
         self.unconfirmed: dict[int, list[Hash]] = {}
+        self.hits_inside_blocks = False
         self._ledger, self._chunk_size = ledger, chunk_size
 
     @property
@@ -125,8 +126,8 @@ class Groups:
 
     def _note_partial_entries(self) -> None:
         # vLLM lets a hit end inside a block only in a model with Mamba layers. Others announce entries in vain.
-        may_hit = any(spec.kind in ("mamba", None) for spec in self.specs.values())
-        self._ledger.skip(PARTS if may_hit else None)
+        self.hits_inside_blocks = any(spec.kind in ("mamba", None) for spec in self.specs.values())
+        self._ledger.skip(PARTS if self.hits_inside_blocks else None)
 
     def _need(self, spec: Spec, specs: dict[int, Spec]) -> Need:
         kind = spec.kind

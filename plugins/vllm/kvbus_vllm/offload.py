@@ -10,7 +10,7 @@ import msgspec
 
 from kvbus.plugin import Ledger, Tier
 from kvbus_vllm.events import Hash, Stored
-from kvbus_vllm.groups import FULL, Groups
+from kvbus_vllm.groups import CHUNKED, FULL, WINDOWED, Groups, Spec
 
 _MAYBE_CHUNKS = (
     "an offload tier may serve only whole chunks, so a prompt that ends or differs inside one gets less"
@@ -22,6 +22,8 @@ _BETWEEN_STEPS = (
     "with offloading in chunks or groups of different block sizes, a hybrid model's hit may end between the "
     "positions that kvbus knows"
 )
+_STRICTER = "for this model's chunked attention or window, an offload connector may need more blocks than the GPU does"
+_INSIDE_BLOCK = "when the GPU's hit ends inside a block, an offload connector may add nothing to it"
 
 
 class OffloadTier(msgspec.Struct):
@@ -131,12 +133,17 @@ class Offload:
         return covered
 
     def label_hybrid(self) -> None:
-        """The connector looks each group up at that group's own block size, and may use a prompt's last chunk."""
+        """Say where a connector's rule for a hybrid model differs from the one that the ledger applies."""
         groups = self._groups
+        # The connector looks each group up at that group's own block size, and may use a prompt's last chunk.
         if self.in_use and groups.is_hybrid and (self.chunk_size or groups.hash_size != groups.block_size):
             self._ledger.caveat("low", _BETWEEN_STEPS)
         else:
             self._ledger.lift(_BETWEEN_STEPS)
+        if self.in_use and any(map(_connectors_ask_more, groups.specs.values())):
+            self._ledger.caveat("high", _STRICTER)
+        if self.in_use and groups.hits_inside_blocks:
+            self._ledger.caveat("high", _INSIDE_BLOCK)
 
     def save(self) -> list[OffloadTier]:
         return [OffloadTier(each.tier, dict(each.chunks), each.evicts) for each in self._tiers.values()]
@@ -155,6 +162,17 @@ class Offload:
                 self._ledger.caveat(errs, _GUESSED.format(errs))
             else:
                 self._ledger.lift(_GUESSED.format(errs))
+
+
+def _connectors_ask_more(spec: Spec) -> bool:
+    """Whether a connector may refuse a hit that meets the GPU's rule. The events do not say which connector runs.
+
+    OffloadingConnector treats chunked attention as a window of one chunk, and needs a whole window where the GPU
+    needs one token less. SimpleCPUOffloadConnector takes over only at the end of an attention chunk.
+    """
+    if spec.kind in WINDOWED and spec.window and spec.block_size:
+        return not (spec.window - 1) % spec.block_size
+    return spec.kind == CHUNKED
 
 
 def blocks_after(ledger: Ledger, last: Hash, start: int) -> list[Hash]:

@@ -352,6 +352,7 @@ class VllmTranslator(Translator[Options]):
             self._foreign.size,
             self._offload.in_use,
             self._groups.specs,
+            self._groups.hits_inside_blocks,
             self._lookahead,
             self._array,
         )

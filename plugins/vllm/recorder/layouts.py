@@ -114,6 +114,9 @@ LAYOUTS = {
         "As offload-window, in chunks.", (_WINDOW, _FULL), 110, blocks_per_chunk=2
     ),
     "offload-gemma4": _offload("Gemma 4's groups and OffloadingConnector.", _GEMMA, 160),
+    "offload-llama4": _offload(
+        "Chunked attention, full attention and OffloadingConnector.", (Group("chunked", 16, 96), _FULL), 130
+    ),
     "offload-mamba": _offload("A Mamba group, full attention and OffloadingConnector.", (_MAMBA, _FULL), 80),
     "offload-simple": _simple_offload("Full attention and SimpleCPUOffloadConnector.", (_FULL,), 70),
     "offload-simple-window": _simple_offload("As offload-simple, with a window.", (_WINDOW, _FULL), 110),

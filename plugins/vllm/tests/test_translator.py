@@ -107,6 +107,29 @@ def test_only_whole_offloaded_chunks_count(size, options):
     assert (hits(rig), rig.status.accuracy) == ([0, 0, 3, 3, 3, 3], "exact")
 
 
+OFFLOADS = stored([1], [], block_size=0, medium="CPU"), removed(9, medium="CPU")
+
+
+@pytest.mark.parametrize(
+    ("kind", "window", "accuracy"),
+    [
+        ("sliding_window", 32, "exact"),
+        ("sliding_window", 33, "at_most"),
+        ("chunked_local_attention", None, "at_most"),
+    ],
+)
+def test_a_connector_may_need_more_blocks_than_the_gpu(kind, window, accuracy):
+    second = stored(HASHES, PROMPT, group_idx=1, kv_cache_spec_kind=kind, kv_cache_spec_sliding_window=window)
+    assert Vllm(full(), second, *OFFLOADS, chunk_size=48).status.accuracy == accuracy
+
+
+def test_with_offloading_hits_inside_a_block_err_both_ways():
+    rig = Vllm(full(), stored(HASHES, PROMPT, group_idx=1, kv_cache_spec_kind="mamba"), *OFFLOADS)
+    assert rig.status.accuracy == "exact"
+    rig.send(stored([7], A[:8], parent=6, block_size=8, kv_cache_spec_kind="full_attention"))
+    assert rig.status.accuracy == "estimate"
+
+
 def test_an_offload_store_that_leaves_out_the_salt_is_not_the_base_scope():
     rig = Vllm(stored([1], A, extra_keys=[["s"]]), stored([1], A, medium="CPU"), removed(1))
     rig.send(stored([2], B, medium="CPU"), stored([3], C, medium="CPU", extra_keys=[None]))
