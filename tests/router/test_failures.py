@@ -113,15 +113,19 @@ def traffic(router):
 
 
 def test_replacing_every_worker_fails_no_request(processes, server, nats):
-    def start():
-        engine = server()
-        return engine, processes.bridge(nats.address, {"engine": "vllm", "url": engine.url}, heartbeat=0.2)
+    def give_engine(sidecar):
+        table = {"engine": "vllm", "url": (engine := server()).url}
+        sidecar.config.write_text(toml({"bus": nats.address, "heartbeat": 0.2}, [table]))
+        return engine, sidecar
 
-    old = [start(), start()]
-    router = Router(processes, bus=nats.address).wait_for(2)
+    # All the programs start before the traffic does, which would leave them little CPU on a busy machine.
+    sidecars = [processes.bridge(nats.address, heartbeat=0.2, worker=[]) for _ in range(4)]
+    router = Router(processes, bus=nats.address)
+    old = [give_engine(sidecars.pop()) for _ in range(2)]
+    router.wait_for(2)
     with traffic(router) as more:
         for engine, sidecar in old:
-            new, _ = start()
+            new, _ = give_engine(sidecars.pop())
             until(lambda new=new: new.seen)
             assert router.post("/drain", worker=engine.name).json[engine.name]["drained"]
             until(lambda name=engine.name: router.workers()[name]["load"]["requests"] == 0)

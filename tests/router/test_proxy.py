@@ -157,7 +157,7 @@ def test_a_preferred_local_tokenizer_leaves_the_engine_only_what_it_cannot_rende
 def test_a_local_tokenizer_stands_in_where_the_engine_has_no_route(front, server, tokenizer):
     engine = server()
     engine.tokenize = None
-    router = front([engine], "--tokenizer", f"{MODEL}={tokenizer}")
+    router = front([engine], "--tokenizer", f"{MODEL}={tokenizer}", "--tokenize-timeout", "20")
     chat = {"model": MODEL, "messages": [{"role": "user", "content": TEXT}], "tools": TOOLS}
     for path, body in (("/v1/chat/completions", chat), ("/v1/completions", {"model": MODEL, "prompt": TEXT})):
         router.post(path, **body)

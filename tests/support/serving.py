@@ -14,7 +14,7 @@ from support.engines import ZmqEngine
 from support.ports import free_endpoint, free_ports
 from support.rig import MODEL
 from support.vllm import batch, stored
-from support.waiting import PATIENCE, listening, until
+from support.waiting import PATIENCE, START_PATIENCE, listening, until
 
 BLOCK = 16
 
@@ -167,7 +167,7 @@ class Router:
         self.port, self.bus, self.headers = free_ports(1), bus or free_endpoint(), {}
         self.url = f"http://127.0.0.1:{self.port}"
         self.process = processes.start("router", "--bus", self.bus, "--port", self.port, *arguments, env=env)
-        until(lambda: listening(self.port) or self.process.poll() is not None)
+        until(lambda: listening(self.port) or self.process.poll() is not None, timeout=START_PATIENCE)
         assert self.process.poll() is None, self.process.log
 
     def send(self, method, path, body=None, **headers):

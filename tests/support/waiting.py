@@ -3,14 +3,17 @@ import socket
 import time
 
 PATIENCE = 30
+START_PATIENCE = 100  # for a program to start, which takes seconds of CPU where no bytecode is cached
 
 
 def until(condition, what="the condition", timeout=PATIENCE):
     """Poll until `condition()` is true, and give its value."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
-        time.sleep(0.001)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"timed out waiting for {what() if callable(what) else what}"
+        # On a busy machine, polling without a pause takes the CPU from the process that is awaited.
+        time.sleep(min(0.001 + waited / 50, 0.05))
     return value
 
 

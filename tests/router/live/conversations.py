@@ -117,4 +117,7 @@ def comparable(answer):
 def _without(value, keys):
     if isinstance(value, dict):
         return {key: _without(each, keys) for key, each in value.items() if key not in keys}
-    return [_without(each, keys) for each in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without(each, keys) for each in value]
+    # Whether SGLang's tool parser leaves a line break in the text depends on how its deltas were joined.
+    return value.strip() if isinstance(value, str) else value
