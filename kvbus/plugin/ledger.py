@@ -479,7 +479,7 @@ class BridgeLedger(Ledger):
             reasons.append("some blocks were forgotten to stay within bounds")
         if not reasons:
             return self._caveats.copy()
-        caveats = self._caveats | dict.fromkeys(reasons, "low")
+        caveats: dict[str, Errs] = self._caveats | dict.fromkeys(reasons, "low")
         # Blocks on the GPU that are not known here can leave too little to load, so that the hit ends with them.
         if self._rules.offload_gain > native.block_size and any(
             native.entries_marked(tier + 1) for tier in Tier if tier is not Tier.GPU
