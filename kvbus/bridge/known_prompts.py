@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.throttle import Throttle
 from kvbus.bridge.hot_prompts import HotPrompts
 from kvbus.bridge.instance import Instance
 from kvbus.bridge.logic.publisher import Publisher
@@ -39,6 +40,7 @@ class KnownPrompts:
     async def tokenize_hot_prompts(self, instances: Mapping[str, Instance]) -> None:
         """Keep each worker supplied with the operator's prompts, as engines and their adapters come and go."""
         supplied: dict[BridgeWorker, Profile] = {}
+        warnings = Throttle()
         while self._hot:
             failed = False
             for instance in list(instances.values()):
@@ -51,7 +53,10 @@ class KnownPrompts:
                         self._supply(due, await self._hot.for_engine(profile, instance.http))
                         supplied |= dict.fromkeys(due, profile)
                     except KvbusError as error:
-                        log.warning("%s: the prompts could not be tokenized yet: %s", profile.instance, error)
+                        if warnings.allows(profile.instance, time.monotonic()):
+                            log.warning(
+                                "%s: the prompts could not be tokenized yet: %s", profile.instance, error
+                            )
                         failed = True
             supplied = {worker: supplied[worker] for worker in self._recognizers if worker in supplied}
             await asyncio.sleep(_RETRY_INTERVAL if failed else _INTERVAL)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import check_lengths
 from kvbus.base.lines import numbered_lines
 
 MOST_PROMPTS, MOST_CHARACTERS = 1000, 32 << 20
@@ -55,6 +56,10 @@ def _request_of(line: str, where: str) -> dict[str, Any]:
         fields = msgspec.convert(body, _Fields)
     except msgspec.ValidationError as error:
         raise KvbusError(f"{where} is not a prompt ({error}); {_FORMS}") from None
+    try:
+        check_lengths(fields.model or "", None, fields.cache_salt)
+    except ValueError as error:
+        raise KvbusError(f"{where}: {error}") from None
     if not (fields.prompt or fields.messages):
         raise KvbusError(f"{where} has no prompt; {_FORMS}")
     return body

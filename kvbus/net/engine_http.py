@@ -14,6 +14,8 @@ from kvbus.net.addresses import without_login
 TIMEOUT = 4.0
 LARGEST_BODY = 256 << 20
 _UNTIL_ANSWERED = aiohttp.ClientTimeout(total=None, sock_connect=TIMEOUT)
+# The statuses that blame the request. Engines answer 500 when a request breaks their chat template.
+_REFUSALS = (400, 413, 422, 500)
 _KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 
 
@@ -114,7 +116,7 @@ class EngineHttp:
                         f"{shown} {cause}; give the engine's key in `api_key_file` or KVBUS_API_KEY"
                     )
                 if response.status != 200:
-                    raise (Refused if response.status in (400, 413, 422) else KvbusError)(
+                    raise (Refused if response.status in _REFUSALS else KvbusError)(
                         f"{shown} answers with status {response.status}; it may still be loading"
                     )
                 if on_answer:

@@ -1,13 +1,20 @@
 """`kvbus bridge --prompts`."""
 
+import asyncio
 import json
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 import kvbus
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.prompt_file import MOST_PROMPTS, read_prompts
+from kvbus.bridge.hot_prompts import HotPrompts
+from kvbus.bridge.logic.worker import Profile
+from kvbus.bridge.prompt_file import MOST_PROMPTS, HotPrompt, read_prompts
+from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import Prompt
+from kvbus.plugin.registry import installed
 from kvbus_vllm import Options, Vllm
 from support.doctoring import START, StandIn
 from support.ports import free_endpoint
@@ -49,6 +56,55 @@ def test_a_request_that_the_engine_cannot_tokenize_is_left_out_with_a_warning(pr
     assert ("line 1 is left out" in bridge.log, "timetable" in bridge.log) == (True, False)
 
 
+def known_to_each(lines, *answers, engine="vllm"):
+    """The prompts for engines of one model. Each has its answers from /tokenize in turn, or None for no `url`."""
+    plugin, hot = installed().engine(engine), HotPrompts([HotPrompt("a line", body) for body in lines])
+
+    async def ask(number, replies):
+        async def tokenize(_):
+            reply = replies.pop(0)
+            return (
+                web.Response(status=reply) if isinstance(reply, int) else web.json_response({"tokens": reply})
+            )
+
+        app = web.Application()
+        app.router.add_post("/tokenize", tokenize)
+        async with TestServer(app) as server, open_session() as session:
+            http = EngineHttp(session, "" if replies is None else f"http://{server.host}:{server.port}")
+            found = await hot.for_engine(Profile(f"w{number}", plugin, plugin.options(), MODEL), http)
+        return [(list(each.prompt.tokens), each.prompt.adapter) for each in found]
+
+    return [asyncio.run(ask(*each)) for each in enumerate(answers)]
+
+
+def test_an_engine_that_cannot_tokenize_does_not_take_a_prompt_from_the_others():
+    assert known_to_each([{"prompt": "x"}], None, [[5, 6]], []) == [[], [([5, 6], None)], [([5, 6], None)]]
+
+
+@pytest.mark.parametrize("answer", [400, 500, [-1], ["x"], None])
+def test_a_line_that_the_engine_fails_on_does_not_hold_up_the_others(answer, caplog):
+    assert known_to_each([{"prompt": "x"}, {"prompt": "y"}], [answer, [5]]) == [[([5], None)]]
+    assert "a line is left out for w0" in caplog.text
+
+
+def test_an_engine_that_is_not_ready_is_asked_again():
+    with pytest.raises(KvbusError, match="503"):
+        known_to_each([{"prompt": "x"}], [503])
+
+
+@pytest.mark.parametrize(
+    ("engine", "fields"),
+    [("sglang", {"lora_path": "sql"}), ("trtllm", {"lora_request": {"lora_name": "sql", "lora_int_id": 7}})],
+)
+def test_a_request_may_name_its_adapter_in_the_engines_own_field(engine, fields):
+    assert known_to_each([{"prompt": [5], **fields}], None, engine=engine) == [[([5], "sql")]]
+
+
+def test_a_file_with_nothing_for_a_model_brings_a_warning(caplog):
+    assert known_to_each([{"prompt": [5], "model": "misspelt"}], None) == [[]]
+    assert f"no hot prompt is for the model {MODEL!r}" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -57,10 +113,11 @@ def test_a_request_that_the_engine_cannot_tokenize_is_left_out_with_a_warning(pr
         ('{\n"prompt": "SECRET"\n}', "line 1 is not one whole JSON value"),
         ("[1, -2]", "line 1 is not a prompt"),
         ('{"prompt": "x", "cache_salt": ["SECRET"]}', "cache_salt"),
+        (json.dumps({"prompt": "x", "cache_salt": "SECRET" * 20_000}), "line 1: a cache salt has over"),
         ('{"text": "SECRET"}', "has no prompt"),
         ("[1]\n" * (MOST_PROMPTS + 1), "keep the hottest"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_without_quoting_it(tmp_path, text, words):
     path = tmp_path / "hot.jsonl"

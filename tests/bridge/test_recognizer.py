@@ -140,3 +140,23 @@ def test_each_way_in_which_tensorrt_llm_hashes(manager):
     PromptRecognizer(rig.feed.workers[0], HashBudget(float)).routed(Prompt(trtllm.PROMPT, "sql", "s"))
     rig.send(manager.stored(trtllm.PROMPT, only=[6, 7], adapter=7, salt="s"))
     assert rig.match(trtllm.PROMPT + END, adapter="sql", salt="s") == 32
+
+
+def test_a_hot_prompt_is_found_although_its_end_was_announced_before_it_was_supplied():
+    """Replay often reaches back only to the middle of a hot prompt, and is over before the prompt is tokenized."""
+    rig, recognizer = late_worker()
+    first, second = PROMPT + [1] * 16, PROMPT + [2] * 16
+    rig.send(store(6, 11, first))
+    recognizer.supply([KnownPrompt(Prompt(PROMPT))])
+    rig.send(store(10, 11, second))
+    assert rig.match(second + END) == 176
+
+
+def test_hot_prompts_are_not_searched_for_each_block_that_an_old_request_generates(monkeypatch):
+    rig, recognizer = late_worker()
+    recognizer.supply([KnownPrompt(Prompt(PROMPT))])
+    asked = []
+    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda *_: asked.append(1) or {})
+    for block in range(5, 10):
+        rig.send(store(block, block + 1))
+    assert len(asked) == 1

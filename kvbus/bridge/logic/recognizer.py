@@ -151,8 +151,10 @@ class PromptRecognizer:
         parent = ledger.block(orphan.parent)
         if parent and parent.placed:
             return True
-        # A parent that was itself announced lies beyond the operator's prompts, which were tried when it came.
-        prompts = [*(each.known for each in reversed(self._routed)), *(() if parent else self._hot)]
+        # Most orphans are the next block of an old request, and searching the operator's prompts for each would
+        # use up the budget. A prefix that requests share ends in a block that is unknown, or that has a child.
+        hot = self._hot if not parent or parent.has_children else ()
+        prompts = [*(each.known for each in reversed(self._routed)), *hot]
         for known, scheme, chain in self._chains(prompts, orphan):
             while not (hashes := chain.up_to(orphan.parent)):
                 if self._budget.clock() > deadline:
