@@ -1,8 +1,10 @@
 """Sends an operator's reset request to a bridge."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from kvbus import bus
 from kvbus.base import settings
@@ -90,9 +92,21 @@ async def reset(address: str, access: Access, worker: str, adapter: str | None) 
 
         blocks = sum(beat.counters.get("names", 0) for _, beat in asked)
         await _wait_until_solved(unanswered, _TIMEOUT + blocks / _BLOCKS_PER_SECOND)
-        return [outcome for _, beat in asked if (outcome := listener.outcome(beat))]
+        return [
+            _checked(outcome, adapter, beat.description.adapters)
+            for _, beat in asked
+            if (outcome := listener.outcome(beat))
+        ]
     finally:
         await transport.close()
+
+
+def _checked(outcome: Outcome, adapter: str | None, listed: Sequence[str]) -> Outcome:
+    """A misspelt adapter clears nothing. It is not an error, as an adapter that is unloaded may have blocks too."""
+    if outcome.error or not adapter or not listed or adapter in listed:
+        return outcome
+    doubt = f"the engine does not list the adapter {adapter!r}; {settings.suggest(adapter, listed)}"
+    return replace(outcome, warning="\n".join(filter(None, (outcome.warning, doubt))))
 
 
 async def _wait_until_solved(problem: Callable[[], str | None], timeout: float = _TIMEOUT) -> None:
@@ -102,4 +116,5 @@ async def _wait_until_solved(problem: Callable[[], str | None], timeout: float =
             while problem():
                 await asyncio.sleep(0.01)
     except TimeoutError:
-        raise KvbusError(problem()) from None
+        if unsolved := problem():
+            raise KvbusError(unsolved) from None

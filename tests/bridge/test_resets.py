@@ -13,6 +13,7 @@ from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
 from kvbus.tools.pipeline import Pipeline
+from support.doctoring import StandIn
 from support.engines import ZmqEngine
 from support.ports import free_endpoint
 from support.processes import kvbus as run_kvbus
@@ -172,3 +173,14 @@ def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
         assert run_kvbus("reset", "w", "--bus", bus).returncode == 0
         (path,) = folder.glob("*.checkpoint")
         assert checkpoint.decode(path.read_bytes()).ranks[0].resets.past
+
+
+def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(processes):
+    bus = free_endpoint()
+    with StandIn() as engine:
+        processes.start("bridge", engine.argument, "--bus", bus).wait_for_log(": live")
+        right, wrong = (
+            run_kvbus("reset", engine.name, "--adapter", name, "--bus", bus) for name in ("sql", "sqll")
+        )
+    assert (right.returncode, "does not list" in right.stderr) == (0, False)
+    assert "\nkvbus: the engine does not list the adapter 'sqll'; did you mean `sql`?" in wrong.stderr

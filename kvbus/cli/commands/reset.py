@@ -28,7 +28,7 @@ def run(
     for outcome in outcomes:
         if not outcome.error:
             print(f"{outcome.worker}: cleared{f' of the adapter {adapter}' if adapter else ''}")
-    for warning in dict.fromkeys(outcome.warning for outcome in outcomes if outcome.warning):
+    for warning in dict.fromkeys(line for outcome in outcomes for line in outcome.warning.splitlines()):
         print(f"kvbus: {warning}", file=sys.stderr)
     if failed := [outcome for outcome in outcomes if outcome.error]:
         raise KvbusError(f"{', '.join(outcome.worker for outcome in failed)}: {failed[0].error}")
