@@ -101,6 +101,31 @@ def test_a_quiet_engine_is_asked_for_a_lost_last_batch():
     assert script.take() == ["ask 3", 3]
 
 
+def unanswered_from_the_start():
+    """The first replay has been given up, and the whole buffer is asked for again at the time that is returned."""
+    script, now = Script(replay=True), REPLAY_TIMEOUT + QUIET
+    script.reconnect()
+    script.sequencer.tick(REPLAY_TIMEOUT)
+    script.sequencer.tick(now)
+    assert script.take() == ["ask 2", "lose", "ask 0"]
+    return script, now
+
+
+def test_a_busy_engine_is_given_time_to_send_its_whole_buffer():
+    script, now = unanswered_from_the_start()
+    for seconds in range(1, 9):
+        script.sequencer.tick(now + seconds)
+    script.replay(0, 1, 2)
+    assert (script.take(), script.sequencer.state) == (["restart", 0, 1, 2], "live")
+
+
+def test_a_live_batch_does_not_wait_long_for_the_whole_buffer():
+    script, now = unanswered_from_the_start()
+    script.sequencer.live(NumberedBatch(3, 1, 3), now)
+    script.sequencer.tick(now + REPLAY_TIMEOUT)
+    assert script.take() == [3]
+
+
 def test_replay_proves_the_same_life_or_shows_a_new_one():
     script = Script(replay=True)
     script.reconnect()

@@ -43,6 +43,7 @@ from kvbus.base.terms import LONGEST_LAG, State, is_behind
 from kvbus.bridge.logic.resets import BatchId, ResetLog, ResetSink
 
 REPLAY_TIMEOUT = 2.0  # seconds to wait for the next part of a replay
+_WHOLE_REPLAY_TIMEOUT = 10.0  # the same, for a replay from batch 0 that no live batch is waiting for
 QUIET = 1.0  # seconds without a batch, after which the replay socket is asked for newer ones
 _LIVE_LAG = 5.0  # seconds for which live batches may still arrive after their replayed copies
 _REMEMBERED = 1024  # how many fingerprints are kept, to tell a repeat from a restart
@@ -255,7 +256,10 @@ class Sequencer:
         request = self._request
         if not request:
             if self.request_replay and self._connected and now - self._heard_at >= QUIET:
-                self._start_replay(now, hides_worker=False)
+                # A busy engine works through every request, even one that was given up. If it were asked for its
+                # whole buffer faster than it can send that, it would never get to the latest request.
+                timeout = _WHOLE_REPLAY_TIMEOUT if self._expected is None else REPLAY_TIMEOUT
+                self._start_replay(now, hides_worker=False, timeout=timeout)
         elif now >= request.deadline:
             if request.progressed:  # ZMQ can drop the end of a long replay, so ask for the rest
                 self._start_replay(now, hides_worker=True)
@@ -275,6 +279,7 @@ class Sequencer:
         if self._request:
             if self._restart_possible or not self._is_repeat(batch):
                 self._pending.append(live)
+                self._request.deadline = min(self._request.deadline, now + REPLAY_TIMEOUT)
                 self._pending_bytes += batch.size + 1024  # even a small batch takes room once decoded
             if self._pending_bytes > _MOST_PENDING_BYTES:
                 self._finish_replay(now, failed=True)
@@ -339,10 +344,10 @@ class Sequencer:
             self._sink.lose(reason)
         self._expected, self._restart_possible = None, False
 
-    def _start_replay(self, now: float, *, hides_worker: bool) -> None:
+    def _start_replay(self, now: float, *, hides_worker: bool, timeout: float = REPLAY_TIMEOUT) -> None:
         # To rule out a restart, begin one batch earlier, with the last one that was applied.
         start = min((self._expected or 0) - self._restart_possible, _LAST_NUMBER)
-        self._request = _ReplayRequest(start, now, now + REPLAY_TIMEOUT, hides_worker)
+        self._request = _ReplayRequest(start, now, now + timeout, hides_worker)
         if self.request_replay:
             self.request_replay(start)
 
