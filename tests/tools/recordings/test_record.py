@@ -33,6 +33,8 @@ def test_record_has_the_past_and_the_present_once_each(processes, tmp_path):
     assert "will hold prompt tokens" in recorder.log
     assert path.stat().st_mode & 0o077 == 0
     assert [int.from_bytes(message.frames[1]) for message in Recording.open(path)] == [0, 1]
+    unprobed = kvbus("verify", path)
+    assert (unprobed.returncode, "nothing was compared" in unprobed.stderr) == (2, True)
     with path.open("a") as file:
         file.write(probe_line(prompt))
     report = json.loads(kvbus("verify", path, "--json").stdout)
