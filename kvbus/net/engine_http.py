@@ -55,9 +55,10 @@ class EngineHttp:
         """`server_name` is the name on the certificate, for a `url` that has an IP address in its place.
 
         `api_key_file` is read again whenever the engine refuses the key, so that the key can be rotated.
+        The attribute `api_key` has the key that was read last.
         """
         self.url = url
-        self._session, self._api_key, self._api_key_file = session, api_key, api_key_file
+        self._session, self.api_key, self._api_key_file = session, api_key, api_key_file
         self._options: dict[str, Any] = {
             "ssl": tls_context(ca_file) or True,
             "server_hostname": server_name if url.startswith("https") else None,
@@ -94,13 +95,13 @@ class EngineHttp:
 
     def _reread_key(self) -> str:
         if self._api_key_file:
-            self._api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
-        return self._api_key
+            self.api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
+        return self.api_key
 
     async def _request(
         self, method: str, url: str, on_answer: Callable[[], None] | None = None, **options: Any
     ) -> bytes | None:
-        shown, key = without_login(url), self._api_key
+        shown, key = without_login(url), self.api_key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             async with self._session.request(
