@@ -69,7 +69,7 @@ class EmbeddedBridge(Collector):
         return Tls()
 
     def api_key(self, url: str) -> str:
-        return instance.config.api_key if (instance := self._instance_at(url)) else ""
+        return instance.http.api_key if (instance := self._instance_at(url)) else ""
 
     def collect(self) -> Iterator[Metric]:
         """The bridge's metrics, for the router's own /metrics."""

@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
 
 from kvbus.consumer.index import open_index
+from kvbus.router.api.operations import OperationRoutes
+from kvbus.router.api.prompts import prompt_of
+from kvbus.router.api.shapes import Query
 from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.router.core.router import CoreSettings, RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
@@ -106,3 +110,36 @@ def test_refusals_are_the_cores_own_errors(fleet):
                     await core.lease(path, {}, body)
 
     asyncio.run(run())
+
+
+def test_health_fails_once_the_ingest_thread_has_died(fleet, monkeypatch):
+    def die(*_):
+        raise SystemExit
+
+    async def run():
+        async with core_on(fleet[0]) as core:
+            routes = OperationRoutes(core)
+            assert (await routes.health(None)).status == 200
+            monkeypatch.setattr(core._follower, "tick", die)
+            await until_async(lambda: not core.index._ingest.is_alive())
+            with pytest.raises(Unavailable, match="has died"):
+                await routes.health(None)
+
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("scope", [{"cache_salt": "s" * 65_537}, {"model": f"{MODEL}:{'a' * 4097}"}])
+def test_a_salt_or_an_adapter_over_its_limit_is_the_clients_fault(fleet, scope):
+    async def run():
+        async with core_on(fleet[0]) as core:
+            with pytest.raises(InvalidRequest):
+                await core.lease(PATH, {}, json.dumps({"model": MODEL, "prompt": TOKENS} | scope).encode())
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("scope", [{"cache_salt": "s" * 65_537}, {"lora_name": "a" * 4097}])
+def test_a_query_with_a_salt_or_an_adapter_over_its_limit_is_refused(scope):
+    with pytest.raises(InvalidRequest, match="has over"):
+        prompt_of(Query(model=MODEL, token_ids=TOKENS, **scope))

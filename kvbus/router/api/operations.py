@@ -37,7 +37,8 @@ class OperationRoutes:
         return self._reports(workers)
 
     async def health(self, request: Request) -> Response:
-        """200 while the process runs."""
+        """200 while the process runs, and so does the thread that keeps its index up to date."""
+        self._core.check_health()
         return json_response(Status())
 
     async def ready(self, request: Request) -> Response:

@@ -3,7 +3,7 @@
 from kvbus.base.hashing import Media
 from kvbus.router.api.shapes import Query
 from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
-from kvbus.router.core.prompts import HashPrompt, TokenPrompt
+from kvbus.router.core.prompts import HashPrompt, TokenPrompt, check_scope
 
 FOREIGN_HASHES = (
     "Dynamo's block hashes cannot be matched, as kvbus hashes each whole prefix together with its model. "
@@ -17,6 +17,7 @@ def prompt_of(query: Query) -> TokenPrompt | HashPrompt:
         raise UnreadableRequest(FOREIGN_HASHES)
     if not model:
         raise InvalidRequest("`model` is missing; give it, or `model_name`")
+    check_scope(model, query.lora_name, query.cache_salt)
     if query.hashes is None and query.token_ids is not None:
         if len({item.offset for item in query.media}) < len(query.media):
             raise InvalidRequest("two items of `media` have one `offset`; give each its own position")

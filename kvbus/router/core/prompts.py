@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvbus.base.hashing import Media, block_hashes
+from kvbus.base.hashing import Media, block_hashes, check_lengths
 from kvbus.base.terms import TierMatch
 from kvbus.consumer.view import View
+from kvbus.router.core.errors import InvalidRequest
 
 _MOST_HASHED = 1 << 21  # tokens; a longer prompt's hashes would take too long, and no engine would serve it
+
+
+def check_scope(model: str, adapter: str | None, salt: str | None) -> None:
+    """Refuse a name or a salt that is too long to hash."""
+    try:
+        check_lengths(model, adapter, salt)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 class TokenPrompt(NamedTuple):

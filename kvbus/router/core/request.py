@@ -17,6 +17,7 @@ from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.offload import LARGE, Offloader
 from kvbus.router.core.parsing import Bytes, parse_json, without_bom
 from kvbus.router.core.plugin_guards import GuardedDialect, adapter_fields, dialect_of
+from kvbus.router.core.prompts import check_scope
 
 
 class ClientRequest:
@@ -68,6 +69,7 @@ class ClientRequest:
         for field, dialect in adapter_fields(self.api.name).items():
             if self.body.get(field) is not None:
                 self._read_adapter(field, dialect)
+        check_scope(self.model or "", self.adapter, self.salt)
 
     def forget_parsed_prompt(self) -> None:
         """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""

@@ -86,7 +86,7 @@ class RouterCore:
         )
         self._engines_by_path = own_routes()
         self.paths = list(APIS | self._engines_by_path)
-        self._secret, self._exit_stack = settings.secret, AsyncExitStack()
+        self._follower, self._secret, self._exit_stack = follower, settings.secret, AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         self._tracker.sync()
@@ -187,8 +187,14 @@ class RouterCore:
         """The fleet as the index has it at this moment. `fleet` may be a quarter of a second behind."""
         return self._tracker.current()
 
+    def check_health(self) -> None:
+        """Raise Unavailable if only a restart can mend this router."""
+        if self._follower.abandoned:
+            raise Unavailable("the thread that keeps the index up to date has died; restart the router")
+
     def check_ready(self) -> None:
         """Raise Unavailable unless the index has loaded, and some worker is healthy and not drained."""
+        self.check_health()
         workers = self.current_fleet().workers.values()
         if self.stopping:
             raise Unavailable("the router is stopping; use another")
