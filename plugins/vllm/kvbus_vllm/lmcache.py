@@ -88,9 +88,14 @@ class ForeignChunks:
         if self._forgot_scopes or (self._scopes and not self._ledger.complete):
             self._ledger.caveat("high", _UNSEEN_SCOPES)
         if any(scope.adapter for scope in self._scopes):
-            self._ledger.caveat("low", _ADAPTERS)
+            self.note_adapters()
         if len(self._chunks) + len(self._owners) > self._prune_at:
             self._prune()
+
+    def note_adapters(self) -> None:
+        """The engine has adapters. Even one that has stored nothing yet may hit another's chunks."""
+        if self.size:
+            self._ledger.caveat("low", _ADAPTERS)
 
     def remove(self, hashes: list[Hash], tier: Tier) -> list[Hash]:
         """Drop the chunks among these hashes, and return the other hashes."""

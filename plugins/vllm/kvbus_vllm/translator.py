@@ -369,6 +369,8 @@ class VllmTranslator(Translator[Options]):
         )
         self.ledger.rules(rules)
         self._offload.label_hybrid()
+        if self.options.adapter_paths:
+            self._foreign.note_adapters()
         for applies, errs, reason in release_caveats(
             self.options,
             self._array,

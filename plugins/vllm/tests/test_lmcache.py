@@ -41,6 +41,13 @@ def test_they_are_never_given_to_one_of_two_scopes_by_guess():
     )
 
 
+def test_an_adapter_that_has_stored_nothing_may_still_hit_them():
+    rig = Vllm(on_gpu(), adapter_paths={"sql": "adapters/sql"})
+    assert rig.status.accuracy == "exact"
+    rig.send(*CHUNKS, removed(9, medium="CPU"))
+    assert (rig.match(PROMPT + END, adapter="sql"), rig.status.accuracy) == (0, "at_least")
+
+
 def test_a_chunk_whose_text_the_gpu_never_had_is_not_plain_text():
     rig = Vllm(stored([1], D, extra_keys=[None], group_idx=0), *CHUNKS, removed(9, medium="CPU"))
     assert (rig.match(PROMPT + END), rig.status.accuracy) == (0, "at_least")
