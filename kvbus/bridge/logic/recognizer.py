@@ -96,7 +96,8 @@ class PromptRecognizer:
     def __init__(self, worker: BridgeWorker, budget: HashBudget) -> None:
         self._worker, self._budget = worker, budget
         self._hot: Sequence[KnownPrompt] = []
-        self._routed: deque[_Routed] = deque(maxlen=_ROUTED_PROMPTS)
+        self._routed: deque[_Routed] = deque()
+        self._routed_tokens = 0
         self._waiting: deque[Orphan] = deque(maxlen=_MOST_WAITING)
         self._confirmed: set[Hashable] = set()  # the schemes that this engine has been seen to use
 
@@ -111,14 +112,15 @@ class PromptRecognizer:
         if len(prompt.tokens) > _ROUTED_TOKENS:
             return
         self._routed.append(_Routed(KnownPrompt(prompt), self._budget.clock() + _ROUTED_SECONDS))
-        while sum(len(each.known.prompt.tokens) for each in self._routed) > _ROUTED_TOKENS:
-            self._routed.popleft()
+        self._routed_tokens += len(prompt.tokens)
+        while self._routed_tokens > _ROUTED_TOKENS or len(self._routed) > _ROUTED_PROMPTS:
+            self._forget_oldest()
         self._worker.ledger.before_orphans(self._before_orphan)
 
     def tick(self) -> bool:
         """Go on with the parents that ran out of time. Return whether there were any."""
         while self._routed and self._routed[0].expires < self._budget.clock():
-            self._routed.popleft()
+            self._forget_oldest()
         if self._worker.queue.waiting:
             return False
         ledger = self._worker.ledger  # it is a new one after each restart of the engine
@@ -130,6 +132,9 @@ class PromptRecognizer:
         while self._waiting and self._recognize(self._waiting[-1]):
             self._waiting.pop()
         return had_work
+
+    def _forget_oldest(self) -> None:
+        self._routed_tokens -= len(self._routed.popleft().known.prompt.tokens)
 
     def _before_orphan(self, orphan: Orphan) -> None:
         if not self._recognize(orphan):

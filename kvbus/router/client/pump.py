@@ -11,7 +11,7 @@ import select
 from time import perf_counter
 
 _FEWEST_STREAMS = 16  # with fewer, waking for each chunk costs less than a timer
-_INTERVAL = 0.002  # seconds between rounds, and so the longest that a chunk waits in an idle router
+_INTERVAL = 0.005  # seconds between rounds, and so the longest that a chunk waits in an idle router
 _BATCH = 128  # sockets
 _READ_SIZE = 64 << 10
 

@@ -6,6 +6,7 @@ a healthy engine. These limits are counted in steps, and a pause of any length u
 
 import asyncio
 from collections.abc import Callable
+from functools import lru_cache
 
 _STEPS = 8
 
@@ -13,29 +14,49 @@ _STEPS = 8
 class Watchdog:
     """Calls `on_expiry` after `seconds` in which nobody has set `quiet_steps` to 0. None is no limit."""
 
+    __slots__ = ("_running", "_seconds", "on_expiry", "quiet_steps")
+
     def __init__(self, seconds: float | None, on_expiry: Callable[[], None]) -> None:
-        self.quiet_steps = 0
-        self._step, self._on_expiry = (seconds or 0) / _STEPS, on_expiry
-        self._loop = asyncio.get_running_loop()
-        self._timer: asyncio.TimerHandle | None = None
+        self.quiet_steps, self.on_expiry, self._seconds = 0, on_expiry, seconds
+        self._running: set[Watchdog] | None = None  # its ticker's
 
     def start(self) -> None:
-        self.stop()
         self.quiet_steps = 0
-        if self._step:
-            self._timer = self._loop.call_later(self._step, self._count)
+        if self._seconds:
+            self._running = _ticker(asyncio.get_running_loop(), self._seconds).add(self)
 
     def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if self._running:
+            self._running.discard(self)
 
-    def _count(self) -> None:
-        self.quiet_steps += 1
-        if self.quiet_steps > _STEPS:  # the first step may have been cut short
-            self._on_expiry()
-        else:
-            self._timer = self._loop.call_later(self._step, self._count)
+
+class _Ticker:
+    """One timer for all the watchdogs of one length. A timer for each would be a large part of a request's cost."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        self._loop, self._step, self._is_ticking = loop, seconds / _STEPS, False
+        self._running: set[Watchdog] = set()
+
+    def add(self, watchdog: Watchdog) -> set[Watchdog]:
+        self._running.add(watchdog)
+        if not self._is_ticking:
+            self._is_ticking = True
+            self._loop.call_later(self._step, self._tick)
+        return self._running
+
+    def _tick(self) -> None:
+        self._is_ticking = bool(self._running)
+        if self._is_ticking:
+            self._loop.call_later(self._step, self._tick)
+        for watchdog in list(self._running):
+            watchdog.quiet_steps += 1
+            # The first step may have been cut short. An earlier expiry may have stopped this watchdog.
+            if watchdog.quiet_steps > _STEPS and watchdog in self._running:
+                watchdog.stop()
+                watchdog.on_expiry()
+
+
+_ticker = lru_cache(32)(_Ticker)
 
 
 class Deadline:

@@ -50,7 +50,8 @@ class Dispatcher:
 
     async def reserve(self, job: RoutingJob, worker: str | None = None) -> Choice:
         """Book the job on the given worker, or on the best one, waiting in the queue if all are busy."""
-        self._admit()  # this also ends the reservations that have expired, and so frees their ids
+        if self._waiting or job.id in self.selector:
+            self._admit()  # this also ends the reservations that have expired, and so frees their ids
         if job.id in self._waiting or job.id in self.selector:
             raise Conflict(f"the `id` {job.id!r} is in use; release it, or give another")
         allowed = _names(job)
@@ -83,13 +84,15 @@ class Dispatcher:
 
     def prefill_complete(self, request: str) -> bool:
         known = self.selector.prefill_complete(request, self._clock())
-        self._admit()
+        if self._waiting:
+            self._admit()
         return known
 
     def release(self, request: str, failed: bool = False) -> bool:
         self._renewed.discard(request)
         known = self.selector.release(request, self._clock(), failed=failed)
-        self._admit()
+        if self._waiting:
+            self._admit()
         return known
 
     def loads(self) -> dict[str, Load]:

@@ -47,13 +47,15 @@ class RouterMetrics(Collector):
             "predicted_tokens", "Cached tokens that the index predicted.", "worker"
         )
         self.reported = self._counter("reported_tokens", "Cached tokens that the engine reported.", "worker")
-        self._series: dict[str, set[tuple[Counter, tuple[str, ...]]]] = {}  # by worker
+        self._series: dict[str, dict[tuple[Counter, tuple[str, ...]], Counter]] = {}  # by worker
 
     def count(self, counter: Counter, worker: str, *labels: str, amount: int = 1) -> None:
         """Raise one worker's series of a counter. The series is removed when the worker is forgotten."""
         if worker in self._tracker.fleet.workers:
-            self._series.setdefault(worker, set()).add((counter, labels))
-            counter.labels(worker, *labels).inc(amount)
+            series = self._series.setdefault(worker, {})
+            if (key := (counter, labels)) not in series:
+                series[key] = counter.labels(worker, *labels)
+            series[key].inc(amount)
 
     def forget(self, workers: Iterable[str]) -> None:
         for worker in workers:
