@@ -1,4 +1,7 @@
-"""Measures the routers in turn, round after round, and prints the table of docs/performance.md."""
+"""Measures the routers, and prints the table of docs/performance.md.
+
+They take short turns under the load, because a shared machine's speed drifts within a minute.
+"""
 
 import argparse
 import asyncio
@@ -6,9 +9,9 @@ import os
 import resource
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count
-from statistics import median
+from statistics import mean, median
 
 import uvloop
 
@@ -16,10 +19,9 @@ from benchmarks.proxy.clients import Client, chat
 from benchmarks.proxy.engine import PORTS
 from benchmarks.proxy.routers import LOGS, NAMES, start_engines, start_router
 
-PORT = 8090
 AT_ONCE, TOKENS, PACE = 32, 2000, 0.01
-CHATS = {1: 3200, 100: 320}  # in one round, by their number of chunks
-TIMED = {2000: 300, 100_000: 60}  # requests in one round, by their number of tokens
+CHATS = {1: 640, 100: 128}  # in one turn, by their number of chunks
+TIMED = {2000: 30, 100_000: 10}  # requests in one turn, by their number of tokens
 STREAMS = 5000
 
 SHORT, LONG = "CPU for a chat of 1 chunk", "CPU for a chat of 100 chunks"
@@ -41,7 +43,7 @@ async def cpu_of_a_chat(router, chats, chunks):
 
     async def talk(place):
         await asyncio.sleep(place * PACE / AT_ONCE)  # or all would get their chunks at the same moments
-        with closing((client := await Client.connect(PORT)).transport):
+        with closing((client := await Client.connect(router.port)).transport):
             while requests:
                 await client.ask(requests.pop(), chunks)
                 reads.append(client.reads)
@@ -53,9 +55,9 @@ async def cpu_of_a_chat(router, chats, chunks):
     return (router.cpu_seconds() - before) / chats, sum(reads) / chats
 
 
-async def added_delay(tokens, requests):
+async def added_delay(router, tokens, requests):
     """The median time to the first token through the router, less that straight from an engine."""
-    clients, times = [await Client.connect(port) for port in (PORT, PORTS[0])], ([], [])
+    clients, times = [await Client.connect(port) for port in (router.port, PORTS[0])], ([], [])
     for _ in range(requests):
         request = chat(next(_numbers), tokens, 1, 0)
         for client, taken in zip(clients, times, strict=True):
@@ -73,7 +75,7 @@ async def memory_with_streams(router):
         while len(clients) < STREAMS:
             clients.append(client := Client())
             await asyncio.get_running_loop().create_connection(
-                lambda client=client: client, "127.0.0.1", PORT
+                lambda client=client: client, "127.0.0.1", router.port
             )
             client.send(chat(next(_numbers), TOKENS, 10_000, 1.0))
             if await client.accepted != 200:
@@ -89,27 +91,31 @@ async def memory_with_streams(router):
     return held
 
 
-async def measure(name):
-    """One round for one router, in a new process, so that no other is running meanwhile."""
-    with start_engines():
-        await wait_until_serving(PORTS[0])
-        with start_router(name, PORT) as router:
-            await wait_until_serving(PORT)
-            await asyncio.sleep(1)  # for it to find the second engine, and to finish starting
-            await cpu_of_a_chat(router, 320, 2)
-            figures = {SHORT: (await cpu_of_a_chat(router, CHATS[1], 1))[0]}
-            figures[LONG], figures[READS] = await cpu_of_a_chat(router, CHATS[100], 100)
-            at_rest = router.resident_bytes()
-            with_streams = await memory_with_streams(router)
-            await asyncio.sleep(1)  # for it to close those
-            for tokens, requests in TIMED.items():
-                figures[f"Delay added to the first token, {tokens:,} prompt tokens"] = await added_delay(
-                    tokens, requests
-                )
-            return figures | {
-                f"Memory at {AT_ONCE} streams": at_rest,
-                f"Memory at {STREAMS:,} streams": with_streams,
-            }
+async def take_turn(router):
+    figures = {SHORT: (await cpu_of_a_chat(router, CHATS[1], 1))[0]}
+    figures[LONG], figures[READS] = await cpu_of_a_chat(router, CHATS[100], 100)
+    figures[f"Memory at {AT_ONCE} streams"] = router.resident_bytes()
+    for tokens, requests in TIMED.items():
+        row = f"Delay added to the first token, {tokens:,} prompt tokens"
+        figures[row] = await added_delay(router, tokens, requests)
+    return figures
+
+
+async def measure(routers, turns):
+    """Each row's figure for each router."""
+    for router in routers:
+        await wait_until_serving(router.port)
+    await asyncio.sleep(1)  # for them to find the second engine, and to finish starting
+    for router in routers:
+        await cpu_of_a_chat(router, 320, 2)
+    taken = [[await take_turn(router) for router in routers] for _ in range(turns)]
+    table = {}
+    for row in taken[0][0]:
+        # CPU time comes in ticks of 10 ms, which a mean evens out. Later turns follow the long prompts.
+        summary = min if row.startswith("Memory") else median if row.startswith("Delay") else mean
+        table[row] = [summary(each[row] for each in column) for column in zip(*taken, strict=True)]
+    table[f"Memory at {STREAMS:,} streams"] = [await memory_with_streams(router) for router in routers]
+    return table
 
 
 def cell(row, value):
@@ -118,11 +124,7 @@ def cell(row, value):
     return f"{value:.0f}" if row == READS else f"{value * 1e3:.2f} ms"
 
 
-def print_table(rounds):
-    """Each figure is the median of the rounds."""
-    table = {
-        row: [median(each[row] for each in rounds[name]) for name in NAMES] for row in rounds[NAMES[0]][0]
-    }
+def print_table(table):
     print(f"| | {' | '.join(NAMES)} | kvbus / vllm-router | kvbus / smg |\n|---|{'--:|' * 5}")
     for row, (own, *peers) in table.items():
         ratios = ["" if row == READS or peer <= 0 else f"{own / peer:.2f}" for peer in peers]
@@ -137,14 +139,13 @@ def print_table(rounds):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = {name: [] for name in NAMES}
-    for number in range(max(parser.parse_args().rounds, 1)):
-        for name in NAMES:
-            rounds[name].append(figures := await measure(name))
-            shown = ", ".join(cell(row, value) for row, value in figures.items())
-            print(f"round {number + 1}, {name}: {shown}", file=sys.stderr)
-    print_table(rounds)
+    parser.add_argument("--turns", type=int, default=6)
+    turns = max(parser.parse_args().turns, 1)
+    with ExitStack() as stack:
+        stack.enter_context(start_engines())
+        await wait_until_serving(PORTS[0])
+        routers = [stack.enter_context(start_router(name, port)) for port, name in enumerate(NAMES, 8090)]
+        print_table(await measure(routers, turns))
 
 
 if __name__ == "__main__":

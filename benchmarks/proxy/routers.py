@@ -20,8 +20,8 @@ _EVENTS = [f"tcp://127.0.0.1:{port}" for port in EVENT_PORTS]
 class Process:
     """A program with all its children. Use it in a `with` block."""
 
-    def __init__(self, name, command):
-        self.name = name
+    def __init__(self, name, command, port=None):
+        self.name, self.port = name, port
         with (LOGS / f"{name}.log").open("ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
@@ -60,7 +60,7 @@ def start_router(name, port):
         )
         (config := LOGS / "kvbus.toml").write_text("".join(tables))
         return Process(
-            name, [sys.executable, "-m", "kvbus", "router", "--config", config, "--port", str(port)]
+            name, [sys.executable, "-m", "kvbus", "router", "--config", config, "--port", str(port)], port
         )
     if name == "smg":
         flags = "launch --policy cache_aware --backend vllm --disable-tokenizer-autoload --log-level warn"
@@ -69,4 +69,4 @@ def start_router(name, port):
         flags = f"--policy kv_aware --log-level warning --kv-event-model {MODEL}"
         flags += "".join(f" --kv-event-source {u}={e}" for u, e in zip(_URLS, _EVENTS, strict=True))
     flags += f" --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {port + 100}"
-    return Process(name, [BUILD / name / "bin" / name, *flags.split(), "--worker-urls", *_URLS])
+    return Process(name, [BUILD / name / "bin" / name, *flags.split(), "--worker-urls", *_URLS], port)
