@@ -3,14 +3,16 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from kvbus.consumer.follower import KnownWorker
 from kvbus.plugin import Scope
 from kvbus.router.core.apis import Completions
 from kvbus.router.core.errors import NotFound, RouterError
 from kvbus.router.core.fleet import Fleet
-from kvbus.router.core.hit_check import Comparison, ResponseEnds
+from kvbus.router.core.hit_check import Comparison, HitReports, ResponseEnds
 from kvbus.router.core.plugin_guards import dialect_of
+from kvbus.router.core.retries import RetryBudget
 from kvbus.router.embedded_bridge import ScopeLimiter
 from kvbus.router.server.app import status_of
 from kvbus.stream.messages import Description
@@ -76,6 +78,33 @@ def test_usage_is_found_however_the_response_is_cut(step):
 def test_a_part_block_is_no_drift():
     verdicts = [Comparison(100, 32, 32, 100, cached).verdict for cached in (0, 32, 63, 64)]
     assert verdicts == ["too_high", "agrees", "agrees", "too_low"]
+
+
+def test_a_drift_gives_the_workers_own_reason():
+    worker = heard("a", reasons=("it joined late",))["a"].description
+    low, bounded = Comparison(100, 0, 16, 100, 64), replace(worker, accuracy="at_least")
+    assert low.explain("live", bounded).endswith("the worker says why: it joined late")
+    assert "the index was stale" in low.explain("live", worker)
+
+
+def test_a_missing_hit_is_a_drift_only_if_the_engine_still_reports_hits():
+    reports, hit, missed = HitReports(), Comparison(100, 64, 16, 100, 64), Comparison(100, 64, 16, 100, 0)
+    assert reports.settle(missed, reported=False) == []
+    assert reports.settle(hit, reported=True) == [hit]
+    assert reports.settle(missed, reported=False) == []
+    assert reports.settle(hit, reported=True) == [missed, hit]
+    assert not any(reports.settle(missed, reported=False) for _ in range(100))
+    assert reports.settle(hit, reported=True) == [hit]
+
+
+def test_retries_that_are_refused_again_stay_near_a_tenth_of_all_requests():
+    budget, retries = RetryBudget(), 0
+    for _ in range(1000):
+        budget.note_request()
+        while budget.allows(now=0):
+            budget.note_wasted_retry()
+            retries += 1
+    assert (100 <= retries <= 110, budget.allows(now=1)) == (True, True)
 
 
 def test_scopes_are_passed_on_within_a_bound_and_again_later():
