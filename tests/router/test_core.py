@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import asynccontextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -62,6 +63,22 @@ def test_a_lease_says_what_to_send_and_its_booking_ends_with_it(fleet):
                     core.current_fleet()
                 assert booked(core) == {holder.name: 1}
             assert booked(core) == {}
+
+    asyncio.run(run())
+
+
+def test_a_burst_of_requests_leaves_turns_for_other_work(fleet):
+    async def run():
+        async with core_on(fleet[0]) as core:
+            leases = [asyncio.create_task(core.lease(PATH, {}, BODY)) for _ in range(200)]
+            await asyncio.sleep(0)
+            leases.pop().cancel()  # while it waits for its turn
+            done = [0]  # after each turn of the event loop
+            while done[-1] < len(leases):
+                done.append(sum(lease.done() for lease in leases))
+                await asyncio.sleep(0)
+            assert max(later - earlier for earlier, later in pairwise(done)) <= 32
+            assert sum(booked(core).values()) == 199
 
     asyncio.run(run())
 

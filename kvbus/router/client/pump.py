@@ -12,7 +12,8 @@ from time import perf_counter
 
 _FEWEST_STREAMS = 16  # with fewer, waking for each chunk costs less than a timer
 _INTERVAL = 0.005  # seconds between rounds, and so the longest that a chunk waits in an idle router
-_BATCH = 128  # sockets
+_LONGEST_ROUND = 0.02  # seconds; otherwise each stall of the event loop would be followed by another
+_BATCH = 32  # sockets, which take no longer than a turn of the bridge
 _READ_SIZE = 64 << 10
 
 
@@ -60,8 +61,9 @@ class Pump:
     def _round(self) -> None:
         # When CPU is short, a round takes as long as all else took since the last, so that each side gets half.
         started, is_behind = perf_counter(), False
+        deadline = started + min(started - self._ended_at, _LONGEST_ROUND)
         try:
-            while (is_behind := self._read_batch()) and perf_counter() - started < started - self._ended_at:
+            while (is_behind := self._read_batch()) and perf_counter() < deadline:
                 pass
         finally:
             self._next_round = None

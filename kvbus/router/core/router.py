@@ -21,6 +21,7 @@ from kvbus.router.core.metrics import RouterMetrics
 from kvbus.router.core.offload import Offloader
 from kvbus.router.core.outcomes import OutcomeRecorder
 from kvbus.router.core.own_bridge import NoBridge, OwnBridge
+from kvbus.router.core.pacing import Pacer
 from kvbus.router.core.parsing import Bytes
 from kvbus.router.core.placement import Placement, Routing
 from kvbus.router.core.plugin_guards import own_routes
@@ -84,7 +85,7 @@ class RouterCore:
             retries=RetryBudget(),
             clock=clock,
         )
-        self._engines_by_path = own_routes()
+        self._engines_by_path, self._pacer = own_routes(), Pacer()
         self.paths = list(APIS | self._engines_by_path)
         self._follower, self._secret, self._exit_stack = follower, settings.secret, AsyncExitStack()
 
@@ -117,6 +118,7 @@ class RouterCore:
         request = ClientRequest(
             APIS.get(path, BY_LOAD), body, self.fleet, self._engines_by_path.get(path, ())
         )
+        await self._pacer.wait()
         await self._read(request, headers)
         if request.salt or request.adapter:
             routing.bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
@@ -129,6 +131,7 @@ class RouterCore:
             prompts = await self._tokenizer.prompts(request, workers, headers)
             placement.figures.tokenize_seconds = seconds = time.perf_counter() - before
             self.metrics.tokenize_seconds(workers[0].description.model).observe(seconds)
+            await self._pacer.wait()  # an engine's answers come in bursts too
         request.forget_parsed_prompt()
         longest = max(prompts.values(), key=lambda prompt: prompt.length, default=None)
         # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
