@@ -123,7 +123,8 @@ def test_verify_gives_the_plugins_own_line_below_kvbus_or_a_library(plugin, tmp_
         lines.append({"type": "message", "frames": frames})
     (path := tmp_path / "100%s.jsonl").write_text("\n".join(map(json.dumps, lines)))
     done = run_kvbus("verify", path, env=os.environ | plugin.env)
-    in_plugin, in_kvbus, in_library = done.stderr.splitlines()
+    in_plugin, in_kvbus, in_library, verdict = done.stderr.splitlines()
+    assert "nothing was compared" in verdict
     assert in_plugin.startswith(f"kvbus: {path}: ")
     assert f"KeyError at {plugin.place('apply')} in apply;" in in_plugin
     assert f"block size or window is out of range, at {plugin.place('ledger')} in apply" in in_kvbus

@@ -10,7 +10,6 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -117,6 +116,7 @@ class StandIn:
         runtime = SimpleNamespace(
             CUDARuntimeError=CUDARuntimeError,
             getDevice=lambda: 0,
+            setDevice=lambda number: None,
             getDeviceCount=lambda: gpus,
             memcpyHostToDevice=_TO_DEVICE,
             memcpyDeviceToHost=_TO_HOST,
@@ -128,7 +128,7 @@ class StandIn:
         self.cuda = SimpleNamespace(
             runtime=runtime,
             compiler=SimpleNamespace(CompileException=subprocess.CalledProcessError),
-            Device=nullcontext,
+            driver=SimpleNamespace(ctxGetCurrent=lambda: 0, ctxSetCurrent=lambda context: None),
             Stream=lambda non_blocking: Stream(self._local),
             get_current_stream=lambda: getattr(self._local, "stream", None) or Stream(self._local),
             malloc_async=self._allocate,
