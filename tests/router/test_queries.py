@@ -36,7 +36,7 @@ def fleet(tmp_path_factory):
             "dp/0": batch(stored([1], A), salted, adapted, stored([10], C, **IMAGE)),
             "dp/1": batch(stored([1, 2, 3], A + B + C), rank=1),
             "tiers": batch(stored([1, 2], A + B), stored([1, 2], A + B, medium="CPU"), removed(2)),
-            "cold": batch(stored([1], A), stored([1], A, medium="CPU"), removed(1)),
+            "cold": batch(stored([1], A, medium="CPU")),
         }
         with kvbus.connect(bus) as index:
             for name, engine in engines.items():

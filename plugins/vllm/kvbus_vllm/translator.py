@@ -260,9 +260,8 @@ class VllmTranslator(Translator[Options]):
         if event.extra_keys is not None:
             return True
         # A release that sends no extra keys at all hides no more here than on the GPU.
-        fits = event.group_idx is not None or (
-            event.block_size == self._groups.block_size and not self._foreign.size
-        )
+        is_gpus_size = event.block_size == self._groups.block_size or not self._groups.specs
+        fits = event.group_idx is not None or (is_gpus_size and not self._foreign.size)
         return fits and self.ledger.complete and not self._sends_extra_keys
 
     def _name(self, event: Stored, tokens: Tokens, extras: Extras) -> None:

@@ -32,7 +32,8 @@ def test_top(processes):
         engine.publish(vllm.batch(vllm.stored([9], C)))
         engine.publish(b"", lose=True)
         offloaded = vllm.stored([3], B), vllm.stored([3], [], block_size=0, medium="CPU"), vllm.removed(3)
-        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), *offloaded))
+        evicted = vllm.removed(4, medium="CPU")  # a tier that has announced no eviction is in doubt
+        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), *offloaded, evicted))
         caught_up(index, NAME, 2)
         (row,) = json.loads(kvbus("top", "--bus", bus, "--json").stdout)
         table = kvbus("top", "--bus", bus).stdout
