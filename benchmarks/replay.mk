@@ -4,7 +4,7 @@ bench-replay: setup build/dynamo/.replay
 	$(BIN)/python -m benchmarks.replay $(TRACE)
 
 bench-policies: setup
-	$(BIN)/python -m benchmarks.replay_policies $(TRACE) $(OTHER_TRACE)
+	$(BIN)/python -m benchmarks.policies $(TRACE) $(OTHER_TRACE)
 
 # Its replay needs none of the package's many dependencies.
 build/dynamo/.replay: build/dynamo/.installed

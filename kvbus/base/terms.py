@@ -1,7 +1,9 @@
 """The terms that several layers share. docs/glossary.md explains them."""
 
 from enum import IntEnum
-from typing import Final, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Final, Literal, NamedTuple, TypeAlias
+
+from msgspec import Meta, Struct
 
 # The bridge publishes the first four. A consumer adds "shed" and "wrong_secret", and the router "unheard".
 State: TypeAlias = Literal["connecting", "syncing", "live", "down", "shed", "wrong_secret", "unheard"]
@@ -36,6 +38,27 @@ class TierMatch(NamedTuple):
     cpu: int
     disk: int
     remote: int
+
+
+_Requests = Annotated[int, Meta(ge=0, le=10**9)]
+
+
+class EngineLoad(Struct, frozen=True):
+    """What an engine reports of one rank's load, whoever sent it the requests.
+
+    Attributes:
+        running: The requests that it is computing.
+        waiting: The requests in its queue.
+        kv_used: The share of its KV cache that running requests use, from 0 to 1, if it says.
+        capacity_tokens: The tokens that its KV cache holds, if it says.
+        asleep: Whether it has been put to sleep, so that it takes requests and does not run them.
+    """
+
+    running: _Requests = 0
+    waiting: _Requests = 0
+    kv_used: Annotated[float, Meta(ge=0, le=1)] | None = None
+    capacity_tokens: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    asleep: bool = False
 
 
 # Seconds. A worker whose entries are older than the first figure is hidden, until they are within the second.

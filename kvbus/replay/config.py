@@ -17,7 +17,7 @@ from kvbus.selection import Policy, Settings, make_policy
 TomlTable = dict[str, Any]
 _NOT_SIMULATED = (
     *("cpu_credit", "disk_credit", "remote_credit", "doubt_credit"),
-    *("hash_tokens", "reservation_seconds"),
+    *("hash_tokens", "reservation_seconds", "unstreamed_tokens_per_second", "cache_tokens"),
 )
 _AGGREGATED_ONLY = (("kv", "hot_credit"), ("kv", "request_weight"), ("baseline", "request_weight"))
 
@@ -43,6 +43,7 @@ class _SpecFile(Struct):
     transfer: TomlTable = {}
     faults: TomlTable = {}
     sla: TomlTable = {}
+    routers: TomlTable = {}
 
 
 def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> TomlTable:
@@ -84,6 +85,7 @@ def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
         transfer=convert(file.transfer, spec.Transfer, f"{where}: [transfer]"),
         faults=faults,
         sla=convert(file.sla, spec.Sla, f"{where}: [sla]"),
+        routers=convert(file.routers, spec.Routers, f"{where}: [routers]"),
     )
     _refuse_unused(file, made)
     for size in sizes.values() if made.scaler else ():
@@ -101,7 +103,7 @@ def _lowered(table: Mapping[str, Any], levels: int = 3) -> TomlTable:
     for key, value in table.items():
         if key.lower() in lowered:
             raise KvbusError(f"`{key.lower()}` is given twice; keep one")
-        if isinstance(value, str) and key.lower() in ("topology", "queue", "provider"):
+        if isinstance(value, str) and key.lower() in ("topology", "queue", "provider", "time_unit"):
             value = value.strip().lower()
         lowered[key.lower()] = (
             _lowered(value, levels - 1) if isinstance(value, dict) and levels > 1 else value
@@ -145,7 +147,7 @@ def _refuse_unused(file: _SpecFile, made: Spec) -> None:
     if made.trace:
         refuse("traffic", ["requests"], "with a trace, only with the built-in workload")
     else:
-        refuse("traffic", ["trace_block_size"], "without a trace")
+        refuse("traffic", ["trace_block_size", "time_unit"], "without a trace")
     if "aggregated" in made.pools:
         refuse("transfer", file.transfer, "by the aggregated topology")
     else:
@@ -156,6 +158,8 @@ def _refuse_unused(file: _SpecFile, made: Spec) -> None:
                 raise KvbusError(f"`policy.{name}.{key}` is not used {why}; remove it")
     if not made.scaler:
         refuse("scaling", [key for key in file.scaling if key != "provider"], "without a scaler")
+    if made.routers.count == 1:
+        refuse("routers", ["exchange", "exchange_lag_ms"], "by a single router")
     if not made.faults.restart_every_s:
         refuse("faults", ["restart_down_s"], "without `faults.restart_every_s`")
     if made.engine.ranks == 1:

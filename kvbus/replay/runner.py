@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvbus.base.errors import KvbusError
-from kvbus.replay import report, trace, workload
+from kvbus.replay import formats, report, trace, workload
 from kvbus.replay.fleet.simulation import Simulation
 from kvbus.replay.spec import Spec
 
@@ -20,23 +20,32 @@ class PolicyResult(NamedTuple):
     fleet_sizes: list[tuple[float, int]]
 
 
-def load(spec: Spec) -> trace.Trace:
-    traffic = spec.traffic
-    chunk = traffic.trace_block_size if spec.trace else workload.CHUNK_TOKENS
-    lines = (
-        trace.read(spec.trace, chunk) if spec.trace else workload.conversations(traffic.requests, spec.seed)
-    )
-    return trace.Trace(lines, chunk, spec.engine.block_size, traffic.speedup)
+def load(spec: Spec, warn: Callable[[str], None] = lambda _: None) -> trace.Trace:
+    """`warn` is given each doubt about the trace, in the form "cause; remedy"."""
+    if not spec.trace:
+        lines = workload.conversations(spec.traffic.requests, spec.seed)
+        return trace.Trace(lines, spec.engine.block_size, spec.traffic)
+    lines, doubts = formats.read(spec.trace, spec.traffic)
+    requests = trace.Trace(lines, spec.engine.block_size, spec.traffic)
+    if len(lines) > 1 and not requests.shares_prefixes:
+        doubts.append("no two prompts share a prefix, so no policy can reuse anything; check its `hash_ids`")
+    for doubt in doubts:
+        warn(f"{spec.trace}: {doubt}")
+    return requests
 
 
 def replay(
-    spec: Spec, progress: Callable[[str, int, int], None] = lambda *_: None, *, records: bool = True
+    spec: Spec,
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+    *,
+    records: bool = True,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> dict[str, PolicyResult]:
     """Simulate each of the spec's policies, and return the results by policy name.
 
     `progress` is called with the policy's name, the number of requests, and how many have ended.
     """
-    requests = load(spec)
+    requests = load(spec, warn)
     _check_periods(spec, requests.entries[-1].at_ms / 1000)
     pooled = report.pooled_reuse(spec, requests)
     results = {}

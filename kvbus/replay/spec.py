@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -24,7 +24,10 @@ class Traffic(Struct, frozen=True):
     speedup: Size = 1.0
     concurrency: Count | None = None
     duration_s: Size | None = None
-    trace_block_size: Count = 512
+    trace_block_size: Count | None = None  # this and the next default to what the trace's format has
+    time_unit: Literal["ms", "s"] | None = None
+    wait_for_answers: bool = False
+    reuse_output: bool = False
     requests: Annotated[int, Meta(ge=1, le=10**7)] = 2000  # of the built-in workload
 
 
@@ -106,6 +109,16 @@ class Faults(Struct, frozen=True):
     ignore_scopes: bool = False
 
 
+class Routers(Struct, frozen=True):
+    """`[routers]`: how many routers share the requests, and how they hear of the engines and each other."""
+
+    count: Annotated[int, Meta(ge=1, le=64)] = 1
+    report_interval_s: Period = 1.0
+    report_lag_s: Delay = 0.5
+    exchange: bool = True  # of their bookings
+    exchange_lag_ms: Amount = 2.0
+
+
 class Sla(Struct, frozen=True):
     """`[sla]`: the latency limits within which a request counts towards goodput."""
 
@@ -140,6 +153,7 @@ class Spec:
     transfer: Transfer
     faults: Faults
     sla: Sla
+    routers: Routers
 
     @cached_property
     def longest(self) -> int:

@@ -25,7 +25,7 @@ def conversations(requests: int, seed: int) -> list[TraceLine]:
             length += 1 + int(random.expovariate(1 / 400))
             output = 1 + int(random.expovariate(1 / 250))
             history = history + [next(ids) for _ in range(length // CHUNK_TOKENS - len(history))]
-            lines.append(TraceLine(round(at_ms), length, output, history, salt=salt))
+            lines.append(TraceLine(round(at_ms), length, output, history, CHUNK_TOKENS, salt=salt))
             length += output
             at_ms += output * 20 + random.expovariate(1 / 15_000)  # reading the answer, and typing
     return lines

@@ -2,8 +2,10 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import TypeAlias
 
+from kvbus.selection.reports import OthersLoad
 from kvbus.selection.terms import Settings
 
 Hashes: TypeAlias = tuple[int, ...]
@@ -58,12 +60,21 @@ class WorkerBookings:
         requests: How many are in flight.
         decode_tokens: The tokens in their prompts, with a shared prefix counted once.
         guesses: The prompts sent here recently, which are assumed to be cached before any event says so.
+        others: The load that others have sent.
     """
 
-    def __init__(self, settings: Settings, all_active: PrefixCounter, all_guesses: PrefixCounter) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        all_active: PrefixCounter,
+        all_guesses: PrefixCounter,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._on_change = on_change
         self.requests = 0
         self.decode_tokens = 0
         self.guesses = PrefixCounter(all_guesses)
+        self.others = OthersLoad()
         self._active = PrefixCounter(all_active)
         self._hash_tokens = settings.hash_tokens
         self._rate = settings.prefill_tokens_per_second
@@ -77,18 +88,22 @@ class WorkerBookings:
 
     def book(self, request: str, tokens: int, hashes: Hashes, prefill: int, now: float) -> None:
         self.requests += 1
+        self.others.note_own(self.requests, now)
         self.decode_tokens += self.added_tokens(tokens, hashes)
         self._active.add(hashes)
         self._prefill_tokens = self.prefill_tokens(now) + prefill
         self._prefills[request] = prefill
+        self._on_change()
 
     def end_prefill(self, request: str, now: float) -> None:
         left = self.prefill_tokens(now) - self._prefills.pop(request, 0)
         self._prefill_tokens = left if self._prefills else 0.0
+        self._on_change()
 
     def release(self, request: str, tokens: int, hashes: Hashes, now: float) -> None:
         self.end_prefill(request, now)
         self.requests -= 1
+        self.others.note_own(self.requests, now)
         self._active.remove(hashes)
         self.decode_tokens -= self.added_tokens(tokens, hashes)
 

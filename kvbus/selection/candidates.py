@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean
 
-from kvbus.base.terms import MAY_BE_HIGH, TierMatch
+from kvbus.base.terms import MAY_BE_HIGH, Role, TierMatch
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.policy import Candidate
+from kvbus.selection.reports import OthersLoad
 from kvbus.selection.terms import Request, Settings, Worker
 
 _NO_MATCH = TierMatch(0, 0, 0, 0)
@@ -21,13 +22,16 @@ def _on_gpu(tokens: int) -> TierMatch:
 def make_candidate(
     request: Request,
     hashes: Hashes,
-    hot_tokens: int,
+    remembered_tokens: int,
     worker: Worker,
     bookings: WorkerBookings,
     settings: Settings,
     now: float,
 ) -> Candidate:
-    """Describe one worker for one request. The figures that the request's role must ignore are 0."""
+    """Describe one worker for one request, from this router's own bookings.
+
+    The figures that the request's role must ignore are 0.
+    """
     if request.role == "decode":  # the prompt's cache arrives from the prefill worker
         return Candidate(worker, 0, _NO_MATCH, 0, 0, bookings.decode_tokens, request.tokens, 0)
     match = request.matches.get(worker.name, _NO_MATCH)
@@ -42,14 +46,27 @@ def make_candidate(
     )
     if worker.accuracy in MAY_BE_HIGH:
         cached *= settings.doubt_credit
-    cached = min(max(cached, guessed_tokens(request, hashes, bookings, settings)), request.tokens)
+    guessed = guessed_tokens(request, hashes, bookings, settings)
+    cached = min(max(cached, guessed, remembered_tokens), request.tokens)
     candidate = Candidate(worker, request.tokens, match, cached, bookings.prefill_tokens(now), 0, 0, 0)
     if request.role == "aggregated":
         candidate.decode_tokens = bookings.decode_tokens
         candidate.added_tokens = bookings.added_tokens(request.tokens, hashes)
         candidate.requests = bookings.requests
-        candidate.hot_tokens = hot_tokens
     return candidate
+
+
+def add_others_load(
+    candidate: Candidate, role: Role, others: OthersLoad, usual_prefill: float, now: float
+) -> None:
+    """Add what others have sent to the worker. A report does not say how long the waiting prompts are."""
+    requests, waiting, prefill, tokens = others.as_of(now)
+    if role != "decode":
+        candidate.prefill_tokens += prefill + waiting * usual_prefill
+    if role != "prefill":
+        candidate.decode_tokens += tokens
+    if role == "aggregated":
+        candidate.requests += requests
 
 
 def guessed_tokens(request: Request, hashes: Hashes, bookings: WorkerBookings, settings: Settings) -> int:
@@ -72,7 +89,14 @@ def average_unaddressable_ranks(candidates: Sequence[Candidate]) -> None:
             instances[candidate.worker.instance or candidate.worker.name].append(candidate)
     for ranks in instances.values():
         worst = TierMatch(*map(min, zip(*(rank.match for rank in ranks), strict=True)))
-        for field in ("cached_tokens", "prefill_tokens", "decode_tokens", "added_tokens", "requests"):
+        for field in (
+            "cached_tokens",
+            "prefill_tokens",
+            "decode_tokens",
+            "added_tokens",
+            "requests",
+            "pressure",
+        ):
             mean = fmean(getattr(rank, field) for rank in ranks)
             for rank in ranks:
                 setattr(rank, field, mean)

@@ -6,7 +6,11 @@ from typing import ClassVar
 from msgspec import Struct
 
 from kvbus.base.terms import TierMatch
-from kvbus.selection.terms import Amount, Worker
+from kvbus.selection.terms import Amount, Fraction, Worker
+
+# A copy of a common prefix is free up to the first of these, and has its whole price from the second. They are
+# pressures, relative to the lowest among the workers that have the prefix.
+_ROOMY, _FULL = 0.6, 0.9
 
 
 class Candidate(Struct, gc=False):
@@ -21,12 +25,17 @@ class Candidate(Struct, gc=False):
         match: The index's answer for this worker, by tier.
         cached_tokens: That answer, discounted for slower tiers and doubtful accuracy. If the policy takes
             guesses and the guess is higher, it is the guess.
-        prefill_tokens: The prefill that is booked on the worker and not done yet.
+        prefill_tokens: The prefill that is booked on the worker and not done yet. This, `decode_tokens` and
+            `requests` include what others have sent, as far as other routers and the engine tell.
         decode_tokens: The tokens in the prompts of its requests, with a shared prefix counted once.
         added_tokens: What this request would add to `decode_tokens`.
         requests: How many requests it has in flight.
         hot_tokens: The length of the prompt's prefix that at least `Settings.hot_requests` requests in flight
             share, on any workers.
+        common_tokens: If the request starts a conversation under a prefix that others began with too, such as a
+            system prompt, that prefix's length.
+        pressure: The tokens that the worker has stored lately for the size of its cache, relative to all the
+            candidates. Above 1, it evicts younger blocks than the others do.
     """
 
     worker: Worker
@@ -38,6 +47,8 @@ class Candidate(Struct, gc=False):
     added_tokens: float
     requests: float
     hot_tokens: int = 0
+    common_tokens: int = 0
+    pressure: float = 1.0
 
 
 class Policy(Struct):
@@ -102,7 +113,7 @@ class Kv(Policy):
     """The default policy. It weighs cache misses against booked load.
 
     A missed token costs more than the time to compute it, because it also delays other requests and evicts
-    blocks that they could reuse.
+    blocks that they could reuse. It costs more still on a worker whose cache is turning over quickly.
     """
 
     name = "kv"
@@ -111,19 +122,33 @@ class Kv(Policy):
     hot_credit: Amount = 1.0  # lower, since another copy of a hot prefix will serve many requests
     decode_weight: Amount = 0.13
     request_weight: Amount = 0.15
+    space_weight: Fraction = 0.5
 
     def costs(self, candidates: Sequence[Candidate]) -> Sequence[float]:
+        holders = (
+            c.pressure for c in candidates if 0 < c.common_tokens <= max(c.cached_tokens, c.match.remote)
+        )
+        holders_pressure = min(holders, default=1.0)
         # Requests that share one cached prefix add almost no tokens, so only their number shows that
         # they are piling up on one worker. That number is multiplied by the prompt's length, so that they
         # spill over to other workers at the same count however long the prefix is.
         return [
             c.prefill_tokens
-            + self.hot_credit * max(c.hot_tokens - c.cached_tokens, 0)
-            + self.overlap_credit * (c.prompt_tokens - max(c.cached_tokens, c.hot_tokens))
+            + self._miss_cost(c, holders_pressure)
             + self.decode_weight * c.decode_tokens
             + self.request_weight * c.requests * (c.prompt_tokens + 1)
             for c in candidates
         ]
+
+    def _miss_cost(self, c: Candidate, holders_pressure: float) -> float:
+        hot = max(c.hot_tokens, c.cached_tokens)
+        common = max(c.common_tokens, hot)
+        price = self.overlap_credit * (1 + self.space_weight * (c.pressure - 1))
+        copy = self.hot_credit * (hot - c.cached_tokens) + price * (common - hot)
+        if c.common_tokens and self.space_weight:
+            # Unless a system prompt is copied to a worker with room to spare, no conversation would use that room.
+            copy *= min(max((c.pressure / holders_pressure - _ROOMY) / (_FULL - _ROOMY), 0.0), 1.0)
+        return copy + price * (c.prompt_tokens - common)
 
 
 BUILT_IN: dict[str, type[Policy]] = {kind.name: kind for kind in (RoundRobin, LeastLoaded, Baseline, Kv)}

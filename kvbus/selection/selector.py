@@ -1,19 +1,33 @@
 """Chooses workers, and keeps track of the load that has been sent to each."""
 
+import heapq
 import math
 import random
 from bisect import insort
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.terms import MAY_BE_LOW, EngineLoad
 from kvbus.selection.bookings import Hashes, PrefixCounter, WorkerBookings
-from kvbus.selection.candidates import average_unaddressable_ranks, guessed_tokens, make_candidate
+from kvbus.selection.cache_space import CacheSpace, CommonPrefixes
+from kvbus.selection.candidates import (
+    add_others_load,
+    average_unaddressable_ranks,
+    guessed_tokens,
+    make_candidate,
+)
+from kvbus.selection.conversations import Conversations, Visit
 from kvbus.selection.policy import Candidate, Kv, Policy
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
+
+_ALONE_AFTER = 5.0  # seconds since another router was heard
+_BLUR = 0.1
+_NEWEST_SHARE = 0.05  # of a moving mean
 
 
 class _Reservation(NamedTuple):
@@ -23,6 +37,8 @@ class _Reservation(NamedTuple):
     tokens: int
     hashes: Hashes
     until: float
+    recalled: Visit | None = None  # the earlier visit whose prefix it was expected to find
+    remembered: Sequence[Hashable] = ()  # its own keys among the conversations
 
 
 class Selector:
@@ -51,6 +67,7 @@ class Selector:
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
         self._in_flight, self._guessed = PrefixCounter(), PrefixCounter()  # on any worker
+        self._changed: dict[str, None] = {}  # the workers whose bookings have changed
         self._draining: set[str] = set()
         self._last_chosen: dict[str, float] = {}
         self._choices_made = 0
@@ -59,6 +76,13 @@ class Selector:
         self._guesses: OrderedDict[str, _Reservation] = OrderedDict()
         self._waiting: dict[str, Request] = {}
         self._queue: list[tuple[float, str]] = []  # each waiting request's priority and id, next first
+        self._unseen_prefills: list[tuple[float, str]] = []  # a heap of when each is assumed to end
+        self._alone_from = -math.inf
+        self._usual_prefill = 0.0  # a moving mean, in tokens
+        self._space, self._common = CacheSpace(self.settings.cache_tokens), CommonPrefixes()
+        self._conversations = Conversations(
+            self.settings.remembered_prefixes, self.settings.hash_tokens, self._space
+        )
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
         """Replace the `workers`. One that leaves and returns keeps its reservations and drain state."""
@@ -67,7 +91,66 @@ class Selector:
         self._last_chosen = {n: turn for n, turn in self._last_chosen.items() if n in self._workers}
         for name in sorted(self._workers.keys() - self._last_chosen.keys()):
             self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
-            self._bookings.setdefault(name, WorkerBookings(self.settings, self._in_flight, self._guessed))
+            on_change = partial(self._changed.__setitem__, name, None)
+            self._bookings.setdefault(
+                name, WorkerBookings(self.settings, self._in_flight, self._guessed, on_change)
+            )
+        for name in self._changed.keys() - self._bookings.keys():
+            del self._changed[name]
+        self._space.set_workers(list(self._workers))
+        self._conversations.set_workers(self._workers)
+
+    def report(
+        self, worker: str, at: float, load: EngineLoad | None = None, stored_tokens: int | None = None
+    ) -> None:
+        """Take in what is known of a worker beyond this selector's own bookings. An unknown worker is ignored.
+
+        Args:
+            worker: The worker's name.
+            at: The time at which `load` was true.
+            load: The engine's own load, as in `WorkerStatus.load`.
+            stored_tokens: The worker's counter of that name, which counts all that it has stored.
+        """
+        if worker not in self._workers:
+            return
+        if load:
+            self._bookings[worker].others.report(load, at)
+            self._space.set_capacity(worker, load.capacity_tokens or 0)
+        if stored_tokens is not None:
+            self._space.report(worker, stored_tokens)
+
+    def report_bookings(self, worker: str, router: Hashable, load: Load, now: float) -> None:
+        """Take what another `router` has booked on the `worker`. It counts for 3 seconds, unless it is repeated."""
+        if worker in self._workers:
+            self._bookings[worker].others.note_router(router, load, now)
+            self._alone_from = now + _ALONE_AFTER
+
+    def changed_loads(self, now: float) -> dict[str, Load]:
+        """As `loads`, but only for the workers whose bookings have changed since the last call."""
+        self._expire(now)
+        changed = {name: self._load_of(name, now) for name in self._changed if name in self._workers}
+        self._changed.clear()
+        return changed
+
+    def report_hit(self, request: str, prompt_tokens: int, cached_tokens: int) -> None:
+        """Give the engine's figures for the request with this id, before it is released.
+
+        If it was sent after its conversation and did not find it, the worker's older conversations are forgotten.
+        """
+        if (reservation := self._reservations.get(request)) and (visit := reservation.recalled):
+            # The lengths here may be estimates, so shares are compared.
+            expected = min(visit.tokens / max(reservation.tokens, 1), 1.0)
+            if cached_tokens < prompt_tokens * expected / 2 - self.settings.hash_tokens:
+                self._conversations.forget(visit.worker, up_to=visit)
+
+    def forget(self, worker: str) -> None:
+        """Record that the cache of the worker with this name is empty, as after a restart or a clear."""
+        if worker in self._workers:
+            self._conversations.forget(worker)
+            self._space.clear(worker)
+            bookings = self._bookings[worker]
+            for request in [key for key, guess in self._guesses.items() if guess.bookings is bookings]:
+                self._forget_guess(request)
 
     def drain(self, name: str, draining: bool = True) -> None:
         """Stop or resume sending new requests to a worker. Its present reservations are not affected.
@@ -85,12 +168,7 @@ class Selector:
     def loads(self, now: float) -> dict[str, Load]:
         """Return each worker's booked load at the time `now`, by name."""
         self._expire(now)
-        loads = {}
-        for name, worker in self._workers.items():
-            bookings = self._bookings[name]
-            prefill = round(bookings.prefill_tokens(now))
-            loads[name] = Load(bookings.requests, prefill, bookings.decode_tokens, self._is_drained(worker))
-        return loads
+        return {name: self._load_of(name, now) for name in self._workers}
 
     @property
     def waiting(self) -> int:
@@ -108,7 +186,7 @@ class Selector:
             NoWorker: No worker can take the request.
         """
         self._expire(now)
-        return self._choose(request, self._eligible(request), now)
+        return self._choose(request, self._eligible(request), now)[0]
 
     def reserve(self, request: Request, now: float, worker: str | None = None) -> Choice:
         """Choose a worker and book the request on it, however busy it is.
@@ -150,7 +228,9 @@ class Selector:
             raise QueueFull(f"every worker is busy and {len(self._waiting)} requests wait; try again later")
         work = 0.0
         if self.settings.queue == "least_work":
-            best = max(c.cached_tokens for c in self._candidates(request, eligible, now))
+            best = max(
+                c.cached_tokens for c in self._candidates(request, eligible, self._recall(request), now)
+            )
             work = request.tokens - best
         self._waiting[request.id] = request
         insort(self._queue, (work, request.id), key=lambda place: place[0])
@@ -213,7 +293,16 @@ class Selector:
             return True
         if reservation := self._reservations.pop(request, None):
             reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
+            if failed:
+                self._conversations.undo(reservation.remembered)
         return reservation is not None
+
+    def _load_of(self, worker: str, now: float) -> Load:
+        bookings = self._bookings[worker]
+        prefill = max(round(bookings.prefill_tokens(now)), 0)
+        return Load(
+            bookings.requests, prefill, bookings.decode_tokens, self._is_drained(self._workers[worker])
+        )
 
     def _check_new(self, request: Request, now: float) -> None:
         self._expire(now)
@@ -227,6 +316,10 @@ class Selector:
             self.expired += 1
         while self._guesses and next(iter(self._guesses.values())).until <= now:
             self._forget_guess(next(iter(self._guesses)))
+        while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
+            request = heapq.heappop(self._unseen_prefills)[1]
+            if request in self._reservations:
+                self._reservations[request].bookings.end_prefill(request, now)
 
     def _forget_guess(self, request: str) -> None:
         if guess := self._guesses.pop(request, None):
@@ -254,7 +347,18 @@ class Selector:
             and bookings.decode_tokens < (settings.busy_decode_tokens or math.inf)
         ]
 
-    def _candidates(self, request: Request, workers: Sequence[Worker], now: float) -> list[Candidate]:
+    def _recall(self, request: Request) -> Visit | None:
+        """Find where the request's conversation went before, if the index may not show that."""
+        if not self.policy.guesses or request.role == "decode":
+            return None
+        if visit := self._conversations.recall((request.session, *reversed(request.turns))):
+            return visit
+        visit = self._conversations.recall(reversed(request.hashes))
+        return visit if visit and self._workers[visit.worker].accuracy in MAY_BE_LOW else None
+
+    def _candidates(
+        self, request: Request, workers: Sequence[Worker], visit: Visit | None, now: float
+    ) -> list[Candidate]:
         hashes, settings = tuple(request.hashes), self.settings
         # No worker shares more of the prompt than the whole fleet does, and shorter lookups are faster.
         hashes = hashes[: max(self._in_flight.shared(hashes), self._guessed.shared(hashes))]
@@ -263,9 +367,24 @@ class Selector:
         )
 
         def candidate_for(worker: Worker) -> Candidate:
-            return make_candidate(request, hashes, hot, worker, self._bookings[worker.name], settings, now)
+            bookings = self._bookings[worker.name]
+            remembered = visit.tokens if visit and visit.worker == worker.name else 0
+            candidate = make_candidate(request, hashes, remembered, worker, bookings, settings, now)
+            add_others_load(candidate, request.role, bookings.others, self._usual_prefill, now)
+            return candidate
 
         candidates = [candidate_for(worker) for worker in workers]
+        if request.role != "decode":
+            blocks = self._best_match(request, candidates)
+            common = (
+                blocks * settings.hash_tokens if blocks and request.hashes[blocks - 1] in self._common else 0
+            )
+            pressures = self._space.pressures([worker.name for worker in workers])
+            if now < self._alone_from:  # routers that choose at the same moment must not all choose alike
+                pressures = [each * self._random.uniform(1 - _BLUR, 1 + _BLUR) for each in pressures]
+            for candidate, pressure in zip(candidates, pressures, strict=True):
+                candidate.common_tokens, candidate.pressure = common, pressure
+                candidate.hot_tokens = hot if request.role == "aggregated" else 0
         if unaddressable := {worker.instance for worker in workers if not worker.addressable}:
             # The engine may pick a rank that is not a candidate, so those ranks count in the mean too.
             others = self._workers.keys() - {worker.name for worker in workers}
@@ -273,8 +392,17 @@ class Selector:
             average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
         return candidates
 
-    def _choose(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
-        candidates = self._candidates(request, workers, now)
+    def _best_match(self, request: Request, candidates: Sequence[Candidate]) -> int:
+        """Return how many of the request's hashes the best of the candidates has."""
+        tokens = max(max(candidate.match.remote, candidate.cached_tokens) for candidate in candidates)
+        return min(int(tokens) // self.settings.hash_tokens, len(request.hashes))
+
+    def _choose(
+        self, request: Request, workers: Sequence[Worker], now: float
+    ) -> tuple[Choice, Visit | None, Sequence[Candidate]]:
+        """Return the choice, the earlier visit to that worker if it counted, and all the candidates."""
+        visit = self._recall(request)
+        candidates = self._candidates(request, workers, visit, now)
         costs = self.policy.costs(candidates)
         places = range(len(candidates))
         sampled = [cost for cost in costs if cost < math.inf] if self.settings.temperature else []
@@ -287,21 +415,34 @@ class Selector:
         self._choices_made += 1
         self._last_chosen[name] = self._choices_made
         guessed = guessed_tokens(request, tuple(request.hashes), self._bookings[name], self.settings)
+        if visit := visit if visit and visit.worker == name else None:
+            guessed = max(guessed, min(visit.tokens, request.tokens))
         prefill = round(chosen.prompt_tokens - chosen.cached_tokens)
-        return Choice(request.id, name, chosen.match.remote, guessed, prefill, costs[best])
+        return Choice(request.id, name, chosen.match.remote, guessed, prefill, costs[best]), visit, candidates
 
     def _book(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
-        choice = self._choose(request, workers, now)
+        choice, visit, candidates = self._choose(request, workers, now)
         settings, bookings = self.settings, self._bookings[choice.worker]
         full_blocks = 0 if request.role == "decode" else request.tokens // settings.hash_tokens
         hashes = tuple(request.hashes[:full_blocks])
         bookings.book(request.id, request.tokens, hashes, choice.prefill_tokens, now)
-        reservation = _Reservation(bookings, request.tokens, hashes, now + settings.reservation_seconds)
-        self._reservations[request.id] = reservation
+        if not request.streamed:
+            seconds = bookings.prefill_tokens(now) / settings.unstreamed_tokens_per_second
+            heapq.heappush(self._unseen_prefills, (now + seconds, request.id))
+        self._usual_prefill += _NEWEST_SHARE * (choice.prefill_tokens - self._usual_prefill)
+        self._space.book(choice.worker, choice.prefill_tokens)
+        if blocks := self._best_match(request, candidates):
+            self._common.note_match(request.hashes[blocks - 1])
         worker = self._workers[choice.worker]
         ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
         rank_is_known = worker.addressable or all(other is worker for other in ranks)
-        if self.policy.guesses and settings.guess_seconds and hashes and rank_is_known:
+        may_guess = self.policy.guesses and rank_is_known and request.role != "decode"
+        keys = self._conversations.remember(request, worker.name) if may_guess else ()
+        until = now + settings.reservation_seconds
+        reservation = self._reservations[request.id] = _Reservation(
+            bookings, request.tokens, hashes, until, visit, keys
+        )
+        if may_guess and settings.guess_seconds and hashes:
             self._forget_guess(request.id)
             self._guesses[request.id] = reservation._replace(until=now + settings.guess_seconds)
             bookings.guesses.add(hashes)

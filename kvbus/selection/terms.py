@@ -1,6 +1,6 @@
 """The values that a selector takes and returns."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct, ValidationError, convert
@@ -52,6 +52,11 @@ class Request(Struct, frozen=True):
             them, the selector cannot see that requests share a prefix, and makes no guesses.
         allowed: The names of the workers that can serve it, or None for all.
         role: The role of the worker that it needs.
+        turns: For a prompt that the index cannot match, such as one with media or with no tokens: a digest of
+            its first message, one of its first two messages, and so on. The request is expected to find its
+            prefix on the worker that got the longest of these.
+        session: The client's name for its conversation, if it gave one. It is used as `turns` is.
+        streamed: False if its first token will not be seen, so that `Selector.prefill_complete` comes late.
     """
 
     id: str
@@ -60,6 +65,9 @@ class Request(Struct, frozen=True):
     hashes: Sequence[int] = ()
     allowed: Collection[str] | None = None
     role: Role = "aggregated"
+    turns: Sequence[Hashable] = ()
+    session: Hashable = None
+    streamed: bool = True
 
 
 class Choice(Struct, frozen=True):
@@ -69,7 +77,7 @@ class Choice(Struct, frozen=True):
         request: The request's id.
         worker: The worker's name.
         cached_tokens: The tokens that the index says the worker would reuse, from any tier.
-        guessed_tokens: The tokens that it would reuse if the prompts sent to it recently are cached.
+        guessed_tokens: The tokens that it would reuse if the prompts sent to it earlier are cached.
         prefill_tokens: The prefill work that a reservation books on it.
         cost: The cost that the policy gave it.
     """
@@ -111,6 +119,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         guess_seconds: How long a prompt is assumed to be cached where it was sent. 0 turns guesses off.
         prefill_tokens_per_second: The rate at which booked prefill is assumed to get done. With 0, it stays
             booked until `Selector.prefill_complete`.
+        unstreamed_tokens_per_second: The rate that is assumed for the prefill of a request that is not streamed.
+        cache_tokens: The size that is assumed for a worker's cache while no engine has reported one.
+        remembered_prefixes: The most prefixes and sessions whose worker is remembered. 0 remembers none.
         reservation_seconds: How long a reservation lasts unless it is renewed or released.
         temperature: Above 0, workers are sampled by cost, and the lowest does not always win.
         queue: The order in which requests wait while every worker is busy: "first_come", or "least_work" for
@@ -132,6 +143,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     hot_requests: Positive = 8
     guess_seconds: Amount = 5.0
     prefill_tokens_per_second: Amount = 0.0
+    unstreamed_tokens_per_second: Annotated[float, Meta(ge=1, le=1e12)] = 20_000.0
+    cache_tokens: Positive = 500_000
+    remembered_prefixes: Annotated[int, Meta(ge=0)] = 200_000
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0
     temperature: Amount = 0.0
     queue: Literal["none", "first_come", "least_work"] = "none"

@@ -125,7 +125,9 @@ def test_kv_beats_round_robin_and_each_fault_has_a_cost(play):
     assert play(policy="round_robin").summary["reuse"] + 0.2 < sound["reuse"] <= sound["pooled_reuse"]
     assert sound["predicted_reuse"] == pytest.approx(sound["reuse"], abs=0.005)
     lossy = play(faults__event_loss=0.3).summary
-    assert lossy["predicted_reuse"] < lossy["reuse"] < sound["reuse"] - 0.05
+    assert lossy["predicted_reuse"] + 0.1 < sound["reuse"] - 0.02 < lossy["reuse"] < sound["reuse"]
+    forgetful = play(faults__event_loss=0.3, selection__remembered_prefixes=0).summary
+    assert forgetful["reuse"] < sound["reuse"] - 0.05
     assert play(faults__event_lag_ms=60_000).summary["reuse"] < sound["reuse"] - 0.05
     assert play(faults__restart_every_s=5, faults__restart_down_s=1).summary["reuse"] < sound["reuse"] - 0.05
     assert play(engine__ranks=4).summary["reuse"] == pytest.approx(sound["reuse"], abs=0.03)

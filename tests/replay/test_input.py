@@ -8,7 +8,9 @@ import pytest
 
 from kvbus import KvbusError
 from kvbus.replay.config import make_spec
-from kvbus.replay.trace import Trace, TraceLine, read
+from kvbus.replay.formats import read
+from kvbus.replay.spec import Traffic
+from kvbus.replay.trace import Trace, TraceLine
 
 LINE = '{"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]}'
 
@@ -86,7 +88,7 @@ def test_a_bad_spec_is_refused_by_name(table, words):
     [
         (f"{LINE}\n\n{LINE[:-9]}".encode(), "line 3: "),
         (f"{LINE}\n{LINE.replace('1100', '-4')}".encode(), r"line 2: .*input_length"),
-        (LINE.replace("hash_ids", "ids").encode(), "line 1: .*missing required field `hash_ids`"),
+        (LINE.replace("hash_ids", "ids").encode(), "line 1: .*no `hash_ids`"),
         (LINE.replace("1100", "190").encode(), "line 1: .*--trace-block-size"),
         (b"[1]", "line 1: "),
         (b"\n", "has no requests"),
@@ -97,14 +99,14 @@ def test_a_bad_spec_is_refused_by_name(table, words):
 def test_a_bad_trace_is_refused_with_its_line(tmp_path, data, words):
     (path := tmp_path / "trace").write_bytes(data)
     with pytest.raises(KvbusError, match=words):
-        list(read(path, 512))
+        read(path, Traffic())
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_trace_as_windows_saves_it_reads_like_a_clean_one(tmp_path, pack):
     (clean := tmp_path / "clean").write_text(f"{LINE}\n{LINE}\n")
     (saved := tmp_path / "saved").write_bytes(pack(f"\ufeff{LINE}\r\n\r\n{LINE.upper()}".encode()))
-    assert list(read(saved, 512)) == list(read(clean, 512))
+    assert repr(read(saved, Traffic())) == repr(read(clean, Traffic()))
 
 
 @pytest.mark.parametrize("block", [1, 48, 512, 700])
@@ -113,13 +115,13 @@ def test_prompts_share_the_blocks_that_lie_within_their_shared_ids(tmp_path, blo
         LINE.replace("1100", "1536").replace("1, 2, 3", ids) for ids in ("1, 2, 3", "1, 2, 4", "9, 2, 3")
     ]
     (path := tmp_path / "trace").write_text("\n".join(lines))
-    trace = Trace(read(path, 512), 512, block, 1)
+    trace = Trace(read(path, Traffic())[0], block, Traffic())
     first, second, third = (set(trace.blocks(entry)[1]) for entry in trace.entries)
     assert (len(first), len(first & second), len(first & third)) == (1536 // block, 1024 // block, 0)
 
 
 def test_a_short_last_id_has_only_the_prompts_blocks():
-    trace = Trace([TraceLine(0, 600, 1, [1])], 10**10, 64, 1)
+    trace = Trace([TraceLine(0, 600, 1, [1], 10**10)], 64, Traffic())
     assert sum(map(len, trace.entries[0].spans)) == 9
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,7 +21,8 @@ Real = float | None
 
 def run(
     trace: Annotated[
-        str | None, Argument(help="Mooncake JSON Lines, plain or gzipped. Default: a built-in workload.")
+        str | None,
+        Argument(help="A trace, plain or gzipped, or a folder of them. Default: a built-in workload."),
     ] = None,
     config: Annotated[Path | None, Option(help="The run as a TOML file. Flags override it.")] = None,
     policy: Annotated[
@@ -33,9 +35,19 @@ def run(
     prefill_workers: Annotated[Number, Option(help="For a disaggregated fleet.")] = None,
     decode_workers: Annotated[Number, Option(help="For a disaggregated fleet.")] = None,
     ranks: Annotated[Number, Option(help="Data-parallel ranks in each engine. Default: 1.")] = None,
+    routers: Annotated[Number, Option(help="Routers that share the requests. Default: 1.")] = None,
     block_size: Annotated[Number, Option(help="Tokens in a cache block. Default: 64.")] = None,
     blocks: Annotated[Number, Option(help="Cache blocks in each worker. Default: 16384.")] = None,
-    trace_block_size: Annotated[Number, Option(help="Tokens for each hash id. Default: 512.")] = None,
+    trace_block_size: Annotated[
+        Number, Option(help="Tokens for each hash id. Default: the format's.")
+    ] = None,
+    time_unit: Annotated[str | None, Option(help="Of timestamps: ms or s. Default: the format's.")] = None,
+    wait_for_answers: Annotated[
+        bool, Option("--wait-for-answers", help="A later turn is not sent before the answer to the last.")
+    ] = False,
+    reuse_output: Annotated[
+        bool, Option("--reuse-output", help="A later turn's prompt holds the answer to the last.")
+    ] = False,
     speedup: Annotated[Real, Option(help="Requests arrive this many times as fast.")] = None,
     concurrency: Annotated[Number, Option(help="The most requests in flight.")] = None,
     duration: Annotated[Real, Option(help="Stop after this many simulated seconds.")] = None,
@@ -71,9 +83,13 @@ def run(
         "prefill_workers": prefill_workers,
         "decode_workers": decode_workers,
         "engine.ranks": ranks,
+        "routers.count": routers,
         "engine.block_size": block_size,
         "engine.blocks": blocks,
         "traffic.trace_block_size": trace_block_size,
+        "traffic.time_unit": time_unit,
+        "traffic.wait_for_answers": wait_for_answers or None,
+        "traffic.reuse_output": reuse_output or None,
         "traffic.speedup": speedup,
         "traffic.concurrency": concurrency,
         "traffic.duration_s": duration,
@@ -142,4 +158,6 @@ def _replay(spec: "Spec", records: bool) -> "dict[str, PolicyResult]":
         def show(policy: str, total: int, ended: int) -> None:
             bar.update(tasks[policy], total=total, completed=ended)
 
-        return replay(spec, show, records=records)
+        return replay(
+            spec, show, records=records, warn=lambda doubt: print(f"kvbus: {doubt}", file=sys.stderr)
+        )

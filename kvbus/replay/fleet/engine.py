@@ -5,6 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvbus.base.terms import EngineLoad
 from kvbus.replay.fleet.cache import PrefixCache
 from kvbus.replay.fleet.clock import Clock
 from kvbus.replay.fleet.events import Event, EventChannel, StoredEvent
@@ -71,6 +72,8 @@ class SimulatedWorker:
     def __init__(self, owner: WorkerPool, blocks: int, channel: EventChannel | None) -> None:
         self.tokens = 0
         """How many tokens it has computed."""
+        self.stored_tokens = 0
+        self._capacity = blocks
         self._owner, self._clock, self._channel = owner, owner.clock, channel
         self._limits, self._timing = owner.spec.engine, owner.spec.timing
         self._block = self._limits.block_size
@@ -99,6 +102,10 @@ class SimulatedWorker:
         self._cache.release(sequence.request.keys, sequence.shared, sequence.private, whole)
         sequence.computed = sequence.shared = sequence.private = 0
         self._wake()
+
+    def load(self) -> EngineLoad:
+        used = 1 - self._cache.room / self._capacity
+        return EngineLoad(len(self._running), len(self._waiting), used, self._capacity * self._block)
 
     def stop(self) -> None:
         self.stopped, self._step, self._cache = True, None, PrefixCache(0)
@@ -176,7 +183,7 @@ class SimulatedWorker:
         """Start a waiting sequence, and return the tokens of its first chunk, or 0 if it does not fit."""
         request, block = sequence.request, self._block
         length = request.entry.prompt + request.generated
-        if -(-length // block) - self._cache.in_use(request.keys) > self._cache.room:
+        if -(-length // block) - self._cache.in_use(request.keys[: length // block]) > self._cache.room:
             return 0
         if sequence.received:
             sequence.computed = request.entry.prompt - 1
@@ -206,6 +213,7 @@ class SimulatedWorker:
             return False
         sequence.shared, sequence.private = shared, private
         new, evicted = taken
+        self.stored_tokens += (shared - new) * self._block
         if self._channel and evicted:
             self._events.append(evicted)
         if self._channel and new < shared:

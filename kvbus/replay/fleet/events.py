@@ -36,6 +36,7 @@ class SimulatedIndex:
         self.canonical = canonical_hash()
         self.native = _native.Index(self.canonical.native)
         self.unread: dict[EventChannel, None] = {}
+        self.incomplete: set[str] = set()  # the workers that have lost events, as the router knows
         self._block_size = spec.engine.block_size
 
     def scope(self, scope: Scope) -> Scope:
@@ -43,7 +44,8 @@ class SimulatedIndex:
         return Scope() if self.faults.ignore_scopes else scope
 
     def hashes(self, request: SimulatedRequest) -> tuple[int, ...]:
-        return request.content if self.faults.ignore_scopes else request.keys
+        numbers = request.content if self.faults.ignore_scopes else request.keys
+        return numbers[: request.entry.prompt // self._block_size]
 
     def match(self, request: SimulatedRequest) -> dict[str, int]:
         while self.unread:  # applying events only at a query gives the same answers in fewer steps
@@ -58,7 +60,7 @@ class EventChannel:
     """Carries one worker's events to the index until the worker stops, with any simulated loss and lag."""
 
     def __init__(self, index: SimulatedIndex, name: str) -> None:
-        self._index = index
+        self._index, self._name = index, name
         self._ledger = BridgeLedger(index.canonical, _MODEL)
         self._ledger.group(0, 1, Need.every_block())
         self._slot: int | None = index.native.open(name, 0)
@@ -80,6 +82,7 @@ class EventChannel:
     def close(self) -> None:
         if self._slot is not None:
             self._index.native.close(self._slot)
+            self._index.incomplete.discard(self._name)
             self._slot = None
 
     def read(self) -> None:
@@ -89,6 +92,7 @@ class EventChannel:
         for events, gap in batches:
             if gap:
                 ledger.lost("a batch was lost")
+                self._index.incomplete.add(self._name)
             for event in events:
                 if isinstance(event, StoredEvent):
                     scope = self._index.scope(event.scope)

@@ -1,17 +1,20 @@
-"""Workers of one role, behind the real selector."""
+"""Workers of one role, behind a real selector for each router."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
+from typing import TypeAlias
 
+from kvbus.base.terms import EngineLoad
 from kvbus.replay.fleet.clock import Clock
 from kvbus.replay.fleet.engine import ScheduledSequence, SimulatedWorker, TokenIntervals
 from kvbus.replay.fleet.events import EventChannel, SimulatedIndex
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
-from kvbus.selection import Choice, NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
+from kvbus.selection import Choice, Load, NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
 
-_RECHECK_MS = 50
+_RECHECK_MS, _REPEAT_MS = 50, 1000
+_Report: TypeAlias = tuple[str, EngineLoad, int]  # a worker, its load, and all the tokens that it has stored
 
 
 @dataclass(eq=False)
@@ -36,7 +39,7 @@ class SimulatedInstance:
 
 
 class Pool:
-    """The workers of one role, and the selector that routes requests to them.
+    """The workers of one role, and the selectors that route requests to them.
 
     The simulation sets the three callbacks. `on_placed` must add the sequence to its worker, now or later.
     """
@@ -53,7 +56,13 @@ class Pool:
         self.waits_ms: list[float] = []  # times to the end of prefill, since the autoscaler last looked
         self.awaiting_prefill: dict[str, SimulatedRequest] = {}
         self._index = index
-        self._selector = Selector(policy, spec.selection, Random(f"{role} {spec.seed}").getrandbits(64))
+        self._random = Random(f"{role} {spec.seed}")
+        self._selectors = [
+            Selector(policy, spec.selection, self._random.getrandbits(64)) for _ in range(spec.routers.count)
+        ]
+        self._selector_of: dict[str, Selector] = {}  # by request
+        self._reporting = self._repeating = False
+        self._known_incomplete = 0
         self._instance_of: dict[str, SimulatedInstance] = {}
         self._placed: dict[str, tuple[SimulatedInstance, SimulatedWorker, ScheduledSequence]] = {}
         self._awaiting_worker: dict[str, SimulatedRequest] = {}
@@ -75,7 +84,8 @@ class Pool:
             channel = None if self.role == "decode" else EventChannel(self._index, name)
             instance.engines[name] = SimulatedWorker(self, blocks, channel)
             self._instance_of[name] = instance
-        self._update_selector()
+        self._update_selectors()
+        self._deliver_reports(self._reports(instance), self.clock.now)
         awaiting, self._awaiting_worker = self._awaiting_worker, {}
         for request in awaiting.values():
             self._route(request)
@@ -87,11 +97,12 @@ class Pool:
             engine.stop()
             del self._instance_of[name]
         instance.engines = {}
-        self._update_selector()
+        self._update_selectors()
 
     def drain(self, instance: SimulatedInstance) -> None:
         instance.draining = True
-        self._selector.drain(instance.name)
+        for selector in self._selectors:
+            selector.drain(instance.name)
         if not instance.requests and instance.removed_ms is None:
             instance.removed_ms = self.clock.now
             self.stop(instance)
@@ -99,7 +110,13 @@ class Pool:
     def submit(self, request: SimulatedRequest) -> None:
         self.request_ms()
         self.requests[request.id] = self.awaiting_prefill[request.id] = request
+        self._selector_of[request.id] = self._random.choice(self._selectors)
         self._route(request)
+        if not self._repeating and len(self._selectors) > 1:
+            self._repeat_bookings()
+        if not self._reporting:
+            self._reporting = True
+            self.clock.after(self.spec.routers.report_interval_s * 1000, self._report)
 
     def release(self, request: SimulatedRequest, *, failed: bool = False) -> None:
         """Forget the request, if it is here. It must not be in the batch of a worker that is still up."""
@@ -108,7 +125,7 @@ class Pool:
             return
         self.awaiting_prefill.pop(request.id, None)
         self._awaiting_worker.pop(request.id, None)
-        self._selector.release(request.id, self.clock.now / 1000, failed=failed)
+        self._selector_of.pop(request.id).release(request.id, self.clock.now / 1000, failed=failed)
         if placed := self._placed.pop(request.id, None):
             instance, engine, sequence = placed
             if not engine.stopped:
@@ -118,22 +135,59 @@ class Pool:
                 self.drain(instance)
 
     def prefilled(self, request: SimulatedRequest) -> None:
-        self._selector.prefill_complete(request.id, self.clock.now / 1000)
+        self._selector_of[request.id].prefill_complete(request.id, self.clock.now / 1000)
         del self.awaiting_prefill[request.id]
         if self.spec.scaler:
             self.waits_ms.append(self.clock.now - request.sent_ms)
         self.admit()
 
     def admit(self) -> None:
-        if self._selector.waiting:
-            now = self.clock.now / 1000
-            for choice in self._selector.admit(now, lambda queued: self._match(self.requests[queued.id])):
-                self._place(choice)
+        for selector in self._selectors:
+            if selector.waiting:
+                now = self.clock.now / 1000
+                for choice in selector.admit(now, lambda queued: self._match(self.requests[queued.id])):
+                    self._place(choice)
+        self._exchange()
+
+    def _exchange(self, *, repeat: bool = False) -> None:
+        """Have each router tell the others of its bookings: those that have changed, or all."""
+        routers, now = self.spec.routers, self.clock.now / 1000
+        for sender in self._selectors if routers.count > 1 and routers.exchange else ():
+            if loads := sender.loads(now) if repeat else sender.changed_loads(now):
+                self.clock.after(routers.exchange_lag_ms, self._deliver_bookings, sender, loads)
+
+    def _deliver_bookings(self, sender: Selector, loads: dict[str, Load]) -> None:
+        for selector in self._selectors:
+            for name, load in loads.items() if selector is not sender else ():
+                selector.report_bookings(name, sender, load, self.clock.now / 1000)
+
+    def _repeat_bookings(self) -> None:
+        self._exchange(repeat=True)
+        self._repeating = bool(self.requests)
+        if self._repeating:
+            self.clock.after(_REPEAT_MS, self._repeat_bookings)
+
+    def _report(self) -> None:
+        """Read every worker's load. The routers hear of it later. An idle pool has nothing new to report."""
+        routers = self.spec.routers
+        reports = [report for instance in self.instances for report in self._reports(instance)]
+        self.clock.after(routers.report_lag_s * 1000, self._deliver_reports, reports, self.clock.now)
+        self._reporting = bool(self.requests)
+        if self._reporting:
+            self.clock.after(routers.report_interval_s * 1000, self._report)
+
+    def _reports(self, instance: SimulatedInstance) -> list[_Report]:
+        return [(name, engine.load(), engine.stored_tokens) for name, engine in instance.engines.items()]
+
+    def _deliver_reports(self, reports: list[_Report], at_ms: float) -> None:
+        for selector in self._selectors:
+            for name, load, stored_tokens in reports:
+                selector.report(name, at_ms / 1000, load, stored_tokens)
 
     def _recheck(self) -> None:
         """Try the queue again at intervals, since booked prefill falls with time and not only on events."""
         self.admit()
-        self._rechecking = bool(self._selector.waiting)
+        self._rechecking = any(selector.waiting for selector in self._selectors)
         if self._rechecking:
             self.clock.after(_RECHECK_MS, self._recheck)
 
@@ -143,11 +197,15 @@ class Pool:
         self._request_ms_at = self.clock.now
         return self._request_ms
 
-    def _update_selector(self) -> None:
-        self._selector.set_workers(
-            Worker(name, home.name, self.role, addressable=self.spec.engine.addressable)
+    def _update_selectors(self) -> None:
+        incomplete, addressable = self._index.incomplete, self.spec.engine.addressable
+        self._known_incomplete = len(incomplete)
+        workers = [
+            Worker(name, home.name, self.role, "at_least" if name in incomplete else "exact", addressable)
             for name, home in self._instance_of.items()
-        )
+        ]
+        for selector in self._selectors:
+            selector.set_workers(workers)
 
     def _match(self, request: SimulatedRequest) -> dict[str, int]:
         return {} if self.role == "decode" else self._index.match(request)
@@ -160,8 +218,10 @@ class Pool:
             self._index.hashes(request),
             role=self.role,
         )
+        if len(self._index.incomplete) != self._known_incomplete:
+            self._update_selectors()
         try:
-            choice = self._selector.submit(asked, self.clock.now / 1000)
+            choice = self._selector_of[request.id].submit(asked, self.clock.now / 1000)
         except NoWorker:
             self._awaiting_worker[request.id] = request
         except QueueFull:
@@ -169,6 +229,7 @@ class Pool:
         else:
             if choice:
                 self._place(choice)
+                self._exchange()
             elif self.spec.selection.prefill_tokens_per_second and not self._rechecking:
                 self._recheck()
 

@@ -1,5 +1,6 @@
 """Plays a trace through a fleet under one policy."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 from random import Random
 
@@ -10,7 +11,7 @@ from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.pool import Pool
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
-from kvbus.replay.trace import Trace
+from kvbus.replay.trace import Trace, TraceRequest
 from kvbus.selection import Choice, Policy
 
 MOST_RETRIES = 3
@@ -24,7 +25,12 @@ class Simulation:
         self.requests: list[SimulatedRequest] = []
         self.restarts = 0
         self._trace = trace
-        self._ended = 0
+        self._arrived = self._ended = 0
+        self._due: deque[TraceRequest] = deque()
+        self._next_turns: defaultdict[TraceRequest, list[TraceRequest]] = defaultdict(list)
+        for entry in trace.entries:
+            if entry.after:
+                self._next_turns[entry.after].append(entry)
         self._at_concurrency_limit = False
         self._random = Random(f"restarts {spec.seed}")
         index = SimulatedIndex(spec, self.clock)
@@ -36,7 +42,7 @@ class Simulation:
             if spec.scaler:
                 Autoscaler(pool, spec.scaler)
         self._plan_restart()
-        self.clock.at(0, self._send)
+        self.clock.at(0, self._arrive)
 
     def run(self, progress: Callable[[int], None] = lambda ended: None) -> "Simulation":
         limit, total = (self.spec.traffic.duration_s or float("inf")) * 1000, len(self._trace.entries)
@@ -47,16 +53,28 @@ class Simulation:
         progress(total)
         return self
 
+    def _arrive(self) -> None:
+        """Take up the requests whose time has come."""
+        entries, now = self._trace.entries, self.clock.now
+        while self._arrived < len(entries) and (entry := entries[self._arrived]).at_ms <= now:
+            self._arrived += 1
+            if not entry.after:
+                self._due.append(entry)
+        if self._arrived < len(entries):
+            self.clock.at(entries[self._arrived].at_ms, self._arrive)
+        self._send()
+
+    def _follow_up(self, entry: TraceRequest) -> None:
+        self._due.append(entry)
+        self._send()
+
     def _send(self) -> None:
-        entries, cap = self._trace.entries, self.spec.traffic.concurrency
-        while len(self.requests) < len(entries):
-            entry = entries[len(self.requests)]
-            if entry.at_ms > self.clock.now:
-                self.clock.at(entry.at_ms, self._send)
-                return
+        cap = self.spec.traffic.concurrency
+        while self._due:
             if cap and len(self.requests) - self._ended >= cap:
                 self._at_concurrency_limit = True
                 return
+            entry = self._due.popleft()
             request = SimulatedRequest(
                 str(len(self.requests)), entry, self.clock.now, *self._trace.blocks(entry)
             )
@@ -95,6 +113,9 @@ class Simulation:
             pool.admit()
         request.outcome, request.content, request.keys = outcome, (), ()
         self._ended += 1
+        for entry in self._next_turns.pop(request.entry, ()):
+            wait_ms = max(entry.at_ms - self.clock.now, 0) if entry.delay_ms is None else entry.delay_ms
+            self.clock.after(wait_ms, self._follow_up, entry)
         if self._at_concurrency_limit:
             self._at_concurrency_limit = False
             self.clock.after(0, self._send)

@@ -1,0 +1,1 @@
+"""The routing policies under many simulated loads."""

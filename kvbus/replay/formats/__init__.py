@@ -1,0 +1,68 @@
+"""Reads the trace formats, which are told apart by their content. docs/replay.md lists them."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvbus.base.errors import KvbusError
+from kvbus.base.lines import numbered_lines
+from kvbus.replay.formats.agent_sessions import session_lines
+from kvbus.replay.formats.request_lines import RequestLines
+from kvbus.replay.spec import Traffic
+from kvbus.replay.trace import TraceLine
+
+LONGEST_LINE = 16 << 20
+_LONGEST_SESSION = 256 << 20  # characters of a file that is one JSON object
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_MISTAKES = (ValueError, msgspec.MsgspecError, RecursionError)
+
+
+def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
+    """Return the requests of a file or a folder of `.json` files, and any doubts about how they were read.
+
+    Raises:
+        KvbusError: A file or a line is bad, or there is no request.
+    """
+    lines: list[TraceLine] = []
+    rows = RequestLines(traffic)
+    for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
+        for number, text in _objects(file):
+            try:
+                fields = {key.lower(): value for key, value in _decode(text).items()}
+                is_session = "requests" in fields and "input_length" not in fields
+                lines += session_lines(fields, traffic) if is_session else [rows.parse(fields)]
+                if lines and lines[-1].chunk_tokens != lines[0].chunk_tokens:
+                    raise ValueError(
+                        "its hash ids are of another size than the earlier ones; split the trace"
+                    )
+            except _MISTAKES as error:
+                raise KvbusError(
+                    f"{file}: line {number}: {error}. "
+                    "Each line is one JSON object with timestamp, input_length, output_length and hash_ids"
+                ) from None
+    if not lines:
+        raise KvbusError(f"{path}: has no requests; give a trace with one on each line")
+    return lines, rows.doubts()
+
+
+def _objects(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number or, for a `.json` file that is one object, the whole of it."""
+    is_json = ".json" in (suffix.lower() for suffix in path.suffixes)
+    lines = numbered_lines(path, _LONGEST_SESSION if is_json else LONGEST_LINE)
+    if not (first := next(lines, None)):
+        return
+    if not is_json or first[1].rstrip().endswith("}"):
+        yield from chain([first], lines)
+        return
+    parts, size = [], 0
+    for _, text in chain([first], lines):
+        parts.append(text)
+        if (size := size + len(text)) > _LONGEST_SESSION:
+            raise KvbusError(
+                f"{path}: is over {_LONGEST_SESSION >> 20} MiB; put each session in its own file"
+            )
+    yield first[0], "".join(parts)

@@ -1,0 +1,70 @@
+"""Remembers where each conversation went, for the requests and workers of which the index knows too little."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+from kvbus.selection.cache_space import CacheSpace
+from kvbus.selection.terms import Request
+
+# A chat template may render the end of one turn differently in the next, so an earlier prefix is kept too.
+_KEPT_HASHES = (0, 2)  # counted back from a prompt's last hash
+
+
+class Visit(NamedTuple):
+    """A prefix was sent to this worker."""
+
+    worker: str
+    tokens: int
+    number: int  # later visits have higher ones
+    written: float  # the worker's `WorkerWrites.total` at the time
+
+
+class Conversations:
+    """At most `size` prefixes, each with the worker that last got it. The least recently sent go first."""
+
+    def __init__(self, size: int, hash_tokens: int, space: CacheSpace) -> None:
+        self._size, self._hash_tokens, self._space = size, hash_tokens, space
+        self._visits: OrderedDict[Hashable, Visit] = OrderedDict()
+        self._count = 0
+        self._forgotten_to: dict[str, int] = {}  # for each worker, the number of its last visit that is gone
+
+    def set_workers(self, names: Iterable[str]) -> None:
+        self._forgotten_to = {name: self._forgotten_to.get(name, self._count) for name in names}
+
+    def remember(self, request: Request, worker: str) -> list[Hashable]:
+        """Return the keys under which it was remembered, for `undo`."""
+        blocks = min(len(request.hashes), request.tokens // self._hash_tokens)
+        lengths: dict[Hashable, int] = {
+            request.hashes[blocks - back - 1]: (blocks - back) * self._hash_tokens
+            for back in _KEPT_HASHES
+            if back < blocks
+        }
+        lengths |= dict.fromkeys(filter(None, (request.session, *request.turns[-1:])), request.tokens)
+        self._count += 1
+        written = self._space.workers[worker].total
+        for key, tokens in lengths.items():
+            self._visits.pop(key, None)
+            self._visits[key] = Visit(worker, tokens, self._count, written)
+        while len(self._visits) > self._size:
+            self._visits.popitem(last=False)
+        return list(lengths)
+
+    def undo(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self._visits.pop(key, None)
+
+    def recall(self, keys: Iterable[Hashable]) -> Visit | None:
+        """Return the visit of the first of these keys whose prefix may still be cached."""
+        for visit in filter(None, map(self._visits.get, keys)):
+            if visit.number > self._forgotten_to.get(visit.worker, self._count):
+                written_since = self._space.workers[visit.worker].total - visit.written
+                if written_since < self._space.capacity(visit.worker):
+                    return visit
+        return None
+
+    def forget(self, worker: str, up_to: Visit | None = None) -> None:
+        """Forget all that went to the worker, or only this visit and older ones, which a cache evicts first."""
+        if worker in self._forgotten_to:
+            number = up_to.number if up_to else self._count
+            self._forgotten_to[worker] = max(number, self._forgotten_to[worker])
