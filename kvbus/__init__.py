@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvbus.base.errors import KvbusError
     from kvbus.base.hashing import Media, block_hashes
-    from kvbus.base.terms import TierMatch
+    from kvbus.base.terms import EngineLoad, TierMatch
     from kvbus.consumer.answers import BatchMatch, Explanation, WorkerStatus
     from kvbus.consumer.index import Index, connect
     from kvbus.net.access import Access
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Access",
     "BatchMatch",
+    "EngineLoad",
     "Explanation",
     "Index",
     "KvbusError",

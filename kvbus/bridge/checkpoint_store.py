@@ -27,6 +27,14 @@ log = logging.getLogger("kvbus")
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 30.0  # seconds between saves of one source
 _DELETE_AFTER = 600.0  # seconds for which the file of a removed engine is kept, in case it returns
 _INTERVAL_FACTOR = 100  # the interval is this many times what the last save took, so saving costs about 1%
+_UNSAVED_RESET = (
+    "the blocks are cleared, but the checkpoint could not be written ({}), so a restart of the bridge may bring "
+    "them back; mend that, and reset again"
+)
+_UNSAVED_DRAIN = (
+    "routers have been told, but the checkpoint could not be written ({}), so a restart of the bridge would undo "
+    "it; mend that, and run the command again"
+)
 _CLOSED = "the worker is being opened or closed"
 
 
@@ -74,7 +82,8 @@ class CheckpointStore:
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
         self._delete_at.pop(path, None)
-        feed.on_reset = lambda confirm: self._start_confirming(feed, confirm)
+        feed.on_reset = lambda confirm: self._start_confirming(feed, confirm, _UNSAVED_RESET)
+        feed.on_drain = lambda confirm: self._start_confirming(feed, confirm, _UNSAVED_DRAIN)
 
         def adopted(error: Exception | None) -> None:
             if error:
@@ -146,16 +155,12 @@ class CheckpointStore:
                 self._writer.submit(path.unlink)
             await asyncio.sleep(_SHORTEST_INTERVAL / 4)
 
-    def _start_confirming(self, feed: Feed, confirm: ResetConfirmation) -> None:
-        """A reset counts as done only once it is on disk, or a restart of the bridge would undo it."""
+    def _start_confirming(self, feed: Feed, confirm: ResetConfirmation, error: str) -> None:
+        """A command counts as done only once it is on disk, or a restart of the bridge would undo it."""
 
         async def save_and_confirm() -> None:
             problem = await self._save(feed)
-            error = (
-                f"the blocks are cleared, but the checkpoint could not be written ({problem}), so a restart of "
-                "the bridge may bring them back; mend that, and reset again"
-            )
-            confirm(ResetOutcome(error if problem else ""))
+            confirm(ResetOutcome(error.format(problem) if problem else ""))
 
         task = asyncio.create_task(save_and_confirm())
         self._confirming.add(task)

@@ -58,6 +58,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
 class _TopLevel(msgspec.Struct, kw_only=True):
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
+    load_interval: Annotated[float, Meta(ge=0, le=5)] = 1.0
     checkpoint: Text | None = None
     prompts: Text | None = None
     metrics: Text | int | None = None
@@ -103,6 +104,7 @@ class BridgeConfig:
     bus: str
     instances: tuple[InstanceConfig, ...]
     heartbeat: float = 1.0
+    load_interval: float = 1.0  # 0 turns it off
     secret: bytes = field(default=b"", repr=False)
     checkpoint: Path | None = None
     access: Access = field(default_factory=Access)
@@ -155,6 +157,7 @@ def load(
         bus=_parsed(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
         instances=tuple(instances.values()),
         heartbeat=file.heartbeat,
+        load_interval=file.load_interval,
         secret=secret or access.secret_from_environment("KVBUS_SECRET"),
         checkpoint=checkpoint or (Path(file.checkpoint) if file.checkpoint else None),
         access=bus_access,

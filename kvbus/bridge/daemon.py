@@ -72,7 +72,8 @@ class Bridge:
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
             session = await stack.enter_async_context(open_session())
-            fleet = Reconciler(fleet_discovery(config), BridgeResources(self.publisher, session, checkpoints))
+            resources = BridgeResources(self.publisher, session, checkpoints, config.load_interval)
+            fleet = Reconciler(fleet_discovery(config), resources)
             stack.callback(fleet.close)
             self.instances = fleet.instances
             if config.metrics:

@@ -16,6 +16,7 @@ from kvbus.bridge.checkpoint_store import CheckpointStore
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.engine_discovery import discover, http_of, identity_of, profile_of, sources_of
+from kvbus.bridge.load_reader import follow_load
 from kvbus.bridge.logic.endpoint_claims import EndpointClaims
 from kvbus.bridge.logic.endpoint_proof import EndpointProof
 from kvbus.bridge.logic.feed import Feed
@@ -40,6 +41,7 @@ class BridgeResources:
     publisher: Publisher
     session: aiohttp.ClientSession
     checkpoints: CheckpointStore | None
+    load_interval: float
     claims: EndpointClaims = field(default_factory=EndpointClaims)
 
 
@@ -64,7 +66,10 @@ class Instance:
         self._unconnected: dict[Feed, float] = {}  # when to warn of each source that has never connected
         self.problem, self._tried = "", False
         self._endpoints = EngineEndpoints(config, resources.claims, self._yield_to_rival)
-        self._task = asyncio.create_task(self._run())
+        self._tasks = [asyncio.create_task(self._run())]
+        if config.url and resources.load_interval:
+            reading = follow_load(config, self.http, self._workers, resources.load_interval)
+            self._tasks.append(asyncio.create_task(reading))
 
     @property
     def feeds(self) -> list[Feed]:
@@ -98,9 +103,13 @@ class Instance:
 
     def close(self, *, removed: bool = False) -> None:
         """`removed` says that the engine has left the fleet, so its checkpoints can go."""
-        self._task.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._close_readers(removed=removed)
         self._endpoints.release()
+
+    def _workers(self) -> list[BridgeWorker]:
+        return [worker for feed in self.feeds for worker in feed.workers]
 
     def _close_readers(self, *, removed: bool = False) -> None:
         for reader in self._readers:

@@ -17,6 +17,7 @@ class Requester(NamedTuple):
 
     reply: Callable[[bytes], None]  # sends it a payload, now or later
     is_operator: bool = False  # whether the bus vouches for that
+    has_roles: bool = False  # whether the bus tells operators from others at all
 
 
 class Responder(Protocol):

@@ -57,7 +57,9 @@ class NatsBridgeTransport:
 
     def _on_request(self, message: Msg) -> None:
         requester = Requester(
-            lambda payload: self._reply(message, [payload]), message.subject.startswith(_OPERATE)
+            lambda payload: self._reply(message, [payload]),
+            message.subject.startswith(_OPERATE),
+            has_roles=True,
         )
         self._responder.answer(message.data, self.largest, requester)
 

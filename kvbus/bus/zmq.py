@@ -39,7 +39,7 @@ class ZmqBridgeTransport:
     connected = True  # there is no server to lose
 
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
-        self._responder = responder
+        self._responder, self._has_roles = responder, bool(access.curve_operators)
         self._authenticator = CurveAuthenticator(access) if access.curve_key else None
         options: dict[str, Any] = {
             "maxmsgsize": _LARGEST_REQUEST,
@@ -74,7 +74,9 @@ class ZmqBridgeTransport:
 
     def _on_request(self, frames: list[bytes]) -> None:
         is_operator = bool(self._authenticator and self._authenticator.is_operator(frames.pop()))
-        requester = Requester(lambda payload: self._router.send([frames[0], payload]), is_operator)
+        requester = Requester(
+            lambda payload: self._router.send([frames[0], payload]), is_operator, self._has_roles
+        )
         self._responder.answer(frames[-1], self.largest, requester)
 
     async def close(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvbus.base.terms import Accuracy, Role, State
+from kvbus.base.terms import Accuracy, EngineLoad, Role, State
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +47,10 @@ class WorkerStatus:
         lookahead: The tokens after a block that must also match for the block to be reused, as with EAGLE.
         reserve: The tokens at the end of a prompt that the engine always computes.
         counters: The bridge's counters for this worker, as of its last heartbeat.
+        drained: Whether an operator has asked, with `kvbus drain`, that it be sent no new requests.
+        asleep: Whether its engine is asleep. It then takes requests and does not run them.
+        load: The load that its engine last reported, if the engine does and the report is recent.
+        load_at: When that was true, by `time.monotonic`.
     """
 
     state: State
@@ -66,6 +70,10 @@ class WorkerStatus:
     lookahead: int
     reserve: int
     counters: Mapping[str, int]
+    drained: bool = False
+    asleep: bool = False
+    load: EngineLoad | None = None
+    load_at: float = 0.0
 
 
 @dataclass(frozen=True)

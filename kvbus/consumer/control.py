@@ -1,4 +1,4 @@
-"""Sends an operator's reset request to a bridge."""
+"""Sends an operator's commands to a bridge."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from kvbus.base.errors import KvbusError
 from kvbus.bus.interfaces import Peer
 from kvbus.net.access import Access
 from kvbus.stream import codec
-from kvbus.stream.messages import Heartbeat, Outcome, Reset
+from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
 
 _TIMEOUT = 5.0  # seconds
 _BLOCKS_PER_SECOND = 500_000  # a slow rate for writing a checkpoint, which the bridge does before it confirms
 
 
 class _HeartbeatListener:
-    """Keeps each worker's latest heartbeat, the bridge that sent it, and the outcome of its reset."""
+    """Keeps each worker's latest heartbeat, the bridge that sent it, and the outcome of a command."""
 
     models: frozenset[str] | None = None
 
@@ -39,7 +39,7 @@ class _HeartbeatListener:
         pass
 
     def outcome(self, before: Heartbeat) -> Outcome | None:
-        """How the reset that followed this heartbeat went, once that is known."""
+        """How the command that followed this heartbeat went, once that is known."""
         name = before.worker
         if _is_from_old_bridge(before) and self.latest[name][1].counters.get("resets") != before.counters.get(
             "resets"
@@ -61,6 +61,30 @@ async def reset(address: str, access: Access, worker: str, adapter: str | None) 
     Raises:
         KvbusError: The bus cannot be reached, no worker has that name, or the bridge does not answer.
     """
+
+    def message(beat: Heartbeat) -> Reset:
+        return Reset(beat.worker, beat.epoch, beat.sequence, adapter, wants_outcome=True)
+
+    answers = await _command(address, access, worker, message)
+    return [_checked(outcome, adapter, beat.description.adapters) for beat, outcome in answers]
+
+
+async def drain(address: str, access: Access, worker: str, *, drained: bool) -> list[Outcome]:
+    """As `reset`, but ask the bridge to mark the workers as drained, or as no longer so."""
+
+    def message(beat: Heartbeat) -> Drain:
+        if _is_from_old_bridge(beat):
+            raise KvbusError(
+                f"the bridge of {beat.worker} cannot drain; upgrade it, or use each router's /drain"
+            )
+        return Drain(beat.worker, beat.epoch, beat.sequence, drained)
+
+    return [outcome for _, outcome in await _command(address, access, worker, message)]
+
+
+async def _command(
+    address: str, access: Access, worker: str, message: Callable[[Heartbeat], Reset | Drain]
+) -> list[tuple[Heartbeat, Outcome]]:
     listener = _HeartbeatListener()
     transport = bus.follow(address, listener, access)
     try:
@@ -75,9 +99,7 @@ async def reset(address: str, access: Access, worker: str, adapter: str | None) 
             raise KvbusError(f"no worker is named {worker!r}; {remedy}")
         asked = [listener.latest[name] for name in names]
         for peer, beat in asked:
-            request = codec.encode_one(
-                Reset(beat.worker, beat.epoch, beat.sequence, adapter, wants_outcome=True)
-            )
+            request = codec.encode_one(message(beat))
             if _is_from_old_bridge(beat):
                 peer.ask(request)
             else:
@@ -92,11 +114,7 @@ async def reset(address: str, access: Access, worker: str, adapter: str | None) 
 
         blocks = sum(beat.counters.get("names", 0) for _, beat in asked)
         await _wait_until_solved(unanswered, _TIMEOUT + blocks / _BLOCKS_PER_SECOND)
-        return [
-            _checked(outcome, adapter, beat.description.adapters)
-            for _, beat in asked
-            if (outcome := listener.outcome(beat))
-        ]
+        return [(beat, outcome) for _, beat in asked if (outcome := listener.outcome(beat))]
     finally:
         await transport.close()
 

@@ -1,8 +1,8 @@
 """Follows the bridges' stream, and keeps a replica of each worker's entries in the index.
 
 The follower is a state machine with no I/O. One thread gives it each payload (`receive`), tells it when a
-bridge disconnects (`gone`), and calls `tick` several times a second. Its only outputs are pings and requests for
-snapshot pages, which it hands to the bridge's `Peer`.
+bridge disconnects (`gone`), and calls `tick` several times a second. Its only outputs are pings, bookings and
+requests for snapshot pages, which it hands to the bridge's `Peer`.
 
 A worker gets a replica with its first update or heartbeat. The replica belongs to the bridge that sent that
 message, and to the message's epoch, which is one life of the worker's ledger in the bridge. A later epoch
@@ -30,13 +30,14 @@ These invariants hold:
 """
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from random import Random
 from typing import NamedTuple
 
 from kvbus.base.hashing import CanonicalHash
-from kvbus.base.terms import LIVE, LONGEST_LAG, State
+from kvbus.base.terms import LIVE, LONGEST_LAG, EngineLoad, State
 from kvbus.base.throttle import FirstTimes, Throttle
 from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex, GpuIndex
@@ -44,7 +45,17 @@ from kvbus.consumer.bridge_clock import BridgeClock
 from kvbus.consumer.replica import MemoryBudget, Replica, Stamp
 from kvbus.native import _native
 from kvbus.stream import codec
-from kvbus.stream.messages import Description, Goodbye, Heartbeat, Message, Ping, Pong, Snapshot, Update
+from kvbus.stream.messages import (
+    Booked,
+    Description,
+    Goodbye,
+    Heartbeat,
+    Message,
+    Ping,
+    Pong,
+    Snapshot,
+    Update,
+)
 
 log = logging.getLogger("kvbus")
 
@@ -54,6 +65,7 @@ _FIRST_BACKOFF, _BACKOFF_RESETS_AFTER = 0.05, 30.0
 MOST_WORKERS = 65_536
 MAX_MEMORY = 8 << 30
 _STALL_SECONDS = 2.0
+_MOST_BOOKINGS = 8192
 
 
 class KnownWorker(NamedTuple):
@@ -62,6 +74,8 @@ class KnownWorker(NamedTuple):
     description: Description
     state: State  # in this consumer, which may differ from the state in the description
     bridge: str  # the name of the bridge that publishes it
+    counters: Mapping[str, int] = {}
+    load: tuple[EngineLoad, float] | None = None  # as in `Replica`
 
 
 class Follower:
@@ -95,6 +109,10 @@ class Follower:
         self.replicas: dict[str, Replica] = {}
         # Maps each name that a query may use to the models that it means. Two models can share an alias.
         self.models_by_name: dict[str, tuple[str, ...]] = {}
+        self.heard_bookings: deque[tuple[Booked, float]] = deque(
+            maxlen=_MOST_BOOKINGS
+        )  # a router takes them out
+        self.call_soon: Callable[[Callable[[], None]], object] | None = None  # runs it on the driving thread
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._clocks: dict[Peer, BridgeClock] = {}
@@ -125,10 +143,26 @@ class Follower:
     def known_workers(self) -> dict[str, KnownWorker]:
         """Every worker that has been described, by name. Safe from any thread."""
         return {
-            replica.name: KnownWorker(description, self.state_of(replica), replica.peer.name)
+            replica.name: KnownWorker(
+                description, self.state_of(replica), replica.peer.name, replica.counters, replica.load
+            )
             for replica in list(self.replicas.values())
             if (description := replica.description)
         }
+
+    def send_bookings(self, router: int, loads: Mapping[str, tuple[int, int, int]]) -> None:
+        """Have each worker's bridge publish the figures of a `Booked`. Safe from any thread. They may be lost."""
+
+        def send() -> None:
+            for name, figures in loads.items():
+                if replica := self.replicas.get(name):
+                    replica.peer.ask(
+                        codec.encode_one(Booked(name, replica.epoch, replica.sequence, router, *figures))
+                    )
+
+        if call_soon := self.call_soon:
+            with suppress(RuntimeError):  # that thread is starting again
+                call_soon(send)
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         """Apply one payload from a bridge. One that cannot be read is skipped, with a warning."""
@@ -151,6 +185,8 @@ class Follower:
         for message in messages:
             if isinstance(message, Pong):
                 self._take_pong(peer, message, now)
+            elif isinstance(message, Booked):
+                self.heard_bookings.append((message, now))
             elif replica := self._replica_for(peer, message):
                 replica.heard_at = now
                 self._take_stamp(replica, message, now)

@@ -218,6 +218,7 @@ class _IngestThread(threading.Thread):
     async def _follow(self) -> None:
         async with AsyncExitStack() as stack:
             transports = []
+            self._follower.call_soon = asyncio.get_running_loop().call_soon_threadsafe
             for address in self._addresses:
                 transports.append(bus.follow(address, self._follower, self._access))
                 stack.push_async_callback(transports[-1].close)

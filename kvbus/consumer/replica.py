@@ -14,7 +14,7 @@ A replica that is following is still hidden while it is behind, which means that
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvbus.base.terms import LIVE, State, is_behind
+from kvbus.base.terms import LIVE, EngineLoad, State, is_behind
 from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex
 from kvbus.consumer.bridge_clock import BridgeClock
@@ -79,6 +79,7 @@ class Replica:
         self.sequence = 0
         self.description: Description | None = None
         self.counters: dict[str, int] = {}
+        self.load: tuple[EngineLoad, float] | None = None  # and when it was true, by the consumer's clock
         self.fetch: SnapshotFetch | None = None  # set while the replica is fetching
         self.conflicting_peer: Peer | None = None  # another bridge that has used this name
         self.is_shed = self.is_behind = False
@@ -140,6 +141,9 @@ class Replica:
             self._start_fetch(beat.sequence)
         self._set_description(beat.description)
         self.counters = beat.counters
+        # The time on the bus is left out. A worker whose messages are slow is hidden anyway.
+        age = max((beat.sent or 0.0) - beat.load_at, 0.0)
+        self.load = (beat.load, self.heard_at - age) if beat.load else None
 
     def page(self, page: Snapshot) -> None:
         """Take one page of a snapshot. A page that is not the next one expected adds no entries."""

@@ -12,7 +12,7 @@ from kvbus.consumer.follower import Follower
 
 _SLOWEST_TIER = len(TierMatch._fields) - 1
 _FIELDS_FROM_DESCRIPTION = [
-    field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters")
+    field.name for field in fields(WorkerStatus) if field.name not in ("state", "counters", "load", "load_at")
 ]
 _WHY_HIDDEN = {
     "connecting": "the bridge has not reached the engine's events",
@@ -162,10 +162,13 @@ class View:
             replica.name: WorkerStatus(
                 state=self._follower.state_of(replica),
                 counters=dict(replica.counters),
+                load=load,
+                load_at=load_at,
                 **{name: getattr(description, name) for name in _FIELDS_FROM_DESCRIPTION},
             )
             for replica in list(self._follower.replicas.values())
             if (description := replica.description)
+            for load, load_at in [replica.load or (None, 0.0)]
         }
 
     def explain(

@@ -3,7 +3,7 @@
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
-from kvbus.base.terms import Tier
+from kvbus.base.terms import EngineLoad, Tier
 from kvbus.net.addresses import offset_port, reachable
 from kvbus.plugin.chat_forms import as_chat
 from kvbus.plugin.dialect import Body, Dialect, api_of
@@ -20,6 +20,7 @@ from kvbus.plugin.engine import (
     Translator,
     ZmqSource,
 )
+from kvbus.plugin.gauges import read_gauges
 from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
@@ -30,6 +31,7 @@ __all__ = [
     "Deployment",
     "Dialect",
     "Engine",
+    "EngineLoad",
     "Errs",
     "HitRules",
     "Http",
@@ -56,4 +58,5 @@ __all__ = [
     "hookimpl",
     "offset_port",
     "reachable",
+    "read_gauges",
 ]

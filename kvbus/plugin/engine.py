@@ -10,6 +10,7 @@ import msgspec
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
+from kvbus.base.terms import EngineLoad
 from kvbus.plugin.dialect import Dialect
 from kvbus.plugin.ledger import Ledger, NativeHash, Orphan, Scope
 from kvbus.plugin.measuring import LiveWorker, Measurement
@@ -290,6 +291,14 @@ class Engine(ABC, Generic[Options]):
     @abstractmethod
     def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
         """Return a new translator with these `options`, which writes to one worker's empty `ledger`."""
+
+    async def load(self, http: Http) -> Mapping[int, EngineLoad]:
+        """Ask a running engine for each rank's load, by the rank's number. The bridge calls this every second.
+
+        A single entry is taken for the whole engine's load. With none, which is the default, the bridge asks
+        only now and then. A KvbusError from `http` may pass through.
+        """
+        return {}
 
     def reload(self, options: Options) -> Options:
         """Return `options`, updated from any file that they name. The bridge calls this every second.

@@ -175,6 +175,7 @@ class Ledger:
         self._canonical, self._model = canonical, model
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
         self._plain: tuple[int, int] | None = None  # `_resolve` of the usual scope, once it is known
+        self._clears = 0
         self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
@@ -333,6 +334,7 @@ class Ledger:
 
         An empty cache is known exactly, so None also ends the effects of `lost` and `skip` on the accuracy.
         """
+        self._clears += tier in (None, Tier.GPU)
         if tier is None:
             self._native.clear()
             self._history.clear()
@@ -486,6 +488,11 @@ class BridgeLedger(Ledger):
         ):
             caveats["the engine skips a short load, and may have more on the GPU than is known"] = "high"
         return caveats
+
+    @property
+    def clears(self) -> int:
+        """How many times the GPU's cache has been emptied."""
+        return self._clears
 
     def counters(self) -> dict[str, int]:
         native = self._native

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
+from kvbus.base.terms import EngineLoad
+
 if TYPE_CHECKING:
     from kvbus.base.terms import Accuracy, Role, State
 else:
@@ -61,6 +63,10 @@ class Description(Struct, frozen=True, kw_only=True):
     whole_prompts: Annotated[
         bool, _about("A prompt that ends on an entry of a tier below the GPU matches all but its last block.")
     ] = False
+    drained: Annotated[bool, _about("An operator has asked that it be sent no new requests.")] = False
+    asleep: Annotated[bool, _about("Its engine takes requests and does not run them, so send it none.")] = (
+        False
+    )
 
 
 class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):
@@ -91,6 +97,10 @@ class Heartbeat(_WorkerMessage):
     counters: dict[str, int] = {}
     sent: Sent = None
     lag: Lag = 0.0
+    load: Annotated[EngineLoad | None, _about("The engine's latest report, unless that is old.")] = None
+    load_at: Annotated[Seconds, _about("When the bridge asked for that report, by the clock of `sent`.")] = (
+        0.0
+    )
 
 
 class Snapshot(_WorkerMessage):
@@ -123,11 +133,26 @@ class Reset(_WorkerMessage):
     wants_outcome: Annotated[bool, _about("Whether to send an outcome after the heartbeat.")] = False
 
 
+class Drain(_WorkerMessage):
+    """Asks the bridge to set `drained` in the worker's description. It answers with an outcome."""
+
+    drained: bool
+
+
 class Outcome(_WorkerMessage):
-    """How a reset went. Without this, success shows only as a rise in the heartbeat's counter `resets`."""
+    """How a drain or a reset went. Without this, a reset shows only as a rise in the counter `resets`."""
 
     error: Annotated[str, _about("Why it was refused or may not last. Empty if it succeeded.")] = ""
     warning: str = ""
+
+
+class Booked(_WorkerMessage):
+    """What one router has booked on the worker. The bridge passes it on to the stream, for other routers."""
+
+    router: Annotated[Count, _about("A random number that the router chose when it started.")]
+    requests: Annotated[int, Meta(ge=0, le=10**9)]
+    prefill_tokens: Annotated[int, Meta(ge=0, le=10**15)]
+    decode_tokens: Annotated[int, Meta(ge=0, le=10**15)]
 
 
 class Ping(_WorkerMessage):
@@ -143,4 +168,6 @@ class Pong(_WorkerMessage):
     sent: Annotated[Seconds, _about("The time by the clock of the bridge's other messages.")]
 
 
-Message: TypeAlias = Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset | Outcome | Ping | Pong
+Message: TypeAlias = (
+    Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset | Drain | Outcome | Booked | Ping | Pong
+)

@@ -26,6 +26,7 @@ class SavedRank(msgspec.Struct):
     ledger: SavedLedger
     translator: Any  # what the plugin's `Translator.save` returned
     resets: SavedResets = SavedResets()
+    drained: bool = False
 
 
 class Owner(msgspec.Struct, frozen=True):

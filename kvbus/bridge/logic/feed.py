@@ -38,6 +38,9 @@ _SETTLING_TIME = 1.0  # seconds
 _NO_CHECKPOINT = (
     "the bridge keeps no checkpoint, so if it restarts, replay may bring the blocks back; set `checkpoint`"
 )
+_UNSAVED_DRAIN = ResetOutcome(
+    warning="the bridge keeps no checkpoint, so it forgets this if it restarts; set `checkpoint`"
+)
 
 
 class _Rank(NamedTuple):
@@ -57,6 +60,7 @@ class Feed:
     Attributes:
         lag: The seconds by which the bridge was behind the engine at the last tick.
         on_reset: Saves the workers after a reset, and then confirms it. The checkpoint store replaces this.
+        on_drain: The same, after a drain.
     """
 
     def __init__(
@@ -76,6 +80,7 @@ class Feed:
         self._unconfirmed: list[ResetConfirmation] = []
         self._confirm_by = 0.0
         self.on_reset: Callable[[ResetConfirmation], None] = self._confirm_unsaved
+        self.on_drain: Callable[[ResetConfirmation], None] = lambda confirm: confirm(_UNSAVED_DRAIN)
         self._first = self._add_rank(identity, request_replay)  # takes the rank of the first batch
         self._ranks: dict[int | None, _Rank] = {}
         self._all = [self._first]
@@ -190,7 +195,7 @@ class Feed:
     @property
     def progress(self) -> object:
         """A value that changes whenever there is something new to save in a checkpoint."""
-        return [(w.epoch, w.sequence, self._resets, s.resets.save(), s.last) for w, s in self._all]
+        return [(w.epoch, w.sequence, w.drained, self._resets, s.resets.save(), s.last) for w, s in self._all]
 
     def save_in_turn(self, then: Callable[[Checkpoint | None], None]) -> None:
         """Pass on a checkpoint of this moment, or None if there can be none. A large one comes later."""
@@ -201,7 +206,7 @@ class Feed:
             last, resets = sequencer.last, sequencer.resets.save()
 
             def collect(state: SavedWorker | None) -> None:
-                saved[number] = SavedRank(number, last, *state, resets) if state else None
+                saved[number] = SavedRank(number, last, *state, resets, worker.drained) if state else None
                 if len(saved) == len(ranks):
                     usable = [rank for each, _ in ranks if (rank := saved[each])]
                     then(Checkpoint(self.owner, options, usable) if len(usable) == len(ranks) else None)
@@ -249,6 +254,7 @@ class Feed:
             then(error)
 
         for rank, saved in ranks.items():
+            rank.worker.drained = saved.drained
             rank.worker.restore(saved.ledger, saved.translator, same_options=same_options, then=collect)
             if not any(results):
                 self._resume_rank(rank, saved.last if same_options else None)
@@ -275,6 +281,8 @@ class Feed:
         if (resets := self._first.sequencer.resets).active:
             self._publisher.past_resets[self.owner.worker] = resets.save()
         for rank in self._all:
+            if rank.worker.drained:
+                self._publisher.past_drains.add(rank.worker.identity.name)
             self._publisher.remove(rank.worker)
             rank.worker.close()
 
@@ -283,6 +291,7 @@ class Feed:
             raise ValueError("is damaged")
         # Each reset names its own batch, so they hold even if nothing else in the checkpoint does.
         self._first.sequencer.resets.restore(checkpoint.ranks[0].resets)
+        self._first.worker.drained = checkpoint.ranks[0].drained
         for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
             if theirs != getattr(self.owner, key):
                 raise ValueError(f"was made for another {key}")
@@ -315,6 +324,14 @@ class Feed:
         self._confirm_by = self._publisher.clock() + _SETTLING_TIME * (rank.sequencer.state == "live")
         self._sync_state(rank)
         self._confirm_resets(self._publisher.clock())
+
+    def _drain(self, worker: BridgeWorker, drained: bool, confirm: ResetConfirmation) -> None:
+        log.info(
+            "%s: %s by an operator", worker.identity.name, "drained" if drained else "returned to service"
+        )
+        worker.drained = drained
+        self._publisher.changed(worker)
+        self.on_drain(confirm)
 
     def _confirm_resets(self, now: float) -> None:
         """Give a reset a moment to settle first. One that is saved unsettled costs the worker its accuracy."""
@@ -375,6 +392,9 @@ class Feed:
         worker.doubts = self._doubts
         rank = _Rank(worker, Sequencer(worker, request_replay, self._profile.engine.gap_cause))
         worker.on_reset = lambda adapter, confirm: self._reset(rank, adapter, confirm)
+        worker.on_drain = lambda drained, confirm: self._drain(worker, drained, confirm)
+        worker.drained = identity.name in self._publisher.past_drains
+        self._publisher.past_drains.discard(identity.name)
         return rank
 
     def _lose_undecodable(self) -> None:

@@ -12,14 +12,25 @@ from kvbus.bridge.logic.resets import SavedResets
 from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity, ResetOutcome
 from kvbus.bus.interfaces import Requester
 from kvbus.stream import codec
-from kvbus.stream.messages import Fetch, Heartbeat, Message, Outcome, Ping, Pong, Reset, Snapshot
+from kvbus.stream.messages import (
+    Booked,
+    Drain,
+    Fetch,
+    Heartbeat,
+    Message,
+    Outcome,
+    Ping,
+    Pong,
+    Reset,
+    Snapshot,
+)
 
 log = logging.getLogger("kvbus")
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
 _SNAPSHOT_IDLE = 5.0  # seconds for which a snapshot is kept after its last use
 _SHORTEST_TIMEOUT = 3.0  # seconds for which consumers wait for a heartbeat, at least
-_OPERATORS_ONLY = "the bridge takes resets only from operators; use an operator's login or key"
+_OPERATORS_ONLY = "the bridge takes this command only from operators; use an operator's login or key"
 
 
 @dataclass
@@ -55,6 +66,7 @@ class Publisher:
         self.workers: dict[str, BridgeWorker] = {}
         self.fingerprint = canonical.fingerprint
         self.past_resets: dict[str, SavedResets] = {}  # of closed feeds, in case they are opened again
+        self.past_drains: set[str] = set()  # likewise, the names of their drained workers
         self._threads, self._anyone_may_reset = threads, anyone_may_reset
         self._canonical, self.clock, self._send, self._on_change = canonical, clock, send, on_change
         self._epochs = itertools.count(first_epoch)
@@ -135,9 +147,10 @@ class Publisher:
         )
 
     def answer(self, request: bytes, largest: int, requester: Requester | None = None) -> list[bytes]:
-        """Answer a ping, a request for a page of a snapshot, or a reset. Any other request gets no answer.
+        """Answer a ping, a request for a page of a snapshot, a reset or a drain, and pass on bookings.
 
-        An answer that takes time is sent to `requester` later. Without one, only answers that are ready are given.
+        Any other request gets no answer. An answer that takes time is sent to `requester` later.
+        Without one, only answers that are ready are given.
         """
         try:
             messages = codec.decode(request)
@@ -157,7 +170,23 @@ class Publisher:
             case Reset() if worker := self.workers.get(asked.worker):
                 allowed = self._anyone_may_reset or bool(requester and requester.is_operator)
                 self._reset(worker, asked, largest, reply, allowed=allowed)
+            case Booked() if worker := self.workers.get(asked.worker):
+                self._send(worker.profile.model, codec.encode_one(asked))
+            case Drain() if worker := self.workers.get(asked.worker):
+                self._drain(worker, asked.drained, largest, requester or Requester(reply))
         return ready
+
+    def _drain(self, worker: BridgeWorker, drained: bool, largest: int, requester: Requester) -> None:
+        def confirm(outcome: ResetOutcome) -> None:
+            self.flush(largest)
+            answer = Outcome(worker.identity.name, worker.epoch, worker.sequence, *outcome)
+            requester.reply(codec.encode_one(answer))
+
+        # Unlike a reset, a drain has no released form that must work for everyone.
+        if requester.is_operator or (self._anyone_may_reset and not requester.has_roles):
+            worker.on_drain(drained, confirm)
+        else:
+            confirm(ResetOutcome(_OPERATORS_ONLY))
 
     def _reset(
         self,

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
-from kvbus.base.terms import LIVE, Accuracy, Role, State
+from kvbus.base.terms import LIVE, Accuracy, EngineLoad, Role, State
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.logic.ledger_queue import LedgerQueue, Threads
@@ -28,7 +28,8 @@ UNDECODABLE = object()
 
 SAVED_BLOCK_BYTES = 33  # the least that a block takes in a checkpoint
 
-_COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "idle_ms", "lag_ms")
+_COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "stored_tokens", "idle_ms", "lag_ms")
+_OLDEST_LOAD = 10.0  # seconds
 _MOST_CHANGES = (
     2_000_000  # entries; beyond that, a new epoch and a snapshot cost the bridge less than updates
 )
@@ -80,7 +81,7 @@ class RankIdentity:
 
 
 class ResetOutcome(NamedTuple):
-    """What to tell the operator who asked for a reset. Each text is empty, or has the form "cause; remedy"."""
+    """What to tell the operator who sent a reset or a drain. Each text is empty, or has the form "cause; remedy"."""
 
     error: str = ""
     warning: str = ""
@@ -126,6 +127,10 @@ class BridgeWorker:
         self.counters = dict.fromkeys(_COUNTERS, 0)
         self._batches_at_last_tick, self._idle_since = -1, 0.0
         self.on_reset: Callable[[str | None, ResetConfirmation], None] = lambda _adapter, _confirm: None
+        self.on_drain: Callable[[bool, ResetConfirmation], None] = lambda _drained, _confirm: None
+        self.drained = self._is_asleep = False
+        self._load: EngineLoad | None = None
+        self._load_at, self._earlier_clears = 0.0, 0
         self._canonical, self._new_epoch, self._clock = canonical, new_epoch, clock
         self._plugin_errors = Throttle()
         self.doubts: tuple[str, ...] = ()  # see `Feed.set_doubt`
@@ -141,6 +146,7 @@ class BridgeWorker:
 
         def step() -> None:
             old = self.ledger
+            self._earlier_clears += old.clears + 1
             self._new_ledger()
             self._free(old)
 
@@ -162,6 +168,21 @@ class BridgeWorker:
     def set_state(self, state: State) -> None:
         self.state = state
         self._is_hidden |= self.queue.waiting and state != LIVE
+
+    def set_load(self, load: EngineLoad | None, at: float) -> None:
+        """Take the engine's report, which the bridge asked for at this time."""
+        self._load, self._load_at = load, at
+        if self._is_asleep != bool(load and load.asleep):
+            self._is_asleep = not self._is_asleep
+            log.info("%s: the engine %s", self.identity.name, "is asleep" if self._is_asleep else "has woken")
+            if self._is_asleep:  # it announces an emptied cache only once it runs again
+                self._run_hidden(self._fall_asleep)
+            self._on_change(self)
+
+    def _fall_asleep(self) -> None:
+        self._earlier_clears += 1
+        self.ledger.lost("the engine was put to sleep, which as a rule empties its cache")
+        self._flush_if_long()
 
     def apply(self, events: Any, has_waited: bool = False) -> None:
         """Give a batch to the translator. If it raises, the ledger may be half updated, so that is a loss."""
@@ -321,6 +342,7 @@ class BridgeWorker:
                 hashes, marks = map(b"".join, zip(*self._unsent, (hashes, marks), strict=True))
                 self._unsent = []
             self._published = native.count, native.digest
+            self.counters["stored_tokens"] += (len(marks) - marks.count(0)) * native.block_size
         description = self._describe()
         changed = description is not self.description and description != self.description
         if changed:
@@ -351,6 +373,8 @@ class BridgeWorker:
             counters=self.counters | self._ledger_counters,
             sent=self._clock(),
             lag=self.lag,
+            load=self._load if self._clock() - self._load_at < _OLDEST_LOAD else None,
+            load_at=self._load_at,
         )
 
     def goodbye(self) -> Goodbye:
@@ -407,18 +431,32 @@ class BridgeWorker:
             self._unsent.append(changes)
 
     def _count(self) -> dict[str, int]:
-        return self.ledger.counters() | {"batches": self.counters["batches"]}
+        return self.ledger.counters() | {
+            "batches": self.counters["batches"],
+            "clears": self._earlier_clears + self.ledger.clears,
+        }
 
     def _describe(self) -> Description:
         state = "syncing" if self._is_hidden and self.state == LIVE else self.state
         if self.queue.busy:
             accuracy = "estimate" if self.doubts else self._described.accuracy
-            return replace(self._described, state=state, accuracy=accuracy)
+            return replace(
+                self._described, state=state, accuracy=accuracy, drained=self.drained, asleep=self._is_asleep
+            )
         ledger = self.ledger
         native, caveats = ledger.native, ledger.caveats()
         # This runs at every flush, and nearly always nothing has changed.
         sizes = native.block_size, native.lookahead, ledger.reserve, ledger.loads_whole_prompts
-        inputs = state, caveats, sizes, self.doubts, self.profile, self.identity
+        inputs = (
+            state,
+            caveats,
+            sizes,
+            self.doubts,
+            self.profile,
+            self.identity,
+            self.drained,
+            self._is_asleep,
+        )
         if inputs == self._described_from:
             return self._described
         self._described_from = inputs
@@ -433,6 +471,8 @@ class BridgeWorker:
             reasons=(*self.doubts, *caveats),
             rank=self.identity.rank,
             headers=self.identity.headers,
+            drained=self.drained,
+            asleep=self._is_asleep,
         )
         return self._described
 

@@ -1,4 +1,3 @@
-import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,16 +18,11 @@ def run(
     """
     import asyncio
 
+    from kvbus.cli.outcomes import print_outcomes
     from kvbus.cli.process import bus_access, bus_address
     from kvbus.consumer.control import reset
 
     if adapter == "":
         raise KvbusError("--adapter is empty; name one, or leave it out to clear the whole worker")
     outcomes = asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter))
-    for outcome in outcomes:
-        if not outcome.error:
-            print(f"{outcome.worker}: cleared{f' of the adapter {adapter}' if adapter else ''}")
-    for warning in dict.fromkeys(line for outcome in outcomes for line in outcome.warning.splitlines()):
-        print(f"kvbus: {warning}", file=sys.stderr)
-    if failed := [outcome for outcome in outcomes if outcome.error]:
-        raise KvbusError(f"{', '.join(outcome.worker for outcome in failed)}: {failed[0].error}")
+    print_outcomes(outcomes, f"cleared of the adapter {adapter}" if adapter else "cleared")

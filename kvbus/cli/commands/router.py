@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,6 +52,12 @@ def run(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="A setting of selection or of the policy."),
     ] = None,
+    session_header: Annotated[
+        str | None, Option(metavar="NAME", help="Keep requests with one value of this header on one worker.")
+    ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Append each request's hashes, for `kvbus replay`.")
+    ] = None,
     seed: Annotated[int | None, Option(metavar="NUMBER", help="Makes selection repeatable.")] = None,
     tokenizer: Annotated[
         list[str] | None,
@@ -90,6 +97,7 @@ def run(
     from kvbus.router.core.own_bridge import NoBridge
     from kvbus.router.core.router import CoreSettings
     from kvbus.router.core.tokenizing import TokenizerSettings
+    from kvbus.router.core.trace_file import TraceFile
     from kvbus.router.embedded_bridge import EmbeddedBridge
     from kvbus.router.server.access_log import AccessLog
     from kvbus.router.server.app import ServerSettings
@@ -104,6 +112,8 @@ def run(
             raise KvbusError(f"--{flag} must be above 0 and at most a million seconds")
     if not 0 <= unready <= 3600:
         raise KvbusError("--unready must be from 0 to 3600 seconds")
+    if session_header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+", session_header):
+        raise KvbusError("--session-header is not a header's name; write it like X-Session-Id")
     if tls_key and not tls_cert:
         raise KvbusError("--tls-key needs a certificate; give --tls-cert FILE")
     if prefer_local and not tokenizer:
@@ -137,6 +147,8 @@ def run(
         secret=bridge.secret if bridge else hash_secret(),
         engine_key=secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
         checks_client_keys=api_keys is not None,
+        session_header=session_header,
+        trace=TraceFile(trace) if trace else None,
     )
     router = service.RouterConfig(
         buses=buses or [DEFAULT_ADDRESS],

@@ -60,7 +60,9 @@ class OperationRoutes:
                 "adapters": worker.adapters,
                 "headers": worker.headers,
                 "healthy": worker.healthy,
-                "drained": loads[worker.name].draining,
+                "drained": self._core.dispatcher.is_drained(worker),
+                "asleep": worker.asleep,
+                "engine_load": worker.load and worker.load[0],
                 "load": msgspec.convert(loads[worker.name], BookedLoad, from_attributes=True),
                 "counters": statuses[worker.name].counters if worker.name in statuses else {},
             }

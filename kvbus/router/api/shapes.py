@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from kvbus.base.terms import Role
+from kvbus.base.terms import EngineLoad, Role
 from kvbus.router.core.parsing import U32
 
 
@@ -106,7 +106,11 @@ class WorkerReport(Struct, kw_only=True):
     state: Annotated[str, _about("As in the library, or `unheard` while no bridge reports the worker.")]
     healthy: bool
     drained: bool
+    asleep: bool
     load: BookedLoad
+    engine_load: Annotated[
+        EngineLoad | None, _about("What the engine last reported, of all who send it requests.")
+    ]
     accuracy: str
     reasons: tuple[str, ...]
     engine: str

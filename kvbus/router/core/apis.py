@@ -122,6 +122,7 @@ class Responses(Api):
         return {
             "prompt_tokens": usage["input_tokens"],
             "prompt_tokens_details": usage.get("input_tokens_details"),
+            "completion_tokens": usage.get("output_tokens"),
         }
 
 
@@ -145,6 +146,7 @@ class Messages(Api):
                 return {
                     "prompt_tokens": total,
                     "prompt_tokens_details": {"cached_tokens": usage.get(keys[1])},
+                    "completion_tokens": next(_usages(end), usage).get("output_tokens"),
                 }
         return None
 

@@ -15,6 +15,7 @@ from kvbus.router.client.exchange import Payload
 from kvbus.router.core.apis import Api
 from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
 from kvbus.router.core.parsing import Bytes, parse_json
+from kvbus.router.core.turns import turn_digests
 
 LARGE_FIELD = 64 << 10  # bytes; a larger field is not kept parsed
 
@@ -29,6 +30,7 @@ class PromptFacts(NamedTuple):
     token_ids: Sequence[int] | None = None  # if the client gave them
     is_single: bool = True
     has_media: bool = False
+    turns: Sequence[bytes] = ()  # only for a body that is too large to keep parsed
 
 
 def facts_of(api: Api, body: Body) -> PromptFacts:
@@ -42,7 +44,10 @@ def survey(api: Api, raw: Bytes) -> tuple[PromptFacts, dict[str, slice]]:
         # Equal bytes at an earlier place would do just as well. A repeated name is out of order.
         at = found if (found := raw.find(value, at)) >= 0 else raw.find(value)
         places[name] = slice(at, at + len(value))
-    return facts_of(api, parse_json(raw, dict[str, Any])) if api.by_cache else PromptFacts(), places
+    if not api.by_cache:
+        return PromptFacts(), places
+    facts = facts_of(api, body := parse_json(raw, dict[str, Any]))
+    return facts._replace(turns=() if facts.token_ids else turn_digests(body)), places
 
 
 def split_fields(raw: Bytes) -> dict[str, msgspec.Raw]:

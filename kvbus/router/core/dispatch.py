@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from kvbus.base.terms import LIVE
+from kvbus.router.core.booking_exchange import BookingExchange
 from kvbus.router.core.errors import Conflict, Overloaded, PluginFailed, Unavailable
 from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.plugin_guards import POLICY_FAILED, guard_policy
@@ -27,12 +29,18 @@ class RoutingJob:
     length: int  # of the prompt, in tokens
     hashes: Sequence[int]  # of the prompt's prefixes, for `kvbus.selection.Request`
     role: Role = "aggregated"
+    turns: Sequence[Hashable] = ()  # this and the next two are as in `kvbus.selection.Request`
+    session: Hashable = None
+    streamed: bool = True
 
 
 class Dispatcher:
-    """Books requests on workers. The selector inside it holds every booking, and which workers are drained."""
+    """Books requests on workers. The selector inside it holds every booking, and which workers are drained here."""
 
-    def __init__(self, fleet: Fleet, selector: Selector, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, fleet: Fleet, selector: Selector, clock: Callable[[], float], exchange: BookingExchange
+    ) -> None:
+        self._exchange = exchange
         self.selector = selector
         selector.policy = guard_policy(selector.policy)
         self._fleet, self._clock = fleet, clock
@@ -40,6 +48,9 @@ class Dispatcher:
         self._waiting: dict[str, tuple[RoutingJob, asyncio.Future[Choice]]] = {}
         self._renewed: set[str] = set()
         self._renew_at = 0.0
+        self._reported: dict[
+            str, Mapping[str, int]
+        ] = {}  # each worker's counters, as the selector last had them
 
     def select(self, job: RoutingJob) -> Choice:
         """Choose a worker, and book nothing."""
@@ -69,7 +80,7 @@ class Dispatcher:
 
     def reserve_at_once(self, job: RoutingJob, worker: FleetWorker) -> Choice:
         """Book a job that only this worker can serve, even if it is busy or drained."""
-        drained = self.is_drained(worker)
+        drained = self.selector.is_draining(worker.name)
         self.drain([worker], False)
         try:
             return self._checked(self.selector.reserve(self._request(job, {worker.name}), self._clock()))
@@ -104,23 +115,41 @@ class Dispatcher:
             self.selector.drain(worker.name, drained)
 
     def is_drained(self, worker: FleetWorker) -> bool:
-        return self.selector.is_draining(worker.name)
+        """Whether it is drained at this router, or for all routers at its bridge."""
+        return worker.description.drained or self.selector.is_draining(worker.name)
+
+    def takes_requests(self, worker: FleetWorker) -> bool:
+        return not (worker.asleep or self.is_drained(worker))
 
     def is_usable(self, worker: FleetWorker) -> bool:
-        return worker.healthy and not self.is_drained(worker)
+        return worker.healthy and self.takes_requests(worker)
 
     def follow_fleet(self, forgotten: Sequence[str]) -> None:
         """Call this after each sync of the fleet. It also renews reservations and admits waiting requests."""
         for name in forgotten:
             self.selector.drain(name, False)
+            self._reported.pop(name, None)
         if self._listed_models is not self._fleet.models:
             self._listed_models = self._fleet.models
             self.selector.set_workers(_for_selector(list(self._fleet.workers.values())))
+        for worker in self._fleet.workers.values():
+            if worker.counters and worker.counters is not self._reported.get(worker.name):
+                self._report(worker)
         if (now := self._clock()) >= self._renew_at:
             self._renew_at = now + self.selector.settings.reservation_seconds / 4
             for request in self._renewed:
                 self.selector.renew(request, now)
+        self._exchange.repeat()
         self._admit()
+
+    def _report(self, worker: FleetWorker) -> None:
+        """Pass on what a new heartbeat says."""
+        counters = worker.counters
+        if counters.get("clears", 0) > self._reported.get(worker.name, counters).get("clears", 0):
+            self.selector.forget(worker.name)
+        self._reported[worker.name] = counters
+        load, at = worker.load or (None, 0.0)
+        self.selector.report(worker.name, at, load, counters.get("stored_tokens"))
 
     def _checked(self, choice: Choice) -> Choice:
         if choice.cost is POLICY_FAILED:
@@ -128,10 +157,22 @@ class Dispatcher:
             raise PluginFailed(
                 f"the policy `{self.selector.policy.name}` failed; the router's log says where"
             )
+        self._exchange.tell()
         return choice
 
     def _request(self, job: RoutingJob, allowed: set[str]) -> Request:
-        return Request(job.id, job.length, job.matches(), job.hashes, allowed, job.role)
+        self._exchange.listen()
+        return Request(
+            job.id,
+            job.length,
+            job.matches(),
+            job.hashes,
+            allowed,
+            job.role,
+            job.turns,
+            job.session,
+            job.streamed,
+        )
 
     async def _wait(self, job: RoutingJob, allowed: set[str]) -> Choice:
         admitted: asyncio.Future[Choice] = asyncio.get_running_loop().create_future()
@@ -155,6 +196,7 @@ class Dispatcher:
     def _admit(self) -> None:
         for choice in self.selector.admit(self._clock(), lambda asked: self._waiting[asked.id][0].matches()):
             self._waiting[choice.request][1].set_result(choice)
+        self._exchange.tell()
 
 
 def _names(job: RoutingJob) -> set[str]:
@@ -168,7 +210,7 @@ def _for_selector(workers: Sequence[FleetWorker]) -> list[Worker]:
             worker.name,
             worker.instance,
             worker.description.role,
-            worker.description.accuracy,
+            worker.description.accuracy if worker.state == LIVE else "at_least",  # it then matches nothing
             addressable=bool(worker.description.headers) or ranks[worker.instance] == 1,
         )
         for worker in workers

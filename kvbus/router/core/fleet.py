@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
-from kvbus.base.terms import LIVE, State
+from kvbus.base.terms import LIVE, EngineLoad, State
 from kvbus.consumer.follower import KnownWorker
 from kvbus.router.core.errors import NotFound, Unavailable
 from kvbus.router.core.hit_check import HitReports
@@ -40,6 +40,8 @@ class FleetWorker:
     busy_until: float = 0.0
     no_render_until: dict[str, float] = field(default_factory=dict)  # by path, once its engine has been asked
     hit_reports: HitReports = field(default_factory=HitReports)
+    counters: Mapping[str, int] = field(default_factory=dict)
+    load: tuple[EngineLoad, float] | None = None  # the engine's report, and when it was true
     # These two start as the description has them, and follow what the router learns from the engine.
     adapters: tuple[str, ...] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -54,6 +56,11 @@ class FleetWorker:
     @property
     def instance(self) -> str:
         return self.description.instance or self.name
+
+    @property
+    def asleep(self) -> bool:
+        # With no bridge, nothing would tell of its waking.
+        return self.description.asleep and self.state != UNHEARD
 
     @property
     def healthy(self) -> bool:
@@ -80,10 +87,11 @@ class Fleet:
         `running` names bridges that are known to run even if they report no worker.
         """
         changed = False
-        for name, (description, state, bridge) in known.items():
+        for name, (description, state, bridge, counters, load) in known.items():
             worker = self.workers.get(name)
             before = worker and worker.description
             changed = changed or (before is not description and before != description)
+            changed = changed or not worker or worker.state != state
             if not worker:
                 worker = self.workers[name] = FleetWorker(name, description, state, bridge, now)
             elif description.url != worker.description.url or (
@@ -97,12 +105,13 @@ class Fleet:
                 worker.headers = description.headers
             worker.description, worker.state, worker.bridge = description, state, bridge
             worker.alive_at, worker.left_out_since = now, None
+            worker.counters, worker.load = counters, load
 
         bridges = {*running, *(each.bridge for each in known.values())}
         forgotten = []
         for name in self.workers.keys() - known.keys():
             worker = self.workers[name]
-            worker.state = UNHEARD
+            changed, worker.state, worker.load = changed or worker.state != UNHEARD, UNHEARD, None
             if worker.bridge not in bridges:
                 worker.left_out_since = None
             elif worker.left_out_since is None:

@@ -44,6 +44,7 @@ class Booking(NamedTuple):
     length: int | None  # of the tokenized prompt, if the engine's hit can be compared with the prediction
     length_listeners: Sequence[Callable[[int], None]]
     on_response_start: Callable[[bytes, FleetWorker], bool] | None  # called until it returns True
+    write_trace: Callable[[int, int | None], None] | None = None  # takes the output's length and the hit
 
 
 class Lease:
@@ -76,6 +77,7 @@ class Lease:
         self._ends = ResponseEnds(streamed=False)
         self._at_start = self._streamed = False
         self._outcome: Outcome | None = None
+        self._output_tokens = self._events = 0  # a stream with no usage has about one event for each token
 
     def accept(self, *, streamed: bool) -> None:
         """Say that the engine has begun to serve the request. It cannot be retried now, so its body is freed."""
@@ -90,6 +92,8 @@ class Lease:
         Return whether the next part is wanted as soon as it comes. If not, later ones may be joined.
         """
         self._ends.add(chunk)
+        if self._booking.write_trace:
+            self._events += chunk.count(b"data:")
         if self._at_start:
             self._received_early(chunk)
         return self._at_start
@@ -105,6 +109,10 @@ class Lease:
             if outcome == "answered" and accepted and self._booking.api.by_cache:
                 with suppress(PluginFailed):
                     self._read_usage()
+                if self._booking.write_trace:
+                    self._booking.write_trace(
+                        self._output_tokens or self._events, self.figures.reported_tokens
+                    )
         finally:
             # An engine that accepted the request will cache its prompt, however the response ended.
             self._dispatcher.release(self._booking.id, failed=not accepted)
@@ -146,6 +154,10 @@ class Lease:
         self.figures.prompt_tokens = prompt_tokens
         cached = dialect_of(described.engine, booking.api.name).call("cached_tokens", usage)
         self.figures.reported_tokens = cached if _is_count(cached) else None
+        if _is_count(usage.get("completion_tokens")):
+            self._output_tokens = usage["completion_tokens"]
+        if self.figures.reported_tokens is not None:
+            self._dispatcher.selector.report_hit(booking.id, prompt_tokens, self.figures.reported_tokens)
         if booking.length is None or not (cached is None or _is_count(cached)):
             return
         for listener in booking.length_listeners:

@@ -21,6 +21,7 @@ from kvbus.router.core.prompts import TokenPrompt
 from kvbus.router.core.request import ClientRequest
 from kvbus.router.core.retries import RetryBudget, workers_to_try
 from kvbus.router.core.stored_responses import StoredResponses
+from kvbus.router.core.trace_file import TraceFile
 from kvbus.selection import Choice
 from kvbus.selection.terms import Matches
 
@@ -43,6 +44,8 @@ class Routing:
     stored: StoredResponses
     retries: RetryBudget
     clock: Callable[[], float]
+    session_header: str | None = None
+    trace: TraceFile | None = None
 
 
 class Placement:
@@ -63,6 +66,7 @@ class Placement:
         self.figures = Figures(request.model, request.adapter)
         self._prompts: Mapping[str, TokenPrompt] = {}
         self._hashes: Sequence[int] = ()
+        self._turns: Sequence[bytes] = ()
         self._tried: set[str] = set()  # engines' URLs
         self._was_refused = self._tried_other_rank_header = False
 
@@ -70,13 +74,14 @@ class Placement:
         """The workers among which to choose now. There is at least one."""
         if self._only:
             return [self._only]
-        is_drained = self._routing.dispatcher.is_drained
-        serving = [worker for worker in self._request.capable_workers() if not is_drained(worker)]
+        serving = list(filter(self._routing.dispatcher.takes_requests, self._request.capable_workers()))
         return workers_to_try(serving, self._tried, self._routing.clock(), was_refused=self._was_refused)
 
-    async def first_lease(self, prompts: Mapping[str, TokenPrompt], hashes: Sequence[int]) -> Lease:
-        """`prompts` are by engine name, and `hashes` are for `kvbus.selection.Request`."""
-        self._prompts, self._hashes = prompts, hashes
+    async def first_lease(
+        self, prompts: Mapping[str, TokenPrompt], hashes: Sequence[int], turns: Sequence[bytes] = ()
+    ) -> Lease:
+        """`prompts` are by engine name. `hashes` and `turns` are for `kvbus.selection.Request`."""
+        self._prompts, self._hashes, self._turns = prompts, hashes, turns
         self._routing.retries.note_request()
         return await self._lease(self._only)
 
@@ -84,7 +89,12 @@ class Placement:
         dispatcher = self._routing.dispatcher
         estimate = min(len(self._request.raw) // _BYTES_PER_TOKEN, _MOST_ESTIMATED)
         length = max((prompt.length for prompt in self._prompts.values()), default=estimate)
-        job = RoutingJob(self._id, self.workers, self._matches, length, self._hashes)
+        job = RoutingJob(
+            *(self._id, self.workers, self._matches, length, self._hashes),
+            turns=self._turns,
+            session=self._session(),
+            streamed=self._request.body.get("stream") is True or not self._request.api.by_cache,
+        )
         choice = dispatcher.reserve_at_once(job, on) if on else await dispatcher.reserve(job)
         dispatcher.renew_until_released(job.id)
         try:
@@ -94,6 +104,12 @@ class Placement:
         except BaseException:
             dispatcher.release(job.id, failed=True)
             raise
+
+    def _session(self) -> int | None:
+        """A client's name for its conversation, as a number, so that a long one takes no more room."""
+        header, request = self._routing.session_header, self._request
+        name = self._headers.get(header) if header and request.api.by_cache else None
+        return hash((name, request.model, request.adapter, request.salt)) if name else None
 
     def _lease_for(
         self, worker: FleetWorker, choice: Choice, rank_headers: Mapping[str, str] | None
@@ -119,8 +135,11 @@ class Placement:
         figures.predicted_tokens = choice.cached_tokens if prompt else None
         listeners = request.length_listeners.get(engine, ())
         note_id = routing.stored.note if request.api.stores(request.body) else None
+        trace, write_trace = routing.trace, None
+        if trace and prompt and (is_text or prompt.media):
+            write_trace = partial(trace.write, trace.begin(prompt, worker.description.model))
         return Lease(
-            Booking(self._id, worker, request.api, self._started, length, listeners, note_id),
+            Booking(self._id, worker, request.api, self._started, length, listeners, note_id, write_trace),
             headers,
             body,
             figures,

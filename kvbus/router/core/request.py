@@ -18,6 +18,7 @@ from kvbus.router.core.offload import LARGE, Offloader
 from kvbus.router.core.parsing import Bytes, parse_json, without_bom
 from kvbus.router.core.plugin_guards import GuardedDialect, adapter_fields, dialect_of
 from kvbus.router.core.prompts import check_scope
+from kvbus.router.core.turns import turn_digests
 
 
 class ClientRequest:
@@ -70,6 +71,10 @@ class ClientRequest:
             if self.body.get(field) is not None:
                 self._read_adapter(field, dialect)
         check_scope(self.model or "", self.adapter, self.salt)
+
+    def turn_digests(self) -> Sequence[bytes]:
+        """Call this before `forget_parsed_prompt`."""
+        return turn_digests(self.body) if self.is_parsed else self.facts.turns
 
     def forget_parsed_prompt(self) -> None:
         """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""

@@ -48,5 +48,5 @@ def workers_to_try(
     if not untried and len(tried) < _MOST_TRIES_WHILE_UNHEALTHY:
         untried = [worker for worker in workers if worker.description.url not in tried]
     if was_refused or not untried:
-        raise Unavailable("every worker for this model is drained or unreachable; see GET /workers")
+        raise Unavailable("every worker for this model is drained, asleep or unreachable; see GET /workers")
     return untried

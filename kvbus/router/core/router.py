@@ -11,6 +11,7 @@ from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
 from kvbus.plugin import Scope
 from kvbus.router.core.apis import APIS, BY_LOAD, LISTED
+from kvbus.router.core.booking_exchange import BookingExchange
 from kvbus.router.core.dispatch import Dispatcher, RoutingJob
 from kvbus.router.core.engines import Engines
 from kvbus.router.core.errors import NotFound, Unavailable
@@ -30,6 +31,7 @@ from kvbus.router.core.request import ClientRequest
 from kvbus.router.core.retries import RetryBudget
 from kvbus.router.core.stored_responses import StoredResponses
 from kvbus.router.core.tokenizing import PromptTokenizer, TokenizerSettings
+from kvbus.router.core.trace_file import TraceFile
 from kvbus.router.core.tracking import FleetTracker
 from kvbus.selection import Role, Selector
 from kvbus.stream.messages import Description
@@ -46,6 +48,8 @@ class CoreSettings:
     engine_key: str = field(default="", repr=False)  # for engines whose key the bridge does not have
     checks_client_keys: bool = False  # if so, an engine is sent its own key with each request
     clock: Callable[[], float] = time.monotonic
+    session_header: str | None = None  # in which clients name their conversations
+    trace: TraceFile | None = None
 
 
 class RouterCore:
@@ -67,7 +71,8 @@ class RouterCore:
         )
         self._tracker = FleetTracker(index, follower, bridge, engines, clock)
         self.index, self.fleet, self.client, self.stopping = index, self._tracker.fleet, engines.client, False
-        self.dispatcher = Dispatcher(self.fleet, settings.selector, clock)
+        exchange = BookingExchange(follower, self.fleet, settings.selector, clock)
+        self.dispatcher = Dispatcher(self.fleet, settings.selector, clock, exchange)
         self.metrics = RouterMetrics(self._tracker, self.dispatcher)
         self._tracker.on_sync += [self.dispatcher.follow_fleet, self.metrics.forget]
         self._tokenizer = PromptTokenizer(
@@ -84,6 +89,8 @@ class RouterCore:
             stored=StoredResponses(self.fleet, engines),
             retries=RetryBudget(),
             clock=clock,
+            session_header=settings.session_header,
+            trace=settings.trace,
         )
         self._engines_by_path, self._pacer = own_routes(), Pacer()
         self.paths = list(APIS | self._engines_by_path)
@@ -132,13 +139,15 @@ class RouterCore:
             placement.figures.tokenize_seconds = seconds = time.perf_counter() - before
             self.metrics.tokenize_seconds(workers[0].description.model).observe(seconds)
             await self._pacer.wait()  # an engine's answers come in bursts too
-        request.forget_parsed_prompt()
         longest = max(prompts.values(), key=lambda prompt: prompt.length, default=None)
         # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
         hashes = (
             self._prefix_hashes(longest) if longest and (longest.media or not request.facts.has_media) else ()
         )
-        return await placement.first_lease(prompts, hashes)
+        is_blind = request.api.by_cache and not earlier and (request.facts.has_media or not longest)
+        turns = request.turn_digests() if is_blind and not hashes else ()
+        request.forget_parsed_prompt()
+        return await placement.first_lease(prompts, hashes, turns)
 
     async def lease_stored(self, response_id: str, headers: Mapping[str, str], body: Bytes) -> Lease:
         """Lease the worker that has this stored response. If none has, any worker can say so in its own words."""

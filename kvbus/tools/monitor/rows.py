@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvbus.base.terms import Accuracy, State, TierMatch
+from kvbus.base.terms import Accuracy, EngineLoad, State, TierMatch
 from kvbus.stream.messages import Goodbye, Heartbeat, Message
 
 _RATE_WINDOW = 5.0  # seconds
@@ -27,6 +27,9 @@ class WorkerRow(msgspec.Struct):
     lag_ms: int | None
     gaps: int
     losses: int
+    load: EngineLoad | None = None
+    drained: bool = False
+    asleep: bool = False
 
 
 @dataclass
@@ -81,4 +84,7 @@ def _row(history: _WorkerHistory) -> WorkerRow:
         lag_ms=counters.get("lag_ms"),
         gaps=counters.get("gaps", 0),
         losses=counters.get("losses", 0),
+        load=history.heartbeat.load,
+        drained=described.drained,
+        asleep=described.asleep,
     )

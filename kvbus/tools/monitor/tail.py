@@ -13,7 +13,7 @@ from kvbus.base.printing import printable
 from kvbus.base.settings import suggest
 from kvbus.base.terms import TierMatch
 from kvbus.net.access import Access
-from kvbus.stream.messages import Description, Heartbeat, Message, Update
+from kvbus.stream.messages import Booked, Description, Heartbeat, Message, Update
 from kvbus.tools.monitor.bus_listener import listen
 
 # An update has a mark byte for each hash. schemas/README.md explains its values and this flag.
@@ -35,6 +35,8 @@ async def tail(
         while True:
             for message in messages:
                 if worker and worker not in _names(message):
+                    continue
+                if isinstance(message, Booked) and not heartbeats:  # routers repeat these every second
                     continue
                 if isinstance(message, Heartbeat):
                     if message.worker in introduced and not heartbeats:

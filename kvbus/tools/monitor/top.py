@@ -10,7 +10,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvbus.base.printing import printable
-from kvbus.base.terms import LIVE, TierMatch
+from kvbus.base.terms import LIVE, EngineLoad, TierMatch
 from kvbus.net.access import Access
 from kvbus.tools.monitor.bus_listener import BusListener, listen
 from kvbus.tools.monitor.rows import HeartbeatTracker, WorkerRow
@@ -50,15 +50,19 @@ async def _watch(listener: BusListener, tracker: HeartbeatTracker, seconds: floa
 
 
 def draw(rows: Sequence[WorkerRow], problem: str | None) -> Group:
-    """Tiers that no worker uses are left out, and each reason is given once, under the table."""
+    """Tiers and load are left out if no worker has any, and each reason is given once, under the table."""
     tiers = [tier for tier in TierMatch._fields if tier == "gpu" or any(row.blocks[tier] for row in rows)]
     reasons = {reason: n for n, reason in enumerate(dict.fromkeys(r for row in rows for r in row.reasons), 1)}
-    figures = [Column(title, justify="right") for title in (*tiers, "batch/s", "idle", "lag", "gaps", "lost")]
+    loads = ("run", "wait", "kv") if any(row.load for row in rows) else ()
+    titles = (*tiers, *loads, "batch/s", "idle", "lag", "gaps", "lost")
+    figures = [Column(title, justify="right") for title in titles]
     names = Column("worker", overflow="fold")
     table = Table(names, "engine", "state", "accuracy", *figures, box=None, padding=(0, 1, 0, 0))
     for row in rows:
         accuracy = row.accuracy + "".join(f" [{reasons[reason]}]" for reason in row.reasons)
-        cells = [row.worker, row.engine, row.state, accuracy, *(f"{row.blocks[tier]:,}" for tier in tiers)]
+        state = row.state + ", drained" * row.drained + ", asleep" * row.asleep
+        cells = [row.worker, row.engine, state, accuracy, *(f"{row.blocks[tier]:,}" for tier in tiers)]
+        cells += _load_cells(row.load) if loads else []
         cells += ["-" if row.batches_per_second is None else f"{row.batches_per_second:,.1f}"]
         cells += [_duration(row.idle_ms), _duration(row.lag_ms), str(row.gaps), str(row.losses)]
         style = "red" if row.state != LIVE else "yellow" if row.reasons else ""
@@ -67,6 +71,12 @@ def draw(rows: Sequence[WorkerRow], problem: str | None) -> Group:
     if problem or not rows:
         notes.append(problem or "No worker is on this bus. The bridge's log says why.")
     return Group(table, *(Text(printable(note)) for note in notes))
+
+
+def _load_cells(load: EngineLoad | None) -> list[str]:
+    if not load:
+        return ["-"] * 3
+    return [str(load.running), str(load.waiting), "-" if load.kv_used is None else f"{load.kv_used:.0%}"]
 
 
 def _duration(milliseconds: int | None) -> str:

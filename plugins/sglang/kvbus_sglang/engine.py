@@ -9,6 +9,7 @@ from kvbus.plugin import (
     Batch,
     Deployment,
     Engine,
+    EngineLoad,
     Http,
     KvbusError,
     Ledger,
@@ -16,7 +17,7 @@ from kvbus.plugin import (
     RecordingHeader,
     hookimpl,
 )
-from kvbus_sglang import discovery, events, native_hash, server_info
+from kvbus_sglang import discovery, events, load, native_hash, server_info
 from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.options import Options
 from kvbus_sglang.translator import SglangTranslator
@@ -32,6 +33,9 @@ class Sglang(Engine[Options]):
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)
+
+    async def load(self, http: Http) -> dict[int, EngineLoad]:
+        return await load.read(http)
 
     def decode(self, payload: bytes) -> tuple[Batch]:
         return (events.decode(payload),)

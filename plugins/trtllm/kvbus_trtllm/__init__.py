@@ -9,6 +9,7 @@ from kvbus.plugin import (
     Batch,
     Deployment,
     Engine,
+    EngineLoad,
     Http,
     Ledger,
     LiveWorker,
@@ -17,7 +18,7 @@ from kvbus.plugin import (
     RecordingHeader,
     hookimpl,
 )
-from kvbus_trtllm import backoff, discovery, events, native_hash
+from kvbus_trtllm import backoff, discovery, events, load, native_hash
 from kvbus_trtllm.dialect import TrtllmDialect
 from kvbus_trtllm.options import Options, with_scopes_file
 from kvbus_trtllm.translator import TrtllmTranslator
@@ -39,6 +40,9 @@ class Trtllm(Engine[Options]):
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)
+
+    async def load(self, http: Http) -> dict[int, EngineLoad]:
+        return await load.read(http)
 
     def decode(self, payload: bytes) -> list[Batch]:
         return events.decode(payload)

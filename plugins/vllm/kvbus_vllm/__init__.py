@@ -9,6 +9,7 @@ from kvbus.plugin import (
     Batch,
     Deployment,
     Engine,
+    EngineLoad,
     Http,
     Ledger,
     LiveWorker,
@@ -17,7 +18,7 @@ from kvbus.plugin import (
     RecordingHeader,
     hookimpl,
 )
-from kvbus_vllm import discovery, events, measuring, native_hash
+from kvbus_vllm import discovery, events, load, measuring, native_hash
 from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.options import Options
 from kvbus_vllm.translator import VllmTranslator
@@ -31,6 +32,9 @@ class Vllm(Engine[Options]):
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)
+
+    async def load(self, http: Http) -> dict[int, EngineLoad]:
+        return await load.read(http)
 
     def decode(self, payload: bytes) -> tuple[Batch]:
         return (events.decode(payload),)

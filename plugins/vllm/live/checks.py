@@ -6,6 +6,7 @@ from recorder.layouts import PLAIN
 from recorder.workload import Prompt
 
 from live.comparison import Comparison
+from live.routing import routing
 from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
 from support.processes import KVBUS, kvbus
 from support.waiting import until
@@ -127,4 +128,5 @@ CHECKS = {
     "lmcache": lmcache,
     "one-host": one_host,
     "late-start": late_start,
+    "routing": routing,
 }

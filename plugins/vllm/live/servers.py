@@ -77,11 +77,13 @@ class Processes(ExitStack):
         }
         return {"flags": ["--kv-transfer-config", json.dumps(config)], "variables": variables}
 
-    def router(self, *arguments):
+    def router(self, *arguments, flags=()):
         # Heartbeats carry the count of batches, by which a check knows that the router has caught up.
         config = BUILD / "router.toml"
         config.write_text("heartbeat = 0.02\n")
-        self.start("router", 8090, *KVBUS, "router", *(["--config", config] if arguments else []), *arguments)
+        self.start(
+            "router", 8090, *KVBUS, "router", *(["--config", config] if arguments else []), *arguments, *flags
+        )
         until(lambda: workers() and all(each["state"] in ("live", "unheard") for each in workers().values()))
 
 

@@ -1,0 +1,64 @@
+"""Writes the router's traffic as a trace for `kvbus replay`."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from kvbus.base.errors import KvbusError
+from kvbus.router.core.prompts import TokenPrompt
+
+log = logging.getLogger("kvbus")
+
+_CHUNK_TOKENS = 16  # the usual block size, so that a replay finds the hits that an engine does
+_ID_BITS = 53  # the most that every reader of JSON keeps exactly
+
+
+class TracedPrompt(NamedTuple):
+    timestamp: int  # in milliseconds since 1970
+    length: int
+    hashes: Sequence[int]
+
+
+class TraceFile:
+    """One line for each answered request whose tokens are known, appended to `path`.
+
+    Its hashes have a random secret that is never stored, so nobody can test a guess of a prompt against them. They
+    cover the model, the adapter and the salt, and none of those is written.
+    """
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._file = open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        except OSError as error:
+            raise KvbusError(f"--trace: cannot write {path}: {error.strerror}; give another file") from None
+        self._secret, self._is_failing = os.urandom(32), False
+
+    def begin(self, prompt: TokenPrompt, model: str) -> TracedPrompt:
+        hashes = prompt.hashes(_CHUNK_TOKENS, model, self._secret)
+        return TracedPrompt(
+            time.time_ns() // 10**6, min(prompt.length, (len(hashes) + 1) * _CHUNK_TOKENS - 1), hashes
+        )
+
+    def write(self, prompt: TracedPrompt, output_tokens: int, cached_tokens: int | None) -> None:
+        line = {
+            "timestamp": prompt.timestamp,
+            "input_length": prompt.length,
+            "output_length": output_tokens,
+            "cached_tokens": cached_tokens,
+            "hash_tokens": _CHUNK_TOKENS,
+            "hash_ids": [value >> (64 - _ID_BITS) for value in prompt.hashes],
+        }
+        try:
+            self._file.write(msgspec.json.encode(line) + b"\n")
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                log.warning(
+                    "cannot write the trace (%s), so it will lack requests; make room", error.strerror
+                )
+            self._is_failing = True

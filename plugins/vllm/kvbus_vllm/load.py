@@ -1,0 +1,37 @@
+"""The load that a running vLLM server reports."""
+
+from collections import defaultdict
+from typing import Any
+
+from kvbus.plugin import EngineLoad, Http, read_gauges
+
+_RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+_KV_USED = "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"  # the second is its earlier name
+_CACHE, _SLEEP = "vllm:cache_config_info", "vllm:engine_sleep_state"
+
+
+async def read(http: Http) -> dict[int, EngineLoad]:
+    ranks: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    metrics = await http.text("/metrics") or ""
+    for name, labels, value in read_gauges(metrics, _RUNNING, _WAITING, *_KV_USED, _CACHE, _SLEEP):
+        fields = ranks[int(labels.get("engine") or 0)]
+        if name in (_RUNNING, _WAITING):
+            fields["running" if name == _RUNNING else "waiting"] = int(value)
+        elif name in _KV_USED:
+            fields["kv_used"] = min(max(value, 0.0), 1.0)
+        elif name == _CACHE:
+            fields["capacity_tokens"] = _capacity(labels)
+        elif labels.get("sleep_state") == "awake":
+            fields["asleep"] = not value
+    # Older releases have no gauge for it. The route exists only where the engine can be put to sleep.
+    if not any("asleep" in fields for fields in ranks.values()) and (
+        answer := await http.json("/is_sleeping")
+    ):
+        for rank in list(ranks) or [0]:
+            ranks[rank]["asleep"] = bool(answer["is_sleeping"])
+    return {rank: EngineLoad(**fields) for rank, fields in ranks.items()}
+
+
+def _capacity(labels: dict[str, str]) -> int | None:
+    blocks, size = labels.get("num_gpu_blocks", ""), labels.get("block_size", "")
+    return int(blocks) * int(size) if blocks.isdecimal() and size.isdecimal() else None
