@@ -12,8 +12,9 @@ setup: .venv/.core .venv/.plugins
 demo: setup
 	$(BIN)/kvbus demo
 
+# Many tests wait on real processes, so two run at once.
 test: setup
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

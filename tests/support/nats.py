@@ -1,5 +1,6 @@
 """A real nats-server."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -19,9 +20,12 @@ def find_nats_server():
     path = os.pathsep.join(
         [os.environ["PATH"], "/usr/sbin", str(_UNPACKED / "usr/sbin"), str(_UNPACKED / "usr/bin")]
     )
-    if not shutil.which("nats-server", path=path):
+    _UNPACKED.mkdir(parents=True, exist_ok=True)
+    with (_UNPACKED / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another process of a parallel run may be unpacking it
         try:
-            _unpack_debian_package()
+            if not shutil.which("nats-server", path=path):
+                _unpack_debian_package()
         except (OSError, subprocess.SubprocessError, StopIteration) as error:
             pytest.fail(
                 f"these tests need nats-server, and Debian's package could not be fetched ({error}). "
@@ -44,7 +48,6 @@ def _unpack_debian_package():
             apt = ["apt-get", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
             run(*apt, "update")
             run(*apt, "download", "nats-server")
-        _UNPACKED.mkdir(parents=True, exist_ok=True)
         run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), _UNPACKED)
 
 
