@@ -9,6 +9,7 @@ from kvbus.base.terms import EngineLoad
 from kvbus.selection.terms import Load
 
 # In seconds.
+ALONE_AFTER = 5.0  # since another router was last heard
 _FADES_IN = 4.0  # every router sees the same report, so they would all herd on an old one
 _OLDEST_REPORT = 10.0
 _UNCERTAINTY = 0.1  # in the time of a report
@@ -38,9 +39,8 @@ class OthersLoad:
         self._own = 0
         self._routers: dict[Hashable, tuple[Load, float]] = {}  # each with when it was heard, oldest first
         self._booked = Extra()  # their sum
-        self._counts: deque[tuple[float, float]] = deque(
-            [(-math.inf, 0)], _MOST_CHANGES
-        )  # since when, how many
+        # How many requests all routers had booked, each count with the time from which it held.
+        self._counts: deque[tuple[float, float]] = deque([(-math.inf, 0)], _MOST_CHANGES)
         self._reported_at, self._unbooked = -math.inf, Extra()
 
     def note_own(self, requests: int, now: float) -> None:

@@ -1,8 +1,7 @@
-"""Chooses workers, and keeps track of the load that has been sent to each."""
+"""Takes each request through its life: waiting, reserved on a worker, and released."""
 
 import heapq
 import math
-import random
 from bisect import insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,22 +11,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import MAY_BE_LOW, EngineLoad
-from kvbus.selection.bookings import Hashes, PrefixCounter, WorkerBookings
-from kvbus.selection.cache_space import CacheSpace, CommonPrefixes
-from kvbus.selection.candidates import (
-    add_others_load,
-    average_unaddressable_ranks,
-    guessed_tokens,
-    make_candidate,
-)
+from kvbus.base.terms import EngineLoad
+from kvbus.selection.bookings import Hashes, WorkerBookings
+from kvbus.selection.cache_space import CacheSpace
+from kvbus.selection.chooser import Chooser
 from kvbus.selection.conversations import Conversations, Visit
-from kvbus.selection.policy import Candidate, Kv, Policy
+from kvbus.selection.policy import Kv, Policy
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
-
-_ALONE_AFTER = 5.0  # seconds since another router was heard
-_BLUR = 0.1
-_NEWEST_SHARE = 0.05  # of a moving mean
 
 
 class _Reservation(NamedTuple):
@@ -63,40 +53,34 @@ class Selector:
         self.policy = policy or Kv()
         self.settings = settings or Settings()
         self.expired = 0
-        self._random = random.Random(seed)
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
-        self._in_flight, self._guessed = PrefixCounter(), PrefixCounter()  # on any worker
         self._changed: dict[str, None] = {}  # the workers whose bookings have changed
         self._draining: set[str] = set()
-        self._last_chosen: dict[str, float] = {}
-        self._choices_made = 0
         # Each kind has one lifetime, so insertion order is also the order of expiry.
         self._reservations: OrderedDict[str, _Reservation] = OrderedDict()
         self._guesses: OrderedDict[str, _Reservation] = OrderedDict()
         self._waiting: dict[str, Request] = {}
         self._queue: list[tuple[float, str]] = []  # each waiting request's priority and id, next first
         self._unseen_prefills: list[tuple[float, str]] = []  # a heap of when each is assumed to end
-        self._alone_from = -math.inf
-        self._usual_prefill = 0.0  # a moving mean, in tokens
-        self._space, self._common = CacheSpace(self.settings.cache_tokens), CommonPrefixes()
+        self._space = CacheSpace(self.settings.cache_tokens)
         self._conversations = Conversations(
             self.settings.remembered_prefixes, self.settings.hash_tokens, self._space
         )
+        self._chooser = Chooser(self.settings, self._space, self._conversations, seed)
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
         """Replace the `workers`. One that leaves and returns keeps its reservations and drain state."""
         self._workers = {worker.name: worker for worker in workers}
         self._bookings = {n: a for n, a in self._bookings.items() if n in self._workers or a.requests}
-        self._last_chosen = {n: turn for n, turn in self._last_chosen.items() if n in self._workers}
-        for name in sorted(self._workers.keys() - self._last_chosen.keys()):
-            self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
+        for name in self._workers.keys() - self._bookings.keys():
             on_change = partial(self._changed.__setitem__, name, None)
-            self._bookings.setdefault(
-                name, WorkerBookings(self.settings, self._in_flight, self._guessed, on_change)
+            self._bookings[name] = WorkerBookings(
+                self.settings, self._chooser.in_flight, self._chooser.guessed, on_change
             )
         for name in self._changed.keys() - self._bookings.keys():
             del self._changed[name]
+        self._chooser.set_workers(self._workers, self._bookings)
         self._space.set_workers(list(self._workers))
         self._conversations.set_workers(self._workers)
 
@@ -123,7 +107,7 @@ class Selector:
         """Take what another `router` has booked on the `worker`. It counts for 3 seconds, unless it is repeated."""
         if worker in self._workers:
             self._bookings[worker].others.note_router(router, load, now)
-            self._alone_from = now + _ALONE_AFTER
+            self._chooser.note_other_router(now)
 
     def changed_loads(self, now: float) -> dict[str, Load]:
         """As `loads`, but only for the workers whose bookings have changed since the last call."""
@@ -186,7 +170,7 @@ class Selector:
             NoWorker: No worker can take the request.
         """
         self._expire(now)
-        return self._choose(request, self._eligible(request), now)[0]
+        return self._chooser.choose(self.policy, request, self._eligible(request), now).choice
 
     def reserve(self, request: Request, now: float, worker: str | None = None) -> Choice:
         """Choose a worker and book the request on it, however busy it is.
@@ -228,10 +212,7 @@ class Selector:
             raise QueueFull(f"every worker is busy and {len(self._waiting)} requests wait; try again later")
         work = 0.0
         if self.settings.queue == "least_work":
-            best = max(
-                c.cached_tokens for c in self._candidates(request, eligible, self._recall(request), now)
-            )
-            work = request.tokens - best
+            work = request.tokens - self._chooser.most_cached(self.policy, request, eligible, now)
         self._waiting[request.id] = request
         insort(self._queue, (work, request.id), key=lambda place: place[0])
         return None
@@ -347,92 +328,17 @@ class Selector:
             and bookings.decode_tokens < (settings.busy_decode_tokens or math.inf)
         ]
 
-    def _recall(self, request: Request) -> Visit | None:
-        """Find where the request's conversation went before, if the index may not show that."""
-        if not self.policy.guesses or request.role == "decode":
-            return None
-        if visit := self._conversations.recall((request.session, *reversed(request.turns))):
-            return visit
-        visit = self._conversations.recall(reversed(request.hashes))
-        return visit if visit and self._workers[visit.worker].accuracy in MAY_BE_LOW else None
-
-    def _candidates(
-        self, request: Request, workers: Sequence[Worker], visit: Visit | None, now: float
-    ) -> list[Candidate]:
-        hashes, settings = tuple(request.hashes), self.settings
-        # No worker shares more of the prompt than the whole fleet does, and shorter lookups are faster.
-        hashes = hashes[: max(self._in_flight.shared(hashes), self._guessed.shared(hashes))]
-        hot = min(
-            self._in_flight.shared(hashes, settings.hot_requests) * settings.hash_tokens, request.tokens
-        )
-
-        def candidate_for(worker: Worker) -> Candidate:
-            bookings = self._bookings[worker.name]
-            remembered = visit.tokens if visit and visit.worker == worker.name else 0
-            candidate = make_candidate(request, hashes, remembered, worker, bookings, settings, now)
-            add_others_load(candidate, request.role, bookings.others, self._usual_prefill, now)
-            return candidate
-
-        candidates = [candidate_for(worker) for worker in workers]
-        if request.role != "decode":
-            blocks = self._best_match(request, candidates)
-            common = (
-                blocks * settings.hash_tokens if blocks and request.hashes[blocks - 1] in self._common else 0
-            )
-            pressures = self._space.pressures([worker.name for worker in workers])
-            if now < self._alone_from:  # routers that choose at the same moment must not all choose alike
-                pressures = [each * self._random.uniform(1 - _BLUR, 1 + _BLUR) for each in pressures]
-            for candidate, pressure in zip(candidates, pressures, strict=True):
-                candidate.common_tokens, candidate.pressure = common, pressure
-                candidate.hot_tokens = hot if request.role == "aggregated" else 0
-        if unaddressable := {worker.instance for worker in workers if not worker.addressable}:
-            # The engine may pick a rank that is not a candidate, so those ranks count in the mean too.
-            others = self._workers.keys() - {worker.name for worker in workers}
-            ranks = [w for w in self._workers.values() if w.name in others and w.instance in unaddressable]
-            average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
-        return candidates
-
-    def _best_match(self, request: Request, candidates: Sequence[Candidate]) -> int:
-        """Return how many of the request's hashes the best of the candidates has."""
-        tokens = max(max(candidate.match.remote, candidate.cached_tokens) for candidate in candidates)
-        return min(int(tokens) // self.settings.hash_tokens, len(request.hashes))
-
-    def _choose(
-        self, request: Request, workers: Sequence[Worker], now: float
-    ) -> tuple[Choice, Visit | None, Sequence[Candidate]]:
-        """Return the choice, the earlier visit to that worker if it counted, and all the candidates."""
-        visit = self._recall(request)
-        candidates = self._candidates(request, workers, visit, now)
-        costs = self.policy.costs(candidates)
-        places = range(len(candidates))
-        sampled = [cost for cost in costs if cost < math.inf] if self.settings.temperature else []
-        if sampled and (high := max(sampled)) > (low := min(sampled)):
-            odds = [math.exp((low - cost) / (high - low) / self.settings.temperature) for cost in costs]
-            (best,) = self._random.choices(places, odds)
-        else:
-            best = min(places, key=lambda at: (costs[at], self._last_chosen[workers[at].name]))
-        chosen, name = candidates[best], workers[best].name
-        self._choices_made += 1
-        self._last_chosen[name] = self._choices_made
-        guessed = guessed_tokens(request, tuple(request.hashes), self._bookings[name], self.settings)
-        if visit := visit if visit and visit.worker == name else None:
-            guessed = max(guessed, min(visit.tokens, request.tokens))
-        prefill = round(chosen.prompt_tokens - chosen.cached_tokens)
-        return Choice(request.id, name, chosen.match.remote, guessed, prefill, costs[best]), visit, candidates
-
     def _book(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
-        choice, visit, candidates = self._choose(request, workers, now)
-        settings, bookings = self.settings, self._bookings[choice.worker]
+        decision = self._chooser.choose(self.policy, request, workers, now)
+        settings, choice = self.settings, decision.choice
+        bookings = self._bookings[choice.worker]
         full_blocks = 0 if request.role == "decode" else request.tokens // settings.hash_tokens
         hashes = tuple(request.hashes[:full_blocks])
         bookings.book(request.id, request.tokens, hashes, choice.prefill_tokens, now)
         if not request.streamed:
             seconds = bookings.prefill_tokens(now) / settings.unstreamed_tokens_per_second
             heapq.heappush(self._unseen_prefills, (now + seconds, request.id))
-        self._usual_prefill += _NEWEST_SHARE * (choice.prefill_tokens - self._usual_prefill)
-        self._space.book(choice.worker, choice.prefill_tokens)
-        if blocks := self._best_match(request, candidates):
-            self._common.note_match(request.hashes[blocks - 1])
+        self._chooser.note_booked(request, decision)
         worker = self._workers[choice.worker]
         ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
         rank_is_known = worker.addressable or all(other is worker for other in ranks)
@@ -440,7 +346,7 @@ class Selector:
         keys = self._conversations.remember(request, worker.name) if may_guess else ()
         until = now + settings.reservation_seconds
         reservation = self._reservations[request.id] = _Reservation(
-            bookings, request.tokens, hashes, until, visit, keys
+            bookings, request.tokens, hashes, until, decision.visit, keys
         )
         if may_guess and settings.guess_seconds and hashes:
             self._forget_guess(request.id)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from kvbus.consumer.follower import Follower
 from kvbus.router.core.fleet import Fleet
 from kvbus.selection import Load, Selector
+from kvbus.selection.reports import ALONE_AFTER
 
-_REPEAT_EVERY = 1.0  # seconds, as is the next
-_ALONE_AFTER = 5.0
+_REPEAT_EVERY = 1.0  # seconds
 
 
 class BookingExchange:
@@ -38,7 +38,7 @@ class BookingExchange:
 
     def tell(self) -> None:
         """Send the bookings that have changed."""
-        if (now := self._clock()) - self._heard_at < _ALONE_AFTER:
+        if (now := self._clock()) - self._heard_at < ALONE_AFTER:
             self._send(self._selector.changed_loads(now))
 
     def repeat(self) -> None:
@@ -47,7 +47,7 @@ class BookingExchange:
         if (now := self._clock()) < self._repeat_at:
             return
         self._repeat_at = now + _REPEAT_EVERY
-        loads, has_company = self._selector.loads(now), now - self._heard_at < _ALONE_AFTER
+        loads, has_company = self._selector.loads(now), now - self._heard_at < ALONE_AFTER
         one_for_each_model = {workers[0].name for workers in self._fleet.models.values()}
         self._send(
             {

@@ -1,0 +1,146 @@
+"""Makes one choice: it describes each worker to the policy, and takes the one with the lowest cost."""
+
+import math
+import random
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvbus.base.terms import MAY_BE_LOW
+from kvbus.selection.bookings import PrefixCounter, WorkerBookings
+from kvbus.selection.cache_space import CacheSpace, CommonPrefixes
+from kvbus.selection.candidates import (
+    add_others_load,
+    average_unaddressable_ranks,
+    guessed_tokens,
+    make_candidate,
+)
+from kvbus.selection.conversations import Conversations, Visit
+from kvbus.selection.policy import Candidate, Policy
+from kvbus.selection.reports import ALONE_AFTER
+from kvbus.selection.terms import Choice, Request, Settings, Worker
+
+_BLUR = 0.1  # the most by which a pressure is changed at random while there are other routers
+_NEWEST_SHARE = 0.05  # of a moving mean
+
+
+class Decision(NamedTuple):
+    """A choice, with what it was based on."""
+
+    choice: Choice
+    visit: Visit | None  # the conversation's earlier visit, if that was to the chosen worker
+    candidates: Sequence[Candidate]
+
+
+class Chooser:
+    """Reads the bookings, the cache space and the conversations that a selector keeps. It books nothing.
+
+    Attributes:
+        in_flight: The prompts that are reserved on any worker.
+        guessed: The prompts that are assumed to be cached on any worker.
+    """
+
+    def __init__(
+        self, settings: Settings, space: CacheSpace, conversations: Conversations, seed: int | None
+    ) -> None:
+        self.in_flight, self.guessed = PrefixCounter(), PrefixCounter()
+        self._settings, self._space, self._conversations = settings, space, conversations
+        self._random = random.Random(seed)
+        self._workers: Mapping[str, Worker] = {}
+        self._bookings: Mapping[str, WorkerBookings] = {}
+        self._common = CommonPrefixes()
+        self._last_chosen: dict[str, float] = {}
+        self._choices_made = 0
+        self._alone_from = -math.inf
+        self._usual_prefill = 0.0  # a moving mean, in tokens
+
+    def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
+        self._workers, self._bookings = workers, bookings
+        self._last_chosen = {name: turn for name, turn in self._last_chosen.items() if name in workers}
+        for name in sorted(workers.keys() - self._last_chosen.keys()):
+            self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
+
+    def note_other_router(self, now: float) -> None:
+        self._alone_from = now + ALONE_AFTER
+
+    def note_booked(self, request: Request, decision: Decision) -> None:
+        """Learn from a decision that was acted on."""
+        choice = decision.choice
+        self._usual_prefill += _NEWEST_SHARE * (choice.prefill_tokens - self._usual_prefill)
+        self._space.book(choice.worker, choice.prefill_tokens)
+        if blocks := self._best_match(request, decision.candidates):
+            self._common.note_match(request.hashes[blocks - 1])
+
+    def most_cached(self, policy: Policy, request: Request, workers: Sequence[Worker], now: float) -> float:
+        """Return the most tokens of the request that any of the workers is expected to have."""
+        candidates = self._candidates(request, workers, self._recall(policy, request), now)
+        return max(candidate.cached_tokens for candidate in candidates)
+
+    def choose(self, policy: Policy, request: Request, workers: Sequence[Worker], now: float) -> Decision:
+        visit = self._recall(policy, request)
+        candidates = self._candidates(request, workers, visit, now)
+        costs = policy.costs(candidates)
+        best = self._pick(costs, workers)
+        chosen, name = candidates[best], workers[best].name
+        self._choices_made += 1
+        self._last_chosen[name] = self._choices_made
+        guessed = guessed_tokens(request, tuple(request.hashes), self._bookings[name], self._settings)
+        if visit := visit if visit and visit.worker == name else None:
+            guessed = max(guessed, min(visit.tokens, request.tokens))
+        prefill = round(chosen.prompt_tokens - chosen.cached_tokens)
+        choice = Choice(request.id, name, chosen.match.remote, guessed, prefill, costs[best])
+        return Decision(choice, visit, candidates)
+
+    def _pick(self, costs: Sequence[float], workers: Sequence[Worker]) -> int:
+        places, temperature = range(len(workers)), self._settings.temperature
+        sampled = [cost for cost in costs if cost < math.inf] if temperature else []
+        if sampled and (high := max(sampled)) > (low := min(sampled)):
+            odds = [math.exp((low - cost) / (high - low) / temperature) for cost in costs]
+            return self._random.choices(places, odds)[0]
+        return min(places, key=lambda at: (costs[at], self._last_chosen[workers[at].name]))
+
+    def _recall(self, policy: Policy, request: Request) -> Visit | None:
+        """Find where the request's conversation went before, if the index may not show that."""
+        if not policy.guesses or request.role == "decode":
+            return None
+        if visit := self._conversations.recall((request.session, *reversed(request.turns))):
+            return visit
+        visit = self._conversations.recall(reversed(request.hashes))
+        return visit if visit and self._workers[visit.worker].accuracy in MAY_BE_LOW else None
+
+    def _candidates(
+        self, request: Request, workers: Sequence[Worker], visit: Visit | None, now: float
+    ) -> list[Candidate]:
+        hashes, settings = tuple(request.hashes), self._settings
+        # No worker shares more of the prompt than the whole fleet does, and shorter lookups are faster.
+        hashes = hashes[: max(self.in_flight.shared(hashes), self.guessed.shared(hashes))]
+        hot = min(self.in_flight.shared(hashes, settings.hot_requests) * settings.hash_tokens, request.tokens)
+
+        def candidate_for(worker: Worker) -> Candidate:
+            bookings = self._bookings[worker.name]
+            remembered = visit.tokens if visit and visit.worker == worker.name else 0
+            candidate = make_candidate(request, hashes, remembered, worker, bookings, settings, now)
+            add_others_load(candidate, request.role, bookings.others, self._usual_prefill, now)
+            return candidate
+
+        candidates = [candidate_for(worker) for worker in workers]
+        if request.role != "decode":
+            blocks = self._best_match(request, candidates)
+            is_common = blocks and request.hashes[blocks - 1] in self._common
+            common = blocks * settings.hash_tokens if is_common else 0
+            pressures = self._space.pressures([worker.name for worker in workers])
+            if now < self._alone_from:  # routers that choose at the same moment must not all choose alike
+                pressures = [each * self._random.uniform(1 - _BLUR, 1 + _BLUR) for each in pressures]
+            for candidate, pressure in zip(candidates, pressures, strict=True):
+                candidate.common_tokens, candidate.pressure = common, pressure
+                candidate.hot_tokens = hot if request.role == "aggregated" else 0
+        if unaddressable := {worker.instance for worker in workers if not worker.addressable}:
+            # The engine may pick a rank that is not a candidate, so those ranks count in the mean too.
+            others = self._workers.keys() - {worker.name for worker in workers}
+            ranks = [w for w in self._workers.values() if w.name in others and w.instance in unaddressable]
+            average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
+        return candidates
+
+    def _best_match(self, request: Request, candidates: Sequence[Candidate]) -> int:
+        """Return how many of the request's hashes the best of the candidates has."""
+        tokens = max(max(candidate.match.remote, candidate.cached_tokens) for candidate in candidates)
+        return min(int(tokens) // self._settings.hash_tokens, len(request.hashes))
