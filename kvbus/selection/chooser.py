@@ -102,10 +102,15 @@ class Chooser:
         """Find where the request's conversation went before, if the index may not show that."""
         if not policy.guesses or request.role == "decode":
             return None
-        if visit := self._conversations.recall((request.session, *reversed(request.turns))):
+        recall = self._conversations.recall
+        if not (visit := recall(reversed(request.turns))):
+            visit = recall(reversed(request.hashes))
+            if visit and self._workers[visit.worker].accuracy not in MAY_BE_LOW:
+                visit = None
+        if not (named := recall([request.session])):
             return visit
-        visit = self._conversations.recall(reversed(request.hashes))
-        return visit if visit and self._workers[visit.worker].accuracy in MAY_BE_LOW else None
+        # A session's last request may have been a short aside, such as one for a title.
+        return visit if visit and (visit.number == named.number or visit.tokens >= named.tokens) else named
 
     def _candidates(
         self, request: Request, workers: Sequence[Worker], visit: Visit | None, now: float

@@ -18,6 +18,7 @@ class Visit(NamedTuple):
     tokens: int
     number: int  # later visits have higher ones
     written: float  # the worker's `WorkerWrites.total` at the time
+    by_session: bool  # if so, nothing shows that a later request begins with the same tokens
 
 
 class Conversations:
@@ -45,7 +46,7 @@ class Conversations:
         written = self._space.workers[worker].total
         for key, tokens in lengths.items():
             self._visits.pop(key, None)
-            self._visits[key] = Visit(worker, tokens, self._count, written)
+            self._visits[key] = Visit(worker, tokens, self._count, written, key == request.session)
         while len(self._visits) > self._size:
             self._visits.popitem(last=False)
         return list(lengths)

@@ -119,9 +119,10 @@ class Selector:
     def report_hit(self, request: str, prompt_tokens: int, cached_tokens: int) -> None:
         """Give the engine's figures for the request with this id, before it is released.
 
-        If it was sent after its conversation and did not find it, the worker's older conversations are forgotten.
+        If it was sent after its prefix and did not find it, the worker's older conversations are forgotten.
         """
-        if (reservation := self._reservations.get(request)) and (visit := reservation.recalled):
+        reservation = self._reservations.get(request)
+        if reservation and (visit := reservation.recalled) and not visit.by_session:
             # The lengths here may be estimates, so shares are compared.
             expected = min(visit.tokens / max(reservation.tokens, 1), 1.0)
             if cached_tokens < prompt_tokens * expected / 2 - self.settings.hash_tokens:

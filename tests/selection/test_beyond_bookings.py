@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 import kvbus
 from kvbus import EngineLoad
@@ -159,8 +160,8 @@ class TestConversations:
     @pytest.mark.parametrize("cached", [0, 900])
     def test_a_reported_miss_shows_that_older_conversations_are_gone(self, first, later, cached):
         serve(made := selector(accuracy="at_least"), first, 0, "b")
-        serve(made, Request("r", 1000, session="newer"), 1, "b")
-        assert made.reserve(Request("r", 1000, session="newer"), 2).worker == "b"
+        serve(made, Request("r", 1000, turns=[b"newer"]), 1, "b")
+        assert made.reserve(Request("r", 1000, turns=[b"newer"]), 2).worker == "b"
         made.report_hit("r", 1000, cached)
         made.release("r", 2)
         assert stays(made, later) == bool(cached)
@@ -170,3 +171,13 @@ def test_an_exact_index_is_believed_over_the_memory():
     first, later = LATER_TURNS["hashes"]
     serve(made := selector(), first, 0, "b")
     assert made.select(later, 60).guessed_tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["hashes", "turns"])
+def test_an_aside_in_a_session_spoils_nothing_that_is_remembered(kind):
+    first, later = (replace(request, session="s") for request in LATER_TURNS[kind])
+    serve(made := selector(accuracy="at_least"), first, 0, "b")
+    assert made.reserve(Request("title", 500, turns=[b"title"], session="s"), 10).worker == "b"
+    made.report_hit("title", 500, 0)
+    made.release("title", 10)
+    assert made.select(later, 60).guessed_tokens > 2900
