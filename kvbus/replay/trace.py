@@ -18,8 +18,8 @@ class TraceLine(Struct, gc=False, eq=False):
 
     Attributes:
         timestamp: When it arrives, in milliseconds.
-        hash_ids: One for each `chunk_tokens` of its prompt. None if the prompt is its parent's prompt and answer,
-            followed by new tokens.
+        hash_ids: One for each `chunk_tokens` of its prompt. None if the prompt is new tokens, which follow its
+            parent's prompt and answer if it has a parent.
         parent: The turn before it, if the trace says.
         delay: If it is sent this many milliseconds after its parent's answer, and not at its timestamp.
         owner: Lines with different owners share no prefix, whatever their ids.
@@ -45,9 +45,8 @@ class TraceRequest(Struct, gc=False, eq=False):
     at_ms: float
     prompt: int
     output: int
-    spans: list[
-        range
-    ]  # the numbers of its cache blocks, as runs. They cover its answer too, if that is reused.
+    # The numbers of its cache blocks, as runs. They cover its answer too, if that is reused.
+    spans: list[range]
     scope: Scope
     after: "TraceRequest | None" = None  # it is not sent until `delay_ms` after this one has ended
     delay_ms: float | None = None  # with None, it is sent at `at_ms` if that one has ended by then
@@ -137,7 +136,7 @@ class Trace:
             line.input_length // self._block_size - _count(spans),
         )
         self._numbered += -(-more // self._stride)
-        self.shares_prefixes = True
+        self.shares_prefixes |= earlier is not None
         return [*spans, range(start, start + more)]
 
     def _link(self, earlier: TraceRequest, request: TraceRequest, line: TraceLine, traffic: Traffic) -> None:

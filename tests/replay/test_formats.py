@@ -67,6 +67,25 @@ def test_an_aiperf_turn_adds_to_its_session_after_a_delay(run):
     assert records[1]["sent_ms"] == pytest.approx(records[0]["e2e_ms"] + 1500)
 
 
+def test_aiperf_sessions_without_ids_share_only_their_own_history(run):
+    turns = [{"session_id": name, "input_length": 100, "output_length": 29} for name in "aba"]
+    records, warnings = run(turns)
+    assert (column(records, "cached_tokens"), warnings) == ([0, 0, 128], [])
+    assert "no two prompts share a prefix" in run(turns[:2])[1][0]
+
+
+def test_a_bad_folder_or_session_gets_a_message_about_sessions(run, tmp_path):
+    with pytest.raises(KvbusError, match=r"has no `\.json` files"):
+        run(tmp_path)
+    with pytest.raises(KvbusError, match=r"at `t` 2 has no `in`.*Each of a session's `requests`"):
+        run([{"requests": [{"t": 0, "in": 64, "hash_ids": [1]}, {"t": 2, "input": 64, "hash_ids": [1]}]}])
+
+
+def test_a_quiet_trace_in_seconds_since_1970_gets_a_message(run):
+    assert "give --time-unit s" in run([row(1_790_000_000 + 60 * n, [1]) for n in range(3)])[1][0]
+    assert run([row(1_790_000_000_000 + 60_000 * n, [1]) for n in range(3)])[1] == []
+
+
 def test_a_session_with_timestamps_still_gives_whole_prompts(run):
     records, _ = run([row(0, [1], session_id="s"), row(900, [1, 2], session_id="s")])
     assert column(records, "prompt_tokens") == [512, 1024]

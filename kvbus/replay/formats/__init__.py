@@ -19,6 +19,10 @@ _LONGEST_SESSION = 256 << 20  # characters of a file that is one JSON object
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _MISTAKES = (ValueError, msgspec.MsgspecError, RecursionError)
+_LINE_FORM = "Each line is one JSON object with timestamp, input_length, output_length and hash_ids"
+_SESSION_FORM = (
+    "Each of a session's `requests` has t, in, out and hash_ids, and its `hash_id_scope` is local or global"
+)
 
 
 def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
@@ -29,7 +33,7 @@ def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
     """
     lines: list[TraceLine] = []
     rows = RequestLines(traffic)
-    for file in sorted(path.glob("*.json")) if path.is_dir() else [path]:
+    for file in _files(path):
         for number, text in _objects(file):
             try:
                 fields = {key.lower(): value for key, value in _decode(text).items()}
@@ -40,13 +44,19 @@ def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
                         "its hash ids are of another size than the earlier ones; split the trace"
                     )
             except _MISTAKES as error:
-                raise KvbusError(
-                    f"{file}: line {number}: {error}. "
-                    "Each line is one JSON object with timestamp, input_length, output_length and hash_ids"
-                ) from None
+                remedy = _SESSION_FORM if '"requests"' in text else _LINE_FORM
+                raise KvbusError(f"{file}: line {number}: {error}. {remedy}") from None
     if not lines:
         raise KvbusError(f"{path}: has no requests; give a trace with one on each line")
     return lines, rows.doubts()
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if files := sorted(file for file in path.glob("*") if file.name.lower().endswith((".json", ".json.gz"))):
+        return files
+    raise KvbusError(f"{path}: has no `.json` files; give a folder of sessions, or one trace's file")
 
 
 def _objects(path: Path) -> Iterator[tuple[int, str]]:

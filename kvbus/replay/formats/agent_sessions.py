@@ -17,7 +17,8 @@ class _Entry(Struct):
     """A request, or a subagent with requests of its own."""
 
     t: _Seconds
-    prompt: _Length = field(name="in", default=0)
+    type: str = ""
+    prompt: _Length | None = field(name="in", default=None)
     output: _Length = field(name="out", default=0)
     hash_ids: list[int | str] = []
     think_time: _Seconds | None = None
@@ -31,7 +32,7 @@ class _Session(Struct):
 
 
 def session_lines(fields: dict[str, Any], traffic: Traffic) -> list[TraceLine]:
-    """Raises a MsgspecError that says what is wrong with the session."""
+    """Raises a ValueError or a MsgspecError that says what is wrong with the session."""
     session = msgspec.convert(fields, _Session, strict=False)
     chunk, unit_ms = traffic.trace_block_size or session.block_size, 1 if traffic.time_unit == "ms" else 1000
     owner = object() if session.hash_id_scope == "local" else None
@@ -42,6 +43,8 @@ def session_lines(fields: dict[str, Any], traffic: Traffic) -> list[TraceLine]:
         for entry in entries:
             at = offset + entry.t
             yield from lines(entry.requests, at)
+            if entry.prompt is None and not entry.requests and entry.type != "subagent":
+                raise ValueError(f"the request at `t` {entry.t:g} has no `in`, which is its prompt's length")
             if entry.prompt:
                 ids = entry.hash_ids[: -(-entry.prompt // chunk)]
                 parent = TraceLine(

@@ -10,9 +10,9 @@ from kvbus.replay.spec import Count, Traffic
 from kvbus.replay.trace import MOST_TOKENS, TraceLine
 
 _MOONCAKE_CHUNK, _BAILIAN_CHUNK = 512, 16  # tokens
-_MOST_PLAUSIBLE_RATE = (
-    200  # requests a second, above which the times may be seconds that were read as milliseconds
-)
+# Above this many requests a second, the times may be seconds that were read as milliseconds.
+_MOST_PLAUSIBLE_RATE = 200
+_SECONDS_SINCE_1970 = 1e9, 4e9  # a trace that starts between these is likely to be in seconds too
 _FEWEST_TO_JUDGE = 20  # requests
 _Length = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 _Time = Annotated[float, Meta(ge=0, le=1e15)]
@@ -62,6 +62,8 @@ class RequestLines:
             own = msgspec.convert(fields, _RouterFields, strict=False)
             line = self._whole_prompt(fields, own.hash_tokens, "ms")
             line.cached_tokens = own.cached_tokens or 0
+        elif session and session not in self._latest and "hash_ids" not in fields:
+            line = self._whole_prompt({"timestamp": 0} | fields, _MOONCAKE_CHUNK, None, has_ids=False)
         else:
             line = self._whole_prompt({"timestamp": 0} | fields if session else fields, _MOONCAKE_CHUNK, None)
             line.parent = self._latest.get(session or "")
@@ -71,19 +73,24 @@ class RequestLines:
 
     def doubts(self) -> list[str]:
         span_s = (self._last - self._earliest) / 1000
-        if self._count < _FEWEST_TO_JUDGE or not 0 < span_s < self._count / _MOST_PLAUSIBLE_RATE:
+        is_too_fast = self._count >= _FEWEST_TO_JUDGE and span_s < self._count / _MOST_PLAUSIBLE_RATE
+        is_a_date = _SECONDS_SINCE_1970[0] < self._earliest < _SECONDS_SINCE_1970[1]
+        if span_s <= 0 or not (is_too_fast or is_a_date):
             return []
         return [
             f"`timestamp` is read as milliseconds, so all {self._count:,} requests arrive within {span_s:.3g} s; "
             "if it is in seconds, give --time-unit s, and otherwise --time-unit ms"
         ]
 
-    def _whole_prompt(self, fields: dict[str, Any], usual_chunk: int, usual_unit: str | None) -> TraceLine:
-        if "hash_ids" not in fields and "input_length" in fields:
+    def _whole_prompt(
+        self, fields: dict[str, Any], usual_chunk: int, usual_unit: str | None, *, has_ids: bool = True
+    ) -> TraceLine:
+        """A session needs no ids, since its later turns share its first prompt."""
+        if has_ids and "hash_ids" not in fields and "input_length" in fields:
             raise ValueError("it has no `hash_ids`, so nothing says which prompts share a prefix")
-        row = msgspec.convert(fields, _Row, strict=False)
+        row = msgspec.convert(fields if has_ids else fields | {"hash_ids": []}, _Row, strict=False)
         chunk, unit = self._traffic.trace_block_size or usual_chunk, self._traffic.time_unit or usual_unit
-        if not row.input_length // chunk <= len(row.hash_ids) <= -(-row.input_length // chunk):
+        if has_ids and not row.input_length // chunk <= len(row.hash_ids) <= -(-row.input_length // chunk):
             raise ValueError(
                 f"{len(row.hash_ids)} `hash_ids` of {chunk} tokens do not make an `input_length` of "
                 f"{row.input_length}; correct it, or set --trace-block-size"
@@ -92,9 +99,8 @@ class RequestLines:
             self._count += 1
             self._earliest, self._last = min(self._earliest, row.timestamp), max(self._last, row.timestamp)
         at_ms = row.timestamp * (1000 if unit == "s" else 1)
-        return TraceLine(
-            at_ms, row.input_length, row.output_length, row.hash_ids, chunk, row.adapter, row.salt
-        )
+        ids = row.hash_ids if has_ids else None
+        return TraceLine(at_ms, row.input_length, row.output_length, ids, chunk, row.adapter, row.salt)
 
     def _later_turn(self, fields: dict[str, Any], earlier: TraceLine) -> TraceLine:
         turn = msgspec.convert(fields, _LaterTurn, strict=False)
