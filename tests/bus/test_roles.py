@@ -10,7 +10,7 @@ import kvbus
 from kvbus import Access, bus
 from kvbus.consumer.control import reset
 from kvbus.stream import codec
-from kvbus.stream.messages import Heartbeat, Outcome, Reset
+from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
 from support.engines import ZmqEngine
 from support.manual import ROOT
 from support.nats import NatsServer
@@ -52,10 +52,14 @@ class Listener:
 
 async def reset_as_a_consumer(address, access):
     """Release 0.1 asks in this way, on the consumers' subject."""
+    return await ask_as_a_consumer(address, access, Reset("w", 0, 0, wants_outcome=True))
+
+
+async def ask_as_a_consumer(address, access, message):
     transport = bus.follow(address, listener := Listener(), access)
     try:
         await until_async(lambda: Heartbeat in listener.latest)
-        listener.peer.ask(codec.encode_one(Reset("w", 0, 0, wants_outcome=True)))
+        listener.peer.ask(codec.encode_one(message))
         return await until_async(lambda: listener.latest.get(Outcome))
     finally:
         await transport.close()
@@ -83,6 +87,19 @@ def test_on_nats_resets_can_be_kept_to_operators(server, engine, processes):
         assert index.match(A + END, MODEL)
         assert run_kvbus("reset", "w", "--bus", server("operator")).returncode == 0
         until(lambda: not index.match(A + END, MODEL))
+
+
+def test_on_nats_only_operators_can_drain_although_anyone_can_reset(server, engine, processes):
+    processes.bridge(server("bridge"), worker(engine, replay=True))
+    with kvbus.connect(server("consumer")) as index:
+        until(lambda: index.match(A + END, MODEL))
+        outcome = asyncio.run(ask_as_a_consumer(server("consumer"), Access(), Drain("w", 0, 0, True)))
+        assert "only from operators" in outcome.error
+        refused = run_kvbus("drain", "w", "--bus", server("consumer"))
+        assert (refused.returncode, 'for publish to "kvbus.operate.' in refused.stderr) == (2, True)
+        assert not index.workers()["w"].drained
+        assert run_kvbus("drain", "w", "--bus", server("operator")).returncode == 0
+        until(lambda: index.workers()["w"].drained)
 
 
 def test_on_zmq_an_operator_is_known_by_its_key(engine, processes, tmp_path):

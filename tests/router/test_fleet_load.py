@@ -8,7 +8,7 @@ import kvbus
 from support.ports import free_endpoint
 from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
-from support.serving import Router, finish
+from support.serving import Router, finish, tokenize
 from support.vllm import CLEARED, batch
 from support.waiting import until
 
@@ -86,6 +86,60 @@ def test_a_drain_outlasts_the_bridge_and_reaches_a_later_router(processes, fleet
     other.routes["/metrics"] = metrics(running=5)
     until(lambda: late.workers()[other.name]["engine_load"]["running"])
     assert late.complete("x" * 500).headers["X-Kvbus-Worker"] == drained.name
+
+
+def test_one_rank_stays_drained_when_its_table_is_edited(processes, server):
+    engine, bus = server(ranks=2), free_endpoint()
+    bridge = processes.bridge(bus, {"engine": "vllm", "url": engine.url}, heartbeat=0.05)
+    with kvbus.connect(bus) as index:
+
+        def drained():
+            return {each.rank: (each.drained, each.role) for each in index.workers().values()}
+
+        until(lambda: len(drained()) == 2)
+        assert "keeps no checkpoint" in run_kvbus("drain", engine.name, "--bus", bus).stderr
+        run_kvbus("drain", f"{engine.name}/0", "--undo", "--bus", bus)
+        bridge.config.write_text(bridge.config.read_text() + '\nrole = "prefill"\n')
+        until(lambda: drained() == {0: (False, "prefill"), 1: (True, "prefill")}, drained)
+
+
+def test_chats_stay_under_a_system_prompt_that_the_bridge_never_saw(processes, server, tmp_path):
+    engines, bus = [server() for _ in range(3)], free_endpoint()
+    system = [{"role": "system", "content": "Be brief. " * 200}]
+    for engine in engines:
+        engine.ranks[0].replay = None  # so the bridge cannot ask for what it missed
+        engine.cache(tokenize({"messages": system}), {"model": MODEL}, 0)
+
+    def start_bridge():
+        tables = ({"engine": "vllm", "url": engine.url} for engine in engines)
+        bridge = processes.bridge(bus, *tables, heartbeat=0.05, checkpoint=str(tmp_path / "state"))
+        for engine in engines:
+            engine.ranks[0].wait_for_subscriber()
+        return bridge
+
+    def send(topic, turns):
+        messages = system + [{"role": "user", "content": f"{topic} {n} " * 80} for n in range(turns)]
+        reply = router.post("/v1/chat/completions", model=MODEL, messages=messages)
+        assert reply.headers["X-Kvbus-Predicted-Tokens"] == "0"
+        return reply.headers["X-Kvbus-Worker"]
+
+    def batches():
+        return sum(each["counters"].get("batches", 0) for each in router.workers().values())
+
+    bridge = start_bridge()
+    # With no guesses, each turn is routed as if it came long after the last.
+    router = Router(processes, "--set", "guess_seconds=0", bus=bus).wait_for(3)
+    homes = {topic: send(topic, 1) for topic in "abcde"}
+    assert len(set(homes.values())) == 3
+    assert {topic: send(topic, 2) for topic in "ecadb"} == homes
+
+    until(lambda: batches() == 10)
+    bridge.terminate()
+    bridge.wait()
+    start_bridge().wait_for_log("resuming from")
+    until(lambda: batches() == 0)
+    router.wait_for(3)
+    assert {topic: send(topic, 3) for topic in "bdace"} == homes
 
 
 def test_a_router_avoids_the_worker_that_another_has_just_loaded(processes, fleet, bus_address):

@@ -141,12 +141,12 @@ class BridgeWorker:
         self._described_from: object = None
         self._described, self._ledger_counters = self._describe(), self._count()
 
-    def restart(self) -> None:
-        """Start again with an empty ledger and a new translator."""
+    def restart(self, *, is_clear: bool = True) -> None:
+        """Start again with an empty ledger and a new translator. `is_clear` says that the cache is empty too."""
 
         def step() -> None:
             old = self.ledger
-            self._earlier_clears += old.clears + 1
+            self._earlier_clears += old.clears + is_clear
             self._new_ledger()
             self._free(old)
 
@@ -322,7 +322,7 @@ class BridgeWorker:
             self._flush_if_long()
             then(None)
 
-        self.restart()
+        self.restart(is_clear=False)  # a clear would make routers forget the conversations that are here
         self._run_hidden(lambda: self.queue.visit(len(ledger.native) // SAVED_BLOCK_BYTES, load, finish))
 
     def configure(self, profile: Profile) -> None:
