@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable
 
 from kvbus.consumer.follower import Follower
-from kvbus.router.core.fleet import Fleet
+from kvbus.router.core.fleet import UNHEARD, Fleet
 from kvbus.selection import Load, Selector
 from kvbus.selection.reports import ALONE_AFTER
 
@@ -48,7 +48,11 @@ class BookingExchange:
             return
         self._repeat_at = now + _REPEAT_EVERY
         loads, has_company = self._selector.loads(now), now - self._heard_at < ALONE_AFTER
-        one_for_each_model = {workers[0].name for workers in self._fleet.models.values()}
+        # Only a worker that a bridge reports can carry a message.
+        one_for_each_model = {
+            next((worker.name for worker in workers if worker.state != UNHEARD), None)
+            for workers in self._fleet.models.values()
+        }
         self._send(
             {
                 name: load

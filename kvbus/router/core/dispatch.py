@@ -48,9 +48,7 @@ class Dispatcher:
         self._waiting: dict[str, tuple[RoutingJob, asyncio.Future[Choice]]] = {}
         self._renewed: set[str] = set()
         self._renew_at = 0.0
-        self._reported: dict[
-            str, Mapping[str, int]
-        ] = {}  # each worker's counters, as the selector last had them
+        self._reported: dict[str, Mapping[str, int]] = {}  # the counters last passed on, by worker
 
     def select(self, job: RoutingJob) -> Choice:
         """Choose a worker, and book nothing."""
@@ -95,15 +93,13 @@ class Dispatcher:
 
     def prefill_complete(self, request: str) -> bool:
         known = self.selector.prefill_complete(request, self._clock())
-        if self._waiting:
-            self._admit()
+        self._on_less_load()
         return known
 
     def release(self, request: str, failed: bool = False) -> bool:
         self._renewed.discard(request)
         known = self.selector.release(request, self._clock(), failed=failed)
-        if self._waiting:
-            self._admit()
+        self._on_less_load()
         return known
 
     def loads(self) -> dict[str, Load]:
@@ -192,6 +188,12 @@ class Dispatcher:
             raise
         finally:
             del self._waiting[job.id]
+
+    def _on_less_load(self) -> None:
+        if self._waiting:
+            self._admit()
+        else:
+            self._exchange.tell()
 
     def _admit(self) -> None:
         for choice in self.selector.admit(self._clock(), lambda asked: self._waiting[asked.id][0].matches()):

@@ -1,5 +1,6 @@
 """Writes the router's traffic as a trace for `kvbus replay`."""
 
+import errno
 import logging
 import os
 import time
@@ -54,7 +55,7 @@ class TraceFile:
             "hash_ids": [value >> (64 - _ID_BITS) for value in prompt.hashes],
         }
         try:
-            self._file.write(msgspec.json.encode(line) + b"\n")
+            self._append(msgspec.json.encode(line) + b"\n")
             self._is_failing = False
         except OSError as error:
             if not self._is_failing:
@@ -62,3 +63,8 @@ class TraceFile:
                     "cannot write the trace (%s), so it will lack requests; make room", error.strerror
                 )
             self._is_failing = True
+
+    def _append(self, line: bytes) -> None:
+        if (written := self._file.write(line)) < len(line):
+            self._file.truncate(self._file.tell() - written)  # replay would refuse a trace with half a line
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -35,8 +35,19 @@ def _turns(prompt: Any) -> Iterator[Any]:
 
 
 def _without_cache_marks(turn: Any) -> Any:
-    """Clients of Anthropic's API move `cache_control` to the latest turn, which changes no token."""
+    """Clients of Anthropic's API move `cache_control` to the latest turn, which changes no token.
+
+    A plain text cannot carry that mark, so they send it as a list of one part while it is the latest.
+    """
     if not isinstance(turn, dict) or not isinstance(parts := turn.get("content"), list):
         return turn
-    unmarked = [{**part, "cache_control": None} if isinstance(part, dict) else part for part in parts]
+    match unmarked := [_unmarked(part) for part in parts]:
+        case [{"type": "text", "text": text}]:
+            return {**turn, "content": text}
     return {**turn, "content": unmarked}
+
+
+def _unmarked(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    return {key: value for key, value in part.items() if key != "cache_control"}
