@@ -30,6 +30,8 @@ SAVED_BLOCK_BYTES = 33  # the least that a block takes in a checkpoint
 
 _COUNTERS = ("batches", "gaps", "losses", "undecodable", "resets", "stored_tokens", "idle_ms", "lag_ms")
 _OLDEST_LOAD = 10.0  # seconds
+# An entry gets one of these when it is removed or is left on a slower tier. schemas/README.md explains marks.
+_EVICTION_MARKS = bytes(mark for mark in range(256) if mark & 7 in (0, 2, 3, 4))
 _MOST_CHANGES = (
     2_000_000  # entries; beyond that, a new epoch and a snapshot cost the bridge less than updates
 )
@@ -342,7 +344,7 @@ class BridgeWorker:
                 hashes, marks = map(b"".join, zip(*self._unsent, (hashes, marks), strict=True))
                 self._unsent = []
             self._published = native.count, native.digest
-            self.counters["stored_tokens"] += (len(marks) - marks.count(0)) * native.block_size
+            self.counters["stored_tokens"] += len(marks.translate(None, _EVICTION_MARKS)) * native.block_size
         description = self._describe()
         changed = description is not self.description and description != self.description
         if changed:

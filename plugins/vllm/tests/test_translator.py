@@ -98,6 +98,12 @@ def test_tiers_are_cumulative():
     assert rig.view.match_by_tier(PROMPT, MODEL) == {"w": (16, 16, 16, 16)}
 
 
+def test_a_block_that_is_left_on_the_cpu_is_not_counted_as_stored_again():
+    rig = Vllm(stored([1], A), stored([1], [], block_size=0, medium="CPU"))
+    rig.send(removed(1))
+    assert (rig.status.counters["cpu"], rig.status.counters["stored_tokens"]) == (1, 16)
+
+
 @pytest.mark.parametrize(("size", "options"), [(48, {}), (0, {"offload_chunk_size": 48})])
 def test_only_whole_offloaded_chunks_count(size, options):
     rig = Vllm(full(), stored([3, 6], [], block_size=size, medium="CPU"), removed(*HASHES), **options)
