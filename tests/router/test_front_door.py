@@ -123,6 +123,7 @@ def test_after_sigterm_it_is_unready_but_still_serves(front, server):
 def test_the_access_log_and_the_metrics_have_the_figures_and_no_prompt(front, server, tmp_path):
     engine, path = server(), tmp_path / "access.log"
     router = front([engine], "--access-log", path)
+    router.headers = {"X-Request-Id": ""}
     given_id = router.complete(TEXT, cache_salt="hush").headers["X-Request-Id"]
     router.wait_until_cached({"prompt": TEXT}, cache_salt="hush")
     router.headers = {"X-Request-Id": 'mine", "worker": "forged'}
@@ -130,7 +131,7 @@ def test_the_access_log_and_the_metrics_have_the_figures_and_no_prompt(front, se
     router.complete(TEXT, model="a private name")
     until(lambda: path.read_text().count("\n") == 3)
     first, second, refused = map(json.loads, path.read_text().splitlines())
-    assert first["id"] == given_id == engine.seen[0].headers["X-Request-Id"]
+    assert first["id"] == given_id == engine.seen[0].headers["X-Request-Id"] != ""
     assert (second["id"], second["worker"], refused["status"]) == (
         router.headers["X-Request-Id"],
         engine.name,

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import socket
+import zlib
 from contextlib import ExitStack
 
 import pytest
@@ -92,13 +93,66 @@ def test_a_body_may_be_awaited_chunked_or_compressed_and_an_upgrade_is_declined(
     assert [seen.raw for seen in engine.seen[-4:]] == [BODY] * 4
 
 
+def test_a_client_that_awaits_100_continue_gets_it_after_the_earlier_response(shared):
+    waiting = head(len(BODY), "Expect: 100-continue", "Connection: close")
+    connection, earlier = connect(shared[0], head(len(STREAM)) + STREAM + waiting), b""
+    while b"100 Continue" not in earlier:
+        part = connection.recv(4096)
+        assert part
+        earlier += part
+    assert earlier.endswith(b"\r\n0\r\n\r\nHTTP/1.1 100 Continue\r\n\r\n")
+    connection.sendall(BODY)
+    assert until_closed(connection).startswith(b"HTTP/1.1 200")
+
+
+def test_each_of_several_offers_to_upgrade_is_declined_in_its_own_version(shared):
+    offer = "Connection: Upgrade", "Upgrade: h2c"
+    requests = head(len(BODY), *offer) + BODY + head(len(STREAM), *offer, version="1.0") + STREAM
+    answer = until_closed(connect(shared[0], requests))
+    assert (answer.count(b"HTTP/1.1 200"), answer.endswith(b"[DONE]\n\n")) == (2, True)
+
+
+def test_every_form_of_gzip_and_deflate_is_undone(shared):
+    router, engine = shared
+    large = BODY.ljust(2 * MIB)
+    for encoding, packed, plain in (
+        ("deflate", zlib.compress(BODY), BODY),
+        ("deflate", zlib.compress(BODY, wbits=-15), BODY),
+        ("gzip", gzip.compress(large[:9]) + gzip.compress(large[9:]), large),
+        ("gzip", gzip.compress(large, 0), large),
+    ):
+        reply = router.call("POST", "/v1/completions", packed, **{"Content-Encoding": encoding})
+        assert (reply.status, engine.seen[-1].raw == plain) == (200, True)
+    gzipped = {"Content-Encoding": "gzip"}
+    whole = gzip.compress(BODY)
+    for broken in (whole[:-1], whole + b"more", whole + gzip.compress(b"") * 5000):
+        assert router.call("POST", "/v1/completions", broken, **gzipped).status == 400
+    assert router.call("GET", "/health", **gzipped).status == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (b"POST /match HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"chunk size"),
+        (b"POST /match HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", b"only Transfer-Encoding"),
+        (head(1, "Content-Length: 2"), b"Duplicate Content-Length"),
+        (head(0, f"X-Long: {'a' * 70_000}"), b"over 64 KiB"),
+        (b"GET /health?private\xe9 HTTP/1.1\r\n\r\n", b"its URL"),
+        (b"CONNECT router:443 HTTP/1.1\r\n\r\n", b"not a forward proxy"),
+    ],
+    ids=lambda value: value[:24].decode("latin-1"),
+)
+def test_broken_http_is_told_its_cause(shared, sent, cause):
+    answer = until_closed(connect(shared[0], sent))
+    assert (answer[:12], cause in answer, b"private" in answer) == (b"HTTP/1.1 400", True, False)
+
+
 def test_what_is_not_http_or_is_too_large_is_refused(shared):
     router, _ = shared
     packed = gzip.compress(bytes(5 * MIB))
     for request, expected in (
         (b"hello\r\n\r\n", 400),
         (head(1, "Transfer-Encoding: chunked"), 400),
-        (head(0, f"X-Long: {'a' * 70_000}"), 400),
         (head(4 * MIB + 1), 413),  # before any of the body is sent
         (head(len(packed), "Content-Encoding: gzip") + packed, 413),
     ):

@@ -42,7 +42,8 @@ class AccessLog:
 
     def begin(self, request: Request) -> None:
         """Give the request an id unless its client has. The engine and the client both get it too."""
-        request.added_headers[_ID_HEADER] = request.headers.setdefault(_ID_HEADER, uuid4().hex)
+        request_id = request.headers.get(_ID_HEADER) or uuid4().hex
+        request.added_headers[_ID_HEADER] = request.headers[_ID_HEADER] = request_id
 
     def add(self, request: Request, route: str, status: int, seconds: float) -> None:
         if self._lines.qsize() >= _MOST_QUEUED:

@@ -103,6 +103,10 @@ class App:
                 raise _WrongMethod(
                     "this path does not take that method; see the Allow header, or /openapi.json"
                 )
+            if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":
+                raise errors.UnreadableRequest(
+                    "the only Transfer-Encoding that the router reads is chunked; compress with Content-Encoding"
+                )
             call.body_limit = (
                 settings.max_body if route.proxied else min(settings.max_body, _LARGEST_OWN_BODY)
             )
@@ -129,7 +133,7 @@ class App:
         request, route, refusal = call.request, call.route, call.refusal
         try:
             if route and not refusal:
-                if "Content-Encoding" in request.headers:
+                if "Content-Encoding" in request.headers and request.body:
                     await self.bodies.decompress(request, call.body_limit)
                 return await route.handler(request)
             assert refusal

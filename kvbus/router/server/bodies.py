@@ -11,6 +11,7 @@ from kvbus.router.server.messages import Request
 
 _SMALL_BODY = 1 << 20
 _INFLATE_STEP = 1 << 20  # bytes in one turn of the event loop
+_MOST_MEMBERS = 4096  # of a gzip body; each copies a step's bytes, even if it is empty
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 
 
@@ -65,14 +66,22 @@ class BodyBudget:
             return
         if encoding not in _WINDOW_BITS:
             raise UnreadableRequest("the router cannot undo this Content-Encoding; use gzip, or none")
-        packed, inflater = memoryview(request.body), zlib.decompressobj(_WINDOW_BITS[encoding])
+        packed, bits = memoryview(request.body), _WINDOW_BITS[encoding]
+        if encoding == "deflate" and packed[0] & 0x0F != zlib.DEFLATED:
+            bits = -bits  # some clients leave out zlib's header
+        inflater, members = zlib.decompressobj(bits), 1
         request.drop_body()
         try:
             for start in range(0, len(packed), _INFLATE_STEP):
                 rest: bytes | memoryview = packed[start : start + _INFLATE_STEP]
-                while not inflater.eof and (data := inflater.decompress(rest, _INFLATE_STEP)):
-                    self.append(request, data, limit)
-                    rest = inflater.unconsumed_tail
+                data = b""
+                while rest or (data and not inflater.eof):
+                    if inflater.eof:  # gzip may have several members, one after another
+                        if (members := members + 1) > _MOST_MEMBERS:
+                            raise UnreadableRequest("the body has too many gzip members; compress it as one")
+                        inflater = zlib.decompressobj(bits)
+                    self.append(request, data := inflater.decompress(rest, _INFLATE_STEP), limit)
+                    rest = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                     await asyncio.sleep(0)
         except zlib.error:
             pass

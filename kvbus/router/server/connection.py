@@ -19,10 +19,7 @@ from kvbus.router.server.messages import Request
 _LARGEST_HEAD = 64 << 10
 _IDLE_SECONDS = 3600.0  # longer than a load balancer keeps its side, so that it is the one to close
 _LINGER_SECONDS = 10.0  # for the client to finish sending a body that has been refused
-
-
-class _HeadTooLarge(Exception):
-    pass
+_HEAD_TOO_LARGE = "the request's headers are over 64 KiB; send fewer or shorter ones"
 
 
 class ClientConnection(asyncio.Protocol):
@@ -40,7 +37,7 @@ class ClientConnection(asyncio.Protocol):
         self._arriving: Call | None = None  # the request whose body is being read, unless that is refused
         self._ready: deque[Call] = deque()
         self._serving: tuple[Request, asyncio.Task[None]] | None = None
-        self._blocked = self._lingering = False
+        self._blocked = self._lingering = self._owes_continue = False
         self._waited, self._unsent = 0.0, 0
 
     def close_when_idle(self) -> None:
@@ -79,14 +76,16 @@ class ClientConnection(asyncio.Protocol):
             return
         self._unparsed_bytes += len(data)
         try:
-            try:
-                self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._go_on_without_upgrade(data[upgrade.args[0] :])
+            while data:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._restart_without_upgrade() + data[upgrade.args[0] :]
             if self._unparsed_bytes > _LARGEST_HEAD:  # the parser keeps a header until it ends
-                raise _HeadTooLarge
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade, _HeadTooLarge):
-            self._refuse_broken_http()
+                raise UnreadableRequest(_HEAD_TOO_LARGE)
+        except (httptools.HttpParserError, UnreadableRequest) as error:
+            self._refuse_broken_http(_as_refusal(error))
         self._serve_next()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -129,7 +128,7 @@ class ClientConnection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
         if self._head_bytes + len(self._target) > _LARGEST_HEAD:
-            raise _HeadTooLarge
+            raise UnreadableRequest(_HEAD_TOO_LARGE)
         if not parser or parser.should_upgrade():
             return
         self._within_body, self._unparsed_bytes, self._waited = True, 0, 0.0
@@ -140,10 +139,9 @@ class ClientConnection(asyncio.Protocol):
             self._transport, method, path, mark + query, version, headers, parser.should_keep_alive()
         )
         self._arriving = call = self._app.admit(request)
+        self._owes_continue = "Expect" in headers and version == "1.1"
         if call.refusal:
             self._refuse_body(call, call.refusal)
-        elif "Expect" in headers and version == "1.1" and not (self._serving or self._ready):
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
         self._unparsed_bytes = 0
@@ -161,13 +159,15 @@ class ClientConnection(asyncio.Protocol):
             self._ready.append(self._arriving)
             self._arriving = None
 
-    def _go_on_without_upgrade(self, rest: bytes) -> None:
-        """Some clients offer HTTP/2 with every request. The parser then stops, so start it again."""
+    def _restart_without_upgrade(self) -> bytes:
+        """Some clients offer HTTP/2 with every request, which stops the parser. Return a head for a new one."""
         assert self._parser
-        start = b"%b %b HTTP/1.1" % (self._parser.get_method(), self._target)
+        if (method := self._parser.get_method().decode()) == "CONNECT":
+            raise UnreadableRequest("the router is not a forward proxy; give it as the client's base URL")
+        start = f"{method} {self._target.decode('latin-1')} HTTP/{self._parser.get_http_version()}"
         kept = [f"{name}: {value}" for name, value in self._headers.items() if name.lower() != "upgrade"]
         self._parser = httptools.HttpRequestParser(self)
-        self._parser.feed_data("\r\n".join([start.decode("latin-1"), *kept, "\r\n"]).encode("latin-1") + rest)
+        return "\r\n".join([start, *kept, "\r\n"]).encode("latin-1")
 
     def _refuse_body(self, call: Call, error: RouterError) -> None:
         """Answer now, without waiting for the body. Whatever arrives of it is discarded."""
@@ -178,17 +178,21 @@ class ClientConnection(asyncio.Protocol):
             request.keep_alive = False
         self._ready.append(call)
 
-    def _refuse_broken_http(self) -> None:
+    def _refuse_broken_http(self, error: UnreadableRequest) -> None:
         self._parser, self._within_request = None, True
         unread = Request(self._transport, "", "", "", "1.1", CIMultiDict(), keep_alive=False)
         call = self._arriving or self._app.admit(unread)
         call.request.keep_alive = False
-        self._refuse_body(
-            call, UnreadableRequest("the request is not HTTP/1.1, or its headers are over 64 KiB")
-        )
+        self._refuse_body(call, error)
 
     def _serve_next(self) -> None:
-        if not self._ready or self._lingering or self._transport.is_closing():
+        if self._lingering or self._transport.is_closing():
+            return
+        if not self._ready:
+            # This waits for the end of the earlier response, which it would otherwise break into.
+            if self._owes_continue and self._arriving and not self._serving:
+                self._owes_continue = False
+                self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             return
         if not (self._serving or self._blocked):
             call = self._ready.popleft()
@@ -215,3 +219,13 @@ class ClientConnection(asyncio.Protocol):
             self._transport.resume_reading()
             if self._transport.can_write_eof():
                 self._transport.write_eof()
+
+
+def _as_refusal(error: Exception) -> UnreadableRequest:
+    """The parser wraps what its callbacks raise. Its own reasons are fixed texts, which never quote the request."""
+    for each in (error, error.__context__):
+        if isinstance(each, UnreadableRequest):
+            return UnreadableRequest(str(each))
+    is_url = isinstance(error, httptools.HttpParserInvalidURLError | httptools.HttpParserCallbackError)
+    reason = "its URL or its length cannot be read" if is_url else error
+    return UnreadableRequest(f"the request is not valid HTTP ({reason}); send HTTP/1.1")
