@@ -91,7 +91,10 @@ def _as_chat(body: Body) -> Body | None:
     if api_of(body) != "messages" or not isinstance(turns := body.get("messages"), list):
         return as_chat(body)
     # Unless it is given a --chat-template, vLLM moves the system's turns to the start.
-    inline = [turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "system"]
+    inline: list[Any] = []
+    others: list[Any] = []
+    for turn in turns:
+        (inline if isinstance(turn, dict) and turn.get("role") == "system" else others).append(turn)
     blocks: list[Any] = []
     for content in (body.get("system"), *(turn.get("content") for turn in inline)):
         blocks += content if isinstance(content, list) else [{"type": "text", "text": content}]
@@ -100,7 +103,6 @@ def _as_chat(body: Body) -> Body | None:
         for each in blocks
         if isinstance(each, dict) and not str(each.get("text")).startswith(_BILLING_LINE)
     ]
-    others = [turn for turn in turns if turn not in inline]
     return as_chat({**body, "system": system, "messages": others}, api="messages")
 
 
