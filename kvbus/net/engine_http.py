@@ -93,7 +93,7 @@ class EngineHttp:
             raise Refused(f"{without_login(self.url)}{path} does not exist, or does not know the model")
         return msgspec.json.decode(answer)
 
-    def _reread_key(self) -> str:
+    def reread_key(self) -> str:
         if self._api_key_file:
             self.api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
         return self.api_key
@@ -110,7 +110,7 @@ class EngineHttp:
                 if response.status in (404, 405):
                     return None
                 if response.status in (401, 403):
-                    if self._reread_key() != key:
+                    if self.reread_key() != key:
                         return await self._request(method, url, on_answer, **options)
                     cause = "refuses the API key" if key else "wants an API key"
                     raise KvbusError(

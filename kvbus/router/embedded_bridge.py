@@ -71,6 +71,10 @@ class EmbeddedBridge(Collector):
     def api_key(self, url: str) -> str:
         return instance.http.api_key if (instance := self._instance_at(url)) else ""
 
+    def reread_api_key(self, url: str) -> None:
+        if instance := self._instance_at(url):
+            instance.http.reread_key()
+
     def collect(self) -> Iterator[Metric]:
         """The bridge's metrics, for the router's own /metrics."""
         return BridgeMetrics(self._bridge.publisher.workers, self._bridge.instances).collect()

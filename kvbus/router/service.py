@@ -101,13 +101,17 @@ def _listen(core: RouterCore, config: RouterConfig, listeners: list[Listener]) -
         log.info(
             "listening on %s%s", listener.url, " for operators" if address is config.admin_address else ""
         )
-    if not config.server.credentials.token and not addresses.is_loopback(url := listeners[-1].url):
-        log.warning(
-            "anyone who reaches %s can query caches and drain workers; set KVBUS_ROUTER_TOKEN%s",
-            url,
-            "" if config.admin_address else ", or move those routes with --admin-port",
-        )
+    if warning := exposure([listener.url for listener in listeners], config.server.credentials.token):
+        log.warning("%s", warning)
     return apps
+
+
+def exposure(urls: Sequence[str], token: bytes) -> str | None:
+    """A warning if the operators' routes are open to the network. `urls` are the main port's and any admin port's."""
+    if token or addresses.is_loopback(urls[-1]):
+        return None
+    other_remedy = "" if len(urls) > 1 else ", or move those routes with --admin-port"
+    return f"anyone who reaches {urls[-1]} can query caches and drain workers; set KVBUS_ROUTER_TOKEN{other_remedy}"
 
 
 def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:

@@ -127,6 +127,10 @@ def test_other_routes_go_by_model_and_administrative_ones_only_if_listed(front, 
         "/v1/responses/%2E%2E/cancel",
     ):
         assert router.post(path, model=MODEL).status == 404
+    assert (
+        "name one in the header X-Kvbus-Worker"
+        in router.post("/reset_prefix_cache", model=MODEL).raw.decode()
+    )
     named = router.call("POST", "/reset_prefix_cache", **{"X-Kvbus-Worker": engine.name})
     assert (named.status, engine.paths()) == (200, ["/reset_prefix_cache"])
     unnamed = router.post("/v1/completions", prompt="hi")

@@ -12,8 +12,11 @@ import anthropic
 import openai
 import pytest
 
+from kvbus.base.errors import KvbusError
+from kvbus.router.server.cors import Cors
+from kvbus.router.service import exposure
 from support.ports import free_endpoint, free_ports
-from support.processes import kvbus
+from support.processes import kvbus, toml
 from support.rig import MODEL
 from support.serving import Router
 from support.waiting import PATIENCE, listening, until
@@ -43,6 +46,58 @@ def test_an_admin_port_takes_all_but_the_clients_routes(processes, api_server):
         ]
         assert (path, statuses) == (path, [on_main, on_admin])
     assert "anyone who reaches" not in clients.process.log
+
+
+def test_operators_routes_beyond_loopback_with_no_token_bring_a_warning():
+    everywhere, local = "http://0.0.0.0:8090", "http://127.0.0.1:8091"
+    assert exposure([everywhere], b"").endswith(
+        "set KVBUS_ROUTER_TOKEN, or move those routes with --admin-port"
+    )
+    assert re.search(r"reaches https://\[::\]:8091 .*TOKEN$", exposure([local, "https://[::]:8091"], b""))
+    assert exposure([everywhere], b"sesame") is None
+    for urls in ([local], ["http://localhost:8090"], ["https://[::1]:8090"], [everywhere, local]):
+        assert exposure(urls, b"") is None
+
+
+def test_an_admin_host_needs_its_port():
+    done = kvbus("router", "--admin-host", "127.0.0.1", "--bus", free_endpoint(), "--port", free_ports(1))
+    assert (done.returncode, "give --admin-port" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("own_bridge", [True, False])
+def test_an_engine_is_sent_its_rotated_key_and_no_request_fails(processes, server, tmp_path, own_bridge):
+    engine, key_file, keys = server(), tmp_path / "engine-key", tmp_path / "keys"
+    key_file.write_text("old-key")
+    keys.write_text("client-key")
+    table = {"engine": "vllm", "url": engine.url, "api_key_file": str(key_file)}
+    if own_bridge:
+        (config := tmp_path / "c.toml").write_text(toml({}, [table]))
+        router = Router(processes, "--config", config, "--api-keys", keys)
+    else:
+        processes.bridge(bus := free_endpoint(), table)
+        router = Router(processes, "--api-keys", keys, bus=bus, env={"KVBUS_API_KEY_FILE": str(key_file)})
+    router.wait_for(1).headers = {"Authorization": "Bearer client-key"}
+
+    # Text meets the new key at the engine's tokenize route, and token ids meet it in the request itself.
+    for key, prompt in (("old-key", TEXT), ("second-key", TEXT), ("third-key", [1, 2])):
+        key_file.write_text(f"{key}\r\n")
+        engine.api_key = key
+        reply = router.complete(prompt)
+        assert (reply.status, "X-Kvbus-Predicted-Tokens" in reply.headers) == (200, True)
+        assert engine.seen[-1].headers["Authorization"] == f"Bearer {key}"
+
+    engine.api_key = "unknown-key"
+    assert router.complete([1, 2]).status == 401
+    router.process.wait_for_log(f"{engine.url} refuses the router's API key")
+    assert not re.search("(old|second|third|client)-key", router.process.log)
+
+
+def test_a_cors_origin_is_read_as_a_browser_sends_it_or_is_refused():
+    allowed = Cors(["HTTPS://App.example:443/"]).headers({"Origin": "https://app.example"})
+    assert allowed["Access-Control-Allow-Origin"] == "https://app.example"
+    for wrong in ("app.example", "https://app.example/chat", "https://*.example", "http://a,http://b"):
+        with pytest.raises(KvbusError, match="is not an origin"):
+            Cors([wrong])
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -42,7 +42,7 @@ class Server:
     def __init__(self, model=MODEL, adapters=(), ranks=1, routes=None):
         self.port = free_ports(1)
         self.name, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
-        self.fault, self.tokenize, self.events_on = None, tokenize, True
+        self.fault, self.tokenize, self.events_on, self.api_key = None, tokenize, True, None
         self.seen, self.tokenized, self.cancelled = [], [], 0
         self.ranks, self.caches = [ZmqEngine() for _ in range(ranks)], [set() for _ in range(ranks)]
         self._adapters = adapters
@@ -68,7 +68,13 @@ class Server:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
 
     async def _start(self):
-        app = web.Application(client_max_size=1 << 26)
+        @web.middleware
+        async def check_key(request, handler):
+            if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+                raise web.HTTPUnauthorized
+            return await handler(request)
+
+        app = web.Application(client_max_size=1 << 26, middlewares=[check_key])
         app.router.add_post("/v1/{_:(chat/)?}completions", self._complete)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_route("*", "/{_:.*}", self._other)

@@ -29,8 +29,8 @@ def run(
         Option(min=1, max=65535, metavar="NUMBER", help="Move the operators' routes to this port."),
     ] = None,
     admin_host: Annotated[
-        str, Option(metavar="ADDRESS", help="The interface for --admin-port.")
-    ] = "127.0.0.1",
+        str | None, Option(metavar="ADDRESS", help="The interface for --admin-port. [default: 127.0.0.1]")
+    ] = None,
     api_keys: Annotated[
         Path | None, Option(metavar="FILE", help="Clients' API keys, one on each line.")
     ] = None,
@@ -114,6 +114,8 @@ def run(
         raise KvbusError("--unready must be from 0 to 3600 seconds")
     if session_header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+", session_header):
         raise KvbusError("--session-header is not a header's name; write it like X-Session-Id")
+    if admin_host and not admin_port:
+        raise KvbusError("--admin-host moves no route without a port; give --admin-port NUMBER")
     if tls_key and not tls_cert:
         raise KvbusError("--tls-key needs a certificate; give --tls-cert FILE")
     if prefer_local and not tokenizer:
@@ -145,7 +147,7 @@ def run(
         tokenizer=TokenizerSettings(tokenize_timeout, local_tokenizer.load(tokenizer or ()), prefer_local),
         bridge=bridge or NoBridge(),
         secret=bridge.secret if bridge else hash_secret(),
-        engine_key=secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
+        read_engine_key=lambda: secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
         checks_client_keys=api_keys is not None,
         session_header=session_header,
         trace=TraceFile(trace) if trace else None,
@@ -157,7 +159,7 @@ def run(
         core=core,
         server=server,
         address=(host, port),
-        admin_address=(admin_host, admin_port) if admin_port else None,
+        admin_address=(admin_host or "127.0.0.1", admin_port) if admin_port else None,
         tls=server_tls(tls_cert, tls_key) if tls_cert else None,
         client_routes=client_route or [],
         admin_routes=admin_route or [],

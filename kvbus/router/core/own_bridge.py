@@ -32,6 +32,9 @@ class OwnBridge(Protocol):
     def api_key(self, url: str) -> str:
         """This engine's API key in the bridge's config, or an empty string."""
 
+    def reread_api_key(self, url: str) -> None:
+        """Read that key's file again, if it has one. This may raise a KvbusError."""
+
 
 class NoBridge:
     """Stands in for the bridge of a router that has none."""
@@ -53,3 +56,6 @@ class NoBridge:
 
     def api_key(self, url: str) -> str:
         return ""
+
+    def reread_api_key(self, url: str) -> None:
+        pass

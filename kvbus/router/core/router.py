@@ -45,7 +45,7 @@ class CoreSettings:
     tokenizer: TokenizerSettings
     bridge: OwnBridge = field(default_factory=NoBridge)
     secret: bytes = field(default=b"", repr=False)  # of the canonical hash
-    engine_key: str = field(default="", repr=False)  # for engines whose key the bridge does not have
+    read_engine_key: Callable[[], str] = str  # for engines whose key the bridge does not have
     checks_client_keys: bool = False  # if so, an engine is sent its own key with each request
     clock: Callable[[], float] = time.monotonic
     session_header: str | None = None  # in which clients name their conversations
@@ -59,18 +59,18 @@ class RouterCore:
 
     Attributes:
         paths: The paths that `lease` takes.
-        client: Sends requests to engines, for a front end that forwards them itself.
+        engines: Sends requests to engines, for a front end that forwards them itself.
         stopping: Set this when the process is about to end, so that `check_ready` fails.
     """
 
     def __init__(self, index: Index, follower: Follower, settings: CoreSettings) -> None:
         bridge, clock = settings.bridge, settings.clock
         engines, self._offloader = (
-            Engines(bridge, settings.engine_key, settings.checks_client_keys),
+            Engines(bridge, settings.read_engine_key, settings.checks_client_keys),
             Offloader(),
         )
         self._tracker = FleetTracker(index, follower, bridge, engines, clock)
-        self.index, self.fleet, self.client, self.stopping = index, self._tracker.fleet, engines.client, False
+        self.index, self.fleet, self.engines, self.stopping = index, self._tracker.fleet, engines, False
         exchange = BookingExchange(follower, self.fleet, settings.selector, clock)
         self.dispatcher = Dispatcher(self.fleet, settings.selector, clock, exchange)
         self.metrics = RouterMetrics(self._tracker, self.dispatcher)
@@ -98,7 +98,7 @@ class RouterCore:
 
     async def __aenter__(self) -> Self:
         self._tracker.sync()
-        self._exit_stack.callback(self.client.close)
+        self._exit_stack.callback(self.engines.client.close)
         self._exit_stack.callback(self._offloader.close)
         # A task group ends the body of the `async with` if one of its tasks fails.
         tasks = await self._exit_stack.enter_async_context(asyncio.TaskGroup())

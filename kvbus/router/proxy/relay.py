@@ -4,7 +4,8 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from kvbus.router.client.exchange import EngineFailure
-from kvbus.router.client.pool import EngineClient, OutOfSockets
+from kvbus.router.client.pool import OutOfSockets
+from kvbus.router.core.engines import Engines
 from kvbus.router.core.errors import Overloaded, RouterError
 from kvbus.router.core.lease import Lease
 from kvbus.router.core.outcomes import Outcome
@@ -26,9 +27,9 @@ _LARGEST_REFUSAL = 1 << 20
 class Relay:
     """Sends a leased request to its worker, and to the others that the core offers if it is refused."""
 
-    def __init__(self, client: EngineClient, timeout: float) -> None:
+    def __init__(self, engines: Engines, timeout: float) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
-        self._client, self._timeout = client, timeout
+        self._engines, self._timeout = engines, timeout
 
     async def forward(self, request: Request, lease: Lease) -> Response | None:
         """Return the response for the client, or None once it has been streamed.
@@ -62,7 +63,7 @@ class Relay:
     async def _send(self, request: Request, lease: Lease) -> Response | None:
         """Stream the worker's response to the client, unless it is a refusal: that is returned."""
         target = quote(request.path, safe="/:") + request.query
-        sending = self._client.send(
+        sending = self._engines.send(
             lease.url, request.method, target, lease.headers, lease.body, self._timeout
         )
         with await sending as exchange:

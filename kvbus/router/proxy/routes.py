@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from multidict import CIMultiDict
 
 from kvbus.base.errors import KvbusError
-from kvbus.router.core.errors import NotFound
+from kvbus.router.core.errors import InvalidRequest, NotFound
 from kvbus.router.core.router import RouterCore
 from kvbus.router.core.stored_responses import ID_PATTERN
 from kvbus.router.proxy import headers
@@ -25,7 +25,7 @@ class ProxyRoutes:
 
     def __init__(self, core: RouterCore, timeout: float, *, checks_client_keys: bool) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
-        self._core, self._relay, self._without_keys = core, Relay(core.client, timeout), checks_client_keys
+        self._core, self._relay, self._without_keys = core, Relay(core.engines, timeout), checks_client_keys
         self.routes = [
             *(_route("POST", path, self.forward, _JSON) for path in core.paths),
             _route("GET", _STORED, self.stored),
@@ -42,8 +42,9 @@ class ProxyRoutes:
 
     def listed(self, paths: Sequence[str], *, for_clients: bool) -> list[Route]:
         """Routes that pass these paths on to an engine as they are."""
+        handler = self.passed if for_clients else self.administered
         routes = [
-            _route(method, path, self.passed) for path in paths for method in ("GET", "POST", "PUT", "DELETE")
+            _route(method, path, handler) for path in paths for method in ("GET", "POST", "PUT", "DELETE")
         ]
         return routes if for_clients else [route._replace(audience="operators") for route in routes]
 
@@ -64,6 +65,16 @@ class ProxyRoutes:
         return await self._relay.forward(
             request, await self._core.lease_listed(self._headers(request), request.body, worker)
         )
+
+    async def administered(self, request: Request) -> Response | None:
+        """The engines' administrative route, served by the worker in X-Kvbus-Worker."""
+        # Putting whichever engine is least loaded to sleep is never what an operator means.
+        urls = {worker.url for worker in self._core.current_fleet().workers.values()}
+        if len(urls) > 1 and not request.headers.get(headers.WORKER_HEADER):
+            raise InvalidRequest(
+                f"there are several engines; name one in the header {headers.WORKER_HEADER}, from GET /workers"
+            )
+        return await self.passed(request)
 
     async def models(self, request: Request) -> Response:
         """The fleet's models and adapters, with the fields that the engines give them."""
@@ -86,7 +97,7 @@ def check_listed(flag: str, paths: Sequence[str], taken: Sequence[Route]) -> Non
     for path in paths:
         if not re.fullmatch(r"(/[A-Za-z0-9_-][A-Za-z0-9_.:-]*)+", path):
             raise KvbusError(f"{flag} {path!r} is not a plain path; write it like /reset_prefix_cache")
-        if any(route.path == path for route in taken):
+        if path == "/openapi.json" or any(route.path == path for route in taken):
             raise KvbusError(f"{flag} {path} is a route of the router already; leave it out")
 
 

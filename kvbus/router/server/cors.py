@@ -1,6 +1,9 @@
 """Lets web pages call the clients' routes. No I/O."""
 
+import re
 from collections.abc import Mapping, Sequence
+
+from kvbus.base.errors import KvbusError
 
 _EXPOSED = "X-Kvbus-Worker, X-Kvbus-Predicted-Tokens, X-Request-Id, Retry-After"
 
@@ -9,7 +12,7 @@ class Cors:
     """`origins` are those of the pages that may. A star allows any, as engines do by default."""
 
     def __init__(self, origins: Sequence[str]) -> None:
-        self._origins = {origin.lower().rstrip("/") for origin in origins}
+        self._origins = {_as_browsers_send(origin) for origin in origins}
 
     def headers(self, request_headers: Mapping[str, str]) -> dict[str, str]:
         """The headers for the response to a request, or to its preflight, that has an Origin."""
@@ -27,3 +30,14 @@ class Cors:
             "Access-Control-Allow-Headers": request_headers.get("Access-Control-Request-Headers", "*"),
             "Access-Control-Max-Age": "600",
         }
+
+
+def _as_browsers_send(given: str) -> str:
+    """Origins are compared as text, so one in any other form would shut its page out with no word of why."""
+    origin = given.strip().lower().rstrip("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+        raise KvbusError(
+            f"--cors-origin {given!r} is not an origin; write it like https://app.example, with no path or "
+            "wildcard, and repeat the option for more"
+        )
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
