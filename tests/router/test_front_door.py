@@ -1,16 +1,19 @@
 """Who may use which route, on which port, and what the operator can see."""
 
 import codecs
+import http.client
 import json
 import re
 import ssl
 import urllib.request
+from contextlib import closing
 from copy import copy
 from pathlib import Path
 
 import anthropic
 import openai
 import pytest
+from aiohttp import web
 
 from kvbus.base.errors import KvbusError
 from kvbus.router.server.cors import Cors
@@ -165,6 +168,28 @@ def test_tls_and_a_browsers_preflight(processes, server, certificate):
     headers, body = until(stream)
     assert "X-Kvbus-Worker" in headers["Access-Control-Expose-Headers"]
     assert body.endswith(b"data: [DONE]\n\n")
+
+
+def test_closing_tls_loses_nothing_and_does_not_wait_for_an_idle_client(processes, server, certificate):
+    (cert, key), engine, large = certificate, server(), bytes(8 << 20)
+
+    async def answer(request, body):
+        return web.Response(body=large)
+
+    engine._answer = answer
+    flags = "--tls-cert", cert, "--tls-key", key, "--unready", "0", "--grace", "600"
+    router, trust = Router(processes, f"vllm={engine.url}", *flags), ssl.create_default_context(cafile=cert)
+    client = http.client.HTTPSConnection("localhost", router.port, timeout=PATIENCE, context=trust)
+
+    def fetch(**headers):
+        client.request("POST", "/v1/completions", b'{"prompt": [1]}', headers)
+        return client.getresponse().read()
+
+    with closing(client):
+        until(lambda: fetch(Connection="close") == large)
+        assert fetch() == large
+        router.process.terminate()
+        assert router.process.wait(PATIENCE / 2) == 0  # TLS itself would give up after 30 s
 
 
 def test_after_sigterm_it_is_unready_but_still_serves(front, server):

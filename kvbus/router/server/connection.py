@@ -44,7 +44,7 @@ class ClientConnection(asyncio.Protocol):
         if self._serving:
             self._serving[0].keep_alive = False
         elif not self._within_request:
-            self._transport.close()
+            self._close()
 
     def abort(self) -> None:
         # A reset also frees what the kernel holds for a client that does not read.
@@ -185,6 +185,20 @@ class ClientConnection(asyncio.Protocol):
         call.request.keep_alive = False
         self._refuse_body(call, error)
 
+    def _close(self) -> None:
+        """Close once all that has been written is sent."""
+        transport = self._transport
+        if transport.is_closing():
+            return
+        if transport.get_extra_info("sslcontext") and not transport.get_write_buffer_size():
+            # TLS waits for the client to close too, which an idle one never does. An end of input stops that.
+            # It could also drop bytes that TLS has not yet handed to the socket, so there must be none.
+            with suppress(OSError, AttributeError):
+                own = transport.get_extra_info("socket")
+                with socket.fromfd(own.fileno(), own.family, own.type) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RD)
+        transport.close()
+
     def _serve_next(self) -> None:
         if self._lingering or self._transport.is_closing():
             return
@@ -212,7 +226,7 @@ class ClientConnection(asyncio.Protocol):
         if request.keep_alive:
             self._serve_next()
         elif not self._within_request:
-            self._transport.close()
+            self._close()
         else:
             # Closing with unread bytes would reset the connection, and the client might lose the answer.
             self._parser, self._lingering = None, True

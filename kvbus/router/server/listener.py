@@ -103,7 +103,7 @@ def server_tls(cert_file: str, key_file: str | None) -> ssl.SSLContext:
     try:
         context.load_cert_chain(cert_file, key_file, password=b"")
     except OSError as error:
-        cause = "they are not a matching pair" if isinstance(error, ssl.SSLError) else error.strerror
+        cause = "they are not PEM, or not a pair" if isinstance(error, ssl.SSLError) else error.strerror
         raise KvbusError(
             f"cannot use --tls-cert {cert_file} with --tls-key {key_file or '(none)'} ({cause}); "
             "give a PEM certificate and its unencrypted key"
