@@ -36,6 +36,7 @@ def test_an_admin_port_takes_all_but_the_clients_routes(processes, api_server):
     operators.port = port
     until(lambda: listening(port))
     operators.wait_for(1)
+    until(lambda: operators.get("/ready").status == 200)  # the index may load after the worker is live
     for method, path, on_main, on_admin in (
         *(("GET", path, 200, 200) for path in ("/health", "/ready")),
         *(("GET", path, 404, 200) for path in ("/workers", "/metrics", "/openapi.json")),
