@@ -19,7 +19,8 @@ def measure(report: Report) -> None:
     rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 3), int))
     for path in sorted(Path("plugins").glob("**/*.jsonl.gz"), key=lambda path: path.name):
         recording = Recording.open(path)
-        if recording.header.engine not in ("vllm", "sglang"):
+        # Dynamo has to be given one block size, and recordings of layouts that may have several give none.
+        if recording.header.engine not in ("vllm", "sglang") or not recording.header.block_size:
             continue
         score = verify(recording)
         truth = [probe.cached_tokens for probe in score.probes]
