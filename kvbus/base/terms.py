@@ -40,6 +40,8 @@ class TierMatch(NamedTuple):
     remote: int
 
 
+MOST_SHARED_PREFIXES: Final = 64  # in one message from a router to the others
+
 _Requests = Annotated[int, Meta(ge=0, le=10**9)]
 
 

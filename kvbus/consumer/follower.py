@@ -31,7 +31,7 @@ These invariants hold:
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from random import Random
 from typing import NamedTuple
@@ -150,7 +150,9 @@ class Follower:
             if (description := replica.description)
         }
 
-    def send_bookings(self, router: int, loads: Mapping[str, tuple[int, int, int]]) -> None:
+    def send_bookings(
+        self, router: int, loads: Mapping[str, tuple[int, int, int, Sequence[tuple[int, int]]]]
+    ) -> None:
         """Have each worker's bridge publish the figures of a `Booked`. Safe from any thread. They may be lost."""
 
         def send() -> None:

@@ -35,21 +35,25 @@ class Conversations:
 
     def remember(self, request: Request, worker: str) -> list[Hashable]:
         """Return the keys under which it was remembered, for `undo`."""
-        blocks = min(len(request.hashes), request.tokens // self._hash_tokens)
-        lengths: dict[Hashable, int] = {
-            request.hashes[blocks - back - 1]: (blocks - back) * self._hash_tokens
-            for back in _KEPT_HASHES
-            if back < blocks
-        }
+        lengths: dict[Hashable, int] = dict(self.prefixes(request))
         lengths |= dict.fromkeys(filter(None, (request.session, *request.turns[-1:])), request.tokens)
+        self.add(lengths.items(), worker, request.session)
+        return list(lengths)
+
+    def prefixes(self, request: Request) -> list[tuple[int, int]]:
+        """Return the hash and length of each prefix by which the request's next turn will be known."""
+        blocks = min(len(request.hashes), request.tokens // self._hash_tokens)
+        ends = (blocks - back for back in _KEPT_HASHES if back < blocks)
+        return [(request.hashes[end - 1], end * self._hash_tokens) for end in ends]
+
+    def add(self, lengths: Iterable[tuple[Hashable, int]], worker: str, session: Hashable = None) -> None:
         self._count += 1
         written = self._space.workers[worker].total
-        for key, tokens in lengths.items():
+        for key, tokens in lengths:
             self._visits.pop(key, None)
-            self._visits[key] = Visit(worker, tokens, self._count, written, key == request.session)
+            self._visits[key] = Visit(worker, tokens, self._count, written, key == session)
         while len(self._visits) > self._size:
             self._visits.popitem(last=False)
-        return list(lengths)
 
     def undo(self, keys: Iterable[Hashable]) -> None:
         for key in keys:

@@ -3,7 +3,7 @@
 import heapq
 import math
 from bisect import insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import EngineLoad
+from kvbus.base.terms import MAY_BE_LOW, MOST_SHARED_PREFIXES, EngineLoad
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
@@ -56,6 +56,9 @@ class Selector:
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
         self._changed: dict[str, None] = {}  # the workers whose bookings have changed
+        self._unshared: deque[tuple[str, tuple[int, int]]] = deque(
+            maxlen=MOST_SHARED_PREFIXES
+        )  # with their workers
         self._draining: set[str] = set()
         # Each kind has one lifetime, so insertion order is also the order of expiry.
         self._reservations: OrderedDict[str, _Reservation] = OrderedDict()
@@ -108,12 +111,18 @@ class Selector:
         if worker in self._workers:
             self._bookings[worker].others.note_router(router, load, now)
             self._chooser.note_other_router(now)
+            if load.prefixes and self.policy.guesses:
+                self._conversations.add(load.prefixes, worker)
 
     def changed_loads(self, now: float) -> dict[str, Load]:
         """As `loads`, but only for the workers whose bookings have changed since the last call."""
         self._expire(now)
         changed = {name: self._load_of(name, now) for name in self._changed if name in self._workers}
+        for name, prefix in self._unshared:
+            if load := changed.get(name):
+                changed[name] = replace(load, prefixes=(*load.prefixes, prefix))
         self._changed.clear()
+        self._unshared.clear()
         return changed
 
     def report_hit(self, request: str, prompt_tokens: int, cached_tokens: int) -> None:
@@ -345,6 +354,8 @@ class Selector:
         rank_is_known = worker.addressable or all(other is worker for other in ranks)
         may_guess = self.policy.guesses and rank_is_known and request.role != "decode"
         keys = self._conversations.remember(request, worker.name) if may_guess else ()
+        if may_guess and worker.accuracy in MAY_BE_LOW:
+            self._unshared.extend((worker.name, prefix) for prefix in self._conversations.prefixes(request))
         until = now + settings.reservation_seconds
         reservation = self._reservations[request.id] = _Reservation(
             bookings, request.tokens, hashes, until, decision.visit, keys

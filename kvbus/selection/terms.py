@@ -98,12 +98,15 @@ class Load(Struct, frozen=True):
         prefill_tokens: The prefill that is booked and not done yet.
         decode_tokens: The tokens in those requests' prompts, with a shared prefix counted once.
         draining: Whether the worker is being sent no new requests.
+        prefixes: Only from `Selector.changed_loads`, and for a worker whose matches may be too low: the hash and
+            length of each prefix that has just been sent there.
     """
 
     requests: int
     prefill_tokens: int
     decode_tokens: int
     draining: bool
+    prefixes: Sequence[tuple[int, int]] = ()
 
 
 class Settings(Struct, frozen=True, kw_only=True):

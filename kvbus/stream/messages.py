@@ -1,10 +1,11 @@
 """The stream's messages. Their docstrings and descriptions become the JSON Schemas."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from msgspec import Meta, Struct
 
-from kvbus.base.terms import EngineLoad
+from kvbus.base.terms import MOST_SHARED_PREFIXES, EngineLoad
 
 if TYPE_CHECKING:
     from kvbus.base.terms import Accuracy, Role, State
@@ -153,6 +154,13 @@ class Booked(_WorkerMessage):
     requests: Annotated[int, Meta(ge=0, le=10**9)]
     prefill_tokens: Annotated[int, Meta(ge=0, le=10**15)]
     decode_tokens: Annotated[int, Meta(ge=0, le=10**15)]
+    prefixes: Annotated[
+        Sequence[tuple[Count, Size]],
+        _about(
+            "The canonical hash and length of prefixes just sent there, if its matches may be too low.",
+            max_length=MOST_SHARED_PREFIXES,
+        ),
+    ] = ()
 
 
 class Ping(_WorkerMessage):

@@ -33,7 +33,9 @@ class BookingExchange:
             booked, at = heard.popleft()
             if booked.router != self._id:
                 self._heard_at = at
-                load = Load(booked.requests, booked.prefill_tokens, booked.decode_tokens, draining=False)
+                load = Load(
+                    booked.requests, booked.prefill_tokens, booked.decode_tokens, False, booked.prefixes
+                )
                 self._selector.report_bookings(booked.worker, booked.router, load, at)
 
     def tell(self) -> None:
@@ -64,6 +66,7 @@ class BookingExchange:
     def _send(self, loads: dict[str, Load]) -> None:
         if loads:
             figures = {
-                name: (each.requests, each.prefill_tokens, each.decode_tokens) for name, each in loads.items()
+                name: (each.requests, each.prefill_tokens, each.decode_tokens, each.prefixes)
+                for name, each in loads.items()
             }
             self._follower.send_bookings(self._id, figures)
