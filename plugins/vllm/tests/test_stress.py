@@ -63,6 +63,7 @@ def test_kind_5_a_store_lost_inside_the_engine_leaves_no_gap_but_shows_in_its_ch
     assert (rig.match(A + B + C + END), rig.status.accuracy) == (16, "at_least")
 
 
+@pytest.mark.timeout(400)
 def test_kind_16_a_million_chains_with_new_salts_and_worker_names_leave_nothing_behind():
     pipeline, tokens = Pipeline(), msgspec.Raw(msgspec.msgpack.encode(A))
     for number in range(10):
