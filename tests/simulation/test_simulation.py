@@ -26,6 +26,13 @@ def test_nothing_is_over_claimed_and_all_heals(caplog):
     assert min(endings["exact"], endings["at_least"]) > SEEDS // 10, endings
 
 
+@pytest.mark.parametrize(
+    "seed", [1039, 1878], ids=["a replay's end is lost after a reset", "a late batch repeats"]
+)
+def test_rare_sequences_of_faults(seed):
+    assert World(seed).run() in ("exact", "at_least")
+
+
 def trust_a_reconnected_engine(patch):
     disconnected = Sequencer.disconnected
     patch.setattr(

@@ -161,8 +161,16 @@ class Bridge:
 
     def _on_request(self, request):
         link = self.stream if self.relayed else self.pages  # a server has one queue for each consumer
+
+        def reply(page):
+            (message,) = codec.decode(page)
+            # While another thread has the ledger, the mirror cannot get a snapshot of its own.
+            if isinstance(message, Snapshot) and self.mirror.replicas["w"].fetch:
+                self._tell_mirror(message)
+            link.send((page, None))
+
         if self.world.bridge is self:
-            self.publisher.answer(request, LARGEST, Requester(lambda page: link.send((page, None))))
+            self.publisher.answer(request, LARGEST, Requester(reply))
 
     def _publish(self, _model, payload):
         if self.world.bridge is self:

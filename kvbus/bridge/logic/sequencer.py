@@ -111,6 +111,7 @@ class Sequencer:
         self._request: _ReplayRequest | None = None
         self._pending: deque[_LiveBatch] = deque()  # live batches that wait for a replay to end
         self._pending_bytes, self._last_live = 0, -1
+        self._last_out_of_turn: BatchId | None = None  # the last live batch that could not be applied at once
         self._heard_at = self._live_may_lag_until = 0.0
         sink.lose(_UNSEEN)
 
@@ -199,7 +200,9 @@ class Sequencer:
         self.connected(now)
         if sequence == self._expected and not (self._pending or self._restart_possible):
             self._apply(batch)
-        else:
+        elif not (batch.fingerprint and (sequence, batch.fingerprint) == self._last_out_of_turn):
+            # A second copy is left out, as its number does not ascend, and so could pass for a restart.
+            self._last_out_of_turn = sequence, batch.fingerprint
             self._handle_live(_LiveBatch(batch, sequence > before), now)
         self._settle_resets(now)
         return True
@@ -239,8 +242,9 @@ class Sequencer:
             self._start_replay(now, hides_worker=True)
             return
         # Ask for more if the answer is too old by now to be the latest, or if it may have lost its last part.
-        is_old = now - request.asked_at > LONGEST_LAG and not self._pending
-        if request.progressed and (is_old or self.resets.redo_due):
+        # That part could hold a batch from before a reset. A waiting live batch would show the gap.
+        may_lack_some = now - request.asked_at > LONGEST_LAG or self.resets.unsettled
+        if request.progressed and ((may_lack_some and not self._pending) or self.resets.redo_due):
             self._start_replay(now, hides_worker=True)
             return
         if self._expected is None and not self._pending:  # the engine has published nothing yet
