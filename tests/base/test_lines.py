@@ -16,7 +16,7 @@ def test_blank_lines_are_skipped_but_counted(tmp_path, pack):
     ("content", "words"),
     [
         (None, "No such file or directory; check the path"),
-        (gzip.compress(b"one\n")[:-6], "gzip data is damaged or cut short"),
+        (gzip.compress(b"one\n", mtime=0)[:-6], "gzip data is damaged or cut short"),
         ("one".encode("utf-16"), "not UTF-8"),
         (b"one\n" + b"x" * (1 << 20), "line 2 is over 1 MiB"),
     ],

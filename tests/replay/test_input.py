@@ -93,7 +93,7 @@ def test_a_bad_spec_is_refused_by_name(table, words):
         (b"[1]", "line 1: "),
         (b"\n", "has no requests"),
         (LINE.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(LINE.encode())[:-6], "gzip data is damaged"),
+        (gzip.compress(LINE.encode(), mtime=0)[:-6], "gzip data is damaged"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_line(tmp_path, data, words):
