@@ -49,14 +49,14 @@ def test_other_routers_hear_at_once_of_each_step_of_a_request(parts):
     asyncio.run(dispatcher.reserve(RoutingJob("r", lambda: [fleet.workers["a"]], dict, 100, ())))
     dispatcher.prefill_complete("r")
     dispatcher.release("r")
-    assert bus.sent == [{"a": (1, 100, 100)}, {"a": (1, 0, 100)}, {"a": (0, 0, 0)}]
+    assert bus.sent == [{"a": (1, 100, 100, ())}, {"a": (1, 0, 100, ())}, {"a": (0, 0, 0, ())}]
 
 
 def test_a_router_announces_itself_through_a_bridge_that_runs(parts):
     bus, fleet, dispatcher = parts
     fleet.sync(known("b"), 0)
     dispatcher.follow_fleet([])
-    assert bus.sent == [{"b": (0, 0, 0)}]
+    assert bus.sent == [{"b": (0, 0, 0, ())}]
 
 
 @pytest.mark.parametrize("later", ["hello", [{"type": "text", "text": "hello"}]])
