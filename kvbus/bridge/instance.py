@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,12 +124,15 @@ class Instance:
                 await self._step()
                 self.problem = ""
             except Exception as error:  # one engine's plugin must not stop the others
-                problem = _describe_failure(error)
-                if problem != self.problem:
-                    log.warning("%s: %s", self.config.name, problem)
-                self.problem = problem
+                self._report(error)
             self._tried = True
             await asyncio.sleep(_STEP_INTERVAL)
+
+    def _report(self, error: Exception) -> None:
+        problem = _describe_failure(error)
+        if problem != self.problem:
+            log.warning("%s: %s", self.config.name, problem)
+        self.problem = problem
 
     async def _step(self) -> None:
         config = self.config
@@ -169,9 +171,11 @@ class Instance:
                 )
 
     def _yield_to_rival(self) -> None:
-        with suppress(KvbusError):  # the next step logs it
+        try:
             if self._readers:
                 self._update_readers()
+        except KvbusError as error:
+            self._report(error)
 
     def _update_readers(self) -> None:
         """Make the readers agree with the config and what the engine last said about itself."""
