@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -17,6 +18,7 @@ from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
 from kvbus.base.tracebacks import type_and_place
+from kvbus.bridge.logic.pods import ROLE_LABEL, PodQuery
 from kvbus.bridge.prompt_file import HotPrompt, read_prompts
 from kvbus.bridge.sources import transport_of
 from kvbus.net import access, addresses, dns
@@ -31,6 +33,8 @@ _Parsed = TypeVar("_Parsed")
 Text = Annotated[str, Meta(min_length=1, max_length=512)]
 _MOST_RANKS = 1024
 _Endpoints = Text | int | Annotated[list[Text | int], Meta(min_length=1, max_length=_MOST_RANKS)]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+_POD_URL = "http://pod"  # each Pod's address and port take the place of its host
 
 
 class WorkerTable(msgspec.Struct, kw_only=True):
@@ -49,6 +53,11 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     role: Role = "aggregated"
     instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     follow_dns: bool = False
+    pods: Text | None = None
+    port: _Port | Annotated[list[_Port], Meta(min_length=1, max_length=_MOST_RANKS)] | None = None
+    pool: Text | None = None
+    namespace: Text | None = None
+    role_label: str = ROLE_LABEL
     max_blocks: Annotated[int, Meta(ge=1, le=2**30)] = MOST_HELD
     api_key_file: Text | None = None
     ca_file: Text | None = None
@@ -86,6 +95,11 @@ class InstanceConfig:
     api_key: str = field(default="", repr=False, compare=False)  # a new key needs no restart of the instance
     api_key_file: str | None = None
     ca_file: str | None = None
+    pods: PodQuery | None = None  # with `pods` or `pool`, the Pods that each have such an engine
+    role_label: str = ROLE_LABEL
+    drained: bool = field(
+        default=False, compare=False
+    )  # its Pod is leaving or not ready; it needs no restart
 
 
 @dataclass(frozen=True)
@@ -174,6 +188,9 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     table = settings.convert({**raw, **lowered_role}, WorkerTable, where)
     with _errors_prefixed(f"{where}: `engine`"):
         engine = installed().engine(table.engine)
+    with _errors_prefixed(where):
+        if pods := _pod_query(table):
+            table.url = table.url or _POD_URL
     if not table.url and not (table.model and table.events):
         missing = "`url`" if not (table.model or table.events) else "`events`" if table.model else "`model`"
         raise KvbusError(f"{where}: {missing} is missing; give the engine's `url`, or `model` and `events`")
@@ -184,6 +201,8 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     )
     advertised = advertised or url
     sources = _sources(table, url, where)
+    if pods:
+        _check_in_pod(sources, url or "", where)
     options = settings.convert(table.options, engine.options, f"{where}: options")
     with _errors_prefixed(f"{where}: options"):
         _reload(engine, options)
@@ -196,7 +215,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         remedy = "remove `bind`, `advertise_url` and `instance_id`"
         raise KvbusError(f"{where}: `follow_dns` stands for many engines, each at its own address; {remedy}")
     return InstanceConfig(
-        name=table.name or addresses.host_and_port(advertised or sources[0].events),
+        name=table.name or str(pods or addresses.host_and_port(advertised or sources[0].events)),
         engine=engine,
         options=options,
         model=table.model,
@@ -210,7 +229,50 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         api_key=api_key.decode(errors="replace").strip(),
         api_key_file=table.api_key_file or os.environ.get("KVBUS_API_KEY_FILE"),
         ca_file=table.ca_file,
+        pods=pods,
+        role_label=table.role_label,
     )
+
+
+def _pod_query(table: WorkerTable) -> PodQuery | None:
+    selector = (table.pods or "").strip()
+    if not (selector or table.pool):
+        if table.pods or table.port or table.namespace or table.role_label != ROLE_LABEL:
+            raise KvbusError(
+                "`port`, `namespace` and `role_label` are for Kubernetes; give a label selector as `pods` or an "
+                "InferencePool as `pool`, or remove them"
+            )
+        return None
+    if table.pool and (table.pods or table.port):
+        raise KvbusError("a `pool` has its own selector and ports; remove `pods` and `port`")
+    if not (table.pool or table.port):
+        raise KvbusError("`port` is missing; give the port of the engine's HTTP server in each Pod")
+    if table.follow_dns or table.bind or table.advertise_url or table.instance_id is not None:
+        raise KvbusError(
+            "`pods` and `pool` stand for many engines, each at its own address; remove `follow_dns`, `bind`, "
+            "`advertise_url` and `instance_id`"
+        )
+    pool, namespace = _object_name("pool", table.pool), _object_name("namespace", table.namespace)
+    if not find_spec("lightkube"):
+        raise KvbusError("finding Pods needs an extra; in a kvbus checkout, run: pip install '.[kubernetes]'")
+    ports = table.port if isinstance(table.port, list) else [table.port] if table.port else []
+    return PodQuery(pool, selector, tuple(dict.fromkeys(ports)), namespace)
+
+
+def _object_name(key: str, given: str | None) -> str | None:
+    name = given and given.strip().lower()  # Kubernetes has no names with capitals
+    if given and not re.fullmatch(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?", name or ""):
+        raise KvbusError(f"`{key}` is not a name in Kubernetes; use only letters, digits, hyphens and dots")
+    return name
+
+
+def _check_in_pod(sources: Iterable[Source], url: str, where: str) -> None:
+    for source in sources:
+        for endpoint, _ in transport_of(source).endpoints():
+            if dns.host_of(endpoint) != dns.host_of(url):
+                raise KvbusError(
+                    f"{where}: each Pod has its own `events` and `replay`; give only their ports"
+                )
 
 
 def _reload(engine: Engine[Any], options: msgspec.Struct) -> None:
@@ -230,11 +292,12 @@ def _from_argument(text: str) -> dict[str, Any]:
         raise KvbusError(
             f"{addresses.without_login(text)!r} is not ENGINE=URL; `kvbus plugins` lists the engines"
         )
+    in_kubernetes, rest = _pods_in_argument(rest)
     url, *pairs = re.split(r",\s*(?=\w+=)", rest)
-    if "@" not in url and any("@" in pair and not _is_setting(pair) for pair in pairs):
+    if url and "@" not in url and any("@" in pair and not _is_setting(pair) for pair in pairs):
         # The comma is part of a password.
         url, pairs = rest, []
-    given: dict[str, list[str]] = {"engine": [engine], "url": [url]}
+    given: dict[str, list[str]] = {"engine": [engine], **(in_kubernetes or {"url": [url]})}
     for key, _, value in (pair.partition("=") for pair in pairs):
         given.setdefault(key.lower(), []).append(value.strip())
     values = {key: each[0] if len(each) == 1 else each for key, each in given.items()}
@@ -248,6 +311,19 @@ def _from_argument(text: str) -> dict[str, Any]:
         if _is_setting(k) or [*get_close_matches(k, keys), ""][0] not in options
     }
     return {"options": {key: value for key, value in values.items() if key not in table}, **table}
+
+
+def _pods_in_argument(text: str) -> tuple[dict[str, list[str]], str]:
+    """Read pool:NAME or pods:SELECTOR:PORT, in the place of a URL. Return its keys, and the rest of the text."""
+    if not re.match(r"(pool|pods):", text, re.IGNORECASE):
+        return {}, text
+    # A selector has commas and equals signs as settings do, but never a colon, so the port marks its end.
+    pattern = r"(?:pool:(?P<pool>[^,]+)|pods:(?P<pods>[^:]+):(?P<port>[0-9]+))(?P<rest>,\s*\w+=.*)?"
+    if not (found := re.fullmatch(pattern, text.strip(), re.IGNORECASE)):
+        raise KvbusError(
+            "Pods are given as ENGINE=pool:NAME or ENGINE=pods:SELECTOR:PORT; write one of those"
+        )
+    return {key: [found[key]] for key in ("pool", "pods", "port") if found[key]}, found["rest"] or ""
 
 
 def _is_setting(pair: str) -> bool:
@@ -335,11 +411,13 @@ def _check_distinct(instances: Mapping[str, InstanceConfig]) -> None:
         if instance.name in names:
             raise KvbusError(f"{where}: the name {instance.name!r} is taken; give each worker its own `name`")
         names.add(instance.name)
+        # The endpoints of Pods are in each Pod, so other entries may have the same ports.
+        taken = set() if instance.pods else endpoints
         for source in instance.sources:
             for endpoint, topic in transport_of(source).endpoints():
-                if (endpoint, topic) in endpoints:
+                if (endpoint, topic) in taken:
                     raise KvbusError(
                         f"{where}: {addresses.without_login(endpoint)} is used twice; give each `events` and "
                         "`replay` its own port, and note that rank n adds n to both"
                     )
-                endpoints.add((endpoint, topic))
+                taken.add((endpoint, topic))

@@ -85,7 +85,7 @@ class Bridge:
             self._log_address()
             async with asyncio.TaskGroup() as tasks:
                 for coroutine in (
-                    self._open_when_settled(),
+                    self._open_when_settled(fleet),
                     self._send_heartbeats(),
                     self._tick(),
                     self._watch_descriptors(),
@@ -156,8 +156,10 @@ class Bridge:
                 "unsalted prompts, and at a block size of 1 can read them; set KVBUS_SECRET"
             )
 
-    async def _open_when_settled(self) -> None:
+    async def _open_when_settled(self, fleet: Reconciler) -> None:
         """Hold greetings back for a moment, or a consumer would be ready before there is anything to match."""
+        while not fleet.begun:
+            await asyncio.sleep(0.005)
         deadline = time.monotonic() + _LONGEST_OPENING
         while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
             await asyncio.sleep(0.005)

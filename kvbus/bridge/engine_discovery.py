@@ -90,6 +90,7 @@ def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
         role=config.role,
         instance_id=config.instance_id,
         max_blocks=config.max_blocks,
+        drained=config.drained,
     )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
@@ -87,6 +87,15 @@ class Instance:
     def rediscover(self) -> None:
         """Ask the engine about itself at the next step, which is within a second."""
         self._discover_at = 0.0
+
+    def set_drained(self, drained: bool) -> None:
+        """Tell routers to send it no new requests, or to send them again. An operator's drain is separate."""
+        self.config = replace(self.config, drained=drained)
+        self.profile = self.profile and replace(self.profile, drained=drained)
+        if self._readers_profile:
+            self._readers_profile = replace(self._readers_profile, drained=drained)
+            for feed in self.feeds:
+                feed.configure(self._readers_profile)
 
     def tick(self, now: float) -> None:
         for reader in self._readers:

@@ -10,7 +10,8 @@ Engines = Annotated[
     list[str] | None,
     Argument(
         metavar="[ENGINE=URL]...",
-        help="Engines, by their URLs. Settings may follow, as in ENGINE=URL,events=5567,replay=5568.",
+        help="Engines, by their URLs. Settings may follow, as in ENGINE=URL,events=5567,replay=5568. "
+        "On Kubernetes, give ENGINE=pool:NAME or ENGINE=pods:SELECTOR:PORT.",
     ),
 ]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A bridge's TOML file of workers and settings.")]

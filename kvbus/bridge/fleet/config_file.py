@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,12 +19,17 @@ _READ_INTERVAL = 0.25  # seconds
 class ConfigFileDiscovery:
     """Wants the config's entries. After a bad edit, it keeps those from before."""
 
+    complete = True
+
     def __init__(self, config: BridgeConfig) -> None:
         self._first_config = config
         self._entries = config.instances
 
     def wanted(self) -> Sequence[InstanceConfig]:
         return self._entries
+
+    def problems(self) -> Mapping[str, str]:
+        return {}
 
     async def refresh(self) -> bool:
         return False  # the config has just been read

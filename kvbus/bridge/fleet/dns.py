@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from kvbus.bridge.config import InstanceConfig
@@ -24,6 +24,18 @@ class DnsDiscovery:
 
     def wanted(self) -> Sequence[InstanceConfig]:
         return [instance for entry in self._entries.wanted() for instance in self._expand(entry)]
+
+    @property
+    def complete(self) -> bool:
+        return self._entries.complete  # a name with no address is a fleet with no engine yet
+
+    def problems(self) -> Mapping[str, str]:
+        unresolved = {
+            entry.name: f"{entry.dns_name} has no address; check the name"
+            for entry in self._entries.wanted()
+            if not self._expand(entry)
+        }
+        return {**self._entries.problems(), **unresolved}
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         async with asyncio.TaskGroup() as tasks:

@@ -15,6 +15,7 @@ class Reconciler:
     def __init__(self, discovery: FleetDiscovery, resources: BridgeResources) -> None:
         self.instances: dict[str, Instance] = {}
         self._discovery, self._resources = discovery, resources
+        self.begun = False  # whether the whole fleet has been known, and so its instances have been started
 
     def start(self) -> None:
         """Start the instances that are already known. A KvbusError here is a fault in the config."""
@@ -30,6 +31,10 @@ class Reconciler:
             self.instances.popitem()[1].close()
 
     def _reconcile(self) -> None:
+        # With only a part of its fleet, a router would become ready and send that part all the traffic.
+        self.begun = self.begun or self._discovery.complete
+        if not self.begun:
+            return
         wanted = {config.name: config for config in self._discovery.wanted()}
         if len(wanted) > MOST_ENGINES:
             log.warning("a bridge follows at most %d engines; give the rest to another bridge", MOST_ENGINES)
@@ -41,3 +46,10 @@ class Reconciler:
         for name, config in wanted.items():
             if name not in self.instances:
                 self.instances[name] = Instance(config, self._resources)
+            elif config.drained != self.instances[name].config.drained:
+                log.info(
+                    "%s: %s",
+                    name,
+                    "drained, as it is leaving or not ready" if config.drained else "ready again",
+                )
+                self.instances[name].set_drained(config.drained)

@@ -57,8 +57,9 @@ class Profile:
     role: Role = "aggregated"
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
+    drained: bool = False  # by fleet discovery. Unlike an operator's drain, it is not saved in a checkpoint
 
-    def describe(self, **of_worker: Any) -> Description:
+    def describe(self, *, drained: bool = False, **of_worker: Any) -> Description:
         """A description for the stream. `of_worker` has the fields that differ between the engine's workers."""
         return Description(
             engine=self.engine.name,
@@ -69,6 +70,7 @@ class Profile:
             instance_id=self.instance_id,
             url=self.url,
             role=self.role,
+            drained=drained or self.drained,
             **of_worker,
         )
 
@@ -442,8 +444,9 @@ class BridgeWorker:
         state = "syncing" if self._is_hidden and self.state == LIVE else self.state
         if self.queue.busy:
             accuracy = "estimate" if self.doubts else self._described.accuracy
+            drained = self.drained or self.profile.drained
             return replace(
-                self._described, state=state, accuracy=accuracy, drained=self.drained, asleep=self._is_asleep
+                self._described, state=state, accuracy=accuracy, drained=drained, asleep=self._is_asleep
             )
         ledger = self.ledger
         native, caveats = ledger.native, ledger.caveats()

@@ -121,14 +121,12 @@ async def _run_requested_checks(
 
 
 async def _resolve(config: BridgeConfig) -> tuple[list[Finding], dict[str, InstanceConfig]]:
-    """The engines that a bridge would follow now, by name, and a fault for each DNS name without any."""
+    """The engines that a bridge would follow now, by name, and a fault for each entry that has none."""
     discovery = fleet_discovery(config)
     await discovery.refresh()
-    resolved = {instance.dns_name for instance in discovery.wanted()}
     findings = [
-        Finding("fault", entry.name, "unreachable", f"{entry.dns_name} has no address", "check the name")
-        for entry in config.instances
-        if entry.dns_name and entry.dns_name not in resolved
+        Finding.from_message("fault", name, "unreachable", problem, "check the config")
+        for name, problem in discovery.problems().items()
     ]
     return findings, {instance.name: instance for instance in discovery.wanted()}
 

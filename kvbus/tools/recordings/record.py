@@ -36,7 +36,12 @@ def choose(instances: Sequence[InstanceConfig], name: str | None) -> InstanceCon
         raise KvbusError(f"a recording is of one worker; choose with --worker from: {', '.join(named)}")
     if name is not None and name not in named:
         raise KvbusError(f"no worker is named {name!r}; {settings.suggest(name, named)}")
-    return named[name] if name else instances[0]
+    chosen = named[name] if name else instances[0]
+    if chosen.pods:
+        raise KvbusError(
+            f"{chosen.name} stands for many engines, and a recording is of one; give that Pod's URL"
+        )
+    return chosen
 
 
 async def record(

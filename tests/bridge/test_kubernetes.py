@@ -1,0 +1,259 @@
+"""Engines that are found as Pods, through a stand-in API server."""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+import kvbus
+from kvbus.bridge.config import load
+from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
+from support.kubernetes import TOKEN, KubernetesServer, pod, pool
+from support.ports import free_endpoint
+from support.processes import kvbus as run_kvbus
+from support.processes import toml
+from support.rig import MODEL
+from support.serving import Router, Server, finish
+from support.waiting import until, until_async
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    monkeypatch.setattr(pod_follower, "_SHORTEST_PAUSE", 0.005)
+    monkeypatch.setattr(pod_follower, "_LONGEST_PAUSE", 0.02)
+    with KubernetesServer(tmp_path) as server:
+        monkeypatch.setenv("KUBECONFIG", str(server.kubeconfig))
+        yield server
+
+
+@pytest.fixture
+def engine():
+    server = Server()
+    yield server
+    server.stop()
+
+
+class Following:
+    """Watches as a bridge does. `states` has the wanted names at each change that it was told of."""
+
+    def __init__(self, *arguments, path=None):
+        self.discovery, self.states = fleet_discovery(load(path, arguments)), [None]
+
+    def run(self, scenario):
+        def on_change():
+            self.states.append(sorted(each.name for each in self.discovery.wanted()))
+
+        async def main():
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(self.discovery.watch(on_change))
+                await scenario()
+                watching.cancel()
+
+        asyncio.run(main())
+
+    async def has(self, *names):
+        await until_async(lambda: self.states[-1] == list(names))
+
+
+def looked_up(*arguments):
+    discovery = fleet_discovery(load(None, arguments))
+    asyncio.run(discovery.refresh())
+    return discovery
+
+
+def test_pods_come_and_go_with_the_selector(api):
+    fleet = Following("vllm=pods:app=llm:8000")
+    api.put(pod("a"))
+    api.put(pod("loading", ready=False))
+    api.put(pod("other", labels={"app": "web"}))
+
+    async def scenario():
+        await fleet.has("a:8000")
+        api.put(pod("loading"))
+        await fleet.has("a:8000", "loading:8000")
+        api.put(pod("loading", phase="Failed"))
+        await fleet.has("a:8000")
+        api.delete(pod("a"))
+        await fleet.has()
+
+    fleet.run(scenario)
+    assert api.listings == 1
+
+
+def test_after_410_gone_it_lists_again_and_notices_a_deletion_that_it_missed(api, caplog):
+    fleet = Following("vllm=pods:app=llm:8000")
+    api.put(pod("a"))
+    api.put(pod("b"))
+
+    async def scenario():
+        await until_async(lambda: api.watches)
+        api.delete(pod("a"), unseen=True)
+        await fleet.has("b:8000")
+
+    fleet.run(scenario)
+    assert fleet.states[1:] == [["a:8000", "b:8000"], ["b:8000"]]
+    assert not caplog.text
+
+
+def test_a_watch_is_renewed_from_where_it_was(api, monkeypatch):
+    monkeypatch.setattr(kubernetes_api, "_LONGEST_WATCH", 0.2)
+    fleet = Following("vllm=pods:app=llm:8000")
+
+    async def scenario():
+        await fleet.has()
+        api.put(pod("a"))
+        await fleet.has("a:8000")
+        await until_async(lambda: api.watched_from[-1] == 1)
+        api.put(pod("b"))
+        await fleet.has("a:8000", "b:8000")
+
+    fleet.run(scenario)
+    assert (api.listings, len(fleet.states[1:])) == (1, 3)
+
+
+def test_an_api_server_that_is_down_changes_nothing(api):
+    fleet = Following("vllm=pool:llm")
+    for item in (pool("llm", [8000], app="llm"), pod("a"), pod("b")):
+        api.put(item)
+
+    async def complains_of(words):
+        await until_async(lambda: words in fleet.discovery.problems().get("pool:llm", ""))
+        assert [each.name for each in fleet.discovery.wanted()] == ["a:8000", "b:8000"]
+
+    async def scenario():
+        await fleet.has("a:8000", "b:8000")
+        api.stop()
+        api.delete(pod("a"))
+        await complains_of("cannot reach")
+        api.refusal = 503
+        api.start()
+        await complains_of("503")
+        api.refusal = None
+        await fleet.has("b:8000")
+        assert not fleet.discovery.problems()
+
+    fleet.run(scenario)
+    assert fleet.states[1:] == [["a:8000", "b:8000"], ["b:8000"]]
+
+
+def test_it_follows_changes_to_the_pool(api, caplog):
+    fleet = Following("vllm=pool:llm")
+    for item in (pool("another", [1], app="llm"), pod("a"), pod("b", labels={"app": "llm", "size": "big"})):
+        api.put(item)
+
+    async def scenario():
+        await fleet.has()
+        assert "there is no InferencePool 'llm' in the namespace serving; create it" in caplog.text
+        api.put(pool("llm", [8000], app="llm"))
+        await fleet.has("a:8000", "b:8000")
+        api.put(pool("llm", [8000, 8001], app="llm", size="big"))
+        await fleet.has("b:8000", "b:8001")
+        api.delete(pool("llm", []))
+        await fleet.has()
+
+    fleet.run(scenario)
+
+
+def test_editing_the_config_starts_and_ends_a_watch(api, tmp_path):
+    (path := tmp_path / "kvbus.toml").write_text(toml({}, [{"engine": "vllm", "pods": "app=llm", "port": 1}]))
+    fleet = Following(path=path)
+    api.put(pod("a"))
+    api.put(pod("b", labels={"app": "new"}))
+
+    async def scenario():
+        await fleet.has("a:1")
+        await until_async(lambda: api.watches)
+        path.write_text(toml({}, [{"engine": "vllm", "pods": "app=new", "port": 1, "name": "new"}]))
+        await fleet.has("new@b:1")
+        await until_async(lambda: len(api.watched_from) == 2 and api.watches == 1)
+
+    fleet.run(scenario)
+
+
+def test_each_port_of_a_pod_is_an_engine_with_its_own_addresses(api):
+    api.put(pool("llm", [8000, 8001], app="llm"))
+    api.put(pod("a", "fd00::7", labels={"app": "llm", "llm-d.ai/role": "prefill"}))
+    settings = "url=https://me:secret@llm.test:1/x,events=5557,replay=5657,namespace=serving"
+    _, second = looked_up(f"vllm=pool:llm,{settings}").wanted()
+    assert (second.name, second.role, second.dns_name) == ("a.serving:8001", "prefill", "llm.test")
+    assert second.url == "https://me:secret@[fd00::7]:8001/x"
+    assert second.advertised_url == "https://[fd00::7]:8001/x"
+    assert [(s.events, s.replay) for s in second.sources] == [
+        ("tcp://[fd00::7]:5558", "tcp://[fd00::7]:5658")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("argument", "refusal", "words"),
+    [
+        (
+            "pods:app=llm:1,namespace=other",
+            None,
+            "pods in the namespace other (403); give this account a Role",
+        ),
+        ("pool:llm", 403, "`list` and `watch` on inferencepools.inference.networking.k8s.io"),
+        ("pool:llm", 404, "install its CRD"),
+        ("pool:llm", 401, "does not accept the login"),
+        ("pool:empty", None, "lacks `selector.matchLabels`"),
+        ("pods:a b:1", 400, "refuses the selector (the server's words)"),
+    ],
+)
+def test_a_refusal_gives_its_cause_and_remedy(api, argument, refusal, words):
+    api.put(pool("empty", [8000]))
+    api.refusal = refusal
+    discovery = looked_up(f"vllm={argument}")
+    [problem] = discovery.problems().values()
+    assert words in problem
+    assert not discovery.complete
+
+
+def test_a_broken_kubeconfig_is_not_quoted(api):
+    api.kubeconfig.write_text(f"token: {TOKEN}: [")
+    [problem] = looked_up("vllm=pool:llm").problems().values()
+    assert "no usable login" in problem
+    assert TOKEN not in problem
+
+
+def test_the_doctor_says_when_no_pod_is_ready(api):
+    api.put(pod("a", ready=False))
+    done = run_kvbus("doctor", "vllm=pods:app=llm:8000")
+    assert (done.returncode, "none of its Pods is Ready" in done.stdout) == (1, True)
+
+
+def test_a_bridge_without_pods_needs_no_extra():
+    code = "import sys; sys.modules['lightkube'] = None; import kvbus.bridge.daemon"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_router_waits_for_the_pods_and_a_terminating_one_keeps_its_requests(
+    api, engine, processes, request
+):
+    request.addfinalizer((plain := Server()).stop)
+    name, bus, api.refusal = f"a:{engine.port}", free_endpoint(), 403
+    api.put(pod("a"))
+    router = Router(processes, f"vllm=pods:app=llm:{engine.port}", f"vllm={plain.url}", bus=bus)
+    router.process.wait_for_log("(403)")
+    assert (router.get("/ready").status, router.workers()) == (503, {})
+    api.refusal = None
+    until(lambda: router.get("/ready").status == 200)
+    router.wait_for(2).post("/drain", worker=plain.name)
+
+    engine.fault, body = "hold_midway", {"model": MODEL, "prompt": "x" * 40, "stream": True}
+    with closing(router.send("POST", "/v1/completions", body)) as stream, kvbus.connect(bus) as index:
+        router.wait_until_cached(body)
+        api.put(pod("a", terminating=True))
+        # Any other router learns of it from the bus, and the worker's cache is still known.
+        until(lambda: name in index.workers() and index.workers()[name].drained)
+        until(lambda: index.match(list(b"x" * 40), model=MODEL).get(name) == 32)
+        until(lambda: router.workers()[name]["drained"])
+        assert router.complete().status == 503
+        engine.fault = None
+        assert finish(stream).raw.endswith(b"data: [DONE]\n\n")
+
+        api.put(pod("a"))
+        until(lambda: router.complete().status == 200)
+        api.delete(pod("a"))
+        until(lambda: name not in index.workers())
+    assert router.process.log.count(f"{name}: reading") == 1

@@ -1,0 +1,148 @@
+"""A stand-in for the Kubernetes API server, which lists and watches Pods and InferencePools over HTTP."""
+
+import asyncio
+import json
+import threading
+
+from aiohttp import web
+
+from support.ports import free_ports
+from support.waiting import PATIENCE
+
+NAMESPACE, TOKEN = "serving", "a-token"
+_GROUPS = {"pods": "/api/v1", "inferencepools": "/apis/inference.networking.k8s.io/v1"}
+
+
+def pod(name, ip="127.0.0.1", *, ready=True, terminating=False, phase="Running", labels=None, **metadata):
+    metadata |= {"name": name, "uid": f"uid-{name}", "labels": labels or {"app": "llm"}}
+    metadata |= {"deletionTimestamp": "2026-01-01T00:00:00Z"} if terminating else {}
+    conditions = [{"type": "PodScheduled", "status": "True"}, {"type": "Ready", "status": str(ready)}]
+    return {
+        "kind": "Pod",
+        "metadata": metadata,
+        "status": {"phase": phase, "podIP": ip, "conditions": conditions},
+    }
+
+
+def pool(name, ports, **labels):
+    spec = {"selector": {"matchLabels": labels}, "targetPorts": [{"number": port} for port in ports]}
+    return {"kind": "InferencePool", "metadata": {"name": name}, "spec": spec}
+
+
+class KubernetesServer:
+    """It writes its `kubeconfig`, and has one namespace.
+
+    Attributes:
+        refusal: None, or the HTTP status of every answer.
+        listings: How many listings it has given.
+        watches: How many watches are open.
+        watched_from: The version at which each watch began.
+    """
+
+    def __init__(self, folder):
+        self.refusal, self.listings, self.watches, self.watched_from = None, 0, 0, []
+        self._objects, self._changes, self._oldest = {}, [], 0
+        self._port, self._runner = free_ports(1), None
+        self.kubeconfig = folder / "kubeconfig"
+        config = {
+            "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{self._port}"}}],
+            "users": [{"name": "c", "user": {"token": TOKEN}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c", "namespace": NAMESPACE}}],
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.start()
+
+    def put(self, item):
+        self._call(self._change(item, item))
+
+    def delete(self, item, *, unseen=False):
+        """With `unseen`, the history up to here is compacted before any watch can report it."""
+        self._call(self._change(item, None, unseen))
+
+    def start(self):
+        async def start():
+            app = web.Application()
+            app.router.add_get("/{_:.*}/namespaces/{namespace}/{plural}", self._get)
+            self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.001)
+            await self._runner.setup()
+            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+
+        self._call(start())
+
+    def stop(self):
+        if runner := self._runner:
+            self._runner = None
+            self._call(runner.cleanup())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _call(self, coroutine):
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
+
+    async def _change(self, item, after, unseen=False):
+        key = item["kind"], item["metadata"]["name"]
+        self._changes.append((self._objects.get(key), after))
+        self._objects[key] = after
+        if unseen:
+            self._oldest = len(self._changes)
+
+    async def _get(self, request):
+        namespace, plural = request.match_info["namespace"], request.match_info["plural"]
+        assert request.path == f"{_GROUPS[plural]}/namespaces/{namespace}/{plural}"
+        if request.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return web.json_response(_status(401), status=401)
+        if code := self.refusal or (403 if namespace != NAMESPACE else None):
+            return web.json_response(_status(code), status=code)
+        if request.query.get("watch"):
+            return await self._watch(request)
+        self.listings += 1
+        items = [item for item in self._objects.values() if _selects(request, item)]
+        return web.json_response({"items": items, "metadata": {"resourceVersion": f"v{len(self._changes)}"}})
+
+    async def _watch(self, request):
+        version, response = int(request.query["resourceVersion"].removeprefix("v")), web.StreamResponse()
+        await response.prepare(request)
+
+        async def send(kind, item):
+            await response.write(json.dumps({"type": kind, "object": item}).encode() + b"\n")
+
+        self.watches += 1
+        self.watched_from.append(version)
+        try:
+            while version >= self._oldest:
+                if version == len(self._changes):
+                    await asyncio.sleep(0.002)
+                    continue
+                before, after = (item if _selects(request, item) else None for item in self._changes[version])
+                version += 1
+                if item := after or before:
+                    item = item | {"metadata": item["metadata"] | {"resourceVersion": f"v{version}"}}
+                    await send("DELETED" if not after else "MODIFIED" if before else "ADDED", item)
+            await send("ERROR", _status(410))
+            return response
+        finally:
+            self.watches -= 1
+
+
+def _status(code):
+    return {"kind": "Status", "status": "Failure", "code": code, "message": "the server's words"}
+
+
+def _selects(request, item):
+    if not item or f"{item['kind'].lower()}s" != request.match_info["plural"]:
+        return False
+    metadata, query = item["metadata"], request.query
+    have = {f"{key}={value}" for key, value in metadata.get("labels", {}).items()}
+    asked = query.get("labelSelector") or query["fieldSelector"]
+    return set(asked.split(",")) <= {*have, f"metadata.name={metadata['name']}"}
