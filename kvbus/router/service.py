@@ -17,8 +17,8 @@ from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
 from kvbus.router.core.router import CoreSettings, RouterCore
 from kvbus.router.embedded_bridge import EmbeddedBridge
-from kvbus.router.proxy.routes import ProxyRoutes, check_listed
-from kvbus.router.server import openapi
+from kvbus.router.proxy.routes import ProxyRoutes
+from kvbus.router.server import engine_routes, openapi
 from kvbus.router.server.app import App, ServerSettings
 from kvbus.router.server.listener import Listener
 from kvbus.router.server.routes import Route
@@ -123,8 +123,8 @@ def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:
         *OperationRoutes(core).routes,
     ]
     for flag, paths in (("--client-route", config.client_routes), ("--admin-route", config.admin_routes)):
-        check_listed(flag, paths, routes)
-        routes += proxy.listed(paths, for_clients=paths is config.client_routes)
+        listed = engine_routes.listed(flag, paths, ["/openapi.json", *(route.path for route in routes)])
+        routes += proxy.listed(listed, for_clients=paths is config.client_routes)
     return [*routes, openapi.route_for(routes)]
 
 

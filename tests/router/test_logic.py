@@ -14,7 +14,7 @@ from kvbus.router.core.hit_check import Comparison, HitReports, ResponseEnds
 from kvbus.router.core.plugin_guards import dialect_of
 from kvbus.router.core.retries import RetryBudget
 from kvbus.router.embedded_bridge import ScopeLimiter
-from kvbus.router.server.app import status_of
+from kvbus.router.server.refusals import status_of
 from kvbus.stream.messages import Description
 
 

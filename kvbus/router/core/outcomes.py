@@ -25,6 +25,18 @@ Outcome: TypeAlias = Literal[
 ]
 
 _LABELS: dict[Outcome, Outcome] = {"rejected": "answered", "not_found": "answered", "gateway_error": "error"}
+_BY_STATUS: dict[int, Outcome] = {
+    404: "not_found",
+    429: "busy",
+    501: "rejected",  # it says only that this engine lacks the route
+    502: "gateway_error",
+    503: "busy",
+}
+
+
+def outcome_of(status: int) -> Outcome:
+    """How a request ended, if the whole of a response with this status arrived."""
+    return _BY_STATUS.get(status) or ("answered" if status < 400 else "rejected" if status < 500 else "error")
 
 
 class OutcomeRecorder:

@@ -8,19 +8,13 @@ from kvbus.router.client.pool import OutOfSockets
 from kvbus.router.core.engines import Engines
 from kvbus.router.core.errors import Overloaded, RouterError
 from kvbus.router.core.lease import Lease
-from kvbus.router.core.outcomes import Outcome
-from kvbus.router.proxy import headers
+from kvbus.router.core.outcomes import outcome_of
+from kvbus.router.server import headers
 from kvbus.router.server.messages import Request, Response
 from kvbus.router.server.routes import error_response
 
 # After these, the core may offer another try, so the response is held back until it has decided.
-_REFUSALS: dict[int, Outcome] = {
-    400: "rejected",
-    404: "not_found",
-    429: "busy",
-    502: "gateway_error",
-    503: "busy",
-}
+_REFUSALS = (400, 404, 429, 502, 503)
 _LARGEST_REFUSAL = 1 << 20
 
 
@@ -69,12 +63,12 @@ class Relay:
         with await sending as exchange:
             status = exchange.status
             passed = headers.for_client(exchange.headers, lease.worker, lease.predicted_tokens)
-            if refused := _REFUSALS.get(status):
+            if status in _REFUSALS:
                 body: bytearray | None = bytearray()
                 with suppress(EngineFailure):  # the status has said all that matters
                     body = await exchange.read(_LARGEST_REFUSAL)
                 if body is not None:
-                    lease.end(refused)
+                    lease.end(outcome_of(status))
                     return Response(status, body, passed)
             if status < 400:
                 lease.accept(streamed=passed.get("Content-Type", "").startswith("text/event-stream"))
@@ -84,11 +78,7 @@ class Relay:
             else:
                 await exchange.relay(request.write, lease.received, framed=False)
                 request.write(b"")
-        # A 501 says only that this engine lacks the route.
-        lease.end(
-            refused
-            or ("answered" if status < 400 else "rejected" if status < 500 or status == 501 else "error")
-        )
+        lease.end(outcome_of(status))
         return None
 
 

@@ -1,23 +1,20 @@
 """The engines' routes: lease a worker from the core and relay the request to it, or list the models."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
 from multidict import CIMultiDict
 
-from kvbus.base.errors import KvbusError
-from kvbus.router.core.errors import InvalidRequest, NotFound
+from kvbus.router.core.errors import InvalidRequest
 from kvbus.router.core.router import RouterCore
-from kvbus.router.core.stored_responses import ID_PATTERN
-from kvbus.router.proxy import headers
 from kvbus.router.proxy.relay import Relay
+from kvbus.router.server import engine_routes, headers
+from kvbus.router.server.engine_routes import EngineRoute, Kind, models_response
 from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import Handler, Route, json_response
+from kvbus.router.server.routes import Handler, Route
 
 _JSON = dict[str, Any]
-_STORED = f"/v1/responses/{{id:{ID_PATTERN}}}"
 
 
 class ProxyRoutes:
@@ -26,27 +23,20 @@ class ProxyRoutes:
     def __init__(self, core: RouterCore, timeout: float, *, checks_client_keys: bool) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
         self._core, self._relay, self._without_keys = core, Relay(core.engines, timeout), checks_client_keys
-        self.routes = [
-            *(_route("POST", path, self.forward, _JSON) for path in core.paths),
-            _route("GET", _STORED, self.stored),
-            _route("DELETE", _STORED, self.stored),
-            _route("POST", f"{_STORED}/cancel", self.stored),
-            _route("GET", f"{_STORED}/input_items", self.stored),
-            _route("GET", "/version", self.passed),
-            *(
-                _route(method, path, handler)
-                for path, handler in (("/v1/models", self.models), ("/v1/models/{name:.+}", self.model))
-                for method in ("GET", "HEAD")
-            ),
-        ]
+        handlers: dict[Kind, Handler] = {
+            "inference": self.forward,
+            "stored": self.stored,
+            "passed": self.passed,
+            "models": self.models,
+            "model": self.model,
+        }
+        self.routes = [_route(each, handlers[each.kind]) for each in engine_routes.standard(core.paths)]
 
-    def listed(self, paths: Sequence[str], *, for_clients: bool) -> list[Route]:
-        """Routes that pass these paths on to an engine as they are."""
-        handler = self.passed if for_clients else self.administered
-        routes = [
-            _route(method, path, handler) for path in paths for method in ("GET", "POST", "PUT", "DELETE")
-        ]
-        return routes if for_clients else [route._replace(audience="operators") for route in routes]
+    def listed(self, routes: Sequence[EngineRoute], *, for_clients: bool) -> list[Route]:
+        """Routes that pass these on to an engine as they are."""
+        if for_clients:
+            return [_route(each, self.passed) for each in routes]
+        return [_route(each, self.administered)._replace(audience="operators") for each in routes]
 
     async def forward(self, request: Request) -> Response | None:
         """The engines' route, served by the best worker."""
@@ -78,28 +68,17 @@ class ProxyRoutes:
 
     async def models(self, request: Request) -> Response:
         """The fleet's models and adapters, with the fields that the engines give them."""
-        cards = await self._core.model_cards(self._headers(request))
-        return json_response({"object": "list", "data": list(cards.values())})
+        return models_response(await self._core.model_cards(self._headers(request)))
 
     async def model(self, request: Request) -> Response:
         """One model or adapter."""
-        name = request.parameters["name"]
-        if card := (await self._core.model_cards(self._headers(request))).get(name):
-            return json_response(card)
-        raise NotFound(f"there is no model or adapter {name!r:.200}; GET /v1/models lists them")
+        cards = await self._core.model_cards(self._headers(request))
+        return models_response(cards, request.parameters["name"])
 
     def _headers(self, request: Request) -> CIMultiDict[str]:
         return headers.for_engine(request.headers, request.version, without_keys=self._without_keys)
 
 
-def check_listed(flag: str, paths: Sequence[str], taken: Sequence[Route]) -> None:
-    """Raise a KvbusError unless each path is a plain one that the router does not serve already."""
-    for path in paths:
-        if not re.fullmatch(r"(/[A-Za-z0-9_-][A-Za-z0-9_.:-]*)+", path):
-            raise KvbusError(f"{flag} {path!r} is not a plain path; write it like /reset_prefix_cache")
-        if path == "/openapi.json" or any(route.path == path for route in taken):
-            raise KvbusError(f"{flag} {path} is a route of the router already; leave it out")
-
-
-def _route(method: str, path: str, handler: Handler, takes: Any = None) -> Route:
-    return Route(method, path, handler, takes, _JSON, audience="clients", proxied=True)
+def _route(route: EngineRoute, handler: Handler) -> Route:
+    takes = _JSON if route.kind == "inference" else None
+    return Route(route.method, route.path, handler, takes, _JSON, audience="clients", proxied=True)

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvbus.base.errors import KvbusError
 from kvbus.router.core.errors import Overloaded, RouterError, UnreadableRequest
-from kvbus.router.server.messages import Request
+from kvbus.router.server.messages import HeldRequest
 
 _SMALL_BODY = 1 << 20
 _INFLATE_STEP = 1 << 20  # bytes in one turn of the event loop
@@ -47,8 +47,8 @@ class BodyBudget:
         if self.held + more > room and self.held > size:
             raise Overloaded("the router holds as many bytes of requests as it may; try again shortly")
 
-    def append(self, request: Request, data: bytes, limit: int) -> None:
-        """Add to a request's body, or raise a RouterError. `Request.drop_body` gives the bytes back."""
+    def append(self, request: HeldRequest, data: bytes, limit: int) -> None:
+        """Add to a request's body, or raise a RouterError. `drop_body` gives the bytes back."""
         self.check(len(request.body), len(data), limit)
         if not request.body:
             request.body = data
@@ -59,7 +59,7 @@ class BodyBudget:
         self.held += len(data)
         request.on_body_dropped = partial(self._give_back, len(request.body))
 
-    async def decompress(self, request: Request, limit: int) -> None:
+    async def decompress(self, request: HeldRequest, limit: int) -> None:
         """Undo the body's Content-Encoding. It goes in steps, because a few bytes can swell to any size."""
         encoding = request.headers["Content-Encoding"].strip().lower()
         if encoding in ("", "identity"):

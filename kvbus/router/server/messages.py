@@ -27,7 +27,23 @@ class Source(Protocol):
     def resume(self) -> None: ...
 
 
-class Request:
+class HeldRequest:
+    """A request's headers and body, as a `BodyBudget` counts them."""
+
+    def __init__(self, headers: CIMultiDict[str]) -> None:
+        self.headers = headers
+        self.body: bytes | bytearray = b""
+        self.on_body_dropped: Callable[[], None] | None = None
+
+    def drop_body(self) -> None:
+        """Forget the body, so that a long response does not keep it in memory."""
+        self.body = b""
+        if self.on_body_dropped:
+            self.on_body_dropped()
+            self.on_body_dropped = None
+
+
+class Request(HeldRequest):
     """One request, from the moment when its headers are in. It also writes the response.
 
     Attributes:
@@ -50,23 +66,15 @@ class Request:
         headers: CIMultiDict[str],
         keep_alive: bool,
     ) -> None:
+        super().__init__(headers)
         self.transport, self.method, self.path, self.query = transport, method, path, query
-        self.version, self.headers, self.keep_alive = version, headers, keep_alive
-        self.body: bytes | bytearray = b""
+        self.version, self.keep_alive = version, keep_alive
         self.parameters: dict[str, str] = {}
         self.added_headers: dict[str, str] = {}
         self.logged: Any = None
         self.started, self.status = time.perf_counter(), 0
         self.source: Source | None = None
-        self.on_body_dropped: Callable[[], None] | None = None
         self._chunked = False
-
-    def drop_body(self) -> None:
-        """Forget the body, so that a long response does not keep it in memory."""
-        self.body = b""
-        if self.on_body_dropped:
-            self.on_body_dropped()
-            self.on_body_dropped = None
 
     def respond(self, response: Response) -> None:
         headers = response.headers

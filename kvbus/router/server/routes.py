@@ -1,9 +1,9 @@
 """What a front end needs in order to declare a route, read its body and answer it."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 from multidict import CIMultiDict
@@ -13,6 +13,8 @@ from kvbus.router.core.parsing import Shape, parse_json
 from kvbus.router.server.messages import Request, Response
 
 TOKEN_HEADER = "X-Kvbus-Token"
+
+_Entry = TypeVar("_Entry")
 
 Handler = Callable[[Request], Awaitable[Response | None]]
 """It returns None if it has streamed its response."""
@@ -36,6 +38,27 @@ class Route(NamedTuple):
     status: int = 200
     audience: Literal["anyone", "clients", "operators"] = "operators"
     proxied: bool = False  # whether it stands for an engine's route
+
+
+class PathTable(Generic[_Entry]):
+    """Finds a request's path among paths that are written as in `Route`, each with an entry for each method."""
+
+    def __init__(self, by_path: Mapping[str, Mapping[str, _Entry]]) -> None:
+        self._plain = {path: methods for path, methods in by_path.items() if "{" not in path}
+        self._patterns = {_pattern(path): methods for path, methods in by_path.items() if "{" in path}
+
+    def find(self, path: str) -> tuple[Mapping[str, _Entry], dict[str, str]]:
+        """The path's entries by method, and the values of its parameters. Both are empty for an unknown path."""
+        if methods := self._plain.get(path):
+            return methods, {}
+        for pattern, methods in self._patterns.items():
+            if found := pattern.fullmatch(path):
+                return methods, found.groupdict()
+        return {}, {}
+
+
+def _pattern(path: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\{(\w+)(?::([^}]+))?\}", lambda p: f"(?P<{p[1]}>{p[2] or '[^/]+'})", path))
 
 
 @cache

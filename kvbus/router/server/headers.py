@@ -1,4 +1,4 @@
-"""Which headers cross the proxy, and which it adds. No I/O."""
+"""Which headers pass between a client and an engine, and which the router adds. No I/O."""
 
 from collections.abc import Iterable
 from functools import lru_cache
