@@ -1,0 +1,196 @@
+"""The options that `kvbus router` and `kvbus picker` share, and the settings that they come to."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from kvbus.base.errors import KvbusError
+from kvbus.bus import DEFAULT_ADDRESS
+from kvbus.cli.options import Checkpoint, LogFormat, LogLevel
+
+if TYPE_CHECKING:
+    from kvbus.router.lifecycle import RoutingConfig
+    from kvbus.selection import Selector
+
+
+@dataclass(frozen=True)
+class RoutingOptions:
+    """Each field is an argument or a flag of the commands that are marked `with_routing_options`."""
+
+    workers: Annotated[
+        list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines for a bridge in this process.")
+    ] = None
+    config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file for that bridge.")] = None
+    checkpoint: Checkpoint = None
+    bus: Annotated[
+        list[str] | None,
+        Option(metavar="ADDRESS", help=f"A bus to follow; repeat it for more. [default: {DEFAULT_ADDRESS}]"),
+    ] = None
+    host: Annotated[str, Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1"
+    tls_cert: Annotated[str | None, Option(metavar="FILE", help="Serve TLS with this certificate.")] = None
+    tls_key: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")] = None
+    client_route: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
+    ] = None
+    policy: Annotated[
+        str, Option(metavar="NAME", help="kv, baseline, least_loaded, round_robin, or a plugin's.")
+    ] = "kv"
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="A setting of selection or of the policy."),
+    ] = None
+    session_header: Annotated[
+        str | None, Option(metavar="NAME", help="Keep requests with one value of this header on one worker.")
+    ] = None
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Append each request's hashes, for `kvbus replay`.")
+    ] = None
+    seed: Annotated[int | None, Option(metavar="NUMBER", help="Makes selection repeatable.")] = None
+    tokenizer: Annotated[
+        list[str] | None,
+        Option(metavar="[MODEL=]NAME", help="A Hugging Face tokenizer, for when an engine cannot tokenize."),
+    ] = None
+    prefer_local: Annotated[bool, Option("--prefer-local", help="Try --tokenizer before the engine.")] = False
+    tokenize_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="After this, a request is routed by load.")
+    ] = 2.0
+    max_body: Annotated[str, Option(metavar="SIZE", help="The largest body of a request.")] = "128MiB"
+    max_in_flight: Annotated[str, Option(metavar="SIZE", help="The most bytes of bodies held at once.")] = (
+        "512MiB"
+    )
+    unready: Annotated[float, Option(metavar="SECONDS", help="From SIGTERM until the port closes.")] = 2.0
+    grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after that.")] = 30.0
+    log_format: LogFormat = "text"
+    log_level: LogLevel = "info"
+
+    def check(self) -> None:
+        """Raise a KvbusError for a flag that is wrong whatever the files and the fleet hold."""
+        check_seconds("--tokenize-timeout", self.tokenize_timeout)
+        check_seconds("--grace", self.grace)
+        if not 0 <= self.unready <= 3600:
+            raise KvbusError("--unready must be from 0 to 3600 seconds")
+        if self.session_header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+", self.session_header):
+            raise KvbusError("--session-header is not a header's name; write it like X-Session-Id")
+        if self.tls_key and not self.tls_cert:
+            raise KvbusError("--tls-key needs a certificate; give --tls-cert FILE")
+        if self.prefer_local and not self.tokenizer:
+            raise KvbusError("--prefer-local needs a tokenizer; give --tokenizer NAME")
+        if self.checkpoint and not (self.workers or self.config):
+            raise KvbusError(
+                "--checkpoint is for a bridge in this process, and there is none; "
+                "give ENGINE=URL or --config FILE, or give --checkpoint to `kvbus bridge`"
+            )
+
+    def assemble(
+        self, *, api_keys: Path | None = None, origins: list[str] | None = None, access_log: str | None = None
+    ) -> "RoutingConfig":
+        """Read the files and the environment. The arguments are flags that only `kvbus router` has."""
+        import time
+
+        from kvbus.bridge.config import load
+        from kvbus.cli.process import bus_access, bus_address, hash_secret
+        from kvbus.net.access import secret_from_environment
+        from kvbus.router.core import local_tokenizer
+        from kvbus.router.core.own_bridge import NoBridge
+        from kvbus.router.core.router import CoreSettings
+        from kvbus.router.core.tokenizing import TokenizerSettings
+        from kvbus.router.core.trace_file import TraceFile
+        from kvbus.router.embedded_bridge import EmbeddedBridge
+        from kvbus.router.lifecycle import RoutingConfig
+        from kvbus.router.server.access_log import AccessLog
+        from kvbus.router.server.app import ServerSettings
+        from kvbus.router.server.bodies import BodyBudget, parse_size
+        from kvbus.router.server.cors import Cors
+        from kvbus.router.server.credentials import ClientKeys, Credentials
+
+        buses = [bus_address(text) for text in self.bus or ()]
+        bridge = None
+        if self.workers or self.config:
+            loaded = load(
+                self.config, self.workers or (), next(iter(buses), None), checkpoint=self.checkpoint
+            )
+            bridge = EmbeddedBridge(loaded, time.monotonic)
+            buses[:1] = [bridge.address]
+        access = bridge.access if bridge else bus_access()
+        token = secret_from_environment("KVBUS_ROUTER_TOKEN")
+        if token and not token.strip():
+            raise KvbusError("KVBUS_ROUTER_TOKEN is blank; give a token, or unset it")
+        server = ServerSettings(
+            credentials=Credentials(token.strip(), ClientKeys(api_keys) if api_keys else None),
+            cors=Cors(origins or ["*"]),
+            max_body=parse_size("--max-body", self.max_body),
+            bodies=BodyBudget(parse_size("--max-in-flight", self.max_in_flight)),
+            access_log=AccessLog(access_log) if access_log else None,
+        )
+        core = CoreSettings(
+            selector=_selector(self.policy, self.settings or [], self.seed),
+            tokenizer=TokenizerSettings(
+                self.tokenize_timeout, local_tokenizer.load(self.tokenizer or ()), self.prefer_local
+            ),
+            bridge=bridge or NoBridge(),
+            secret=bridge.secret if bridge else hash_secret(),
+            read_engine_key=lambda: secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
+            checks_client_keys=api_keys is not None,
+            session_header=self.session_header,
+            trace=TraceFile(self.trace) if self.trace else None,
+        )
+        return RoutingConfig(
+            buses=buses or [DEFAULT_ADDRESS],
+            access=access,
+            bridge=bridge,
+            core=core,
+            server=server,
+            client_routes=self.client_route or [],
+            unready=self.unready,
+            grace=self.grace,
+        )
+
+
+def with_routing_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the shared options. It gets them, checked and with logs started, as its first argument."""
+    shared = inspect.signature(RoutingOptions).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        from kvbus.cli.process import start_logs
+
+        options = RoutingOptions(**{name: given.pop(name) for name in shared})
+        start_logs(options.log_format, options.log_level)
+        options.check()
+        command(options, **given)
+
+    # Typer reads a command's flags from its signature. In --help, the command's own follow --host.
+    parameters, place = list(shared.values()), list(shared).index("host") + 1
+    parameters[place:place] = list(inspect.signature(command).parameters.values())[1:]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def check_seconds(flag: str, seconds: float) -> None:
+    if not 0 < seconds <= 1e6:
+        raise KvbusError(f"{flag} must be above 0 and at most a million seconds")
+
+
+def _selector(policy: str, pairs: list[str], seed: int | None) -> "Selector":
+    from kvbus.base.settings import convert, suggest
+    from kvbus.selection import Selector, Settings, make_policy
+
+    options = make_policy(policy).__struct_fields__
+    known = (*options, *Settings.__struct_fields__)
+    given = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise KvbusError(f"--set {pair!r} is not KEY=VALUE; write it like --set guess_seconds=2")
+        if (key := key.lower().replace("-", "_")) not in known:
+            raise KvbusError(f"--set: unknown key `{key}`; {suggest(key, known)}")
+        given[key] = value
+    settings = convert({key: value for key, value in given.items() if key not in options}, Settings, "--set")
+    return Selector(make_policy(policy, {key: given[key] for key in given if key in options}), settings, seed)
