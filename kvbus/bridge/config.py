@@ -50,7 +50,7 @@ class WorkerTable(msgspec.Struct, kw_only=True):
     bind: bool = False
     topic: str = ""
     ranks: Annotated[int, Meta(ge=1, le=_MOST_RANKS)] = 1
-    role: Role = "aggregated"
+    role: Role | None = None
     instance_id: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     follow_dns: bool = False
     pods: Text | None = None
@@ -88,7 +88,7 @@ class InstanceConfig:
     url: str | None = None
     advertised_url: str | None = None
     sources: tuple[Source, ...] = ()  # empty if the engine is to be asked for them
-    role: Role = "aggregated"
+    role: Role | None = None  # None if the engine is to be asked
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
     dns_name: str | None = None  # with `follow_dns`, the name that has an engine at each of its addresses

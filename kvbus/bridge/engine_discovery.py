@@ -87,7 +87,7 @@ def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
         aliases=tuple(found.models),
         adapters=tuple(found.adapters),
         url=config.advertised_url,
-        role=config.role,
+        role=config.role or found.role or "aggregated",
         instance_id=config.instance_id,
         max_blocks=config.max_blocks,
         drained=config.drained,

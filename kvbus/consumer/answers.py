@@ -1,7 +1,7 @@
 """The results of an index's queries."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvbus.base.terms import Accuracy, EngineLoad, Role, State
@@ -51,6 +51,7 @@ class WorkerStatus:
         asleep: Whether its engine is asleep. It then takes requests and does not run them.
         load: The load that its engine last reported, if the engine does and the report is recent.
         load_at: When that was true, by `time.monotonic`.
+        hand_off: For a prefill worker, what its engine's plugin needs to hand its prefills off.
     """
 
     state: State
@@ -74,6 +75,7 @@ class WorkerStatus:
     asleep: bool = False
     load: EngineLoad | None = None
     load_at: float = 0.0
+    hand_off: Mapping[str, str | int | float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

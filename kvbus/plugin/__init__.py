@@ -3,7 +3,7 @@
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
-from kvbus.base.terms import EngineLoad, Tier
+from kvbus.base.terms import EngineLoad, Role, Tier
 from kvbus.net.addresses import offset_port, reachable
 from kvbus.plugin.chat_forms import as_chat
 from kvbus.plugin.dialect import Body, Dialect, api_of
@@ -21,6 +21,7 @@ from kvbus.plugin.engine import (
     ZmqSource,
 )
 from kvbus.plugin.gauges import read_gauges
+from kvbus.plugin.hand_off import HandOff, PrefillWorker
 from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
@@ -33,6 +34,7 @@ __all__ = [
     "Engine",
     "EngineLoad",
     "Errs",
+    "HandOff",
     "HitRules",
     "Http",
     "KvbusError",
@@ -45,8 +47,10 @@ __all__ = [
     "Orphan",
     "PollSource",
     "PollWait",
+    "PrefillWorker",
     "Prompt",
     "RecordingHeader",
+    "Role",
     "Scope",
     "Source",
     "Tier",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from kvbus.base.hashing import Media
+from kvbus.plugin.hand_off import HandOff
 
 Body: TypeAlias = Mapping[str, Any]
 """A JSON object, usually the body of a client's request. `api_of` says which API that was sent to."""
@@ -62,6 +63,9 @@ class Dialect:
 
     adapter_field: ClassVar[str | None] = None
     """The field besides `model`, if any, in which this engine's clients name an adapter."""
+
+    hand_off: ClassVar[HandOff | None] = None
+    """How a request is split between a prefill worker and a decode worker, if the engine can do that."""
 
     def adapter(self, value: Any) -> tuple[str, int | None]:
         """Return the adapter's name, and its id if it has one, from a request's `value` of `adapter_field`.

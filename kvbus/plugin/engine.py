@@ -10,7 +10,7 @@ import msgspec
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
-from kvbus.base.terms import EngineLoad
+from kvbus.base.terms import EngineLoad, Role
 from kvbus.plugin.dialect import Dialect
 from kvbus.plugin.ledger import Ledger, NativeHash, Orphan, Scope
 from kvbus.plugin.measuring import LiveWorker, Measurement
@@ -96,6 +96,7 @@ class Deployment(Generic[Options]):
         sources: Where to read its events.
         adapters: The names of its LoRA adapters.
         no_sources: The message to show if `sources` is empty, in the form "cause; remedy".
+        role: "aggregated", "prefill" or "decode", if the engine tells. A `role` in the config overrides it.
     """
 
     options: Options
@@ -103,6 +104,7 @@ class Deployment(Generic[Options]):
     sources: Sequence[Source] = ()
     adapters: Sequence[str] = ()
     no_sources: str = "it publishes no KV events"
+    role: Role | None = None
 
 
 class Http(Protocol):

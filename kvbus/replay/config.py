@@ -150,6 +150,7 @@ def _refuse_unused(file: _SpecFile, made: Spec) -> None:
         refuse("traffic", ["trace_block_size", "time_unit"], "without a trace")
     if "aggregated" in made.pools:
         refuse("transfer", file.transfer, "by the aggregated topology")
+        refuse("selection", ["decode_tail_tokens"], "by the aggregated topology")
     else:
         why = "by the disaggregated topology"
         refuse("selection", ["hot_requests"], why)

@@ -70,6 +70,8 @@ def summary(run: Simulation, pooled: float) -> dict[str, Any]:
         "preemptions": sum(request.preemptions for request in requests),
         "restarts": run.restarts,
     }
+    if len(run.pools) > 1:
+        figures["skipped_hand_offs"] = sum(request.skipped_hand_off for request in requests) / len(requests)
     if token_intervals.tokens:
         figures["itl_mean_ms"] = token_intervals.total_ms / token_intervals.tokens
     return _rounded(figures)

@@ -62,9 +62,18 @@ class Chooser:
     def note_other_router(self, now: float) -> None:
         self._alone_from = now + ALONE_AFTER
 
+    def note_chosen(self, worker: str) -> None:
+        self._choices_made += 1
+        self._last_chosen[worker] = self._choices_made
+
+    def last_turn(self, worker: str) -> float:
+        """Among workers of equal cost, the one with the lowest of these is chosen."""
+        return self._last_chosen[worker]
+
     def note_booked(self, request: Request, decision: Decision) -> None:
         """Learn from a decision that was acted on."""
         choice = decision.choice
+        self.note_chosen(choice.worker)
         self._usual_prefill += _NEWEST_SHARE * (choice.prefill_tokens - self._usual_prefill)
         self._space.book(choice.worker, choice.prefill_tokens)
         if blocks := self._best_match(request, decision.candidates):
@@ -81,8 +90,6 @@ class Chooser:
         costs = policy.costs(candidates)
         best = self._pick(costs, workers)
         chosen, name = candidates[best], workers[best].name
-        self._choices_made += 1
-        self._last_chosen[name] = self._choices_made
         guessed = guessed_tokens(request, tuple(request.hashes), self._bookings[name], self._settings)
         if visit := visit if visit and visit.worker == name else None:
             guessed = max(guessed, min(visit.tokens, request.tokens))

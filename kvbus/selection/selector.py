@@ -6,16 +6,17 @@ from bisect import insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import MAY_BE_LOW, MOST_SHARED_PREFIXES, EngineLoad
+from kvbus.base.terms import MAY_BE_LOW, MOST_SHARED_PREFIXES, EngineLoad, Role
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
 from kvbus.selection.conversations import Conversations, Visit
+from kvbus.selection.disaggregation import decode_holder, prompt_worker
 from kvbus.selection.policy import Kv, Policy
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
 
@@ -180,7 +181,52 @@ class Selector:
             NoWorker: No worker can take the request.
         """
         self._expire(now)
-        return self._chooser.choose(self.policy, request, self._eligible(request), now).choice
+        choice = self._chooser.choose(self.policy, request, self._eligible(request), now).choice
+        self._chooser.note_chosen(choice.worker)
+        return choice
+
+    def decode_holder(self, request: Request, now: float) -> str | None:
+        """Return the name of a decode worker that should serve `request` with no hand-off, or None.
+
+        It has all but `Settings.decode_tail_tokens` of the prompt, is not busy, and is not loaded much more than
+        the others. Nothing is booked: reserve it with `Request.whole_on_decode`.
+        """
+        self._expire(now)
+        free = self._not_busy(self._able(replace(request, role="decode")), now)
+        return decode_holder(self._chooser, self.policy, request, free, self.settings, now)
+
+    def prompt_worker(self, request: Request, now: float) -> str:
+        """Return the name of the aggregated or prefill worker that should compute the prompt of `request`.
+
+        It is for a fleet with both kinds. A prefill worker also bears the cost of the best decode worker.
+        Nothing is booked.
+
+        Raises:
+            NoWorker: Neither an aggregated worker nor a pair can take the request.
+        """
+        self._expire(now)
+        able = {
+            role: self._able(replace(request, role=role, whole_on_decode=False)) for role in get_args(Role)
+        }
+        free = {role: self._not_busy(workers, now) for role, workers in able.items()}
+        for workers in (free, able):
+            if name := prompt_worker(self._chooser, self.policy, request, workers, now):
+                return name
+        raise NoWorker(
+            "no aggregated worker, and no pair, can take the request; add one, or stop draining one"
+        )
+
+    def book_on(self, worker: str, request: Request, now: float) -> Choice:
+        """Book `request` on the `worker` of this name, even if it is busy, drained or not allowed.
+
+        Raises:
+            NoWorker: The worker is unknown.
+            KvbusError: The request's id is already reserved or waiting.
+        """
+        self._check_new(request, now)
+        if worker not in self._workers:
+            raise NoWorker(f"the worker {worker!r} is unknown; select another")
+        return self._book(request, [self._workers[worker]], now)
 
     def reserve(self, request: Request, now: float, worker: str | None = None) -> Choice:
         """Choose a worker and book the request on it, however busy it is.
@@ -321,10 +367,14 @@ class Selector:
 
     def _can_serve(self, worker: Worker, request: Request) -> bool:
         allowed = request.allowed is None or worker.name in request.allowed
-        return allowed and worker.role == request.role and not self._is_drained(worker)
+        has_role = worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
+        return allowed and has_role and not self._is_drained(worker)
+
+    def _able(self, request: Request) -> list[Worker]:
+        return [worker for worker in self._workers.values() if self._can_serve(worker, request)]
 
     def _eligible(self, request: Request) -> list[Worker]:
-        if eligible := [worker for worker in self._workers.values() if self._can_serve(worker, request)]:
+        if eligible := self._able(request):
             return eligible
         raise NoWorker(f"no {request.role} worker can take the request; add one, or stop draining one")
 

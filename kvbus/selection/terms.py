@@ -57,6 +57,7 @@ class Request(Struct, frozen=True):
             prefix on the worker that got the longest of these.
         session: The client's name for its conversation, if it gave one. It is used as `turns` is.
         streamed: False if its first token will not be seen, so that `Selector.prefill_complete` comes late.
+        whole_on_decode: True if a decode worker may serve it as an aggregated worker would, with no hand-off.
     """
 
     id: str
@@ -68,6 +69,7 @@ class Request(Struct, frozen=True):
     turns: Sequence[Hashable] = ()
     session: Hashable = None
     streamed: bool = True
+    whole_on_decode: bool = False
 
 
 class Choice(Struct, frozen=True):
@@ -125,6 +127,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         unstreamed_tokens_per_second: The rate that is assumed for the prefill of a request that is not streamed.
         cache_tokens: The size that is assumed for a worker's cache while no engine has reported one.
         remembered_prefixes: The most prefixes and sessions whose worker is remembered. 0 remembers none.
+        decode_tail_tokens: A decode worker that lacks at most this many tokens of a prompt, and has most of it,
+            computes them itself in place of a hand-off. With 0, none does.
         reservation_seconds: How long a reservation lasts unless it is renewed or released.
         temperature: Above 0, workers are sampled by cost, and the lowest does not always win.
         queue: The order in which requests wait while every worker is busy: "first_come", or "least_work" for
@@ -149,6 +153,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     unstreamed_tokens_per_second: Annotated[float, Meta(ge=1, le=1e12)] = 20_000.0
     cache_tokens: Positive = 500_000
     remembered_prefixes: Annotated[int, Meta(ge=0)] = 200_000
+    decode_tail_tokens: Annotated[int, Meta(ge=0)] = 256
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0
     temperature: Amount = 0.0
     queue: Literal["none", "first_come", "least_work"] = "none"

@@ -68,6 +68,9 @@ class Description(Struct, frozen=True, kw_only=True):
     asleep: Annotated[bool, _about("Its engine takes requests and does not run them, so send it none.")] = (
         False
     )
+    hand_off: Annotated[
+        dict[str, str | int | float], _about("What its engine's plugin needs to hand its prefills off.")
+    ] = {}
 
 
 class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):

@@ -13,7 +13,7 @@ from kvbus.router.core.dispatch import Dispatcher, RoutingJob
 from kvbus.router.core.fleet import Fleet
 from kvbus.router.core.trace_file import TracedPrompt, TraceFile
 from kvbus.router.core.turns import turn_digests
-from kvbus.selection import Selector
+from kvbus.selection import Request, Selector
 from kvbus.stream.messages import Booked, Description
 
 
@@ -46,7 +46,7 @@ def test_other_routers_hear_at_once_of_each_step_of_a_request(parts):
     bus.heard_bookings.append((Booked("b", 0, 0, 7, 0, 0, 0), 0))
     dispatcher.follow_fleet([])
     bus.sent.clear()
-    asyncio.run(dispatcher.reserve(RoutingJob("r", lambda: [fleet.workers["a"]], dict, 100, ())))
+    asyncio.run(dispatcher.reserve(RoutingJob(Request("r", 100), lambda: [fleet.workers["a"]], dict)))
     dispatcher.prefill_complete("r")
     dispatcher.release("r")
     assert bus.sent == [{"a": (1, 100, 100, ())}, {"a": (1, 0, 100, ())}, {"a": (0, 0, 0, ())}]

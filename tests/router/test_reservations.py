@@ -75,10 +75,9 @@ def test_requests_wait_while_every_worker_is_busy(front, server):
     assert finish(stranded).status == 503
 
 
-def test_a_disaggregated_fleet_is_chosen_from_by_role_and_is_not_proxied(processes, server, bus_address):
+def test_a_disaggregated_fleet_is_chosen_from_by_role(processes, server, bus_address):
     engines = {role: server() for role in ("prefill", "decode")}
     tables = (worker(each.ranks[0], role, role=role, url=each.url) for role, each in engines.items())
     processes.bridge(bus_address, *tables)
     router = Router(processes, bus=bus_address).wait_for(2)
     assert [router.post("/select", **PROMPT, role=role).json["worker"] for role in engines] == list(engines)
-    assert "aggregated" in router.complete().json["error"]["message"]

@@ -54,7 +54,7 @@ class PodEngine(NamedTuple):
     ip: str
     port: int
     position: int  # of the port among the pool's ports
-    role: Role
+    role: Role | None  # None if the engine is to be asked
     drained: bool
 
 
@@ -80,16 +80,17 @@ class PodSet:
         else:
             self._pods.pop(pod.uid, None)
 
-    def engines(self, role_label: str, default_role: Role) -> Iterator[PodEngine]:
+    def engines(self, role_label: str, default_role: Role | None) -> Iterator[PodEngine]:
         """A Pod without the label has the default role. One whose role kvbus cannot route to is left out."""
         for pod in self._pods.values():
             value = pod.labels.get(role_label)
-            if role := _role_named(value) if value else default_role:
+            role = _role_named(value) if value else default_role
+            if role or not value:
                 drained = pod.terminating or not pod.ready
                 for position, port in enumerate(self._ports):
                     if _is_active(pod, port):
                         yield PodEngine(pod.name, pod.ip, port, position, role, drained)
-            elif value and (role_label, value) not in self._left_out:
+            elif (role_label, value) not in self._left_out:
                 self._left_out.add((role_label, value))
                 log.warning(
                     "Pods with the label %s=%s, such as %s, are left out, as that role has neither prefill nor "

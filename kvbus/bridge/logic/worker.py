@@ -61,6 +61,7 @@ class Profile:
 
     def describe(self, *, drained: bool = False, **of_worker: Any) -> Description:
         """A description for the stream. `of_worker` has the fields that differ between the engine's workers."""
+        hand_off = self.engine.dialect.hand_off if self.role == "prefill" else None
         return Description(
             engine=self.engine.name,
             model=self.model,
@@ -71,6 +72,7 @@ class Profile:
             url=self.url,
             role=self.role,
             drained=drained or self.drained,
+            hand_off=dict(hand_off.settings(self.options)) if hand_off else {},
             **of_worker,
         )
 

@@ -81,7 +81,8 @@ class Pool:
         if instance.removed_ms is not None:
             return
         for name, blocks in instance.blocks.items():
-            channel = None if self.role == "decode" else EventChannel(self._index, name)
+            is_indexed = self.role != "decode" or self.spec.selection.decode_tail_tokens
+            channel = EventChannel(self._index, name) if is_indexed else None
             instance.engines[name] = SimulatedWorker(self, blocks, channel)
             self._instance_of[name] = instance
         self._update_selectors()
@@ -108,10 +109,32 @@ class Pool:
             self.stop(instance)
 
     def submit(self, request: SimulatedRequest) -> None:
+        self._take(request, self._random.choice(self._selectors))
+        self._route(request)
+        self._keep_reporting()
+
+    def submit_if_held(self, request: SimulatedRequest) -> bool:
+        """Serve the whole request on a decode worker that has nearly all of its prompt, if there is one."""
+        if not self.spec.selection.decode_tail_tokens:
+            return False
+        selector, now = self._random.choice(self._selectors), self.clock.now / 1000
+        asked = Request(
+            request.id, request.entry.prompt, self._index.match(request), self._index.hashes(request)
+        )
+        if not (holder := selector.decode_holder(asked, now)):
+            return False
+        self._take(request, selector)
+        self._place(selector.book_on(holder, asked, now), is_whole=True)
+        self._exchange()
+        self._keep_reporting()
+        return True
+
+    def _take(self, request: SimulatedRequest, selector: Selector) -> None:
         self.request_ms()
         self.requests[request.id] = self.awaiting_prefill[request.id] = request
-        self._selector_of[request.id] = self._random.choice(self._selectors)
-        self._route(request)
+        self._selector_of[request.id] = selector
+
+    def _keep_reporting(self) -> None:
         if not self._repeating and len(self._selectors) > 1:
             self._repeat_bookings()
         if not self._reporting:
@@ -233,7 +256,7 @@ class Pool:
             elif self.spec.selection.prefill_tokens_per_second and not self._rechecking:
                 self._recheck()
 
-    def _place(self, choice: Choice) -> None:
+    def _place(self, choice: Choice, *, is_whole: bool = False) -> None:
         request, worker = self.requests[choice.request], choice.worker
         instance = self._instance_of[worker]
         if not self.spec.engine.addressable:  # the engine deals requests to its ranks in turn
@@ -241,7 +264,7 @@ class Pool:
             instance.turns += 1
         engine, sequence = (
             instance.engines[worker],
-            ScheduledSequence(request, received=self.role == "decode"),
+            ScheduledSequence(request, received=self.role == "decode" and not is_whole),
         )
         instance.requests[request.id] = request
         self._placed[request.id] = instance, engine, sequence

@@ -20,6 +20,7 @@ class SimulatedRequest:
     routed_ms: float | None = None
     worker: str | None = None
     decode_worker: str | None = None
+    skipped_hand_off: bool = False  # whether its decode worker served it alone
     cached_tokens: int | None = None  # its real cache hit, when a worker first scheduled it
     generated: int = 0  # output tokens so far
     first_token_ms: float | None = None

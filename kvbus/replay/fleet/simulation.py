@@ -36,7 +36,7 @@ class Simulation:
         index = SimulatedIndex(spec, self.clock)
         self.pools = [Pool(spec, role, policy, self.clock, index) for role in spec.pools]
         for pool in self.pools:
-            pool.on_placed = self._transfer if pool.role == "decode" else self._begin
+            pool.on_placed = self._on_decode_worker if pool.role == "decode" else self._begin
             pool.on_refused = lambda request: self._end(request, "refused")
             pool.finished = self.pools[1].submit if pool.role == "prefill" else self._complete
             if spec.scaler:
@@ -80,9 +80,14 @@ class Simulation:
             )
             self.requests.append(request)
             if entry.fits(self.spec.longest):
-                self.pools[0].submit(request)
+                self._submit(request)
             else:
                 self._end(request, "too_long")
+
+    def _submit(self, request: SimulatedRequest) -> None:
+        request.skipped_hand_off = len(self.pools) > 1 and self.pools[1].submit_if_held(request)
+        if not request.skipped_hand_off:
+            self.pools[0].submit(request)
 
     def _begin(
         self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence
@@ -92,9 +97,14 @@ class Simulation:
             request.choice, request.worker, request.routed_ms = choice, worker, self.clock.now
         engine.add(sequence)
 
-    def _transfer(self, _: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence) -> None:
+    def _on_decode_worker(
+        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence
+    ) -> None:
         request, attempt = sequence.request, sequence.request.retries
         request.decode_worker = worker
+        if not sequence.received:
+            self._begin(choice, worker, engine, sequence)
+            return
 
         def arrive() -> None:
             if request.retries == attempt:
@@ -142,6 +152,6 @@ class Simulation:
             if request.retries > MOST_RETRIES:
                 self._end(request, "failed")
             else:
-                self.pools[0].submit(request)
+                self._submit(request)
         for pool in self.pools:
             pool.admit()

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from kvbus.base.terms import LIVE
 from kvbus.router.core.booking_exchange import BookingExchange
 from kvbus.router.core.errors import Conflict, Overloaded, PluginFailed, Unavailable
 from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.plugin_guards import POLICY_FAILED, guard_policy
-from kvbus.selection import Choice, Load, NoWorker, QueueFull, Request, Role, Selector, Worker
+from kvbus.selection import Choice, Load, NoWorker, QueueFull, Request, Selector, Worker
 from kvbus.selection.terms import Matches
 
 _RECHECK_EVERY = 1.0  # seconds between a waiting request's checks of which workers could take it
@@ -23,15 +25,13 @@ class RoutingJob:
     The fleet and its caches change while a request waits, so `workers` and `matches` are functions.
     """
 
-    id: str
+    request: Request  # without its matches and its allowed workers
     workers: Callable[[], Sequence[FleetWorker]]  # those that may take it; it may raise a RouterError
     matches: Callable[[], Matches]
-    length: int  # of the prompt, in tokens
-    hashes: Sequence[int]  # of the prompt's prefixes, for `kvbus.selection.Request`
-    role: Role = "aggregated"
-    turns: Sequence[Hashable] = ()  # this and the next two are as in `kvbus.selection.Request`
-    session: Hashable = None
-    streamed: bool = True
+
+    @property
+    def id(self) -> str:
+        return self.request.id
 
 
 class Dispatcher:
@@ -78,14 +78,23 @@ class Dispatcher:
 
     def reserve_at_once(self, job: RoutingJob, worker: FleetWorker) -> Choice:
         """Book a job that only this worker can serve, even if it is busy or drained."""
-        drained = self.selector.is_draining(worker.name)
-        self.drain([worker], False)
         try:
-            return self._checked(self.selector.reserve(self._request(job, {worker.name}), self._clock()))
+            return self._checked(self.selector.book_on(worker.name, self._request(job, set()), self._clock()))
         except NoWorker as error:
             raise Unavailable(str(error)) from None
-        finally:
-            self.drain([worker], drained)
+
+    def decode_holder(self, job: RoutingJob) -> str | None:
+        """As `Selector.decode_holder`."""
+        if not (self.selector.settings.decode_tail_tokens and (names := _names(job))):
+            return None
+        return self.selector.decode_holder(self._request(job, names), self._clock())
+
+    def prompt_worker(self, job: RoutingJob) -> str:
+        """As `Selector.prompt_worker`."""
+        try:
+            return self.selector.prompt_worker(self._request(job, _names(job)), self._clock())
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
 
     def renew_until_released(self, request: str) -> None:
         """Keep a reservation from expiring. It is for callers that are certain to see their request end."""
@@ -158,17 +167,7 @@ class Dispatcher:
 
     def _request(self, job: RoutingJob, allowed: set[str]) -> Request:
         self._exchange.listen()
-        return Request(
-            job.id,
-            job.length,
-            job.matches(),
-            job.hashes,
-            allowed,
-            job.role,
-            job.turns,
-            job.session,
-            job.streamed,
-        )
+        return replace(job.request, matches=job.matches(), allowed=allowed)
 
     async def _wait(self, job: RoutingJob, allowed: set[str]) -> Choice:
         admitted: asyncio.Future[Choice] = asyncio.get_running_loop().create_future()

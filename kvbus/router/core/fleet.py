@@ -80,6 +80,7 @@ class Fleet:
         self.workers: dict[str, FleetWorker] = {}
         self.models: dict[str, list[FleetWorker]] = {}  # by a model's name or alias; replaced on any change
         self.adapters: dict[str, str] = {}  # the model of each listed adapter
+        self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
 
     def sync(self, known: Mapping[str, KnownWorker], now: float, running: Iterable[str] = ()) -> list[str]:
         """Take in the workers that the bridges report now, and return the names of those now forgotten.
@@ -198,6 +199,7 @@ class Fleet:
         by_model: dict[str, list[FleetWorker]] = {}
         models_by_name: dict[str, dict[str, None]] = {}  # two models may share an alias
         self.adapters = {}
+        self.is_disaggregated = any(w.description.role != "aggregated" for w in self.workers.values())
         for _, worker in sorted(self.workers.items()):
             description = worker.description
             by_model.setdefault(description.model, []).append(worker)

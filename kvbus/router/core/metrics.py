@@ -39,6 +39,13 @@ class RouterMetrics(Collector):
         )
         self.untokenized = self._counter("untokenized", "Requests routed by load only.", "engine", "reason")
         self.proxied = self._counter("proxied", "Requests sent to a worker, by outcome.", "worker", "outcome")
+        self.hand_offs = self._counter(
+            "hand_offs",
+            "Tries on a decode worker, by what became of the hand-off.",
+            "worker",
+            "prefill_worker",
+            "result",
+        )
         self.compared = self._counter(
             "comparisons", "Predicted hits compared with the engine's report.", "worker", "verdict"
         )
@@ -61,6 +68,12 @@ class RouterMetrics(Collector):
         for worker in workers:
             for counter, labels in self._series.pop(worker, ()):
                 counter.remove(worker, *labels)
+            for decode, series in self._series.items():
+                for counter, labels in [
+                    key for key in series if key[0] is self.hand_offs and key[1][0] == worker
+                ]:
+                    counter.remove(decode, *labels)
+                    del series[counter, labels]
 
     def collect(self) -> Iterator[Metric]:
         selector, loads = self._dispatcher.selector, self._dispatcher.loads()

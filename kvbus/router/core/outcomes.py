@@ -22,6 +22,7 @@ Outcome: TypeAlias = Literal[
     "stalled",  # the engine was silent for too long
     "broke",  # the engine hung up
     "abandoned",  # the client left, or stopped reading
+    "late",  # a decode worker did not take its request while the prefill worker still kept the blocks
 ]
 
 _LABELS: dict[Outcome, Outcome] = {"rejected": "answered", "not_found": "answered", "gateway_error": "error"}
@@ -51,7 +52,7 @@ class OutcomeRecorder:
         self.metrics.count(self.metrics.proxied, worker.name, label)
         if outcome == "answered":
             self._fleet.record_success(worker)
-        elif outcome == "busy":
+        elif outcome in ("busy", "late"):
             self._fleet.record_busy(worker, self._clock())
         elif label not in ("answered", "abandoned"):
             now = self._clock()
@@ -61,6 +62,19 @@ class OutcomeRecorder:
                 self._fleet.record_failure(worker, now)
             if self._warnings.allows((worker.name, label), now):
                 log.warning("%s: a request failed (%s)%s", worker.name, label, advice and f"; {advice}")
+
+    def record_hand_off(self, decode: FleetWorker, prefill: str, result: str) -> None:
+        """`prefill` is empty if the decode worker was sent the request alone."""
+        if not prefill or prefill in self._fleet.workers:
+            self.metrics.count(self.metrics.hand_offs, decode.name, prefill, result)
+
+    def warn_of_no_hand_off(self, prefill: FleetWorker) -> None:
+        if self._warnings.allows((prefill.name, "no_hand_off"), self._clock()):
+            log.warning(
+                "%s answered a prefill with no hand-off, so the decode worker computes the prompt again; "
+                "start it with its engine's KV transfer on",
+                prefill.name,
+            )
 
     def record_hit(self, worker: FleetWorker, comparison: Comparison, reported: bool) -> None:
         metrics, name = self.metrics, worker.name

@@ -8,12 +8,12 @@ import math
 import time
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, Generic, TypeVar
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
-from kvbus.plugin import Dialect
+from kvbus.plugin import Dialect, HandOff
 from kvbus.plugin.registry import installed
 from kvbus.router.core.errors import PluginFailed
 from kvbus.selection import Candidate, Policy
@@ -23,6 +23,7 @@ log = logging.getLogger("kvbus")
 # The cost that a guarded policy gives every worker when it fails. It is told from a real cost by identity.
 POLICY_FAILED = -math.inf
 
+_Plugin = TypeVar("_Plugin")
 _PLAIN_SERVER = Dialect()
 _reported = Throttle()  # one for the process, as the plugins are
 
@@ -35,20 +36,38 @@ def report_bug(what: str, error: Exception) -> PluginFailed:
     return PluginFailed(f"{what} failed; the router's log says where")
 
 
-class GuardedDialect:
-    """One engine's dialect for one API."""
+class _Guarded(Generic[_Plugin]):
+    kind: ClassVar[str]  # the name of the class that the plugin's author knows
 
-    def __init__(self, engine: str, dialect: Dialect) -> None:
-        self._engine, self.unguarded = engine, dialect
+    def __init__(self, engine: str, unguarded: _Plugin) -> None:
+        self._engine, self.unguarded = engine, unguarded
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the dialect. Any exception is logged, and raised as a PluginFailed."""
+        """Call one of its methods. Any exception is logged, and raised as a PluginFailed."""
         try:
             return getattr(self.unguarded, method)(*arguments)
         except Exception as error:
-            if method == "adapter" and isinstance(error, KvbusError):  # that is how it refuses a value
+            if method == "adapter" and isinstance(error, KvbusError):  # that is how a dialect refuses a value
                 raise
-            raise report_bug(f"the {self._engine} plugin's `Dialect.{method}`", error) from None
+            raise report_bug(f"the {self._engine} plugin's `{self.kind}.{method}`", error) from None
+
+
+class GuardedDialect(_Guarded[Dialect]):
+    """One engine's dialect for one API."""
+
+    kind = "Dialect"
+
+
+class GuardedHandOff(_Guarded[HandOff]):
+    """One engine's hand-off."""
+
+    kind = "HandOff"
+
+
+@cache
+def hand_off_of(engine: str) -> GuardedHandOff | None:
+    hand_off = _installed_dialect(engine).hand_off
+    return GuardedHandOff(engine, hand_off) if hand_off else None
 
 
 @cache

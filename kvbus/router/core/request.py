@@ -16,7 +16,13 @@ from kvbus.router.core.errors import InvalidRequest, NotFound, PluginFailed, Una
 from kvbus.router.core.fleet import Fleet, FleetWorker
 from kvbus.router.core.offload import LARGE, Offloader
 from kvbus.router.core.parsing import Bytes, parse_json, without_bom
-from kvbus.router.core.plugin_guards import GuardedDialect, adapter_fields, dialect_of
+from kvbus.router.core.plugin_guards import (
+    GuardedDialect,
+    GuardedHandOff,
+    adapter_fields,
+    dialect_of,
+    hand_off_of,
+)
 from kvbus.router.core.prompts import check_scope
 from kvbus.router.core.turns import turn_digests
 
@@ -30,9 +36,12 @@ class ClientRequest:
         length_listeners: By engine name, what to tell the prompt's length if that engine reports it.
     """
 
-    def __init__(self, api: Api, raw: Bytes, fleet: Fleet, engines: Collection[str] = ()) -> None:
+    def __init__(
+        self, api: Api, raw: Bytes, fleet: Fleet, engines: Collection[str] = (), path: str = ""
+    ) -> None:
         """If only some kinds of engine have the request's route, `engines` names them."""
         self.api, self.raw, self._fleet, self._engines = api, raw, fleet, engines
+        self._path = path
         self.body, self.facts, self.is_parsed = api.for_dialect({}), PromptFacts(), True
         self.model: str | None = None
         self.adapter: str | None = None
@@ -41,6 +50,7 @@ class ClientRequest:
         self.length_listeners: dict[str, list[Callable[[int], None]]] = {}
         self._fields: dict[str, msgspec.Raw] | None = None
         self._model_in_form: slice | None = None
+        self._answers: dict[tuple[str, str], bool] = {}  # of each engine's hand-off
 
     async def read(self, content_type: str, offloader: Offloader) -> None:
         if not self.api.by_cache and content_type.lower().startswith("multipart/"):
@@ -91,16 +101,11 @@ class ClientRequest:
         return dialect_of(engine, self.api.name)
 
     def capable_workers(self) -> Sequence[FleetWorker]:
-        """The workers that could serve the request, whatever their health. There is at least one."""
+        """The workers that could take part in the request, whatever their health. There is at least one."""
         fleet = self._fleet
         workers = list(fleet.workers.values()) if self.model is None else fleet.serving(self.model)
-        capable = [
-            w
-            for w in workers or fleet.serving("")
-            if w.description.url and w.description.role == "aggregated"
-        ]
-        if not capable:
-            raise Unavailable("the proxy needs an aggregated worker with a `url`, and this model has none")
+        if not (capable := [worker for worker in workers or fleet.serving("") if worker.description.url]):
+            raise Unavailable("the proxy needs a worker with a `url`, and this model has none")
         if self.adapter and not (capable := [w for w in capable if self._model_fields(w) is not None]):
             listed = ", ".join(sorted({name for w in workers for name in w.adapters})[:50])
             raise NotFound(
@@ -111,6 +116,22 @@ class ClientRequest:
             return [worker for worker in capable if worker.description.engine in self._engines] or capable
         return capable
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.body.get("stream") is True
+
+    def hand_off_of(self, worker: FleetWorker) -> GuardedHandOff | None:
+        return None if worker.description.role == "aggregated" else hand_off_of(worker.description.engine)
+
+    def splits_on(self, worker: FleetWorker) -> bool:
+        """Whether this prefill or decode worker can take its leg of the request."""
+        is_batch = self.api.by_cache and not (self.facts.is_single or self.facts.token_ids)
+        return self.api is not LISTED and not is_batch and self._asks("splits", worker)
+
+    def decodes_alone_on(self, worker: FleetWorker) -> bool:
+        """Whether this is a decode worker that can serve the whole request."""
+        return worker.description.role == "decode" and self._asks("decodes_alone", worker)
+
     def adapter_on(self, worker: FleetWorker) -> str | None:
         """The adapter that this worker would use. An adapter with the model's own name may take its place."""
         if self.adapter or not worker.adapters or (name := self._served_name(worker)) not in worker.adapters:
@@ -120,21 +141,34 @@ class ClientRequest:
         )
         return name if as_adapter == self._model_fields(worker) else None
 
-    def body_for(self, worker: FleetWorker) -> Payload:
-        """The body, with the model and adapter as this worker's engine names them."""
+    def body_for(self, worker: FleetWorker, changes: Body | None = None) -> Payload:
+        """The body, with the model and adapter as this worker's engine names them, and a hand-off's `changes`."""
         wanted = self._model_fields(worker)
         if wanted is None:  # the adapter was unloaded while the request waited
             raise Unavailable(f"{worker.name} no longer has the adapter; try again")
         # Many of the other routes have no `model`, and some engines refuse a field that they do not know.
         if self.api is LISTED or not (self.api.by_cache or self.body.get("model") or self.adapter):
-            return [self.raw]
-        unwanted = [f for f in adapter_fields(self.api.name) if f in self.body and f not in wanted]
+            wanted, unwanted = {}, []
+        else:
+            unwanted = [f for f in adapter_fields(self.api.name) if f in self.body and f not in wanted]
+        if hand_off := self.hand_off_of(worker):
+            changes = {**hand_off.call("cleared", self.body), **(changes or {})}
+            wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
+            unwanted += [field for field, value in changes.items() if value is None]
         if not unwanted and all(self.body.get(field) == value for field, value in wanted.items()):
             return [self.raw]
         if place := self._model_in_form:
             raw = memoryview(self.raw)
             return [raw[: place.start], str(wanted["model"]).encode(), raw[place.stop :]]
         return bodies.with_fields(self._fields or bodies.split_fields(self.raw), wanted, unwanted)
+
+    def _asks(self, question: str, worker: FleetWorker) -> bool:
+        hand_off = self.hand_off_of(worker)
+        if not hand_off:
+            return False
+        if (key := (question, worker.description.engine)) not in self._answers:
+            self._answers[key] = bool(hand_off.call(question, self._path, self.body))
+        return self._answers[key]
 
     async def _read_json(self, offloader: Offloader) -> None:
         if len(self.raw) <= LARGE:

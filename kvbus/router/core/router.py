@@ -24,16 +24,17 @@ from kvbus.router.core.outcomes import OutcomeRecorder
 from kvbus.router.core.own_bridge import NoBridge, OwnBridge
 from kvbus.router.core.pacing import Pacer
 from kvbus.router.core.parsing import Bytes
-from kvbus.router.core.placement import Placement, Routing
+from kvbus.router.core.placement import Allowed, Placement
 from kvbus.router.core.plugin_guards import own_routes
 from kvbus.router.core.prompts import HashPrompt, TokenPrompt
 from kvbus.router.core.request import ClientRequest
 from kvbus.router.core.retries import RetryBudget
+from kvbus.router.core.routing import Routing
 from kvbus.router.core.stored_responses import StoredResponses
 from kvbus.router.core.tokenizing import PromptTokenizer, TokenizerSettings
 from kvbus.router.core.trace_file import TraceFile
 from kvbus.router.core.tracking import FleetTracker
-from kvbus.selection import Role, Selector
+from kvbus.selection import Request, Role, Selector
 from kvbus.stream.messages import Description
 
 
@@ -114,7 +115,9 @@ class RouterCore:
         # The body's exception is kept from the task group, which would wrap it in an exception group.
         await self._exit_stack.aclose()
 
-    async def lease(self, path: str, headers: Mapping[str, str], body: Bytes) -> Lease:
+    async def lease(
+        self, path: str, headers: Mapping[str, str], body: Bytes, *, allowed: Allowed | None = None
+    ) -> Lease:
         """Read an inference request, tokenize it if that helps, choose a worker and book its load there.
 
         `headers` are those of the client's that an engine may see. They also go to its tokenize route.
@@ -123,7 +126,7 @@ class RouterCore:
         if path not in APIS and path not in self._engines_by_path:
             raise NotFound(f"{path!r:.200} is not routed; use one of: {', '.join(self.paths)}")
         request = ClientRequest(
-            APIS.get(path, BY_LOAD), body, self.fleet, self._engines_by_path.get(path, ())
+            APIS.get(path, BY_LOAD), body, self.fleet, self._engines_by_path.get(path, ()), path
         )
         await self._pacer.wait()
         await self._read(request, headers)
@@ -131,7 +134,7 @@ class RouterCore:
             routing.bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
         earlier = request.api.follows(request.body)
         holder = await routing.stored.holder(earlier, headers) if earlier else None
-        placement = Placement(routing, request, headers, started, only=holder)
+        placement = Placement(routing, request, headers, started, holder, allowed)
         prompts: Mapping[str, TokenPrompt] = {}
         if request.api.by_cache and not earlier:  # only the engine has the prompt of a stored response
             workers, before = placement.workers(), time.perf_counter()
@@ -149,16 +152,20 @@ class RouterCore:
         request.forget_parsed_prompt()
         return await placement.first_lease(prompts, hashes, turns)
 
-    async def lease_stored(self, response_id: str, headers: Mapping[str, str], body: Bytes) -> Lease:
+    async def lease_stored(
+        self, response_id: str, headers: Mapping[str, str], body: Bytes, *, allowed: Allowed | None = None
+    ) -> Lease:
         """Lease the worker that has this stored response. If none has, any worker can say so in its own words."""
         return await self._lease_as_it_is(
-            headers, body, await self._routing.stored.holder(response_id, headers)
+            headers, body, await self._routing.stored.holder(response_id, headers), allowed
         )
 
-    async def lease_listed(self, headers: Mapping[str, str], body: Bytes, worker: str | None) -> Lease:
+    async def lease_listed(
+        self, headers: Mapping[str, str], body: Bytes, worker: str | None, *, allowed: Allowed | None = None
+    ) -> Lease:
         """Lease a worker for a route that the router knows nothing about: the named one, or else by load."""
         return await self._lease_as_it_is(
-            headers, body, self.current_fleet().named(worker)[0] if worker else None
+            headers, body, self.current_fleet().named(worker)[0] if worker else None, allowed
         )
 
     async def model_cards(self, headers: Mapping[str, str]) -> dict[str, Card]:
@@ -192,8 +199,8 @@ class RouterCore:
         self.check_model(prompt.model)
         if not capable():
             await self._routing.listings.refresh({})
-        hashes = self._prefix_hashes(prompt)
-        return RoutingJob(request_id, workers, lambda: prompt.match(self.index), prompt.length, hashes, role)
+        request = Request(request_id, prompt.length, hashes=self._prefix_hashes(prompt), role=role)
+        return RoutingJob(request, workers, lambda: prompt.match(self.index))
 
     def current_fleet(self) -> Fleet:
         """The fleet as the index has it at this moment. `fleet` may be a quarter of a second behind."""
@@ -235,12 +242,12 @@ class RouterCore:
                 request.capable_workers()
 
     async def _lease_as_it_is(
-        self, headers: Mapping[str, str], body: Bytes, only: FleetWorker | None
+        self, headers: Mapping[str, str], body: Bytes, only: FleetWorker | None, allowed: Allowed | None
     ) -> Lease:
         started, request = time.perf_counter(), ClientRequest(LISTED, body, self.fleet)
         if not only:
             await self._read(request, headers)
-        return await Placement(self._routing, request, headers, started, only).first_lease({}, ())
+        return await Placement(self._routing, request, headers, started, only, allowed).first_lease({}, ())
 
     def _prefix_hashes(self, prompt: TokenPrompt | HashPrompt) -> Sequence[int]:
         """The hashes by which the selector sees that requests in flight share a prefix."""

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from kvbus.base.errors import KvbusError
 
-_EXPOSED = "X-Kvbus-Worker, X-Kvbus-Predicted-Tokens, X-Request-Id, Retry-After"
+_EXPOSED = (
+    "X-Kvbus-Worker, X-Kvbus-Predicted-Tokens, X-Kvbus-Prefill-Worker, X-Kvbus-Prefill-Cached-Tokens, "
+    "X-Request-Id, Retry-After"
+)
 
 
 class Cors:

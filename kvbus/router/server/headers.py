@@ -6,10 +6,13 @@ from urllib.parse import quote
 
 from multidict import CIMultiDict
 
+from kvbus.router.core.lease import Lease
 from kvbus.router.server.credentials import KEY_HEADERS
+from kvbus.router.server.messages import Request
 from kvbus.router.server.routes import TOKEN_HEADER
 
 WORKER_HEADER, PREDICTION_HEADER = "X-Kvbus-Worker", "X-Kvbus-Predicted-Tokens"
+PREFILL_WORKER_HEADER, PREFILL_HIT_HEADER = "X-Kvbus-Prefill-Worker", "X-Kvbus-Prefill-Cached-Tokens"
 
 
 def _names(*names: str) -> frozenset[str]:
@@ -26,7 +29,7 @@ _NOT_FOR_ENGINES |= _names(TOKEN_HEADER, WORKER_HEADER)
 _NOR_KEYS = _NOT_FOR_ENGINES | _names(*KEY_HEADERS)
 # The router answers preflights, so the rule on origins has to be its own.
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | _names("Access-Control-Allow-Origin", "Access-Control-Allow-Credentials")
-_NOT_FOR_CLIENTS |= _names(PREDICTION_HEADER)
+_NOT_FOR_CLIENTS |= _names(PREDICTION_HEADER, PREFILL_WORKER_HEADER, PREFILL_HIT_HEADER)
 
 
 def for_engine(headers: CIMultiDict[str], version: str, *, without_keys: bool) -> CIMultiDict[str]:
@@ -34,12 +37,24 @@ def for_engine(headers: CIMultiDict[str], version: str, *, without_keys: bool) -
     return _passed_on(headers, _NOR_KEYS if without_keys else _NOT_FOR_ENGINES, version)
 
 
-def for_client(headers: CIMultiDict[str], worker: str, predicted_tokens: int | None) -> CIMultiDict[str]:
+def for_client(headers: CIMultiDict[str], lease: Lease) -> CIMultiDict[str]:
     passed = _passed_on(headers, _NOT_FOR_CLIENTS, "1.1")
-    passed[WORKER_HEADER] = header_text(worker)
-    if predicted_tokens is not None:
-        passed[PREDICTION_HEADER] = str(predicted_tokens)
+    passed.update(naming_workers(lease))
+    if lease.predicted_tokens is not None:
+        passed[PREDICTION_HEADER] = str(lease.predicted_tokens)
+    if lease.prefill and lease.figures.reported_tokens is not None:
+        passed[PREFILL_HIT_HEADER] = str(lease.figures.reported_tokens)
     return passed
+
+
+def naming_workers(lease: Lease) -> dict[str, str]:
+    named = {WORKER_HEADER: header_text(lease.worker)}
+    return named | {PREFILL_WORKER_HEADER: header_text(lease.prefill.worker)} if lease.prefill else named
+
+
+def target(request: Request) -> str:
+    """The path and query to ask an engine for."""
+    return quote(request.path, safe="/:") + request.query
 
 
 @lru_cache(8192)

@@ -16,6 +16,7 @@ from kvbus.net.engine_http import open_session
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.engines import open_engines
 from kvbus.tools.doctor.findings import Finding
+from kvbus.tools.doctor.hand_off import clients_to_probe, try_hand_offs
 from kvbus.tools.doctor.probe import probe
 from kvbus.tools.doctor.prompts import about_prompt
 from kvbus.tools.doctor.requests import WorkerClient
@@ -114,10 +115,13 @@ async def _run_requested_checks(
     findings = list(about_model("the model", options.model, view.workers())) if options.model else []
     if options.prompt.tokens or options.request:  # first, as a probe could evict its blocks
         findings += await about_prompt(view, clients, options.model, options.prompt, options.request)
-    live = [name for name, client in clients.items() if options.probe and client.status.state == LIVE]
-    results = await asyncio.gather(*(probe(name, view, clients[name], options.wait) for name in live))
+    live = {name: client for name, client in clients.items() if options.probe and client.status.state == LIVE}
+    results = await asyncio.gather(
+        *(probe(name, view, client, options.wait) for name, client in clients_to_probe(live).items())
+    )
     probes = [finding for some in results for finding in some]
-    return findings + probes, {each.subject for each in probes if each.code != "cannot_probe"}
+    probed = {each.subject for each in probes if each.code != "cannot_probe"}
+    return findings + probes + await try_hand_offs(live), probed
 
 
 async def _resolve(config: BridgeConfig) -> tuple[list[Finding], dict[str, InstanceConfig]]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import random
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,9 +12,8 @@ from kvbus.consumer.view import View
 from kvbus.plugin import Measurement
 from kvbus.plugin.registry import installed
 from kvbus.tools.doctor.findings import Finding, Level
-from kvbus.tools.doctor.requests import WorkerClient
+from kvbus.tools.doctor.requests import WorkerClient, new_tokens
 
-_ORDINARY_TOKENS = range(300, 1000)  # ids that every vocabulary has, and few use for special tokens
 # A worker shows its block size only once it has stored a block. Until then, the probe assumes the largest
 # that is usual, and then the largest that a hybrid model uses.
 _USUAL_BLOCK, _HYBRID_BLOCK = 128, 1056
@@ -37,7 +35,7 @@ class _ProbedWorker:
         return self._view.workers().get(self._name, self._client.status)
 
     def new_tokens(self, count: int) -> list[int]:
-        return random.choices(_ORDINARY_TOKENS, k=count)
+        return new_tokens(count)
 
     async def serve(self, tokens: Sequence[int]) -> tuple[int, int]:
         # A short prompt may rightly never match, so its events get only a moment.

@@ -1,6 +1,7 @@
 """Requests to a worker's OpenAI server, in its plugin's dialect."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,14 @@ from kvbus.net.addresses import without_login
 from kvbus.plugin import Body, Dialect
 from kvbus.plugin.registry import installed
 
+COMPLETIONS = "/v1/completions"
 _TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=4)
+_ORDINARY_TOKENS = range(300, 1000)  # ids that every vocabulary has, and few use for special tokens
+
+
+def new_tokens(count: int) -> list[int]:
+    """A prompt that no cache has."""
+    return random.choices(_ORDINARY_TOKENS, k=count)
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class WorkerClient:
     server_name: str | None = None  # the name on its certificate, if `url` has an IP address in its place
 
     @property
-    def _dialect(self) -> Dialect:
+    def dialect(self) -> Dialect:
         engine = installed().added.get(self.status.engine)
         return engine.dialect if engine else Dialect()
 
@@ -39,19 +47,23 @@ class WorkerClient:
 
     async def cached_tokens(self, tokens: Sequence[int]) -> int | None:
         """Have the engine serve this prompt, and return the cached tokens that it reports, if it does."""
-        body = {"prompt": tokens, "max_tokens": 1, "temperature": 0}
-        answer = await self._post("/v1/completions", self._body_for_worker(body))
+        return self.cached_tokens_in(await self.post(COMPLETIONS, self.completion(tokens)))
+
+    def completion(self, tokens: Sequence[int], max_tokens: int = 1) -> Body:
+        return self._body_for_worker({"prompt": tokens, "max_tokens": max_tokens, "temperature": 0})
+
+    def cached_tokens_in(self, answer: Any) -> int | None:
         try:
-            cached = self._dialect.cached_tokens(answer["usage"])
+            cached = self.dialect.cached_tokens(answer["usage"])
         except (LookupError, TypeError, AttributeError):
             return None
         return cached if type(cached) is int else None
 
     async def tokenize(self, body: Body) -> list[int]:
         try:
-            if not (asked := self._dialect.tokenize(self._body_for_worker(body))):
+            if not (asked := self.dialect.tokenize(self._body_for_worker(body))):
                 raise KvbusError(f"{self.status.engine} cannot tokenize this request; give --tokens alone")
-            tokens = list(self._dialect.tokens(await self._post(*asked)))
+            tokens = list(self.dialect.tokens(await self.post(*asked)))
             if all(type(token) is int and 0 <= token < 2**32 for token in tokens):
                 return tokens
             place = ""
@@ -62,9 +74,9 @@ class WorkerClient:
         )
 
     def _body_for_worker(self, body: Body) -> Body:
-        return {**body, **(self._dialect.spell(body, self._model, None, self.status.adapters) or {})}
+        return {**body, **(self.dialect.spell(body, self._model, None, self.status.adapters) or {})}
 
-    async def _post(self, path: str, body: Body) -> Any:
+    async def post(self, path: str, body: Body, headers: Mapping[str, str] | None = None) -> Any:
         if not self.url:
             raise KvbusError("its engine's URL is not known; set `url` or `advertise_url` in its [[worker]]")
         shown = without_login(self.url) + path
@@ -73,7 +85,7 @@ class WorkerClient:
             async with self.session.post(
                 self.url + path,
                 json=body,
-                headers={**self.status.headers, **key},
+                headers={**self.status.headers, **key, **(headers or {})},
                 ssl=tls_context(self.ca_file) or True,
                 server_hostname=self.server_name if self.url.startswith("https") else None,
                 allow_redirects=False,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvbus.plugin import Body, Dialect, KvbusError, api_of, as_chat
+from kvbus_sglang.hand_off import BootstrapHandOff
 
 # /tokenize passes every other field on to the chat request that it renders, and which of them shape the prompt
 # depends on the model. So a chat is posted whole, except for these.
@@ -32,6 +33,7 @@ class SglangDialect(Dialect):
     )
     lists_adapters = True
     adapter_field = "lora_path"
+    hand_off = BootstrapHandOff()
 
     def adapter(self, value: Any) -> tuple[str, None]:
         if not (isinstance(value, str) and value):

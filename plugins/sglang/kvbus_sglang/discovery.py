@@ -47,7 +47,9 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     nodes = server_info.publishing_nodes(server, ranks)
     urls = _rank_urls(http.url, ranks, nodes, options.node_hosts)
     sources, no_sources = _sources(urls, config, advertised), _EVENTS_OFF
-    if server.get("disable_radix_cache"):
+    role = server_info.role_of(server)
+    # A decode worker has no prefix cache by default, and routers must still hear of it.
+    if server.get("disable_radix_cache") and role != "decode":
         sources, no_sources = [], _NO_RADIX
     elif sources and ranks > 1 and options.older_than(15) and not server.get("enable_dp_attention"):
         sources, no_sources = [], _ONE_PORT
@@ -59,6 +61,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         adapters=[str(card["id"]) for card in cards if card.get("parent")],
         sources=sources,
         no_sources=no_sources,
+        role=role,
     )
 
 

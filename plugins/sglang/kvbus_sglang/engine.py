@@ -29,6 +29,7 @@ class Sglang(Engine[Options]):
     dialect = SglangDialect()
     checkpoint_ignores = frozenset(
         {"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids", "unknown_hit_rule", "elastic_ep"}
+        | {"bootstrap_host", "bootstrap_port"}
     )
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:

@@ -1,5 +1,5 @@
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -25,6 +25,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     storage: bool | None = None
     flexkv: bool | None = None
     node_hosts: tuple[str, ...] | None = None
+    bootstrap_host: str | None = None
+    bootstrap_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
     # Discovery sets these. A user has no need to.
     layout_unknown: bool | None = None  # neither the server nor the user has ruled out a window and state
@@ -40,11 +42,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.older_than(6):
             raise KvbusError(f"SGLang {self.version} cannot be indexed: {UNCHAINED}")
-        for host in self.node_hosts or ():
-            if not _HOST.fullmatch(host):
-                raise KvbusError(
-                    f"`node_hosts` has {host!r}; give a name or an address, with no scheme or port"
-                )
+        hosts = [("node_hosts", host) for host in self.node_hosts or ()]
+        for key, host in (*hosts, ("bootstrap_host", self.bootstrap_host)):
+            if host is not None and not _HOST.fullmatch(host):
+                raise KvbusError(f"`{key}` has {host!r}; give a name or an address, with no scheme or port")
 
     def older_than(self, patch: int) -> bool | None:
         """Whether the release is before 0.5.`patch`; None if that is not known."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from kvbus.plugin import Role
+
 _PAIRED = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP")
 _KNOWN_BACKENDS = ("lmcache", "flexkv")  # any package may register another for --radix-cache-backend
 _EXTERNAL_CACHES = ("hicache_storage_backend", "enable_lmcache", "enable_unified_cache_external_linker")
@@ -27,7 +29,16 @@ def options_of(server: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
             server.get("dllm_algorithm") or (backend and backend not in _KNOWN_BACKENDS)
         ),
         "elastic_ep": bool(server.get("elastic_ep_backend")),
+        "bootstrap_port": server.get("disaggregation_bootstrap_port")
+        if role_of(server) == "prefill"
+        else None,
     }
+
+
+def role_of(server: dict[str, Any]) -> Role:
+    """A server can be told to change its role as it runs, which only the scheduler's settings follow."""
+    mode = _scheduler(server).get("disaggregation_mode") or server.get("disaggregation_mode")
+    return "prefill" if mode == "prefill" else "decode" if mode == "decode" else "aggregated"
 
 
 def layout_of(server: dict[str, Any]) -> dict[str, bool | None]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvbus.plugin import Body, Dialect, KvbusError, api_of
+from kvbus_trtllm.hand_off import ContextHandOff
 
 
 class TrtllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages")
     adapter_field = "lora_request"
+    hand_off = ContextHandOff()
 
     def adapter(self, value: Any) -> tuple[str, int]:
         fields = value if isinstance(value, dict) else {}

@@ -28,7 +28,9 @@ class Vllm(Engine[Options]):
     name = "vllm"
     options = Options
     dialect = VllmDialect()
-    checkpoint_ignores = frozenset({"minimum_hit", "salts", "adapter_paths", "speculative"})
+    checkpoint_ignores = frozenset(
+        {"minimum_hit", "salts", "adapter_paths", "speculative", "kv_lease_duration"}
+    )
 
     async def discover(self, http: Http, options: Options) -> Deployment[Options]:
         return await discovery.discover(http, options)

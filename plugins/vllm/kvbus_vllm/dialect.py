@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvbus.plugin import Body, Dialect, Media, api_of, as_chat
+from kvbus_vllm.hand_off import NixlHandOff
 
 _TEXT = ("model", "prompt", "add_special_tokens")
 _CHAT = (
@@ -32,6 +33,7 @@ class VllmDialect(Dialect):
         *("/v1/completions/derender", "/v1/chat/completions/derender"),
     )
     lists_adapters = True
+    hand_off = NixlHandOff()
 
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
         return {"model": adapter or model} if not adapter or adapter in adapters else None

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import json
 from msgspec.structs import replace
 
-from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, offset_port, reachable
+from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, offset_port, reachable
 from kvbus_vllm.options import Options
 
 _HTTP_PORT = 8000
@@ -16,6 +16,7 @@ _EVENTS = "tcp://*:5557"
 # The replay port in vLLM's examples, and one that leaves room for more ranks, each of which adds 1 to both ports.
 _REPLAY, _REPLAY_OF_RANKS = "tcp://*:5558", "tcp://*:5657"
 _FIRST_EPHEMERAL_PORT = 32768
+_ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:
@@ -34,6 +35,9 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         options = replace(options, speculative=True)
     elif "vllm:num_requests_running" in metrics and options.older_than(33) is not False:
         options = replace(options, eagle=bool(options.eagle))  # nothing drafts tokens
+    nixl = await _nixl_config(http) if not metrics or "vllm:nixl_" in metrics else {}
+    lease = (nixl.get("kv_connector_extra_config") or {}).get("kv_lease_duration")
+    options = replace(options, kv_lease_duration=options.kv_lease_duration or lease)
     configs = _assumed(metrics) if published is None else {int(r): c for r, c in published.items()}
 
     on = {rank: c for rank, c in sorted(configs.items()) if c.get("enable_kv_cache_events", True)}
@@ -52,7 +56,16 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         adapters=[str(card["id"]) for card in adapters],
         sources=sources,
         no_sources=_events_off(published is None, len(configs), may_share_host),
+        role=_ROLES.get(nixl.get("kv_role", "")),
     )
+
+
+async def _nixl_config(http: Http) -> dict[str, Any]:
+    """The server's --kv-transfer-config if that names NIXL. It shows it only with VLLM_SERVER_DEV_MODE=1."""
+    info = await http.json("/server_info?config_format=json") or {}
+    config = info.get("vllm_config")
+    transfer = (config.get("kv_transfer_config") if isinstance(config, dict) else None) or {}
+    return transfer if transfer.get("kv_connector") == "NixlConnector" else {}
 
 
 def _assumed(metrics: str) -> dict[int, dict[str, Any]]:

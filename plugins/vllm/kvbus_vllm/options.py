@@ -8,6 +8,8 @@ import msgspec
 HashAlgorithm: TypeAlias = Literal["sha256", "sha256_cbor", "xxhash", "xxhash_cbor"]
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 
+LEASE_SECONDS = 30.0  # the default of `kv_lease_duration`
+
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     version: str | None = None
@@ -27,6 +29,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     salts: Annotated[tuple[str, ...], msgspec.Meta(max_length=1024)] = ()
     adapter_paths: dict[str, str] = {}
     speculative: bool = False  # whether the engine drafts tokens by any method, EAGLE or not
+    kv_lease_duration: Annotated[float, msgspec.Meta(ge=1, le=86_400)] | None = None
 
     def older_than(self, minor: int) -> bool | None:
         """Whether the release is before 0.`minor`, or None if the release is not known."""

@@ -1,0 +1,83 @@
+"""Sorts the workers that could take a request by the part that each can play in it. No I/O."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kvbus.router.core.errors import InvalidRequest, Unavailable
+from kvbus.router.core.fleet import FleetWorker
+from kvbus.router.core.request import ClientRequest
+
+
+class Roles(NamedTuple):
+    """The workers among which to choose. Each in `prefill` has a partner in `decode`, and the reverse."""
+
+    aggregated: Sequence[FleetWorker]
+    alone: Sequence[FleetWorker] = ()  # decode workers that can serve the request by themselves
+    prefill: Sequence[FleetWorker] = ()
+    decode: Sequence[FleetWorker] = ()
+
+
+def kind_of(worker: FleetWorker) -> tuple[str, str]:
+    """Only workers of one kind can read each other's blocks."""
+    return worker.description.engine, worker.description.model
+
+
+def sort_by_role(
+    request: ClientRequest,
+    serving: Sequence[FleetWorker],
+    best_of: Callable[[Sequence[FleetWorker]], Sequence[FleetWorker]],
+    *,
+    may_split: bool,
+) -> Roles:
+    """`best_of` keeps the workers that are worth trying now, or raises Unavailable. So does this."""
+    whole = [w for w in serving if w.description.role == "aggregated" or request.decodes_alone_on(w)]
+    splitting = [w for w in serving if may_split and request.splits_on(w)]
+    prefill = [w for w in splitting if w.description.role == "prefill"]
+    decode = [w for w in splitting if w.description.role == "decode"]
+    if any(
+        worker.healthy for worker in whole
+    ):  # then a prefill worker that seems to be down is no last resort
+        prefill = [worker for worker in prefill if worker.healthy]
+    try:
+        prefill = list(best_of(_with_partners(prefill, decode)))
+    except Unavailable:
+        prefill = []
+    decode = _with_partners(decode, prefill)
+    if not (whole or decode):
+        raise _why_none(request)
+    best = best_of(list(dict.fromkeys([*whole, *decode])))
+    whole, decode = ([worker for worker in some if worker in best] for some in (whole, decode))
+    return Roles(
+        aggregated=[worker for worker in whole if worker.description.role == "aggregated"],
+        alone=[worker for worker in whole if worker.description.role == "decode"],
+        prefill=_with_partners(prefill, decode),
+        decode=decode,
+    )
+
+
+def _with_partners(workers: Sequence[FleetWorker], others: Sequence[FleetWorker]) -> list[FleetWorker]:
+    kinds = set(map(kind_of, others))
+    return [worker for worker in workers if kind_of(worker) in kinds]
+
+
+def _why_none(request: ClientRequest) -> InvalidRequest | Unavailable:
+    capable = request.capable_workers()
+    decode = [worker for worker in capable if worker.description.role == "decode"]
+    if any(w.description.role == "aggregated" or request.decodes_alone_on(w) for w in capable):
+        return Unavailable("every worker for this model is drained, asleep or unreachable; see GET /workers")
+    if not decode:
+        return Unavailable("this model has only prefill workers; add a decode worker or an aggregated one")
+    if any(map(request.splits_on, decode)):
+        return Unavailable(
+            "this request needs a prefill worker and a decode worker of one engine, and no such pair is usable; "
+            "see GET /workers"
+        )
+    if not any(map(request.hand_off_of, decode)):
+        return Unavailable(
+            "the router knows no hand-off for this model's engine; install its plugin beside the router, or add "
+            "an aggregated worker"
+        )
+    return InvalidRequest(
+        "this model's workers cannot split this request, as when it asks for the prompt's logprobs, and none "
+        "can serve it alone; leave that out, or add an aggregated worker"
+    )

@@ -1,0 +1,74 @@
+"""vLLM's hand-off with NixlConnector: the prefill worker's answer tells the decode worker where to pull from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvbus.plugin import Body, HandOff, PrefillWorker, api_of
+from kvbus_vllm.options import LEASE_SECONDS, Options
+
+_FIELD = "kv_transfer_params"
+_LIMITS = {"responses": ("max_output_tokens",), "chat": ("max_tokens", "max_completion_tokens")}
+
+
+class NixlHandOff(HandOff):
+    fields = (_FIELD, "ec_transfer_params")
+
+    def settings(self, options: Options) -> Mapping[str, float]:
+        return {"lease_seconds": options.kv_lease_duration or LEASE_SECONDS}
+
+    def cleared(self, body: Body) -> Body:
+        changes = dict(super().cleared(body))
+        # The engine reads both fields from a request's extra arguments, which a client can also set itself.
+        if "vllm_xargs" in body:
+            changes |= self._cleared_inside(body, "vllm_xargs")
+        if not isinstance(sampling := body.get("sampling_params", {}), dict):
+            changes["sampling_params"] = None
+        elif inner := self._cleared_inside(sampling, "extra_args"):
+            changes["sampling_params"] = {**sampling, **inner}
+        return changes
+
+    def splits(self, path: str, body: Body) -> bool:
+        # A hand-off holds one sequence's blocks, and the first pull frees them. vLLM would give the same one to
+        # every sequence of a request, so the others would read the wrong blocks.
+        return api_of(body) != "other" and _is_one_sequence(body) and not _needs_the_whole_prompt(body)
+
+    def prefill(self, body: Body, worker: PrefillWorker) -> Body:
+        one_token = dict.fromkeys(_LIMITS.get(api_of(body), ("max_tokens",)), 1)
+        changes = {
+            _FIELD: {"do_remote_decode": True},
+            "stream": False,
+            "stream_options": None,
+            "min_tokens": None,
+        }
+        return changes | one_token | ({"store": False} if api_of(body) == "responses" else {})
+
+    def decode(self, body: Body, prefill: Body, answer: Any) -> Body | None:
+        return {_FIELD: answer[_FIELD]} if answer.get(_FIELD) else None
+
+    def lease_seconds(self, worker: PrefillWorker) -> float:
+        return float(worker.settings.get("lease_seconds", LEASE_SECONDS))
+
+    def _cleared_inside(self, holder: Body, key: str) -> Body:
+        arguments = holder.get(key)
+        if not isinstance(arguments, dict):  # it may be too large to look into
+            return {} if arguments is None else {key: None}
+        kept = {name: value for name, value in arguments.items() if name not in self.fields}
+        return {key: kept} if kept != arguments else {}
+
+
+def _is_one_sequence(body: Body) -> bool:
+    if api_of(body) == "responses":
+        # The server runs a built-in tool itself and then generates again, and does a background request later.
+        tools = body.get("tools") or []
+        has_only_functions = isinstance(tools, list) and all(
+            isinstance(tool, dict) and tool.get("type") == "function" for tool in tools
+        )
+        return has_only_functions and not body.get("background")
+    return all(body.get(key) in (None, 1) for key in ("n", "best_of")) and not body.get("use_beam_search")
+
+
+def _needs_the_whole_prompt(body: Body) -> bool:
+    """Whether the decode worker has to compute the prompt, or could cut it elsewhere than the prefill worker."""
+    given = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
+    is_echoed = body.get("echo") and body.get("logprobs") is not None and body["logprobs"] is not False
+    return bool(is_echoed) or body.get("truncation") == "auto" or any(body.get(k) is not None for k in given)
