@@ -44,17 +44,17 @@ def vllm_command(environment, port):
     return command, VLLM_VARIABLES | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 
 
-def sglang_command(environment, port):
+def sglang_command(environment, port, model=BUILD / "model"):
     flags = (
         "--dtype float32 --device cpu --attention-backend torch_native --grammar-backend none --page-size 16 "
         "--max-total-tokens 32768 --max-running-requests 4 --sleep-on-idle --skip-server-warmup "
-        "--disable-overlap-schedule --enable-cache-report --enable-response-store --reasoning-parser deepseek-r1"
+        "--disable-overlap-schedule --enable-cache-report"
     )
     command = [
         environment / "bin/python",
         "plugins/sglang/live/engine/serve.py",
         "--model-path",
-        BUILD / "model",
+        model,
     ]
     command += [*flags.split(), "--kv-events-config", json.dumps(events_config(port))]
     variables = dict.fromkeys(
@@ -171,6 +171,8 @@ def main(engine, environment):
         servers = []
         for port in PORTS:
             command, variables = {"vllm": vllm_command, "sglang": sglang_command}[engine](environment, port)
+            if engine == "sglang":
+                command += ["--enable-response-store", "--reasoning-parser", "deepseek-r1"]
             command += f"--host 127.0.0.1 --port {port} --served-model-name {MODEL} --tool-call-parser hermes".split()
             servers.append(start(stack, BUILD / f"{engine}-{port}.log", *command, env=variables))
         for port, server in zip(PORTS, servers, strict=True):
