@@ -3,7 +3,8 @@ FROM python:3.11-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN python -m venv /opt/kvbus \
-    && /opt/kvbus/bin/pip install --no-cache-dir --constraint requirements-dev.txt ".[nkeys]" ./plugins/*
+    && /opt/kvbus/bin/pip install --no-cache-dir --constraint requirements-dev.txt \
+        ".[kubernetes,nkeys,picker]" ./plugins/*
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/kvbus /opt/kvbus
@@ -11,7 +12,7 @@ ENV PATH=/opt/kvbus/bin:$PATH
 RUN install -d -o 65532 -g 65532 -m 700 /var/lib/kvbus
 WORKDIR /var/lib/kvbus
 USER 65532:65532
-# The bus and its snapshots, the bridge's metrics, and the router.
-EXPOSE 7600 7601 7610 8090
+# The bus and its snapshots, the bridge's metrics, the router, and the picker with its health and metrics.
+EXPOSE 7600 7601 7610 8090 9002 9003 9090
 ENTRYPOINT ["kvbus"]
 CMD ["--help"]
