@@ -2,6 +2,23 @@
 groups:
   - name: kvbus
     rules:
+      # A bridge that is gone has no metrics, so this looks for the targets that lately had a bridge's. The first
+      # part finds a target that is down, and the second a job that has lost all its targets.
+      - alert: KvbusBridgeGone
+        expr: >-
+          (up == 0 and on (job, instance) last_over_time(kvbus_bridge_engine_up[1d]))
+          or (group by (job) (last_over_time(kvbus_bridge_engine_up[1d])) unless on (job) up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A bridge of the job {{ $labels.job }} is gone, so its engines' caches are unknown."
+      # The routers' view of the same fault, which holds even if Prometheus never scraped the bridge.
+      - alert: KvbusWorkerUnheard
+        expr: max by (worker) (kvbus_router_worker_usable{state="unheard"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} takes requests, but no bridge reports its cache."
       - alert: KvbusEngineNotFound
         expr: kvbus_bridge_engine_up == 0
         for: 5m
