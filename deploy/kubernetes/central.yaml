@@ -1,4 +1,7 @@
-# One bridge for all the pods of a headless service, here named trtllm.
+# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/central.yaml.
+# One bridge for all the Pods of a headless service, here named trtllm.
+---
+# Source: kvbus/templates/bridge.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -10,11 +13,29 @@ data:
 
     [[worker]]
     engine = "trtllm"
-    url = "http://trtllm:8000"
     follow_dns = true
+    url = "http://trtllm:8000"
 ---
-# A polled engine must have one reader. A StatefulSet starts a pod only once the old one is known to be gone.
-# A Deployment does not wait after an eviction or the loss of a node, even with the Recreate strategy.
+# Source: kvbus/templates/bus.yaml
+# The one DNS name by which consumers find every bridge.
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvbus-bus
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true # a bridge says for itself whether its workers are live
+  selector: {kvbus/bridge: "true"}
+  ports:
+    - {name: updates, port: 7600}
+    - {name: snapshots, port: 7601}
+    - {name: metrics, port: 7610}
+
+---
+# Source: kvbus/templates/bridge.yaml
+# An engine must have one bridge. A StatefulSet starts a Pod only once the old one is known to be gone, in an update
+# too. A Deployment does not wait after an eviction or the loss of a node, even with the Recreate strategy.
+# There is no disruption budget, as it could only block a node's drain. Routers go by load while the bridge is away.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -27,8 +48,11 @@ spec:
   template:
     metadata:
       labels: {app: kvbus-bridge, kvbus/bridge: "true"}
+      annotations:
+        # The bridge reloads its [[worker]] tables, but needs a restart for the other settings.
+        kvbus/settings: "40da000127eb4ef9"
     spec:
-      enableServiceLinks: false # they would set KVBUS_* variables
+      enableServiceLinks: false # they would set variables such as KVBUS_BUS_PORT and VLLM_PORT
       automountServiceAccountToken: false
       securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       containers:
@@ -47,12 +71,15 @@ spec:
             httpGet: {path: /health, port: metrics}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "1", memory: 512Mi}
+            requests:
+              cpu: "1"
+              memory: 512Mi
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/kvbus, readOnly: true}
             - {name: state, mountPath: /var/lib/kvbus}

@@ -1,4 +1,37 @@
-# A bridge in each engine's pod. It reads only that engine, so no upgrade can give an engine two bridges.
+# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/sidecar.yaml.
+# A bridge in each engine's Pod.
+---
+# Source: kvbus/templates/sidecar.yaml
+# The engine's events hold prompt tokens, and it publishes them on every interface. This leaves those ports closed.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app: vllm}
+  ingress:
+    - ports: [{port: 8000}, {port: 7600}, {port: 7601}, {port: 7610}]
+
+---
+# Source: kvbus/templates/bus.yaml
+# The one DNS name by which consumers find every bridge.
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvbus-bus
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true # a bridge says for itself whether its workers are live
+  selector: {kvbus/bridge: "true"}
+  ports:
+    - {name: updates, port: 7600}
+    - {name: snapshots, port: 7601}
+    - {name: metrics, port: 7610}
+
+---
+# Source: kvbus/templates/sidecar.yaml
+# The bridge reads only its own Pod's engine, so no upgrade can give an engine two bridges.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -11,7 +44,7 @@ spec:
     metadata:
       labels: {app: vllm, kvbus/bridge: "true"}
     spec:
-      enableServiceLinks: false # they would set KVBUS_* and VLLM_* variables
+      enableServiceLinks: false # they would set variables such as KVBUS_BUS_PORT and VLLM_PORT
       initContainers:
         - name: bridge
           restartPolicy: Always # a sidecar: it starts before the engine, and stops after it
@@ -40,36 +73,34 @@ spec:
             httpGet: {path: /health, port: metrics}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: 250m, memory: 256Mi}
+            requests:
+              cpu: 250m
+              memory: 256Mi
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: state, mountPath: /var/lib/kvbus}
       containers:
-        - name: engine
+        - args:
+          - --kv-events-config
+          - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+          command:
+          - vllm
+          - serve
+          - org/model
           image: vllm/vllm-openai:latest
-          command: [vllm, serve, org/model]
-          args:
-            - --kv-events-config
-            - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'
+          name: engine
           readinessProbe:
-            httpGet: {path: /health, port: 8000}
+            httpGet:
+              path: /health
+              port: 8000
           resources:
-            limits: {nvidia.com/gpu: "1"}
+            limits:
+              nvidia.com/gpu: "1"
       volumes:
         - name: state
           emptyDir: {}
----
-# The engine's events hold prompt tokens, and it publishes them on every interface. This leaves those ports closed.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: vllm
-spec:
-  podSelector:
-    matchLabels: {app: vllm}
-  ingress:
-    - ports: [{port: 8000}, {port: 7600}, {port: 7601}, {port: 7610}]

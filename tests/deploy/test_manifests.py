@@ -28,7 +28,11 @@ CONFIG = (DEPLOY / "config/kvbus.toml").read_text()
 
 def kubernetes(name):
     objects = yaml.safe_load_all((DEPLOY / f"kubernetes/{name}.yaml").read_text())
-    return {each["kind"]: each for each in objects}
+    return {"Bus" if is_bus(each) else each["kind"]: each for each in objects}
+
+
+def is_bus(item):
+    return item["kind"] == "Service" and item["spec"].get("clusterIP") == "None"
 
 
 class Program(NamedTuple):
@@ -56,7 +60,10 @@ def in_compose(name, config=""):
 def in_systemd():
     unit = configparser.ConfigParser(interpolation=None)
     unit.read(DEPLOY / "systemd/kvbus-bridge.service")
-    return Program(["kvbus", *shlex.split(unit["Service"]["ExecStart"])[1:]], CONFIG, [(7610, "/health")])
+    command = (
+        unit["Service"]["ExecStart"].replace("/opt/kvbus/bin/", "").replace("${CREDENTIALS_DIRECTORY}", ".")
+    )
+    return Program(shlex.split(command), CONFIG, [(7610, "/health")])
 
 
 PROGRAMS = {
@@ -96,6 +103,8 @@ def test_it_runs_and_answers_its_probes(name, tmp_path, processes):
             processes.bridge(bus, {"engine": "vllm", "url": url}, heartbeat=1, env={"KVBUS_SECRET": "s"})
         path = f"{Path(sys.executable).parent}:{os.defpath}"
         env = {"PATH": path, "KVBUS_BUS": bus, "KVBUS_SECRET": "s", "CONFIG": local(program.config)}
+        if name == "systemd":  # its secret is a file
+            (tmp_path / "secret").write_text(env.pop("KVBUS_SECRET"))
         process = stack.enter_context(subprocess.Popen(map(local, program.command), cwd=tmp_path, env=env))
         stack.callback(process.kill)
 
@@ -109,6 +118,15 @@ def test_it_runs_and_answers_its_probes(name, tmp_path, processes):
         assert process.wait() == 0
 
 
+def test_the_unit_does_not_run_where_systemd_has_no_credentials(tmp_path):
+    command = [word.replace("=./", f"={tmp_path}/absent/") for word in PROGRAMS["systemd"].command]
+    (tmp_path / "kvbus.toml").write_text("worker = []")
+    command[command.index("--config") + 1] = "kvbus.toml"
+    env = {"PATH": str(Path(sys.executable).parent)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, "`KVBUS_SECRET_FILE`: cannot read" in done.stderr) == (2, True)
+
+
 def test_a_central_bridge_never_runs_twice():
     central = kubernetes("central")
     assert "Deployment" not in central
@@ -118,8 +136,8 @@ def test_a_central_bridge_never_runs_twice():
 
 
 def test_the_routers_name_for_the_bus_finds_every_bridge():
-    services = yaml.safe_load_all((DEPLOY / "kubernetes/router.yaml").read_text())
-    [bus] = [each for each in services if each["spec"].get("clusterIP") == "None"]
+    bus = kubernetes("router")["Bus"]
     assert f"tcp://{bus['metadata']['name']}:7600" in PROGRAMS["router"].command
-    for workload in (kubernetes("sidecar")["Deployment"], kubernetes("central")["StatefulSet"]):
+    for name, kind in (("sidecar", "Deployment"), ("central", "StatefulSet"), ("picker", "StatefulSet")):
+        workload = kubernetes(name)[kind]
         assert bus["spec"]["selector"].items() <= workload["spec"]["template"]["metadata"]["labels"].items()

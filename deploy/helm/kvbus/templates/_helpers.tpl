@@ -1,0 +1,71 @@
+{{/* Every interface, as the host of an address. */}}
+{{- define "kvbus.everywhere" }}{{ ternary "[::]" "0.0.0.0" .Values.ipv6 }}{{ end }}
+
+{{- define "kvbus.busLabel" }}kvbus/bridge: {{ .Values.busLabel | default .Release.Name | quote }}{{ end }}
+
+{{- define "kvbus.secretVariable" -}}
+- name: KVBUS_SECRET
+  valueFrom:
+    secretKeyRef: {name: {{ .Values.secret.name | default (printf "%s-hash" .Release.Name) }}, key: {{ .Values.secret.key }}}
+{{- end }}
+
+{{/* What the `restricted` Pod Security level asks of a container, and a read-only root. */}}
+{{- define "kvbus.securityContext" -}}
+securityContext:
+  runAsNonRoot: true
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* The fields that every Pod of kvbus has. It is given the root and one component's values. */}}
+{{- define "kvbus.podFields" -}}
+enableServiceLinks: false # they would set variables such as KVBUS_BUS_PORT and VLLM_PORT
+{{- $given := pick .values "nodeSelector" "tolerations" | merge (pick .root.Values "imagePullSecrets") }}
+{{- range $key, $value := $given }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A map as the keys of a TOML table. Helm's toToml would write whole numbers with a decimal point. */}}
+{{- define "kvbus.tomlKeys" }}
+{{- range $key, $value := . }}
+{{ $key }} = {{ include "kvbus.tomlValue" $value }}
+{{- end }}
+{{- end }}
+
+{{- define "kvbus.tomlValue" }}
+{{- if kindIs "map" . }}
+{{- $pairs := list }}
+{{- range $key, $value := . }}
+{{- $pairs = append $pairs (printf "%s = %s" (toJson $key) (include "kvbus.tomlValue" $value)) }}
+{{- end }}
+{{- printf "{%s}" (join ", " $pairs) }}
+{{- else }}
+{{- toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* The bridge's [[worker]] tables, with the pool's, as a JSON list. */}}
+{{- define "kvbus.workers" }}
+{{- $workers := .Values.bridge.workers }}
+{{- with .Values.pool }}
+{{- if .name }}{{ $workers = prepend $workers (merge (dict "engine" .engine "pool" .name) .settings) }}{{ end }}
+{{- end }}
+{{- toJson $workers }}
+{{- end }}
+
+{{/* The namespaces in which the bridge reads Pods, each with the pools that it reads there, as a JSON map. "" is its own. */}}
+{{- define "kvbus.watched" }}
+{{- $watched := dict }}
+{{- range include "kvbus.workers" . | fromJsonArray }}
+{{- if or .pool .pods }}
+{{- $namespace := ternary "" (.namespace | default "") (eq (.namespace | default "") $.Release.Namespace) }}
+{{- $_ := set $watched $namespace (append (get $watched $namespace | default list) .pool | compact | uniq) }}
+{{- end }}
+{{- end }}
+{{- toJson $watched }}
+{{- end }}

@@ -1,0 +1,100 @@
+{{- /* The router and the picker differ only in their ports and probes. */}}
+{{- range $command := list "router" "picker" }}
+{{- $values := get $.Values $command }}
+{{- if $values.enabled }}
+{{- $name := printf "%s-%s" $.Release.Name $command }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+spec:
+  selector: {app: {{ $name }}}
+  ports:
+    {{- if eq $command "router" }}
+    - {name: http, port: 8090}
+    {{- else }}
+    - {name: grpc-ext-proc, port: 9002, appProtocol: http2}
+    - {name: metrics, port: 9090}
+    {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow # no replica is ready while no engine is, which must not block a node's drain
+  selector:
+    matchLabels: {app: {{ $name }}}
+---
+# The replicas are given only the bus. With engines, each would run a bridge of its own.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {app: {{ $name }}}
+  template:
+    metadata:
+      labels: {app: {{ $name }}}
+      {{- with $values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "kvbus.podFields" (dict "root" $ "values" $values) | nindent 6 }}
+      automountServiceAccountToken: false
+      # For preStop, 2 s of being unready, --grace, and a little to spare.
+      terminationGracePeriodSeconds: {{ add $values.preStopSeconds $values.graceSeconds 5 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: {{ $name }}}
+      containers:
+        - name: {{ $command }}
+          image: {{ $.Values.image }}
+          args: [{{ $command }}, --bus, "tcp://{{ $.Release.Name }}-bus:7600", --host, "{{ ternary "::" "0.0.0.0" $.Values.ipv6 }}", --port, "{{ ternary 8090 9002 (eq $command "router") }}", --grace, "{{ $values.graceSeconds }}"
+            {{- range $values.args }}, {{ quote . }}{{ end }}]
+          env:
+            {{- include "kvbus.secretVariable" $ | nindent 12 }}
+            {{- with $values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          {{- if eq $command "router" }}
+          ports:
+            - {name: http, containerPort: 8090}
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 5
+          {{- else }}
+          ports:
+            - {name: grpc-ext-proc, containerPort: 9002}
+            - {name: grpc-health, containerPort: 9003}
+            - {name: metrics, containerPort: 9090}
+          readinessProbe:
+            grpc: {port: 9003, service: readiness}
+            periodSeconds: 2
+          livenessProbe:
+            grpc: {port: 9003, service: liveness}
+            timeoutSeconds: 5
+          {{- end }}
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "{{ $values.preStopSeconds }}"]}
+          resources: {{- toYaml $values.resources | nindent 12 }}
+          {{- include "kvbus.securityContext" $ | nindent 10 }}
+          {{- with $values.volumeMounts }}
+          volumeMounts: {{- toYaml . | nindent 12 }}
+          {{- end }}
+      {{- with $values.volumes }}
+      volumes: {{- toYaml . | nindent 8 }}
+      {{- end }}
+{{- end }}
+{{- end }}

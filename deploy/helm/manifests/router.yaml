@@ -1,0 +1,3 @@
+# Two routers, for the bridges of central.yaml or sidecar.yaml.
+bridge: {enabled: false}
+router: {enabled: true}
