@@ -42,12 +42,13 @@ class Placement:
         started: float,
         only: FleetWorker | None = None,
         allowed: Allowed | None = None,
+        sees_response: bool = True,
     ) -> None:
         """A request that `only` one worker can serve is never moved to another."""
         if only and allowed and not allowed(only):
             raise Unavailable(f"only {only.name} can serve this request, and the gateway rules it out")
         self._routing, self._request, self._headers = routing, request, headers
-        self._only, self._allowed = only, allowed
+        self._only, self._allowed, self._sees_response = only, allowed, sees_response
         self._id = f"#{next(_request_numbers)}"  # no reservation over HTTP can have this id
         self._legs = Legs(routing, request, headers, started)
         self.figures = self._legs.figures
@@ -244,7 +245,8 @@ class Placement:
             turns=self._turns,
             session=self._session(),
             # The end of a prefill leg is seen, whether or not the request is streamed.
-            streamed=request.is_streamed or not request.api.by_cache or role == "prefill",
+            streamed=self._sees_response
+            and (request.is_streamed or not request.api.by_cache or role == "prefill"),
             whole_on_decode=role == "aggregated",
         )
         return RoutingJob(asked, workers, dict if role == "decode" else self._legs.matches)

@@ -84,6 +84,16 @@ def adapter_fields(api: str) -> dict[str, GuardedDialect]:
     return {field: dialect for dialect in dialects if (field := dialect.unguarded.adapter_field)}
 
 
+@cache
+def routing_headers() -> set[str]:
+    """The headers by which the installed engines are told a rank or a hand-off, as far as their dialects say."""
+    names: set[str] = set()
+    for name, engine in installed().added.items():
+        names.update(GuardedDialect(name, engine.dialect).call("other_rank_headers", 0) or ())
+        names.update(engine.dialect.hand_off.headers if engine.dialect.hand_off else ())
+    return names
+
+
 def own_routes() -> dict[str, set[str]]:
     """The paths that only some engines serve, each with the names of those engines."""
     routes: dict[str, set[str]] = {}

@@ -116,11 +116,18 @@ class RouterCore:
         await self._exit_stack.aclose()
 
     async def lease(
-        self, path: str, headers: Mapping[str, str], body: Bytes, *, allowed: Allowed | None = None
+        self,
+        path: str,
+        headers: Mapping[str, str],
+        body: Bytes,
+        *,
+        allowed: Allowed | None = None,
+        sees_response: bool = True,
     ) -> Lease:
         """Read an inference request, tokenize it if that helps, choose a worker and book its load there.
 
         `headers` are those of the client's that an engine may see. They also go to its tokenize route.
+        Without `sees_response`, the end of the prefill is estimated, as for a request that is not streamed.
         """
         started, routing = time.perf_counter(), self._routing
         if path not in APIS and path not in self._engines_by_path:
@@ -134,7 +141,7 @@ class RouterCore:
             routing.bridge.learn(Scope(request.adapter, request.salt), request.adapter_id)
         earlier = request.api.follows(request.body)
         holder = await routing.stored.holder(earlier, headers) if earlier else None
-        placement = Placement(routing, request, headers, started, holder, allowed)
+        placement = Placement(routing, request, headers, started, holder, allowed, sees_response)
         prompts: Mapping[str, TokenPrompt] = {}
         if request.api.by_cache and not earlier:  # only the engine has the prompt of a stored response
             workers, before = placement.workers(), time.perf_counter()
@@ -211,15 +218,19 @@ class RouterCore:
         if self._follower.abandoned:
             raise Unavailable("the thread that keeps the index up to date has died; restart the router")
 
-    def check_ready(self) -> None:
-        """Raise Unavailable unless the index has loaded, and some worker is healthy and not drained."""
+    def check_started(self) -> None:
+        """Raise Unavailable unless the index has loaded, and the router is not stopping."""
         self.check_health()
-        workers = self.current_fleet().workers.values()
+        self._tracker.sync()
         if self.stopping:
             raise Unavailable("the router is stopping; use another")
         if not self._tracker.loaded:
             raise Unavailable("the index is not loaded yet; check the bridge and the bus address")
-        if not any(map(self.dispatcher.is_usable, workers)):
+
+    def check_ready(self) -> None:
+        """As `check_started`, and also unless some worker is healthy and not drained."""
+        self.check_started()
+        if not any(map(self.dispatcher.is_usable, self.fleet.workers.values())):
             raise Unavailable("no worker is usable; see GET /workers")
 
     def check_model(self, model: str) -> None:
