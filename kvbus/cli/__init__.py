@@ -50,7 +50,9 @@ def _variables(command: str, flag: str) -> list[str]:
     """The environment variables that can give a flag, the most specific first."""
     # The simulator must not take a real fleet's settings. And a router that took KVBUS_CONFIG would run a
     # second bridge for the engines of the first. KVBUS_CHECKPOINT is that first bridge's folder too.
-    own_only = command == "replay" or (command == "router" and flag in ("config", "checkpoint", "trace"))
+    own_only = command == "replay" or (
+        command in ("router", "picker") and flag in ("config", "checkpoint", "trace")
+    )
     names = [f"{command}_{flag}"] if own_only else [f"{command}_{flag}", flag]
     return [f"KVBUS_{name}".upper().replace("-", "_") for name in names]
 

@@ -35,7 +35,7 @@ class Listener:
         self._loop, self._warnings = asyncio.get_running_loop(), Throttle()
         self._connections: set[ClientConnection] = set()
         self._opening: set[asyncio.Task[None]] = set()
-        self._sockets = _bind(host, port, flags)
+        self._sockets = bind(host, port, flags)
         self._accept_again()
         self._ticker = self._loop.create_task(self._tick())
 
@@ -111,7 +111,7 @@ def server_tls(cert_file: str, key_file: str | None) -> ssl.SSLContext:
     return context
 
 
-def _bind(host: str, port: int, flags: str) -> list[socket.socket]:
+def bind(host: str, port: int, flags: str) -> list[socket.socket]:
     sockets: list[socket.socket] = []
     try:
         found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)

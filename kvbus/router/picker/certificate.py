@@ -1,0 +1,45 @@
+"""The certificate of the picker's port."""
+
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from kvbus.router.server.listener import server_tls
+
+
+class KeyPair(NamedTuple):
+    """Both are PEM."""
+
+    key: bytes
+    certificate: bytes
+
+
+def from_files(cert_file: str, key_file: str | None) -> KeyPair:
+    """The key may be in the certificate's file. Bad files are a KvbusError."""
+    server_tls(cert_file, key_file)  # gRPC would say only that it cannot listen
+    return KeyPair(Path(key_file or cert_file).read_bytes(), Path(cert_file).read_bytes())
+
+
+def self_signed() -> KeyPair:
+    """Gateways expect TLS from a picker, and by default do not check its certificate. The key stays in memory."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "kvbus-picker")])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))
+        .not_valid_after(now + timedelta(days=3650))
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    return KeyPair(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
+        certificate.public_bytes(pem),
+    )

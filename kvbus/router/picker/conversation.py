@@ -1,0 +1,171 @@
+"""Follows one HTTP request and its response through the messages that a gateway sends about them."""
+
+import logging
+import time
+from collections.abc import Iterable
+
+from multidict import CIMultiDict
+
+from kvbus.base.throttle import Throttle
+from kvbus.router.core.errors import RouterError, UnreadableRequest
+from kvbus.router.core.lease import Lease
+from kvbus.router.core.outcomes import outcome_of
+from kvbus.router.picker import reading, replies
+from kvbus.router.picker.messages import BodyMode, Message
+from kvbus.router.picker.picking import GatewayRequest, Picker
+from kvbus.router.picker.reading import WrongSetup
+from kvbus.router.server.app import ServerSettings
+from kvbus.router.server.headers import (
+    PREDICTION_HEADER,
+    PREFILL_WORKER_HEADER,
+    WORKER_HEADER,
+    naming_workers,
+)
+from kvbus.router.server.messages import Response
+from kvbus.router.server.refusals import CLIENT_LEFT, response_to
+from kvbus.router.server.routes import without_patterns
+
+log = logging.getLogger("kvbus")
+
+_AS_IT_COMES = (BodyMode.FULL_DUPLEX_STREAMED, BodyMode.STREAMED)
+_OWN_HEADERS = (WORKER_HEADER, PREFILL_WORKER_HEADER, PREDICTION_HEADER)  # no engine may set these
+_warnings = Throttle()
+
+
+class Conversation:
+    """Give each message of one gRPC stream to `handle`, and call `close` however the stream ends.
+
+    Attributes:
+        is_over: Whether the picker has answered the client itself, after which the gateway sends nothing more.
+    """
+
+    def __init__(self, picker: Picker, settings: ServerSettings) -> None:
+        self._picker, self._bodies, self._max_body = picker, settings.bodies, settings.max_body
+        self._started, self.is_over = time.perf_counter(), False
+        self._request = GatewayRequest(CIMultiDict(), None)
+        self._modes = reading.Modes(BodyMode.NONE, BodyMode.NONE)
+        self._lease: Lease | None = None
+        self._is_picked = self._has_ended = False
+        self._status = 0  # of the response
+
+    async def handle(self, message: Message) -> Iterable[Message]:
+        """The replies to this message. There are none while a full-duplex request is incomplete."""
+        part = message.WhichOneof("kind")
+        try:
+            if not self._request.route:
+                return await self._begin(message)
+            if part in ("request_body", "request_trailers"):
+                return await self._continue_request(part, message)
+            if part == "response_headers":
+                return [self._begin_response(message)]
+            if part == "response_body":
+                return [self._continue_response(message.response_body)]
+            if part == "response_trailers":
+                self._end()
+                return [replies.unchanged(part)]
+            raise WrongSetup(
+                "the gateway sent a message that is out of place; check that it speaks ext_proc v3"
+            )
+        except Exception as error:
+            if isinstance(error, WrongSetup) and _warnings.allows(str(error), time.monotonic()):
+                log.error("%s", error)
+            return [self._answer(response_to(error, self._request.path, proxied=True))]
+
+    def close(self) -> None:
+        """With response bodies off, this is the only sign that the response has ended."""
+        self._request.drop_body()
+        # A gateway closes the stream in the same way when the client leaves, so only a body can tell of that.
+        is_whole = self._modes.response not in _AS_IT_COMES or self._status >= 400
+        self._end(is_whole=bool(self._status) and is_whole)
+
+    async def _begin(self, message: Message) -> Iterable[Message]:
+        headers = reading.headers_of(message.request_headers)
+        self._request = request = GatewayRequest(headers, reading.subset_of(message))
+        self._modes = reading.modes_of(message)
+        reading.check_setup(message, self._modes)
+        reading.check_headers(headers)
+        request.sees_response = self._modes.response in _AS_IT_COMES
+        self._picker.admit(request)
+        if (length := headers.get("Content-Length", "")).isdecimal():
+            self._bodies.check(0, int(length[:20]), self._max_body)
+        if message.request_headers.end_of_stream:
+            return await self._pick("request_headers")
+        if self._modes.request == BodyMode.FULL_DUPLEX_STREAMED:
+            return ()
+        # A buffered body comes only after this reply. In case none comes, the headers are made safe already.
+        return [replies.with_headers("request_headers", {}, self._picker.forbidden_headers(request))]
+
+    async def _continue_request(self, part: str, message: Message) -> Iterable[Message]:
+        is_buffered = self._modes.request == BodyMode.BUFFERED
+        if self._is_picked:
+            return [replies.unchanged(part)]  # the trailers after a buffered body
+        if part == "request_trailers":
+            if is_buffered:
+                raise UnreadableRequest("the request has trailers and no body; send it without trailers")
+            return await self._pick(part)
+        if data := message.request_body.body:
+            self._bodies.append(self._request, data, self._max_body)
+        return await self._pick(part) if is_buffered or message.request_body.end_of_stream else ()
+
+    async def _pick(self, last_part: str) -> Iterable[Message]:
+        request, self._is_picked = self._request, True
+        if "Content-Encoding" in request.headers and request.body:
+            await self._bodies.decompress(request, self._max_body)
+        leased = await self._picker.lease(request)
+        if isinstance(leased, Response):
+            return [self._answer(leased)]
+        self._lease = leased
+        pick = self._picker.pick(request, leased)
+        if last_part == "request_headers":
+            return [replies.picked(last_part, pick)]
+        if self._modes.request == BodyMode.BUFFERED:
+            return [replies.picked_buffered(pick)]
+        return replies.picked_duplex(pick, has_trailers=last_part == "request_trailers")
+
+    def _begin_response(self, message: Message) -> Message:
+        headers = reading.headers_of(message.response_headers)
+        status = headers.get(":status", "")
+        self._status = int(status) if len(status) == 3 and status.isdecimal() else 502
+        try:
+            self._lease = self._lease and self._picker.follow(self._lease, reading.served_by(message))
+        except (
+            RouterError
+        ):  # the booking could not move, which is no reason to keep the client from its answer
+            self._lease = None
+        self._request.drop_body()
+        added: dict[str, str] = {}
+        if lease := self._lease:
+            if self._status < 400:
+                lease.accept(streamed=headers.get("Content-Type", "").startswith("text/event-stream"))
+            added = naming_workers(lease)
+            if lease.predicted_tokens is not None:
+                added[PREDICTION_HEADER] = str(lease.predicted_tokens)
+        if message.response_headers.end_of_stream:
+            self._end()
+        removed = [n.lower() for n in _OWN_HEADERS if n in headers and n not in added]
+        return replies.with_headers("response_headers", added, removed)
+
+    def _continue_response(self, piece: Message) -> Message:
+        data = piece.body
+        if self._lease and data:
+            self._lease.received(data)
+        if piece.end_of_stream:
+            self._end()
+        if self._modes.response == BodyMode.FULL_DUPLEX_STREAMED:
+            return replies.streamed("response_body", data, last=piece.end_of_stream)
+        return replies.unchanged("response_body")
+
+    def _answer(self, response: Response) -> Message:
+        self._end(is_whole=False, status=response.status)
+        self.is_over = True
+        return replies.immediate(response)
+
+    def _end(self, *, is_whole: bool = True, status: int = 0) -> None:
+        if self._has_ended:
+            return
+        self._has_ended, route = True, self._request.route
+        if self._lease:
+            self._lease.end(outcome_of(self._status) if is_whole and self._status else "abandoned")
+        name = without_patterns(route.path) if route else "other"
+        series = self._picker.request_seconds(name, status or self._status or CLIENT_LEFT)
+        series.observe(time.perf_counter() - self._started)

@@ -1,0 +1,149 @@
+"""Leases a worker from the core for a gateway's request, and words the lease as the gateway needs it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+from multidict import CIMultiDict
+from prometheus_client import Counter
+
+from kvbus.router.core.errors import NotFound, Unavailable
+from kvbus.router.core.fleet import FleetWorker
+from kvbus.router.core.lease import Lease
+from kvbus.router.core.plugin_guards import routing_headers
+from kvbus.router.core.router import RouterCore
+from kvbus.router.picker.addresses import Endpoint, Subset
+from kvbus.router.picker.directory import Directory
+from kvbus.router.picker.reading import DESTINATION
+from kvbus.router.picker.replies import Pick
+from kvbus.router.server import engine_routes
+from kvbus.router.server.engine_routes import EngineRoute
+from kvbus.router.server.headers import WORKER_HEADER, for_engine
+from kvbus.router.server.messages import HeldRequest, Response
+from kvbus.router.server.refusals import WrongMethod
+from kvbus.router.server.routes import TOKEN_HEADER, PathTable
+
+PREFILL_HEADER = "x-prefiller-host-port"
+
+# A gateway or a sidecar connects to the address in one of these, so a client must never choose it. llm-d has
+# several such headers, under old and new names, and all of them end in the same way.
+_STEERING = re.compile(rf"{DESTINATION}.*|x-.*-hosts?-ports?")
+
+
+class GatewayRequest(HeldRequest):
+    """A client's request, as far as the gateway has sent it."""
+
+    def __init__(self, headers: CIMultiDict[str], subset: Subset | None) -> None:
+        self.method, self.path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
+        super().__init__(CIMultiDict([pair for pair in headers.items() if not pair[0].startswith(":")]))
+        self.subset = subset
+        self.route: EngineRoute | None = None
+        self.parameters: Mapping[str, str] = {}
+        self.sees_response = False  # whether the gateway will send the response's body as it comes
+
+
+class Picker:
+    """What all the requests share. `fallbacks` is the most endpoints to give after the first."""
+
+    def __init__(self, core: RouterCore, client_routes: Sequence[str], fallbacks: int) -> None:
+        self._core, self._fallbacks, self.directory = core, fallbacks, Directory(core.fleet)
+        routes = engine_routes.standard(core.paths)
+        routes += engine_routes.listed("--client-route", client_routes, [route.path for route in routes])
+        by_path: dict[str, dict[str, EngineRoute]] = {}
+        for route in routes:
+            # The engines answer browsers' preflights, as it is their responses that the pages will read.
+            preflight = EngineRoute("OPTIONS", route.path, "passed")
+            is_plain = route.kind != "model"  # a model's name could hold a `..`, and so lead to any route
+            by_path.setdefault(route.path, {"OPTIONS": preflight} if is_plain else {})[route.method] = route
+        self._paths = PathTable(by_path)
+        self._listed_models: object = None  # `Fleet.models` when `_own_headers` was made
+        self._own_headers: set[str] = set()
+        self.request_seconds = cache(core.metrics.seconds.labels)
+        self._served_elsewhere = Counter(
+            "kvbus_picker_served_elsewhere",
+            "Requests that the gateway sent to another endpoint than the picked one.",
+            ("endpoint",),
+            registry=core.metrics.registry,
+        )
+
+    def admit(self, request: GatewayRequest) -> None:
+        """Find the request's route, or raise a RouterError.
+
+        The gateway sends the path on as the client wrote it, so it is matched with no escapes undone.
+        """
+        methods, request.parameters = self._paths.find(request.path)
+        if not methods:
+            raise NotFound(
+                "the picker does not pass this path on; an operator can add it with --client-route"
+            )
+        request.route = methods.get(request.method)
+        if not request.route:
+            raise WrongMethod(f"this path does not take that method; use {' or '.join(sorted(methods))}")
+
+    def forbidden_headers(self, request: GatewayRequest) -> set[str]:
+        """The names of the client's headers that must not get past the gateway."""
+        fleet = self._core.fleet
+        if self._listed_models is not fleet.models:
+            self._listed_models = fleet.models
+            ranks = (name for worker in fleet.workers.values() for name in worker.description.headers)
+            self._own_headers = {n.lower() for n in (*ranks, *routing_headers(), TOKEN_HEADER, WORKER_HEADER)}
+        names = map(str.lower, request.headers)
+        return {name for name in names if name in self._own_headers or _STEERING.fullmatch(name)}
+
+    async def lease(self, request: GatewayRequest) -> Lease | Response:
+        """Book a worker for an admitted request whose body is whole, or answer it for the whole fleet."""
+        assert request.route
+        core, kind = self._core, request.route.kind
+        headers = for_engine(request.headers, "1.1", without_keys=False)
+        for name in self.forbidden_headers(request):
+            headers.popall(name, None)
+        if kind in ("models", "model"):
+            asked = unquote(request.parameters["name"]) if kind == "model" else None
+            return engine_routes.models_response(await core.model_cards(headers), asked)
+
+        def allowed(worker: FleetWorker) -> bool:
+            return self.directory.endpoint(worker, request.subset) is not None
+
+        await self.directory.catch_up()
+        if kind == "inference":
+            return await core.lease(
+                request.path, headers, request.body, allowed=allowed, sees_response=request.sees_response
+            )
+        if kind == "stored":
+            return await core.lease_stored(request.parameters["id"], headers, request.body, allowed=allowed)
+        worker = unquote(request.headers.get(WORKER_HEADER, ""))
+        return await core.lease_listed(headers, request.body, worker, allowed=allowed)
+
+    def pick(self, request: GatewayRequest, lease: Lease) -> Pick:
+        worker = lease.booking.worker
+        if not (first := self.directory.endpoint(worker, request.subset)):
+            raise Unavailable(f"{worker.name} has just lost its address; try again")
+        others = lease.alternatives(self._fallbacks) if self._fallbacks else ()
+        endpoints = [first, *(self.directory.endpoint(other, request.subset) for other in others)]
+        headers = {name.lower(): value for name, value in worker.headers.items()}
+        if prefill := lease.prefill:
+            # The sidecar that connects there can look a name up itself.
+            found = self.directory.endpoint(prefill.booking.worker)
+            headers[PREFILL_HEADER] = str(found or urlsplit(prefill.url).netloc.rpartition("@")[2])
+        removed = self.forbidden_headers(request) - {DESTINATION, *headers}
+        is_body_changed = len(lease.body) != 1 or lease.body[0] is not request.body
+        if "Content-Encoding" in request.headers and request.body:  # it has been decompressed
+            removed, is_body_changed = removed | {"content-encoding"}, True
+        if is_body_changed and "Content-Length" in request.headers:
+            headers["content-length"] = str(sum(map(len, lease.body)))
+        destination = ",".join(str(each) for each in dict.fromkeys(endpoints) if each)
+        return Pick(destination, headers, removed, lease.body, is_body_changed)
+
+    def follow(self, lease: Lease, served: Endpoint | None) -> Lease | None:
+        """The lease on the worker that really served. If that is none of the fleet's, the booking ends."""
+        picked = lease.booking.worker
+        if not served or self.directory.is_at(picked, served):
+            return lease
+        there = [w for w in self._core.fleet.workers.values() if self.directory.is_at(w, served)]
+        self._served_elsewhere.labels("known" if there else "unknown").inc()
+        if not there:
+            lease.end("abandoned")
+            return None
+        # The request still had the picked worker's rank header, so the rank that answers to it has served.
+        return lease.move_to(next((w for w in there if w.headers == picked.headers), there[0]))

@@ -1,0 +1,90 @@
+"""Puts the endpoint picker together, and runs it on an asyncio loop."""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from kvbus.net import addresses
+from kvbus.router import lifecycle
+from kvbus.router.api.operations import OperationRoutes
+from kvbus.router.core.router import RouterCore
+from kvbus.router.picker.certificate import KeyPair
+from kvbus.router.picker.health import HealthService
+from kvbus.router.picker.picking import Picker
+from kvbus.router.picker.port import open_port
+from kvbus.router.picker.processor import processor_handler
+from kvbus.router.server import openapi
+from kvbus.router.server.app import App
+from kvbus.router.server.listener import Listener
+
+log = logging.getLogger("kvbus")
+
+_MESSAGE_ROOM = 128 << 20  # bytes beyond --max-body, so that a buffered body that is too large gets its 413
+_HEALTH_MESSAGE = 4096  # bytes
+_SIDE_GRACE = 1.0  # seconds for a probe or a scrape to finish
+_SIDE_PATIENCE = 60.0  # seconds for which a scraper may be silent
+
+
+@dataclass(frozen=True, kw_only=True)
+class PickerConfig:
+    """All the checked settings of a picker."""
+
+    routing: lifecycle.RoutingConfig
+    host: str
+    port: int
+    health_port: int
+    metrics_port: int
+    tls: KeyPair | None
+    fallbacks: int
+
+
+async def run(config: PickerConfig) -> None:
+    """Serve as `lifecycle.run` says."""
+    await lifecycle.run(config.routing, partial(_listen, config))
+
+
+async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack) -> list[App]:
+    """The gateway's port opens last and closes first, so that probes and scrapes work while it drains."""
+    host, settings = config.host, config.routing.server
+    picker, health = Picker(core, config.routing.client_routes, config.fallbacks), HealthService(core)
+    stack.callback(picker.directory.close)
+
+    # A cluster opens this port to its scraper, so it has no route that changes anything.
+    routes = [route for route in OperationRoutes(core).routes if route.method == "GET"]
+    app = App([*routes, openapi.route_for(routes)], settings, core.metrics)
+    metrics = Listener(
+        app, host, config.metrics_port, tls=None, patience=_SIDE_PATIENCE, flags="--host or --metrics-port"
+    )
+    stack.push_async_callback(metrics.close, _SIDE_GRACE)
+    probes = await open_port(
+        [health.handler],
+        host,
+        config.health_port,
+        tls=None,
+        largest_message=_HEALTH_MESSAGE,
+        flags="--host or --health-port",
+    )
+    stack.push_async_callback(probes.stop, _SIDE_GRACE)
+    gateways = await open_port(
+        [processor_handler(picker, settings), health.handler],
+        host,
+        config.port,
+        tls=config.tls,
+        largest_message=settings.max_body + _MESSAGE_ROOM,
+        flags="--host or --port",
+    )
+
+    @stack.push_async_callback
+    async def drain() -> None:
+        core.stopping = health.is_closing = True
+        log.info("the gateway's port is closed; its requests have %g s to finish", config.routing.grace)
+        await gateways.stop(config.routing.grace)
+
+    log.info(
+        "listening for gateways on port %d (%s), for gRPC probes on port %d, and on %s for metrics",
+        *(config.port, "TLS" if config.tls else "plaintext", config.health_port, metrics.url),
+    )
+    if not (settings.credentials.token or addresses.is_loopback(metrics.url)):
+        log.warning("anyone who reaches %s can list the workers; set KVBUS_ROUTER_TOKEN", metrics.url)
+    return [app]
