@@ -51,17 +51,21 @@ def start_engines():
     return Process("engines", [sys.executable, "-m", "benchmarks.proxy.engine"])
 
 
+def engines_config():
+    """Write a bridge's config for the stand-in engines, and return its path."""
+    tables = (
+        f'[[worker]]\nengine = "vllm"\nurl = "{u}"\nevents = "{e}"\n'
+        for u, e in zip(_URLS, _EVENTS, strict=True)
+    )
+    (config := LOGS / "kvbus.toml").write_text("".join(tables))
+    return config
+
+
 def start_router(name, port):
     """Each routes in the best way that it has for HTTP engines: smg by text, and the others by tokens."""
     if name == "kvbus":
-        tables = (
-            f'[[worker]]\nengine = "vllm"\nurl = "{u}"\nevents = "{e}"\n'
-            for u, e in zip(_URLS, _EVENTS, strict=True)
-        )
-        (config := LOGS / "kvbus.toml").write_text("".join(tables))
-        return Process(
-            name, [sys.executable, "-m", "kvbus", "router", "--config", config, "--port", str(port)], port
-        )
+        command = [sys.executable, "-m", "kvbus", "router", "--config", engines_config(), "--port", str(port)]
+        return Process(name, command, port)
     if name == "smg":
         flags = "launch --policy cache_aware --backend vllm --disable-tokenizer-autoload --log-level warn"
         flags += " --max-concurrent-requests 32768"  # as vllm-router has by default

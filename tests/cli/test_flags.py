@@ -69,7 +69,9 @@ def test_a_bad_variable_is_named():
     assert (done.returncode, "KVBUS_BLOCK_SIZE" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize(("command", "takes_it"), [("bridge", True), ("router", False), ("replay", False)])
+@pytest.mark.parametrize(
+    ("command", "takes_it"), [("bridge", True), ("router", False), ("picker", False), ("replay", False)]
+)
 def test_the_bridges_config_is_not_every_commands(command, takes_it):
     def taken(variable):
         return variable in kvbus(command, "--help", env=os.environ | {variable: "kvbus.toml"}).stdout

@@ -23,6 +23,7 @@ from support.waiting import listening, until
 
 COMMANDS = typer.main.get_command(app).commands
 _URL = re.compile(r"\b(https?|tcp|nats)://[^/\s\"']+")
+_SERVERS = ("bridge", "router", "picker")
 _TOKENS = list(range(1000, 1200))
 
 
@@ -91,7 +92,7 @@ class Reader:
             words, env = ([*words, flag, value], env) if flag in flags else (words, env | {variable: value})
         with ExitStack() as engines:
             words = words if "--help" in words else self._localised(words, flags, engines)
-            if name in ("bridge", "router") and "--help" not in words:
+            if name in _SERVERS and "--help" not in words:
                 self._serve(words, env)
                 return
             done = kvbus(*words, env=os.environ | env, input=" ".join(map(str, _TOKENS)))
@@ -100,7 +101,7 @@ class Reader:
 
     def _serve(self, words, env):
         process = self._processes.start(*words, env=env)
-        port = int(words[words.index("--port") + 1]) if words[0] == "router" else None
+        port = int(words[words.index("--port") + 1]) if words[0] != "bridge" else None
         until(lambda: process.poll() is not None or (listening(port) if port else ": live" in process.log))
         process.terminate()
         assert process.wait() == 0, process.log
@@ -110,16 +111,17 @@ class Reader:
             part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
         ]
         has_engines = "--config" in words or any(re.match(r"\w+=http", word) for word in words)
-        publishes = name in ("bridge", "router") and has_engines
+        publishes = name in _SERVERS and has_engines
         # A flag that is left out must not fall back on a real address, or on running for ever.
         needed = ["--port", "--count", "--seconds", *(["--bus"] if publishes or not has_engines else [])]
+        needed += ["--health-port", "--metrics-port"]
         words += [part for flag in needed if flag in flags and flag not in words for part in (flag, "")]
         local = [name]
         for flag, word in zip([name, *words], words, strict=False):
             if flag == "--bus":
                 own = self._nats() if word.startswith("nats") else free_endpoint()
                 local.append(own if publishes else self._fleet.bus)
-            elif flag in ("--port", "--metrics"):
+            elif flag in ("--port", "--metrics", "--health-port", "--metrics-port"):
                 local.append(str(free_ports(1)))
             elif flag in ("--host", "--count", "--seconds"):
                 local.append("127.0.0.1" if flag == "--host" else "1")

@@ -6,6 +6,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from threading import Event
 
 import pytest
@@ -57,7 +58,7 @@ def test_requests_are_routed_and_bookings_end(gateway, engines, wiring, request_
     envoy.headers["X-data-parallel-rank"] = "7"
 
     envoy.complete(TEXT)
-    until(lambda: (reply := envoy.complete(TEXT)).headers["X-Kvbus-Predicted-Tokens"] == "48" and reply)
+    until(lambda: envoy.complete(TEXT).headers["X-Kvbus-Predicted-Tokens"] == "48")
     reply = envoy.complete(TEXT, stream=True)
     assert (b'"cached_tokens": 48' in reply.raw, reply.raw.endswith(b"[DONE]\n\n")) == (True, True)
 
@@ -141,14 +142,18 @@ def test_the_subset_hint(gateway, engines):
 
 
 def test_envoy_falls_back_and_the_booking_follows(gateway, engines):
-    envoy, picker = gateway("--fallbacks", 1, pool=[each.name for each in engines])
-    until(lambda: (reply := envoy.complete(TEXT)).headers["X-Kvbus-Predicted-Tokens"] == "48" and reply)
-    holder, other = (
-        engines if engines[0].name == envoy.complete(TEXT).headers["X-Kvbus-Worker"] else engines[::-1]
-    )
+    envoy, picker = gateway("--fallbacks", 1, pool=[each.name for each in engines], subset_header="x-subset")
+    holder, other = engines
+    tokens = list(
+        TEXT.encode()
+    )  # to tokenize a text, the picker would connect to the engine and find it gone
+    holder.cache(tokens, {"model": MODEL}, 0)
+    only_holder = {"x-subset": holder.name}
+    ask = partial(envoy.call, "POST", "/v1/completions", {"model": MODEL, "prompt": tokens}, **only_holder)
+    until(lambda: ask().headers["X-Kvbus-Predicted-Tokens"] == "48")
     holder._call(holder._runner.cleanup())  # its port closes, and its events stay live
     holder._call(holder._runner.setup())
-    reply = envoy.complete(TEXT)
+    reply = envoy.complete(tokens)
     assert (reply.status, reply.headers["X-Kvbus-Worker"]) == (200, other.name)
     assert b'kvbus_picker_served_elsewhere_total{endpoint="known"} 1.0' in picker.get("/metrics").raw
 

@@ -1,0 +1,95 @@
+"""What `kvbus picker` and Envoy cost for each request, under the load of the proxy's benchmark: make bench-picker
+
+It prints the table of docs/picker.md. The modes take short turns, because a shared machine's speed drifts.
+"""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from statistics import mean
+from typing import NamedTuple
+
+import uvloop
+
+from benchmarks.proxy.__main__ import cpu_of_a_chat, wait_until_serving
+from benchmarks.proxy.routers import LOGS, Process, engines_config, start_engines
+from support.envoy import Envoy, config
+from support.waiting import START_PATIENCE, listening, until
+
+MODES = {"off": "NONE", "full duplex": "FULL_DUPLEX_STREAMED"}  # of response bodies
+CHATS = {1: 960, 100: 96}  # in one turn, by their number of chunks
+TARGET = 1.5e-3  # seconds of the picker's CPU for a chat, with response bodies off
+PICKER_PORT = 9002
+
+
+class Gateway(NamedTuple):
+    """What `cpu_of_a_chat` takes for a router."""
+
+    port: int
+    picker: Process
+    name: str = "kvbus"  # so that each response has to show that it was routed by its tokens
+
+    def cpu_seconds(self):
+        return self.picker.cpu_seconds()
+
+
+def cpu_seconds_of(envoy):
+    with open(f"/proc/{envoy.process.pid}/stat") as file:
+        stat = file.read().rpartition(")")[2].split()
+    return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
+
+
+async def measure(picker, envoys, turns):
+    """For each mode and length of response, the picker's and Envoy's CPU time for a chat in each turn."""
+    for envoy in envoys.values():
+        await wait_until_serving(envoy.port)
+    await asyncio.sleep(1)  # for the picker to find the second engine
+    taken = defaultdict(list)
+    for turn in range(-1, turns):  # the first is to warm up
+        for mode, envoy in envoys.items():
+            for chunks, chats in CHATS.items():
+                before = cpu_seconds_of(envoy)
+                own, _ = await cpu_of_a_chat(Gateway(envoy.port, picker), chats, chunks)
+                if turn >= 0:
+                    taken[mode, chunks].append((own, (cpu_seconds_of(envoy) - before) / chats))
+    return taken
+
+
+def print_table(taken):
+    means = {key: [mean(column) for column in zip(*turns, strict=True)] for key, turns in taken.items()}
+    print("| response bodies | chunks in the response | the picker's CPU | Envoy's CPU |\n|---|--:|--:|--:|")
+    for (mode, chunks), (own, envoys) in means.items():
+        print(f"| {mode} | {chunks} | {own * 1e3:.2f} ms | {envoys * 1e3:.2f} ms |")
+    worst = max(means["off", chunks][0] for chunks in CHATS)
+    print(
+        f"\nWith response bodies off: at most {worst * 1e3:.2f} ms; the target is under {TARGET * 1e3:g} ms"
+    )
+    print(f"{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=4)
+    turns = max(parser.parse_args().turns, 1)
+    LOGS.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the other programs are stopped too
+    with ExitStack() as stack:
+        stack.enter_context(start_engines())
+        command = [sys.executable, "-m", "kvbus", "picker", "--config", engines_config()]
+        picker = stack.enter_context(Process("picker", command))
+        until(lambda: listening(PICKER_PORT), f"the picker to start; see {LOGS}", START_PATIENCE)
+        envoys = {
+            name: stack.enter_context(
+                Envoy(config([f"127.0.0.1:{PICKER_PORT}"], response_body_mode=mode), LOGS)
+            )
+            for name, mode in MODES.items()
+        }
+        print_table(uvloop.run(measure(picker, envoys, turns)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The picker's messages, beside bytes that the classes generated from Envoy's own protos gave; and its addresses."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from kvbus.net import dns
+from kvbus.router.picker import reading, replies
+from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
+from kvbus.router.picker.directory import Directory
+from kvbus.router.picker.messages import BodyMode, ProcessingRequest
+from kvbus.router.server.messages import Response
+from support.waiting import until_async
+
+
+def test_envoys_request_is_read():
+    message = ProcessingRequest.FromString(
+        b"\x12\x14\n\x10\n\x06\n\x01a\x1a\x01b\n\x06\n\x01c\x12\x01d\x18\x01BS\nQ\n\x14envoy.lb.subset_hint\x129\n7\n%"
+        b"x-gateway-destination-endpoint-subset\x12\x0e2\x0c\n\n\x1a\x0810.0.0.1P\x01Z\x04\x08\x02\x10\x01"
+    )
+    assert dict(reading.headers_of(message.request_headers)) == {"a": "b", "c": "d"}
+    assert message.request_headers.end_of_stream
+    assert Endpoint("10.0.0.1", 80) in reading.subset_of(message)
+    modes = reading.modes_of(message)
+    assert modes == (BodyMode.BUFFERED, BodyMode.STREAMED)
+    with pytest.raises(reading.WrongSetup, match="observability_mode"):
+        reading.check_setup(message, modes)
+
+
+def test_a_gateway_that_names_no_modes_is_taken_to_use_full_duplex():
+    assert reading.modes_of(ProcessingRequest()) == (BodyMode.FULL_DUPLEX_STREAMED,) * 2
+
+
+def test_replies_are_as_envoy_would_write_them():
+    pick = replies.Pick("10.0.0.1:80", {}, ["a"], [b"{", b"}"], is_body_changed=True)
+    assert replies.picked_buffered(pick).SerializeToString() == (
+        b"\x1aB\n@\x126\n1\n-\n\x1ex-gateway-destination-endpoint\x1a\x0b10.0.0.1:80\x18\x02\x12\x01a\x1a\x04\n\x02{}"
+        b"(\x01BA\n?\n\x08envoy.lb\x123*1\n/\n\x1ex-gateway-destination-endpoint\x12\r\x1a\x0b10.0.0.1:80"
+    )
+    piece = replies.streamed("response_body", b"hi", last=True)
+    assert piece.SerializeToString() == b'"\x0c\n\n\x1a\x08\x1a\x06\n\x02hi\x10\x01'
+    refusal = replies.immediate(Response(429, b"no", {"a": "b"})).SerializeToString()
+    assert refusal == b":\x17\n\x03\x08\xad\x03\x12\x0c\n\n\n\x06\n\x01a\x1a\x01b\x18\x02\x1a\x02no"
+
+
+def test_ipv6_addresses_match_however_they_are_written():
+    endpoint = parse_endpoint("[fd00:0::A]:8000")
+    assert str(endpoint) == "[fd00::a]:8000"
+    entries = "fd00::a", "[fd00::a]", " [fd00:0:0::a]:8000", "[fd00::a]:8001", "name:8000"
+    assert [endpoint in Subset([entry]) for entry in entries] == [True, True, True, False, False]
+
+
+def test_a_name_is_followed_as_its_addresses_change(monkeypatch, caplog):
+    answers, asked = {"engine": ["10.0.0.1", "10.0.0.2"], "unknown": []}, []
+
+    async def resolve(host):
+        asked.append(host)
+        return answers[host]
+
+    async def check():
+        urls = "https://engine", "http://unknown:1", "http://10.0.0.9:1/prefix"
+        workers = {url: SimpleNamespace(url=url) for url in urls}
+        directory, named = Directory(SimpleNamespace(models={}, workers=workers)), workers[urls[0]]
+        await directory.catch_up()
+        assert list(map(directory.endpoint, workers.values())) == [("10.0.0.1", 443), None, None]
+        assert directory.endpoint(named, Subset(["10.0.0.2"])) == ("10.0.0.2", 443)
+        answers["engine"] = None  # DNS is down
+        asked.clear()
+        await until_async(lambda: "engine" in asked)
+        assert directory.endpoint(named) == ("10.0.0.1", 443)
+        answers["engine"] = ["10.0.0.3"]
+        await until_async(lambda: directory.endpoint(named) == ("10.0.0.3", 443))
+        directory.close()
+
+    monkeypatch.setattr(dns, "resolve", resolve)
+    monkeypatch.setattr(dns, "INTERVAL", 0.001)
+    asyncio.run(check())
+    assert caplog.text.count("gets no requests") == 2
