@@ -1,6 +1,7 @@
 """What `kvbus picker` and Envoy cost for each request, under the load of the proxy's benchmark: make bench-picker
 
-It prints the table of docs/picker.md. The modes take short turns, because a shared machine's speed drifts.
+`kvbus router` takes the same load, for comparison. It prints the table of docs/picker.md.
+The setups take short turns, because a shared machine's speed drifts.
 """
 
 import argparse
@@ -10,20 +11,22 @@ import signal
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from statistics import mean
 from typing import NamedTuple
 
 import uvloop
 
 from benchmarks.proxy.__main__ import cpu_of_a_chat, wait_until_serving
-from benchmarks.proxy.routers import LOGS, Process, engines_config, start_engines
+from benchmarks.proxy.routers import LOGS, Process, engines_config, start_engines, start_router
 from support.envoy import Envoy, config
 from support.waiting import START_PATIENCE, listening, until
 
-MODES = {"off": "NONE", "full duplex": "FULL_DUPLEX_STREAMED"}  # of response bodies
-CHATS = {1: 960, 100: 96}  # in one turn, by their number of chunks
+MODES = {"off": "NONE", "on": "FULL_DUPLEX_STREAMED"}  # of response bodies
+CHATS = {1: 640, 100: 96}  # in one turn, by their number of chunks
 TARGET = 1.5e-3  # seconds of the picker's CPU for a chat, with response bodies off
-PICKER_PORT = 9002
+PICKER_PORT, ROUTER_PORT = 9002, 8090
 
 
 class Gateway(NamedTuple):
@@ -43,28 +46,34 @@ def cpu_seconds_of(envoy):
     return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
 
 
-async def measure(picker, envoys, turns):
-    """For each mode and length of response, the picker's and Envoy's CPU time for a chat in each turn."""
-    for envoy in envoys.values():
-        await wait_until_serving(envoy.port)
-    await asyncio.sleep(1)  # for the picker to find the second engine
+async def measure(picker, envoys, router, turns):
+    """For each setup and length of response, kvbus's and Envoy's CPU time for a chat in each turn."""
+    setups = {
+        f"picker, response bodies {mode}": (Gateway(envoy.port, picker), partial(cpu_seconds_of, envoy))
+        for mode, envoy in envoys.items()
+    }
+    setups["`kvbus router`, with no Envoy"] = router, lambda: 0
+    for front, _ in setups.values():
+        await wait_until_serving(front.port)
+    await asyncio.sleep(1)  # for them to find the second engine
+    for front, _ in setups.values():
+        await cpu_of_a_chat(front, 320, 2)
     taken = defaultdict(list)
-    for turn in range(-1, turns):  # the first is to warm up
-        for mode, envoy in envoys.items():
-            for chunks, chats in CHATS.items():
-                before = cpu_seconds_of(envoy)
-                own, _ = await cpu_of_a_chat(Gateway(envoy.port, picker), chats, chunks)
-                if turn >= 0:
-                    taken[mode, chunks].append((own, (cpu_seconds_of(envoy) - before) / chats))
+    for _, (name, (front, envoys_cpu)), (chunks, chats) in product(
+        range(turns), setups.items(), CHATS.items()
+    ):
+        before = envoys_cpu()
+        own, _ = await cpu_of_a_chat(front, chats, chunks)
+        taken[name, chunks].append((own, (envoys_cpu() - before) / chats))
     return taken
 
 
 def print_table(taken):
     means = {key: [mean(column) for column in zip(*turns, strict=True)] for key, turns in taken.items()}
-    print("| response bodies | chunks in the response | the picker's CPU | Envoy's CPU |\n|---|--:|--:|--:|")
-    for (mode, chunks), (own, envoys) in means.items():
-        print(f"| {mode} | {chunks} | {own * 1e3:.2f} ms | {envoys * 1e3:.2f} ms |")
-    worst = max(means["off", chunks][0] for chunks in CHATS)
+    print("| setup | chunks in the response | kvbus's CPU | Envoy's CPU |\n|---|--:|--:|--:|")
+    for (name, chunks), (own, envoys) in means.items():
+        print(f"| {name} | {chunks} | {own * 1e3:.2f} ms | {f'{envoys * 1e3:.2f} ms' if envoys else ''} |")
+    worst = max(means["picker, response bodies off", chunks][0] for chunks in CHATS)
     print(
         f"\nWith response bodies off: at most {worst * 1e3:.2f} ms; the target is under {TARGET * 1e3:g} ms"
     )
@@ -73,13 +82,15 @@ def print_table(taken):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=3)
     turns = max(parser.parse_args().turns, 1)
     LOGS.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the other programs are stopped too
     with ExitStack() as stack:
         stack.enter_context(start_engines())
         command = [sys.executable, "-m", "kvbus", "picker", "--config", engines_config()]
+        command += ["--bus", "tcp://127.0.0.1:7700"]  # the router's own bridge has the default one
+        router = stack.enter_context(start_router("kvbus", ROUTER_PORT))
         picker = stack.enter_context(Process("picker", command))
         until(lambda: listening(PICKER_PORT), f"the picker to start; see {LOGS}", START_PATIENCE)
         envoys = {
@@ -88,7 +99,7 @@ def main():
             )
             for name, mode in MODES.items()
         }
-        print_table(uvloop.run(measure(picker, envoys, turns)))
+        print_table(uvloop.run(measure(picker, envoys, router, turns)))
 
 
 if __name__ == "__main__":
