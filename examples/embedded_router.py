@@ -1,59 +1,51 @@
-"""A router of your own, on the library: python examples/embedded_router.py BUS PORT
-
-It serves /v1/completions for prompts that are token ids, and does not stream.
-"""
+"""A proxy of your own, on `kvbus.Router`: python examples/embedded_router.py BUS PORT"""
 
 import sys
-import time
-import uuid
+from collections.abc import AsyncIterator
 
 import aiohttp
 from aiohttp import web
 
 import kvbus
-from kvbus.selection import NoWorker, Request, Selector, Worker
+
+ROUTER, SESSION = web.AppKey("router", kvbus.Router), web.AppKey("session", aiohttp.ClientSession)
 
 
-async def serve(bus: str) -> web.Application:
-    index, selector, session = kvbus.connect(bus), Selector(), aiohttp.ClientSession()
-    await index.wait_ready_async(timeout=30)
+async def forward(request: web.Request) -> web.StreamResponse:
+    try:
+        lease = await request.app[ROUTER].lease(request.path, await request.read(), request.headers)
+        while True:
+            with lease:
+                try:
+                    return await relay(request, lease)
+                except aiohttp.ClientConnectorError:
+                    lease = await lease.retry(unreachable=True)
+    except kvbus.Refused as error:
+        return web.json_response({"error": {"message": str(error)}}, status=error.status)
 
-    async def complete(request: web.Request) -> web.Response:
-        body = await request.json()
-        tokens, model, salt = body["prompt"], body["model"], body.get("cache_salt")
-        # With hundreds of workers, do this on a timer instead.
-        workers = {
-            name: status
-            for name, status in index.workers().items()
-            if status.url and status.state == "live" and model in status.aliases
-        }
-        selector.set_workers(Worker(name, w.instance, w.role, w.accuracy) for name, w in workers.items())
 
-        asked = Request(uuid.uuid4().hex, len(tokens), index.match_by_tier(tokens, model, salt=salt))
-        try:
-            choice = selector.reserve(asked, time.monotonic())
-        except NoWorker as error:
-            return web.json_response({"error": str(error)}, status=503)
-        worker = workers[choice.worker]
-        try:
-            async with session.post(
-                f"{worker.url}/v1/completions", json=body, headers=worker.headers
-            ) as reply:
-                return web.Response(
-                    body=await reply.read(), status=reply.status, content_type=reply.content_type
-                )
-        finally:
-            selector.release(asked.id, time.monotonic())
+async def relay(request: web.Request, lease: kvbus.Lease) -> web.StreamResponse:
+    async with request.app[SESSION].post(
+        lease.url + request.path, data=lease.body, headers=lease.headers
+    ) as reply:
+        lease.responded(reply.status)
+        response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
+        await response.prepare(request)
+        async for chunk in reply.content.iter_any():
+            lease.received(chunk)
+            await response.write(chunk)
+    return response
 
-    async def close(_: web.Application) -> None:
-        await session.close()
-        index.close()
 
-    app = web.Application()
-    app.router.add_post("/v1/completions", complete)
-    app.on_cleanup.append(close)
-    return app
+async def connections(app: web.Application) -> AsyncIterator[None]:
+    unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout(sock_read=600)}
+    async with kvbus.Router(sys.argv[1]) as app[ROUTER], aiohttp.ClientSession(**unlimited) as app[SESSION]:
+        await app[ROUTER].index.wait_ready_async(timeout=30)
+        yield
 
 
 if __name__ == "__main__":
-    web.run_app(serve(sys.argv[1]), host="127.0.0.1", port=int(sys.argv[2]))
+    app = web.Application(client_max_size=64 << 20)
+    app.cleanup_ctx.append(connections)
+    app.router.add_post("/v1/{api:.+}", forward)
+    web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), handler_cancellation=True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kvbus.consumer.answers import BatchMatch, Explanation, WorkerStatus
     from kvbus.consumer.index import Index, connect
     from kvbus.net.access import Access
+    from kvbus.router.library import Lease, Refused, Router
 
 __all__ = [
     "Access",
@@ -22,7 +23,10 @@ __all__ = [
     "Explanation",
     "Index",
     "KvbusError",
+    "Lease",
     "Media",
+    "Refused",
+    "Router",
     "TierMatch",
     "WorkerStatus",
     "block_hashes",
@@ -37,6 +41,7 @@ _DEFINING_MODULES = (
     "net.access",
     "consumer.answers",
     "consumer.index",
+    "router.library",
 )
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-.PHONY: live-vllm live-vllm-clients live-sglang-clients live-disaggregated live-sglang-disaggregated bench-router
+.PHONY: live-vllm live-vllm-clients live-sglang-clients live-disaggregated live-sglang-disaggregated live-litellm bench-router
 
 # Virtual environments in which the engines run on a CPU. By default they are built.
 VLLM_CPU ?= build/vllm-cpu
@@ -40,3 +40,10 @@ build/vllm-cpu/bin/vllm:
 # Dynamo's indexer listens on every interface, so this runs with no network.
 bench-router: setup build/dynamo/.installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && PYTHONPATH=tests $(BIN)/python -m benchmarks.router_latency'
+
+# examples/litellm_router.py, before stand-in engines.
+live-litellm: setup build/litellm/litellm
+	PYTHONPATH=tests $(BIN)/python tests/router/live/litellm_example.py build/litellm
+
+build/litellm/litellm: | setup
+	$(INSTALL) --target $(@D) litellm==1.114.2
