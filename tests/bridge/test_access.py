@@ -2,11 +2,11 @@
 
 import shutil
 import ssl
-import subprocess
 
 import pytest
 
 import kvbus
+from support.certificates import self_signed
 from support.engines import HttpEngine, ZmqEngine
 from support.nats import NatsServer
 from support.ports import free_endpoint, free_ports
@@ -29,11 +29,7 @@ def engine():
 
 @pytest.fixture
 def certificate(tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    command = [*request.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
+    return self_signed(tmp_path, "IP:127.0.0.1")
 
 
 def admitted(address, **options):

@@ -1,9 +1,9 @@
-import subprocess
 from functools import partial
 
 import pytest
 
 from support.api_server import ApiServer
+from support.certificates import self_signed
 from support.serving import Router, Server
 
 
@@ -41,9 +41,4 @@ def api_server(server):
 
 @pytest.fixture
 def certificate(tmp_path):
-    """The files of a self-signed certificate for the name localhost alone, and of its key."""
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext"
-    command = [*request.split(), "subjectAltName=DNS:localhost", "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
+    return self_signed(tmp_path, "DNS:localhost")
