@@ -47,6 +47,7 @@ class Chooser:
         self._random = random.Random(seed)
         self._workers: Mapping[str, Worker] = {}
         self._bookings: Mapping[str, WorkerBookings] = {}
+        self._any_errs_low = False
         self._common = CommonPrefixes()
         self._last_chosen: dict[str, float] = {}
         self._choices_made = 0
@@ -55,6 +56,7 @@ class Chooser:
 
     def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
         self._workers, self._bookings = workers, bookings
+        self._any_errs_low = any(worker.accuracy in MAY_BE_LOW for worker in workers.values())
         self._last_chosen = {name: turn for name, turn in self._last_chosen.items() if name in workers}
         for name in sorted(workers.keys() - self._last_chosen.keys()):
             self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
@@ -110,7 +112,7 @@ class Chooser:
         if not policy.guesses or request.role == "decode":
             return None
         recall = self._conversations.recall
-        if not (visit := recall(reversed(request.turns))):
+        if not (visit := recall(reversed(request.turns))) and self._any_errs_low:
             visit = recall(reversed(request.hashes))
             if visit and self._workers[visit.worker].accuracy not in MAY_BE_LOW:
                 visit = None
