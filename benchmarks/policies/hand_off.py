@@ -12,7 +12,7 @@ from benchmarks.policies.loads import Load, Row
 from kvbus.replay.config import make_spec
 from kvbus.replay.runner import replay
 
-THRESHOLDS = (0, 64, 128, 256, 512, 1024, 4096)
+THRESHOLDS = (0, 256, 512, 1024, 2048, 8192)
 _CHUNK = 16
 _FLEET = {"prefill_workers": 2, "decode_workers": 6}
 

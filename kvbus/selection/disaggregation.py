@@ -27,14 +27,16 @@ def decode_holder(
         return None
     candidates = chooser.choose(policy, replace(request, role="aggregated"), workers, now).candidates
     limit = min(each.decode_tokens for each in candidates) + _MOST_EXTRA_PROMPTS * request.tokens
+    # The tail is computed between the steps of the worker's other requests, so each of them waits for it too.
     holders = [
         each
         for each in candidates
-        if request.tokens - each.match.gpu <= min(settings.decode_tail_tokens, each.match.gpu)
+        if (tail := request.tokens - each.match.gpu) <= each.match.gpu
+        and tail * (each.requests + 1) <= settings.decode_tail_tokens
         and each.decode_tokens <= limit
     ]
     best = min(holders, key=lambda each: (each.decode_tokens, -each.match.gpu), default=None)
-    return best.worker.name if best and settings.decode_tail_tokens else None
+    return best.worker.name if best else None
 
 
 def prompt_worker(

@@ -188,8 +188,8 @@ class Selector:
     def decode_holder(self, request: Request, now: float) -> str | None:
         """Return the name of a decode worker that should serve `request` with no hand-off, or None.
 
-        It has all but `Settings.decode_tail_tokens` of the prompt, is not busy, and is not loaded much more than
-        the others. Nothing is booked: reserve it with `Request.whole_on_decode`.
+        It has most of the prompt, with the rest within `Settings.decode_tail_tokens`. It is not busy, and is not
+        loaded much more than the others. Nothing is booked: reserve it with `Request.whole_on_decode`.
         """
         self._expire(now)
         free = self._not_busy(self._able(replace(request, role="decode")), now)

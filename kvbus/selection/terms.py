@@ -127,8 +127,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         unstreamed_tokens_per_second: The rate that is assumed for the prefill of a request that is not streamed.
         cache_tokens: The size that is assumed for a worker's cache while no engine has reported one.
         remembered_prefixes: The most prefixes and sessions whose worker is remembered. 0 remembers none.
-        decode_tail_tokens: A decode worker that lacks at most this many tokens of a prompt, and has most of it,
-            computes them itself in place of a hand-off. With 0, none does.
+        decode_tail_tokens: The most tokens at a prompt's end that a decode worker computes itself, in place of a
+            hand-off. They count once for the request and once for each other that is in flight there.
         reservation_seconds: How long a reservation lasts unless it is renewed or released.
         temperature: Above 0, workers are sampled by cost, and the lowest does not always win.
         queue: The order in which requests wait while every worker is busy: "first_come", or "least_work" for

@@ -200,3 +200,18 @@ def test_a_layout_gives_each_worker_its_own_size(play):
     requests = [(n * 1000, [10 * (n % 3) + k for k in range(3)], 1) for n in range(30)]
     result = play(requests, "round_robin", workers=2, engine__ranks=2, layout=placements)
     assert set(column(result, "worker", "cached_tokens")[6:]) == {("worker-0/0", 32), ("worker-0/1", 0)}
+
+
+def test_a_decode_worker_that_has_most_of_a_prompt_serves_it_alone(play):
+    # The first takes 64 ms to prefill, 20 to transfer and 10 to decode. The second has 16 tokens more.
+    requests = [(0, [1, 2, 3, 4], 1), (1000, [1, 2, 3, 4, 5], 1)]
+    fleet = {
+        "prefill_workers": 1,
+        "decode_workers": 1,
+        "timing": ROUND,
+        "transfer": {"latency_ms": 20, "bytes_per_token": 0},
+    }
+    alone, split = (play(requests, selection__decode_tail_tokens=tail, **fleet) for tail in (16, 15))
+    assert column(alone, "worker", "cached_tokens", "ttft_ms") == [("prefill-0", 0, 94), ("decode-0", 64, 16)]
+    assert column(split, "worker", "cached_tokens", "ttft_ms")[1] == ("prefill-0", 64, 46)
+    assert (alone.summary["skipped_hand_offs"], split.summary["skipped_hand_offs"]) == (0.5, 0)

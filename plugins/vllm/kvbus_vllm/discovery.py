@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -35,7 +36,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         options = replace(options, speculative=True)
     elif "vllm:num_requests_running" in metrics and options.older_than(33) is not False:
         options = replace(options, eagle=bool(options.eagle))  # nothing drafts tokens
-    nixl = await _nixl_config(http) if not metrics or "vllm:nixl_" in metrics else {}
+    nixl = await _nixl_config(http, metrics)
     lease = (nixl.get("kv_connector_extra_config") or {}).get("kv_lease_duration")
     options = replace(options, kv_lease_duration=options.kv_lease_duration or lease)
     configs = _assumed(metrics) if published is None else {int(r): c for r, c in published.items()}
@@ -60,9 +61,13 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     )
 
 
-async def _nixl_config(http: Http) -> dict[str, Any]:
+async def _nixl_config(http: Http, metrics: str) -> dict[str, Any]:
     """The server's --kv-transfer-config if that names NIXL. It shows it only with VLLM_SERVER_DEV_MODE=1."""
-    info = await http.json("/server_info?config_format=json") or {}
+    info: dict[str, Any] = {}
+    # The route is slow, so only a server with NIXL's metrics is asked. Its first answer may take too long.
+    with suppress(KvbusError):
+        if "vllm:nixl_" in (metrics or await http.text("/metrics") or ""):
+            info = await http.json("/server_info?config_format=json") or {}
     config = info.get("vllm_config")
     transfer = (config.get("kv_transfer_config") if isinstance(config, dict) else None) or {}
     return transfer if transfer.get("kv_connector") == "NixlConnector" else {}

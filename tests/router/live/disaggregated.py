@@ -24,6 +24,7 @@ BUILD, ROUTER, MODEL = Path("build/live-disaggregated").absolute(), "http://127.
 PORTS = {"prefill": 8001, "decode": 8002, "aggregated": 8003}
 URLS = {role: f"http://127.0.0.1:{port}" for role, port in PORTS.items()}
 KVBUS, LEASE_SECONDS = [sys.executable, "-m", "kvbus"], 30
+NIXL_VARIABLES = {"PYTHONPATH": str(BUILD / "nixl"), "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
 WORDS = ["river", "stone", "lamp", "garden", "window", "paper"]
 APIS = ("completions", "chat/completions", "responses", "messages")
 _random = random.Random(0)
@@ -83,10 +84,7 @@ def router(arguments, *flags):
 
     def is_ready():
         workers = json.loads(fetch(f"{ROUTER}/workers")).values()
-        return [(each["role"], each["state"]) for each in workers] == [
-            ("prefill", "live"),
-            ("decode", "live"),
-        ]
+        return sorted(each["role"] for each in workers if each["state"] == "live") == ["decode", "prefill"]
 
     with ExitStack() as stack:
         start(stack, BUILD / "router.log", *KVBUS, "router", *arguments, "--tokenize-timeout", "20", *flags)
@@ -137,8 +135,7 @@ def vllm_command(environment, weights, role):
         "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(PORTS[role] + 300),
     }
-    nixl = {"PYTHONPATH": str(BUILD / "nixl"), "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
-    return command, VLLM_VARIABLES | channel | nixl
+    return command, VLLM_VARIABLES | channel | NIXL_VARIABLES
 
 
 def outlast_the_lease(frozen_ids, what):
@@ -224,11 +221,7 @@ def sglang_pair_command(environment, weights, role):
     if role != "aggregated":
         command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl"]
         command += ["--disaggregation-bootstrap-port", "9123"]
-    return command, variables | {
-        "PYTHONPATH": str(BUILD / "nixl"),
-        "UCX_TLS": "tcp,self",
-        "UCX_NET_DEVICES": "lo",
-    }
+    return command, variables | NIXL_VARIABLES | {"SGLANG_HOST_IP": "127.0.0.1"}
 
 
 def sglang_checks(servers):

@@ -1,5 +1,6 @@
 """Stand-ins for the kernels that SGLang lacks on a plain CPU. None of them touches the cache's bookkeeping."""
 
+import sys
 from functools import cache
 
 import torch
@@ -10,6 +11,8 @@ def install():
     torch._dynamo.config.disable = True  # compiling takes minutes, and gains nothing here
     skip_window_attention()
     skip_recurrent_layers()
+    if "--disaggregation-mode" in sys.argv:
+        transfer_from_main_memory()
     install_for_hicache()
 
 
@@ -29,6 +32,13 @@ def never_pin_memory():
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
     torch.Tensor.pin_memory = lambda self, *args: self
+
+
+def transfer_from_main_memory():
+    """SGLang tells NIXL that its KV cache is in a GPU's memory. The transfer itself is real."""
+    from sglang.srt.disaggregation.nixl import conn
+
+    conn.normalize_kv_mem_kinds = lambda kinds, count: ["DRAM"] * count
 
 
 def skip_window_attention():

@@ -1,0 +1,85 @@
+"""The expectations are from vLLM 0.30.0's request models and its NIXL connector."""
+
+import asyncio
+
+import msgspec
+import pytest
+
+from kvbus.net.engine_http import EngineHttp, open_session
+from kvbus.plugin import PrefillWorker
+from kvbus.plugin.dialect import ApiBody
+from kvbus_vllm import Options, Vllm
+from support.engines import HttpEngine
+
+HAND_OFF, WORKER = Vllm.dialect.hand_off, PrefillWorker("http://p", None, {})
+
+
+@pytest.mark.parametrize(
+    ("api", "body", "splits"),
+    [
+        ("chat", {"n": 1, "logprobs": True}, True),
+        ("chat", {"use_beam_search": True}, False),
+        ("completions", {"echo": True}, True),
+        ("completions", {"echo": True, "logprobs": 0}, False),
+        ("completions", {"truncate_prompt_tokens": -1}, False),
+        ("responses", {"tools": [{"type": "function"}]}, True),
+        ("responses", {"tools": [{"type": "web_search_preview"}]}, False),
+        ("responses", {"background": True}, False),
+        ("other", {}, False),
+    ],
+)
+def test_only_one_sequence_with_one_prompt_is_split(api, body, splits):
+    assert HAND_OFF.splits("", ApiBody(api, body)) == splits
+
+
+@pytest.mark.parametrize(
+    ("api", "expected"),
+    [
+        ("chat", {"max_tokens": 1, "max_completion_tokens": 1, "min_tokens": None}),
+        ("messages", {"max_tokens": 1}),
+        ("responses", {"max_output_tokens": 1, "store": False}),
+    ],
+)
+def test_a_prefill_makes_one_token_and_stores_no_response(api, expected):
+    assert expected.items() <= HAND_OFF.prefill(ApiBody(api, {}), WORKER).items()
+
+
+def test_a_hand_off_among_the_extra_arguments_is_dropped_too():
+    forged = {"kv_transfer_params": {"remote_host": "elsewhere"}, "kept": 1}
+    body = {"vllm_xargs": forged, "sampling_params": {"n": 1, "extra_args": forged}}
+    assert HAND_OFF.cleared(body) == {
+        "vllm_xargs": {"kept": 1},
+        "sampling_params": {"n": 1, "extra_args": {"kept": 1}},
+    }
+    assert HAND_OFF.cleared({"sampling_params": msgspec.Raw(b"{}")}) == {"sampling_params": None}
+    assert HAND_OFF.cleared({"vllm_xargs": {"kept": 1}, "sampling_params": {}}) == {}
+
+
+@pytest.mark.parametrize(
+    ("connector", "kv_role", "expected"),
+    [
+        ("NixlConnector", "kv_producer", ("prefill", 90)),
+        ("NixlConnector", "kv_consumer", ("decode", 90)),
+        ("NixlConnector", "kv_both", (None, 90)),
+        ("MultiConnector", "kv_producer", (None, None)),
+    ],
+)
+def test_the_role_and_the_lease_are_discovered(connector, kv_role, expected):
+    transfer = {
+        "kv_connector": connector,
+        "kv_role": kv_role,
+        "kv_connector_extra_config": {"kv_lease_duration": 90},
+    }
+    routes = {
+        "/v1/models": {"data": [{"id": "m"}]},
+        "/metrics": 'vllm:nixl_num_failed_transfers_total{engine="0"} 0.0\n',
+        "/server_info?config_format=json": {"vllm_config": {"kv_transfer_config": transfer}},
+    }
+
+    async def ask(url):
+        async with open_session() as session:
+            return await Vllm().discover(EngineHttp(session, url), Options())
+
+    with HttpEngine(routes) as server:
+        found = asyncio.run(ask(server.url))
+    assert (found.role, found.options.kv_lease_duration) == expected
