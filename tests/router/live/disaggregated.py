@@ -38,8 +38,9 @@ def request_for(api, text, stream=False):
     body = {"model": MODEL, "temperature": 0, "stream": stream}
     if api == "responses":
         return body | {"input": text, "max_output_tokens": 8}
-    turns = [{"role": "user", "content": text}]
-    return body | {"max_tokens": 8} | ({"prompt": text} if api == "completions" else {"messages": turns})
+    if api == "completions":
+        return body | {"prompt": text, "max_tokens": 8, "min_tokens": 8}  # or it ends at once
+    return body | {"messages": [{"role": "user", "content": text}], "max_tokens": 8}
 
 
 def post(url, api, body):
