@@ -39,12 +39,14 @@ class Seen(NamedTuple):
 class Server:
     """`fault` is None, an HTTP status, "hold", "hang_up", or "hold" or "hang_up" followed by "_midway"."""
 
-    def __init__(self, model=MODEL, adapters=(), ranks=1, routes=None):
-        self.port = free_ports(1)
+    def __init__(self, model=MODEL, adapters=(), ranks=1, routes=None, address=None):
+        self._host, self.port = address or ("127.0.0.1", free_ports(1))
         self.name, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
         self.fault, self.tokenize, self.events_on, self.api_key = None, tokenize, True, None
         self.seen, self.tokenized, self.cancelled = [], [], 0
-        self.ranks, self.caches = [ZmqEngine() for _ in range(ranks)], [set() for _ in range(ranks)]
+        endpoints = (free_endpoint().replace("127.0.0.1", self._host) for _ in range(2 * ranks))
+        self.ranks = [ZmqEngine(next(endpoints), next(endpoints)) for _ in range(ranks)]
+        self.caches = [set() for _ in range(ranks)]
         self._adapters = adapters
         cards = [{"id": model}, *({"id": name, "parent": model} for name in adapters)]
         self.routes = {"/v1/models": {"data": cards}, "/version": {"version": "0.35.0"}} | (routes or {})
@@ -80,12 +82,16 @@ class Server:
         app.router.add_route("*", "/{_:.*}", self._other)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, self._host, self.port).start()
 
     def _sources(self):
         on = {"enable_kv_cache_events": self.events_on}
         return {
-            number: on | {"endpoint": rank.events.replace("127.0.0.1", "*"), "replay_endpoint": rank.replay}
+            number: on
+            | {
+                "endpoint": rank.events.replace(self._host, "*"),
+                "replay_endpoint": rank.replay.replace("0.0.0.0", "*"),
+            }
             for number, rank in enumerate(self.ranks)
         }
 
