@@ -76,7 +76,7 @@ def test_with_no_bridge_yet_on_a_given_certificate_and_with_a_token(processes, t
         assert health(probes, "Check", "liveness").status == Health.SERVING
     assert [picker.get(path).status for path in ("/health", "/metrics", "/workers")] == [200, 401, 401]
     picker.headers = {"X-Kvbus-Token": "sesame"}
-    assert (picker.workers(), picker.post("/drain", worker="a").json["error"][:12]) == ({}, "this port ha")
+    assert (picker.workers(), picker.post("/drain").status) == ({}, 404)
 
 
 def test_a_port_in_use_is_named():

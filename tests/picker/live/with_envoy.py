@@ -141,6 +141,21 @@ def test_the_subset_hint(gateway, engines):
     assert envoy.complete().status == 503
 
 
+def test_a_full_queue_gives_429_and_a_client_that_leaves_gives_up_its_place(gateway, engines):
+    envoy, picker = gateway("--set", "queue=first_come", "--set", "queue_limit=1", "--set", "busy_requests=1")
+    engines[0].fault = engines[1].fault = "hold"
+    with ExitStack() as clients:
+        for _ in engines:
+            clients.enter_context(closing(envoy.send("POST", "/v1/completions", STREAM)))
+        until(lambda: picker.booked() == 2)
+        with closing(envoy.send("POST", "/v1/completions", STREAM)):
+            until(lambda: picker.metric("waiting") == 1)
+            shed = envoy.complete()
+            assert (shed.status, shed.headers["Retry-After"]) == (429, "1")
+        until(lambda: picker.metric("waiting") == 0)
+    until(lambda: picker.booked() == 0)
+
+
 def test_envoy_falls_back_and_the_booking_follows(gateway, engines):
     envoy, picker = gateway("--fallbacks", 1, pool=[each.name for each in engines], subset_header="x-subset")
     holder, other = engines
