@@ -6,7 +6,7 @@ It holds a few chats with the workers on the bus, and prints a line of JSON for 
 import asyncio
 import json
 import sys
-import uuid
+import weakref
 from typing import Any
 
 import litellm
@@ -24,7 +24,7 @@ class KvAware(CustomLogger):
     def __init__(self, router: kvbus.Router) -> None:
         super().__init__()
         self._router = router
-        self._leases: dict[str, tuple[kvbus.Lease, asyncio.TimerHandle]] = {}
+        self._leases: dict[kvbus.Lease, tuple[str, str]] = {}  # the trace id and the deployment of each
 
     async def async_filter_deployments(
         self, model: str, healthy_deployments: list[Any], messages: Any, request_kwargs: Any = None, **_: Any
@@ -34,53 +34,60 @@ class KvAware(CustomLogger):
         by_url = {each["litellm_params"].get("api_base") or "": each for each in healthy_deployments}
         given = request_kwargs | (request_kwargs.get("extra_body") or {})
         served_name = healthy_deployments[0]["litellm_params"]["model"].partition("/")[2]
-        body = {"model": served_name, "messages": messages} | {
-            k: given[k] for k in _PROMPT_FIELDS if k in given
-        }
+        turns = [turn if isinstance(turn, dict) else turn.model_dump(exclude_none=True) for turn in messages]
+        body = {"model": served_name, "messages": turns} | {k: given[k] for k in _PROMPT_FIELDS if k in given}
         try:
             lease = await self._router.lease("/v1/chat/completions", body, among=by_url)
         except kvbus.Refused:
             return healthy_deployments  # LiteLLM then chooses as it would without kvbus
-        request_kwargs["metadata"]["kvbus_lease"] = key = uuid.uuid4().hex
-        self._leases[key] = lease, asyncio.get_running_loop().call_later(_LONGEST_CALL, self._end, key, None)
-        request_kwargs["extra_headers"] = {**lease.headers, **(request_kwargs.get("extra_headers") or {})}
-        return [each for url, each in by_url.items() if url.rstrip("/").removesuffix("/v1") == lease.url]
+        chosen = next(
+            each for url, each in by_url.items() if url.rstrip("/").removesuffix("/v1") == lease.url
+        )
+        self._leases[lease] = request_kwargs.get("litellm_trace_id"), chosen["model_info"]["id"]
+        asyncio.get_running_loop().call_later(_LONGEST_CALL, self._give_up_on, weakref.ref(lease))
+        headers = {
+            **lease.headers,
+            **(chosen["litellm_params"].get("extra_headers") or {}),
+        }  # they select a rank
+        return [chosen | {"litellm_params": chosen["litellm_params"] | {"extra_headers": headers}}]
 
     async def async_log_success_event(
         self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any
     ) -> None:
-        self._end(_key_in(kwargs), 200)
+        self._end(kwargs, 200)
 
     async def async_log_failure_event(
         self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any
     ) -> None:
-        self._end(_key_in(kwargs), getattr(kwargs.get("exception"), "status_code", None))
+        self._end(kwargs, getattr(kwargs.get("exception"), "status_code", None))
 
     @property
     def calls_in_flight(self) -> int:
         return len(self._leases)
 
-    def _end(self, key: str, status: int | None) -> None:
-        if found := self._leases.pop(key, None):
-            lease, timer = found
-            timer.cancel()
+    def _end(self, call: Any, status: int | None) -> None:
+        ended = call.get("litellm_trace_id"), (call["litellm_params"].get("model_info") or {}).get("id")
+        if lease := next((lease for lease, known_by in self._leases.items() if known_by == ended), None):
+            del self._leases[lease]
             if status:
                 lease.responded(status)
             lease.end()
 
-
-def _key_in(call: Any) -> str:
-    return (call["litellm_params"].get("metadata") or {}).get("kvbus_lease", "")
+    def _give_up_on(self, reference: weakref.ref[kvbus.Lease]) -> None:
+        if (lease := reference()) and self._leases.pop(lease, None):
+            lease.end()
 
 
 async def chat(llm: litellm.Router, number: int) -> None:
-    messages = [{"role": "system", "content": f"This is chat {number}. " + "Answer in a few words. " * 20}]
+    messages: list[Any] = [
+        {"role": "system", "content": f"This is chat {number}. " + "Answer in a few words. " * 20}
+    ]
     for turn in range(3):
         messages.append({"role": "user", "content": f"Name another river than the {turn} before."})
         reply = await llm.acompletion(
             "chat", messages, max_tokens=8, extra_body={"cache_salt": f"tenant {number}"}
         )
-        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        messages.append(reply.choices[0].message)
         cached = getattr(reply.usage.prompt_tokens_details, "cached_tokens", 0)
         print(
             json.dumps(

@@ -39,7 +39,7 @@ class HandOff:
         return {}
 
     def cleared(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return the changes that take a client's own hand-off out of `body`."""
+        """Return the changes that take a client's own hand-off out of `body`, or refuse it with a KvbusError."""
         return {field: None for field in self.fields if field in body}
 
     def splits(self, path: str, body: Mapping[str, Any]) -> bool:

@@ -45,7 +45,7 @@ class Lease:
         headers: The client's headers, with any that select the worker's rank.
         body: The request's body, with the model and adapter as this engine names them.
         predicted_tokens: The cache hit that is expected, or None if the prompt could not be tokenized.
-        prefill_url: If this is a decode worker, the URL of the prefill worker that is booked with it.
+        prefill_url: With `sidecars`, the URL of any prefill worker that is booked with this decode worker.
     """
 
     def __init__(self, held: core.Lease) -> None:
@@ -53,7 +53,7 @@ class Lease:
         self.headers: Mapping[str, str] = held.headers
         self.body = b"".join(held.body)
         self.prefill_url = held.prefill.url if held.prefill else None
-        self._held = held
+        self._held, self._was_retried = held, False
         self._outcome: Outcome = "abandoned"
         self._if_dropped = weakref.finalize(self, _end_soon, asyncio.get_running_loop(), held)
 
@@ -81,6 +81,9 @@ class Lease:
         Raises:
             Refused: The request may have run, or no other worker could do better.
         """
+        if self._was_retried:
+            raise RuntimeError("this lease has been retried already; retry the one that that gave")
+        self._was_retried = True
         if unreachable:
             self._outcome = "unreachable"
         self.end()
@@ -106,6 +109,8 @@ class Router:
         api_key: The engines' key. If given, it replaces the client's in a lease's headers.
         tokenizers: Hugging Face tokenizers, as NAME or MODEL=NAME, for when an engine cannot tokenize.
         tokenize_timeout: The seconds after which a request is routed by load only.
+        sidecars: Whether decode workers have a sidecar that runs a hand-off, if it is given `Lease.prefill_url`.
+            Otherwise a request goes only to a worker that can serve it alone.
 
     Attributes:
         index: The `Index` that it routes by.
@@ -121,6 +126,7 @@ class Router:
         api_key: str = "",
         tokenizers: str | Iterable[str] = (),
         tokenize_timeout: float = 2.0,
+        sidecars: bool = False,
     ) -> None:
         if not tokenize_timeout > 0:
             raise ValueError("tokenize_timeout is in seconds, and must be positive")
@@ -131,6 +137,7 @@ class Router:
             secret=secret.encode() if isinstance(secret, str) else secret,
             read_engine_key=lambda: api_key,
             checks_client_keys=bool(api_key),
+            splits_requests=sidecars,
         )
         self.index, follower = open_index(address, secret=secret, access=access)
         self._core, self._replaces_keys = RouterCore(self.index, follower, settings), bool(api_key)
@@ -153,16 +160,16 @@ class Router:
     async def lease(
         self,
         path: str,
-        body: bytes | Mapping[str, Any],
+        body: bytes | str | Mapping[str, Any],
         headers: Mapping[str, str] | None = None,
         *,
-        among: Collection[str] | None = None,
+        among: str | Collection[str] | None = None,
     ) -> Lease:
         """Choose a worker for a request, and book its load there until the lease ends.
 
         Args:
             path: The request's path, such as "/v1/chat/completions".
-            body: Its body, as bytes or as a JSON object.
+            body: Its body, as bytes, as text or as a JSON object.
             headers: The client's headers. They also go to the engine that tokenizes the prompt.
             among: The root URLs of the engines that may be chosen, or None for all.
 
@@ -172,9 +179,16 @@ class Router:
         if not self._running or self._running.done():
             raise RuntimeError("the Router is not running; use it in `async with`")
         given = CIMultiDict(headers or {})
-        if isinstance(body, Mapping):
-            body, given["Content-Type"] = msgspec.json.encode(body), "application/json"
         given.setdefault("Content-Type", "application/json")
+        try:
+            if isinstance(body, Mapping):
+                body, given["Content-Type"] = msgspec.json.encode(body), "application/json"
+            elif isinstance(body, str):
+                body = body.encode()
+        except (TypeError, UnicodeError) as error:
+            cause = f"the body cannot be written as JSON ({type(error).__name__})"
+            raise Refused(f"{cause}; give only plain values and valid text", 400) from None
+        among = [among] if isinstance(among, str) else among
         passed = for_engine(given, "1.1", without_keys=self._replaces_keys)
         urls = None if among is None else {url.rstrip("/").removesuffix("/v1") for url in among}
         if not self._core.fleet.workers:  # the index may have become ready since the fleet last looked

@@ -91,7 +91,7 @@ def test_a_decode_worker_serves_alone_when_a_hand_off_does_not_pay_or_cannot_be_
     assert workers_of(router.complete(new_prompt())) == (None, decode.name)
 
     assert (len(prefill.seen), fabric.pulls, router.booked()) == (2, [True] * 2, 0)
-    results = {"cached": 1, "cannot_split": 3, "no_prefill_worker": 2}
+    results = {"cached": 1, "cannot_split": 3, "no_usable_pair": 2}
     assert {key: router.metric("hand_offs_total", result=key) for key in results} == results
 
 
@@ -116,7 +116,7 @@ def test_each_leg_may_fail_stall_or_be_left_at_each_step_and_nothing_leaks(fleet
             assert reply.status == (fault if isinstance(fault, int) else 502) or is_too_late
             assert workers_of(reply) == (prefill.name, decode.name)
         except http.client.IncompleteRead:
-            assert fault == "hang_up_midway"
+            assert (leg, fault) == (decode, "hang_up_midway")
         assert len(leg.seen) == before + 1
         settles()
 
@@ -213,6 +213,23 @@ def test_a_hand_off_is_never_used_after_its_lease(fleet):
     assert router.booked() == 0 and router.metric("hand_offs_total", result="late") >= 4
 
 
+def test_a_stream_that_has_only_opened_is_still_guarded(fleet):
+    router, fabric, _, decode = fleet(Vllm, "prefill decode", lease_seconds=1)
+    decode.fault = "hold_after_opening"
+    connection = router.send("POST", "/v1/responses", {"model": MODEL, "input": new_prompt(), "stream": True})
+    until(lambda: decode.seen)
+    decode.ranks[0].close()  # as when its core freezes
+    until(
+        lambda: (
+            any("kv_transfer_params" not in seen.body for seen in decode.seen) and decode.open_requests == 1
+        )
+    )
+    decode.fault = None
+    reply = finish(connection)
+    assert (reply.raw.count(b"event: response.created"), b"two" in reply.raw, fabric.pulls) == (1, True, [])
+    router.process.wait_for_log("longer lease")
+
+
 def test_requests_wait_for_a_decode_worker_before_they_are_prefilled(fleet):
     queue = "--set", "queue=first_come", "--set", "busy_requests=1"
     router, fabric, prefill, decode = fleet(Vllm, "prefill decode", *queue)
@@ -255,8 +272,15 @@ def test_sglang_is_found_by_its_url_and_cannot_decode_alone(fleet):
         assert b"elsewhere" not in seen.raw and "routed_dp_rank" not in seen.body
         assert "X-Override-Bootstrap-Host" not in seen.headers
     assert router.post("/tokenize", model=MODEL, prompt="hi").json == {"tokens": [104, 105]}
-    refused = router.complete(echo=True, logprobs=1)
-    assert (refused.status, "aggregated" in refused.json["error"]["message"]) == (422, True)
+    for fields in ({"echo": True, "logprobs": 1}, {"n": 2}):
+        refused = router.complete(**fields)
+        assert (refused.status, "aggregated" in refused.json["error"]["message"]) == (422, True)
+
+    # Once the decode worker has its blocks, the client does not wait for the prefill worker's answer.
+    prefill.fault = "hold_midway"
+    assert b"two" in router.complete(**STREAM).raw
+    prefill.fault = None
+    until(lambda: (router.booked(), router.metric("hand_offs_total", result="done")) == (0, 2))
     prefill.stop()
     assert router.complete().status == 503
     until(lambda: (router.booked(), decode.open_requests) == (0, 0))
@@ -301,6 +325,8 @@ def test_the_doctor_tries_one_hand_off(server, kind):
     report = probe(prefill, decode)
     assert (report["hand_off"]["level"], "cannot_probe" in report, all(fabric.pulls)) == ("ok", False, True)
     assert "no_partner" in probe(prefill).warnings
-    decode.fault = 500
-    assert "status 500" in probe(prefill, decode)["hand_off"]["text"]
+    broken = server(kind, fabric=fabric, role="decode")
+    broken.fault = 500
+    tried = [each for each in probe(prefill, decode, broken).all if each["code"] == "hand_off"]
+    assert {each["level"]: broken.name in each["text"] for each in tried} == {"ok": False, "fault": True}
     until(lambda: prefill.open_requests == 0)

@@ -51,9 +51,9 @@ def test_a_request_goes_in_and_a_lease_comes_out(processes, server):
                 assert await refusal(lease.retry()) == 503
             assert booked() == {}
 
-            with await router.lease(PATH, json.dumps(CHAT | {"model": f"{MODEL}:sql"}).encode()) as lease:
+            with await router.lease(PATH, json.dumps(CHAT | {"model": f"{MODEL}:sql"})) as lease:
                 assert json.loads(lease.body)["model"] == "sql"
-            with await router.lease(PATH, CHAT, among=[f"{other.url}/v1"]) as lease:
+            with await router.lease(PATH, CHAT, among=f"{other.url}/v1") as lease:
                 assert (lease.worker, lease.predicted_tokens) == (other.name, 0)
 
             lease = await router.lease(PATH, CHAT)
@@ -68,7 +68,28 @@ def test_a_request_goes_in_and_a_lease_comes_out(processes, server):
                 status: status for status in wrong
             }
             assert await refusal(router.lease(PATH, CHAT, among=[])) == 503
+            assert await refusal(router.lease(PATH, CHAT | {"user": object()})) == 400
         with pytest.raises(RuntimeError, match="async with"):
             await router.lease(PATH, CHAT)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+def test_a_prefill_worker_is_booked_only_for_a_sidecar(processes, server, sidecars):
+    engines, bus, selector = {"prefill": server(), "decode": server()}, free_endpoint(), Selector()
+    processes.bridge(
+        bus, *({"engine": "vllm", "url": each.url, "role": role} for role, each in engines.items())
+    )
+
+    async def run():
+        async with kvbus.Router(bus, selector=selector, sidecars=sidecars) as router:
+            await until_async(lambda: len(selector.loads(0)) == 2)
+            with await router.lease(PATH, CHAT) as lease:
+                assert (lease.url, lease.prefill_url) == (
+                    engines["decode"].url,
+                    engines["prefill"].url if sidecars else None,
+                )
+            assert not any(load.requests for load in selector.loads(0).values())
 
     asyncio.run(run())

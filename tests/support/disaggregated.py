@@ -82,8 +82,28 @@ class Vllm(_Worker):
     def argument(self):
         return f"vllm={self.url},role={self.role},kv_lease_duration={self.fabric.lease_seconds}"
 
+    async def _other(self, request):
+        return await (self._complete if request.path == "/v1/responses" else super()._other)(request)
+
+    async def _respond(self, request, body, given):
+        """A stream of the Responses API opens before the engine's core has the request."""
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(
+            b"event: response.created\ndata: {}\n\nevent: response.in_progress\ndata: {}\n\n"
+        )
+        await self._suffer(request, "_after_opening")
+        if given:
+            self.fabric.pull(given["id"], tokenize(body))
+        await response.write(b'event: response.output_text.delta\ndata: {"delta": "one two"}\n\n')
+        return response
+
     async def _answer(self, request, body):
         given = body.get("kv_transfer_params") or {}
+        if "input" in body:
+            body |= {"prompt": body["input"], "max_tokens": body.get("max_output_tokens")}
+            if body.get("stream"):
+                return await self._respond(request, body, given)
         if given.get("do_remote_decode"):
             if body["max_tokens"] != 1:
                 raise web.HTTPBadRequest

@@ -79,6 +79,11 @@ class Exchange(asyncio.Protocol):
             self._unsent = _in_steps(request)
             self._upload()
 
+    @property
+    def unread(self) -> bytearray:
+        """What has come of the body, and has not been relayed."""
+        return self._body
+
     async def read_head(self) -> None:
         while not self.status:
             await self._next_change()

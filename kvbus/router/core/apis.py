@@ -14,6 +14,7 @@ from kvbus.router.core.local_tokenizer import LocalTokenizer
 from kvbus.router.core.parsing import Bytes, as_token_ids
 
 _USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
+_EVENT_NAME = re.compile(rb"^event: ?(\S+)\r?\n", re.MULTILINE)
 _DECODER = json.JSONDecoder()
 _MEDIA_WORDS = re.compile("image|audio|video|file|document|embeds")
 
@@ -27,6 +28,7 @@ class Api:
     name: ClassVar[str] = "other"  # what `kvbus.plugin.api_of` gives a dialect
     by_cache: ClassVar[bool] = False
     reads_start: ClassVar[bool] = False  # whether a response's first bytes tell the router anything
+    opening_events: ClassVar[tuple[bytes, ...]] = ()  # those that a stream may send before it has a token
 
     def for_dialect(self, body: Body) -> Body:
         """The body, marked with this API's name."""
@@ -56,6 +58,12 @@ class Api:
         """The token ids of a `single_prompt` body, or None if this tokenizer cannot give them."""
         chat = as_chat(self.for_dialect(body))
         return tokenizer.encode_chat(chat) if chat else None
+
+    def has_only_opening_events(self, start: Bytes) -> bool:
+        """Whether these first bytes of a response are a stream that has no output yet."""
+        if not self.opening_events or not b"event:".startswith(bytes(start[:6])):
+            return False
+        return all(name in self.opening_events for name in _EVENT_NAME.findall(start))
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         """A response's `usage` in the shape that chat gives it, from the response's first and last bytes."""
@@ -104,6 +112,7 @@ class Responses(Api):
     """OpenAI's Responses API. The prompt is `instructions` and `input`, after any stored response."""
 
     name, by_cache, reads_start = "responses", True, True
+    opening_events = (b"response.created", b"response.in_progress")
 
     def has_media(self, body: Body) -> bool:
         return any(_any_media(_parts(body.get("input"), key)) for key in ("content", "output"))
@@ -130,6 +139,7 @@ class Messages(Api):
     """Anthropic's Messages API. The prompt is `system` and `messages`."""
 
     name, by_cache, reads_start = "messages", True, True
+    opening_events = (b"message_start", b"ping")
 
     def has_media(self, body: Body) -> bool:
         blocks = list(_parts(body.get("messages"), "content"))

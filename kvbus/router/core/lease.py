@@ -121,7 +121,8 @@ class Lease:
         self._outcome = self.figures.outcome = (prefill and not is_own and prefill.outcome) or outcome
         try:
             if prefill:
-                prefill.end("abandoned")
+                if not prefill.is_detached:
+                    prefill.end("abandoned")
                 booking.outcomes.record_hand_off(booking.worker, prefill.worker, self._hand_off_result())
             if is_own:
                 booking.outcomes.record(booking.worker, outcome, advice)

@@ -53,7 +53,13 @@ class OutcomeRecorder:
         if outcome == "answered":
             self._fleet.record_success(worker)
         elif outcome in ("busy", "late"):
-            self._fleet.record_busy(worker, self._clock())
+            self._fleet.record_busy(worker, now := self._clock())
+            if outcome == "late" and self._warnings.allows((worker.name, outcome), now):
+                log.warning(
+                    "%s did not take a prompt over while its prefill worker still kept it, so the request is "
+                    "prefilled again; if this worker is only slow, give the prefill workers a longer lease",
+                    worker.name,
+                )
         elif label not in ("answered", "abandoned"):
             now = self._clock()
             if outcome == "unreachable":

@@ -46,7 +46,7 @@ class Placement:
     ) -> None:
         """A request that `only` one worker can serve is never moved to another."""
         if only and allowed and not allowed(only):
-            raise Unavailable(f"only {only.name} can serve this request, and the gateway rules it out")
+            raise Unavailable(f"only {only.name} can serve this request, and it is not among those allowed")
         self._routing, self._request, self._headers = routing, request, headers
         self._only, self._allowed, self._sees_response = only, allowed, sees_response
         self._id = f"#{next(_request_numbers)}"  # no reservation over HTTP can have this id
@@ -140,14 +140,16 @@ class Placement:
         if allowed := self._allowed:
             capable = [w for w in capable if w.description.role == "prefill" or allowed(w)]
             if all(worker.description.role == "prefill" for worker in capable):
-                raise Unavailable("the gateway allows no worker of this model; check its subset of endpoints")
+                raise Unavailable(
+                    "no worker of this model is among the endpoints that are allowed; see GET /workers"
+                )
         return list(filter(self._routing.dispatcher.takes_requests, capable))
 
     def _best_of(self, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
         return workers_to_try(workers, self._tried, self._routing.clock(), was_refused=self._was_refused)
 
     def _roles(self) -> Roles:
-        may_split = self._late_hand_offs < _MOST_LATE
+        may_split = self._routing.splits_requests and self._late_hand_offs < _MOST_LATE
         return sort_by_role(self._request, self._serving(), self._best_of, may_split=may_split)
 
     async def _lease(self) -> Lease:
@@ -230,7 +232,7 @@ class Placement:
         worker = lease.booking.worker
         if worker.description.role == "decode" and not lease.prefill and self._request.api.by_cache:
             can_split = not self._only and self._request.splits_on(worker)
-            why = why or ("no_prefill_worker" if can_split else "cannot_split")
+            why = why or ("no_usable_pair" if can_split else "cannot_split")
             self._routing.outcomes.record_hand_off(worker, "", why)
         return lease
 

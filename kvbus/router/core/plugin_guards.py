@@ -15,7 +15,7 @@ from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.plugin import Dialect, HandOff
 from kvbus.plugin.registry import installed
-from kvbus.router.core.errors import PluginFailed
+from kvbus.router.core.errors import InvalidRequest, PluginFailed
 from kvbus.selection import Candidate, Policy
 
 log = logging.getLogger("kvbus")
@@ -49,6 +49,8 @@ class _Guarded(Generic[_Plugin]):
         except Exception as error:
             if method == "adapter" and isinstance(error, KvbusError):  # that is how a dialect refuses a value
                 raise
+            if method == "cleared" and isinstance(error, KvbusError):
+                raise InvalidRequest(str(error)) from None
             raise report_bug(f"the {self._engine} plugin's `{self.kind}.{method}`", error) from None
 
 

@@ -45,7 +45,7 @@ class PrefillLeg:
         self.worker, self.url, self.headers, self.booking = worker.name, worker.url, headers, booking
         self.at_once = hand_off.unguarded.at_once
         self.outcome: Outcome | None = None
-        self.was_started = self.ends_request = False
+        self.was_started = self.is_detached = self.ends_request = False
         self._figures, self._hand_off = figures, hand_off
         self._request: ClientRequest | None = request
         self._known = PrefillWorker(
@@ -82,6 +82,10 @@ class PrefillLeg:
             self._request.body_for(worker, changes), self._hand_off.call("decode_headers", changes)
         )
 
+    def detach(self) -> None:
+        """Say that the decode worker has its blocks. The caller, and not the lease, will now end this leg."""
+        self.is_detached, self.ends_request = True, False
+
     def forget_request(self) -> None:
         self._request = None
 
@@ -90,7 +94,7 @@ class PrefillLeg:
         if self.outcome:
             return
         self.outcome, booking = outcome, self.booking
-        self.ends_request = outcome not in ("answered", "abandoned")
+        self.ends_request = outcome not in ("answered", "abandoned") and not self.is_detached
         try:
             booking.outcomes.record(booking.worker, outcome, advice)
             if booking.api.by_cache and (usage := booking.api.usage(b"", response)):

@@ -6,6 +6,7 @@ from kvbus.router.core.errors import Unavailable
 from kvbus.router.core.fleet import FleetWorker, without_frozen
 
 _MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known to be unhealthy are not tried
+_REFUSED, _UNUSABLE = "has refused the request or is busy", "is drained, asleep or unreachable"
 _FULL_BUDGET = 10.0
 _EARNED_BY_A_REQUEST = 0.1
 _EARNED_IN_A_SECOND = 1.0
@@ -48,5 +49,7 @@ def workers_to_try(
     if not untried and len(tried) < _MOST_TRIES_WHILE_UNHEALTHY:
         untried = [worker for worker in workers if worker.description.url not in tried]
     if was_refused or not untried:
-        raise Unavailable("every worker for this model is drained, asleep or unreachable; see GET /workers")
+        raise Unavailable(
+            f"every worker for this model {_REFUSED if was_refused else _UNUSABLE}; see GET /workers"
+        )
     return untried

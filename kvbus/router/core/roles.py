@@ -33,7 +33,12 @@ def sort_by_role(
     whole = [w for w in serving if w.description.role == "aggregated" or request.decodes_alone_on(w)]
     splitting = [w for w in serving if may_split and request.splits_on(w)]
     prefill = [w for w in splitting if w.description.role == "prefill"]
-    decode = [w for w in splitting if w.description.role == "decode"]
+    # A decode worker that seems to be down would waste a prefill, so it is tried alone if it can be.
+    decode = [
+        w
+        for w in splitting
+        if w.description.role == "decode" and ((w.healthy and w.state != "down") or w not in whole)
+    ]
     if any(
         worker.healthy for worker in whole
     ):  # then a prefill worker that seems to be down is no last resort
@@ -44,7 +49,7 @@ def sort_by_role(
         prefill = []
     decode = _with_partners(decode, prefill)
     if not (whole or decode):
-        raise _why_none(request)
+        raise _why_none(request, may_split)
     best = best_of(list(dict.fromkeys([*whole, *decode])))
     whole, decode = ([worker for worker in some if worker in best] for some in (whole, decode))
     return Roles(
@@ -60,13 +65,15 @@ def _with_partners(workers: Sequence[FleetWorker], others: Sequence[FleetWorker]
     return [worker for worker in workers if kind_of(worker) in kinds]
 
 
-def _why_none(request: ClientRequest) -> InvalidRequest | Unavailable:
+def _why_none(request: ClientRequest, may_split: bool) -> InvalidRequest | Unavailable:
     capable = request.capable_workers()
     decode = [worker for worker in capable if worker.description.role == "decode"]
     if any(w.description.role == "aggregated" or request.decodes_alone_on(w) for w in capable):
         return Unavailable("every worker for this model is drained, asleep or unreachable; see GET /workers")
     if not decode:
         return Unavailable("this model has only prefill workers; add a decode worker or an aggregated one")
+    if any(map(request.splits_on, decode)) and not may_split:
+        return Unavailable("this model's workers need a hand-off, and none is run here; use `kvbus router`")
     if any(map(request.splits_on, decode)):
         return Unavailable(
             "this request needs a prefill worker and a decode worker of one engine, and no such pair is usable; "
@@ -78,6 +85,6 @@ def _why_none(request: ClientRequest) -> InvalidRequest | Unavailable:
             "an aggregated worker"
         )
     return InvalidRequest(
-        "this model's workers cannot split this request, as when it asks for the prompt's logprobs, and none "
-        "can serve it alone; leave that out, or add an aggregated worker"
+        "this model's workers cannot split this request, and none can serve it alone; send one prompt, and ask "
+        "for one sample and for no logprobs of the prompt, or add an aggregated worker"
     )

@@ -49,6 +49,7 @@ class CoreSettings:
     read_engine_key: Callable[[], str] = str  # for engines whose key the bridge does not have
     checks_client_keys: bool = False  # if so, an engine is sent its own key with each request
     clock: Callable[[], float] = time.monotonic
+    splits_requests: bool = True  # False if the front end can have no hand-off run
     session_header: str | None = None  # in which clients name their conversations
     trace: TraceFile | None = None
 
@@ -90,6 +91,7 @@ class RouterCore:
             stored=StoredResponses(self.fleet, engines),
             retries=RetryBudget(),
             clock=clock,
+            splits_requests=settings.splits_requests,
             session_header=settings.session_header,
             trace=settings.trace,
         )

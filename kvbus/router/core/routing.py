@@ -29,5 +29,6 @@ class Routing:
     stored: StoredResponses
     retries: RetryBudget
     clock: Callable[[], float]
+    splits_requests: bool = True
     session_header: str | None = None
     trace: TraceFile | None = None

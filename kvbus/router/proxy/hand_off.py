@@ -24,7 +24,7 @@ from kvbus.router.server.routes import error_response
 _LARGEST_ANSWER = 64 << 20  # it may repeat the prompt's token ids
 _USABLE_SHARE = 0.5  # of a lease; the rest is for noticing a delay, and for the decode worker to renew it
 _CHECKS_IN_A_LEASE = 30
-_LAST_WAIT = 1.0  # seconds for the prefill worker's figures, once the client has its whole response
+_LAST_WAIT = 2.0  # seconds for the prefill worker's answer, once the decode worker's has begun
 
 
 class NoDecode(Exception):
@@ -45,31 +45,38 @@ class HandOffExchange:
 
     @asynccontextmanager
     async def at_once(self) -> AsyncIterator[Exchange]:
-        """Send both legs, and give the decode worker's response. A failure of the prefill leg ends the block."""
-        prefill = self._prefill
-        prefilling = asyncio.create_task(self._run_prefill(prefill.start()))
-        try:
-            # Each worker would wait minutes for the other, so this "timeout" is set off by the prefill's failure.
-            async with asyncio.timeout(None) as interruption:
+        """Send both legs, and give the decode worker's response. Until that begins, either's failure ends both."""
+        prefill, body = self._prefill, self._prefill.start()
+        leg = prefill.decode_leg(self._lease.booking.worker, None)
+        prefilling = asyncio.create_task(self._run_prefill(body))
+        del body
+        with ExitStack() as stack:
+            try:
+                # Each worker would wait minutes for the other, so the prefill's failure sets this "timeout" off.
+                async with asyncio.timeout(None) as interruption:
 
-                def on_prefill_end(_: object) -> None:
-                    if not prefilling.cancelled() and prefilling.exception():
-                        with suppress(RuntimeError):  # the block has ended already
-                            interruption.reschedule(0)
+                    def on_prefill_end(_: object) -> None:
+                        if not prefilling.cancelled() and prefilling.exception():
+                            with suppress(RuntimeError):  # the block has ended already
+                                interruption.reschedule(0)
 
-                prefilling.add_done_callback(on_prefill_end)
-                with await self._send_decode(
-                    prefill.decode_leg(self._lease.booking.worker, None)
-                ) as exchange:
-                    await exchange.read(0)  # until the first token, another try is still possible
-                    yield exchange
+                    prefilling.add_done_callback(on_prefill_end)
+                    exchange = stack.enter_context(await self._send_decode(leg))
+                    await self._first_token(exchange)
+            except BaseException as error:
+                prefilling.cancel()
+                if isinstance(error, TimeoutError):
+                    prefilling.result()
+                raise
+            del leg
             if exchange.status < 400:
-                await asyncio.wait([prefilling], timeout=_LAST_WAIT)
-        except TimeoutError:
-            prefilling.result()
-            raise
-        finally:
-            prefilling.cancel()
+                # The transfer is over, so the prefill worker's answer now matters only for its figures.
+                prefill.detach()
+                prefilling.add_done_callback(lambda _: prefill.end("abandoned"))
+                asyncio.get_running_loop().call_later(_LAST_WAIT, prefilling.cancel)
+            else:
+                prefilling.cancel()
+            yield exchange
 
     @asynccontextmanager
     async def in_turn(self) -> AsyncIterator[Exchange]:
@@ -118,13 +125,20 @@ class HandOffExchange:
 
                     with _checking(lease_seconds, extend):
                         exchange = stack.enter_context(await self._send_decode(leg))
-                        await exchange.read(0)
+                        await self._first_token(exchange)
                         return exchange
         lease.end("late")
         message = (
             f"{lease.worker} did not take the prompt over from {self._prefill.worker} in time; try again"
         )
         raise NoDecode(self._error(504, message))
+
+    async def _first_token(self, exchange: Exchange) -> None:
+        """Wait for the first output, or the response's end. Until then another try is still possible."""
+        size, api = 0, self._lease.booking.api
+        while await exchange.read(size) is None and api.has_only_opening_events(exchange.unread):
+            if (size := len(exchange.unread)) > _LARGEST_ANSWER:
+                break
 
     async def _send_decode(self, leg: DecodeLeg | None) -> Exchange:
         """With no `leg`, the decode worker computes the prompt itself."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any
 
 from kvbus.base.errors import KvbusError
@@ -35,30 +36,30 @@ def clients_to_probe(clients: Mapping[str, WorkerClient]) -> dict[str, WorkerCli
         hand_off, role = client.dialect.hand_off, client.status.role
         if role == "aggregated" or not hand_off or hand_off.decodes_alone(COMPLETIONS, client.completion(())):
             usable[name] = client
-        elif role == "prefill" and (partner := _partner_of(client, clients)):
-            usable[name] = _PairedClient(**vars(client), partner=clients[partner])
+        elif role == "prefill" and (partners := _names(clients, _kind(client), "decode")):
+            usable[name] = _PairedClient(**vars(client), partner=clients[partners[0]])
     return usable
 
 
 async def try_hand_offs(clients: Mapping[str, WorkerClient]) -> list[Finding]:
-    """Try one hand-off for each model and engine that has prefill or decode workers."""
-    firsts: dict[tuple[str, str], str] = {}
-    for name, client in sorted(clients.items(), key=lambda item: (item[1].status.role != "prefill", item[0])):
-        if client.status.role != "aggregated":
-            firsts.setdefault(_kind(client), name)
-    return [await _try_hand_off(name, clients) for name in firsts.values()]
+    """Try one hand-off for each pair, with as few pairs as take in every prefill and decode worker."""
+    findings = []
+    for kind in sorted(set(map(_kind, clients.values()))):
+        prefill, decode = (_names(clients, kind, role) for role in ("prefill", "decode"))
+        if prefill and decode:
+            pairs = islice(zip(cycle(prefill), cycle(decode)), max(len(prefill), len(decode)))
+            findings += [await _try_hand_off(name, partner, clients) for name, partner in pairs]
+        elif alone := prefill or decode:
+            other = "decode" if prefill else "prefill"
+            text = f"no live {other} worker has its model and engine, so no hand-off was tried"
+            fix = f"give the doctor a worker with `role={other}` too"
+            findings.append(Finding("warning", alone[0], "no_partner", text, fix))
+    return findings
 
 
-async def _try_hand_off(name: str, clients: Mapping[str, WorkerClient]) -> Finding:
-    client = clients[name]
-    if not (partner := _partner_of(client, clients)):
-        other = "decode" if client.status.role == "prefill" else "prefill"
-        text = f"no live {other} worker has its model and engine, so no hand-off was tried"
-        return Finding(
-            "warning", name, "no_partner", text, f"give the doctor a worker with `role={other}` too"
-        )
+async def _try_hand_off(name: str, partner: str, clients: Mapping[str, WorkerClient]) -> Finding:
     try:
-        _, decoded = await _exchange(client, clients[partner], new_tokens(_PROMPT_TOKENS))
+        _, decoded = await _exchange(clients[name], clients[partner], new_tokens(_PROMPT_TOKENS))
     except KvbusError as error:
         cause = str(error).partition("; ")[0]
         return Finding("fault", name, "hand_off", f"a hand-off to {partner} failed: {cause}", _CHECK_TRANSFER)
@@ -113,7 +114,5 @@ def _kind(client: WorkerClient) -> tuple[str, str]:
     return client.status.engine, client.status.model
 
 
-def _partner_of(client: WorkerClient, clients: Mapping[str, WorkerClient]) -> str | None:
-    role = "decode" if client.status.role == "prefill" else "prefill"
-    partners = (name for name, c in clients.items() if c.status.role == role and _kind(c) == _kind(client))
-    return min(partners, default=None)
+def _names(clients: Mapping[str, WorkerClient], kind: tuple[str, str], role: str) -> list[str]:
+    return sorted(name for name, each in clients.items() if each.status.role == role and _kind(each) == kind)

@@ -10,21 +10,24 @@ from kvbus_sglang.options import Options
 
 _BOOTSTRAP_PORT = 8998
 _MEETING = ("bootstrap_host", "bootstrap_port", "bootstrap_room", "disagg_prefill_dp_rank")
-_GENERATING_ROUTES = ("/generate", "/invocations")
+_GENERATING_APIS = ("completions", "chat", "responses", "messages")
 
 
 class BootstrapHandOff(HandOff):
     at_once = True
     # A rank that a client names would contradict the one that the decode worker is told.
     fields = (*_MEETING, "bootstrap_pair_key", "decode_tp_size", "routed_dp_rank", "data_parallel_rank")
-    headers = tuple(f"x-override-{field.replace('_', '-')}" for field in (*_MEETING, "routed_dp_rank"))
+    headers = (
+        "X-data-parallel-rank",
+        *(f"x-override-{field.replace('_', '-')}" for field in (*_MEETING, "routed_dp_rank")),
+    )
 
     def settings(self, options: Options) -> Mapping[str, str | int]:
         given = {"host": options.bootstrap_host, "port": options.bootstrap_port}
         return {key: value for key, value in given.items() if value}
 
     def splits(self, path: str, body: Body) -> bool:
-        return _generates(path, body) and not _wants_prompt_logprobs(body)
+        return _generates(path, body) and _is_one_sample(body) and not _wants_prompt_logprobs(body)
 
     def decodes_alone(self, path: str, body: Body) -> bool:
         return not _generates(path, body)
@@ -46,7 +49,15 @@ class BootstrapHandOff(HandOff):
 
 
 def _generates(path: str, body: Body) -> bool:
-    return path in _GENERATING_ROUTES or api_of(body) in ("completions", "chat", "responses", "messages")
+    is_chat = path == "/invocations" and "messages" in body  # that route also takes embeddings
+    return is_chat or path == "/generate" or api_of(body) in _GENERATING_APIS
+
+
+def _is_one_sample(body: Body) -> bool:
+    """Several would share one room, which the servers refuse."""
+    sampling = body.get("sampling_params")
+    holders = (body, *(sampling if isinstance(sampling, list) else [sampling]))
+    return all(holder.get("n") in (None, 1) for holder in holders if isinstance(holder, dict))
 
 
 def _wants_prompt_logprobs(body: Body) -> bool:

@@ -30,7 +30,7 @@ class ContextHandOff(HandOff):
         return {_FIELD: parameters, "stream": False, "stream_options": None}
 
     def decode(self, body: Body, prefill: Body, answer: Any) -> Body | None:
-        if not (offered := answer["choices"][0].get(_FIELD)):
+        if not (offered := _choice_in(answer).get(_FIELD)):
             return None
         parameters = offered | {"request_type": "generation_only"}
         if "ctx_usage" in offered:  # a release that lacks the field refuses it
@@ -53,8 +53,8 @@ class ContextHandOff(HandOff):
         return {_SIGNATURE_HEADER: f"sha256={hmac.new(key.encode(), text.encode(), 'sha256').hexdigest()}"}
 
     def finished(self, body: Body, answer: Any) -> str | None:
-        choice = answer["choices"][0]
-        if choice.get("finish_reason") in _UNFINISHED or _goes_on_elsewhere(choice):
+        choice = _choice_in(answer)
+        if not choice or choice.get("finish_reason") in _UNFINISHED or _goes_on_elsewhere(choice):
             return None
         choice = _without(choice, _FIELD)
         if body.get("stream") is not True:
@@ -67,6 +67,13 @@ class ContextHandOff(HandOff):
         if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
             events.append(head | {"choices": [], "usage": answer.get("usage")})
         return "".join(f"data: {event}\n\n" for event in (*map(json.dumps, events), "[DONE]"))
+
+
+def _choice_in(answer: Body) -> Body:
+    match answer.get("choices"):
+        case [dict(choice), *_]:
+            return choice
+    return {}
 
 
 def _goes_on_elsewhere(choice: Body) -> bool:

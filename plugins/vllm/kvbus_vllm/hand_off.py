@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvbus.plugin import Body, HandOff, PrefillWorker, api_of
+from kvbus.plugin import Body, HandOff, KvbusError, PrefillWorker, api_of
 from kvbus_vllm.options import LEASE_SECONDS, Options
 
 _FIELD = "kv_transfer_params"
@@ -19,11 +19,9 @@ class NixlHandOff(HandOff):
     def cleared(self, body: Body) -> Body:
         changes = dict(super().cleared(body))
         # The engine reads both fields from a request's extra arguments, which a client can also set itself.
-        if "vllm_xargs" in body:
-            changes |= self._cleared_inside(body, "vllm_xargs")
-        if not isinstance(sampling := body.get("sampling_params", {}), dict):
-            changes["sampling_params"] = None
-        elif inner := self._cleared_inside(sampling, "extra_args"):
+        changes |= self._cleared_inside(body, "vllm_xargs")
+        sampling = _object_at(body, "sampling_params")
+        if inner := self._cleared_inside(sampling, "extra_args"):
             changes["sampling_params"] = {**sampling, **inner}
         return changes
 
@@ -49,11 +47,15 @@ class NixlHandOff(HandOff):
         return float(worker.settings.get("lease_seconds", LEASE_SECONDS))
 
     def _cleared_inside(self, holder: Body, key: str) -> Body:
-        arguments = holder.get(key)
-        if not isinstance(arguments, dict):  # it may be too large to look into
-            return {} if arguments is None else {key: None}
+        arguments = _object_at(holder, key)
         kept = {name: value for name, value in arguments.items() if name not in self.fields}
         return {key: kept} if kept != arguments else {}
+
+
+def _object_at(holder: Body, key: str) -> Body:
+    if not isinstance(value := holder.get(key) or {}, dict):  # a large one cannot be looked into
+        raise KvbusError(f"`{key}` must be an object, of at most 64 KiB")
+    return value
 
 
 def _is_one_sequence(body: Body) -> bool:

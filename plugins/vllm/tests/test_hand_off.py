@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from kvbus.net.engine_http import EngineHttp, open_session
-from kvbus.plugin import PrefillWorker
+from kvbus.plugin import KvbusError, PrefillWorker
 from kvbus.plugin.dialect import ApiBody
 from kvbus_vllm import Options, Vllm
 from support.engines import HttpEngine
@@ -51,7 +51,8 @@ def test_a_hand_off_among_the_extra_arguments_is_dropped_too():
         "vllm_xargs": {"kept": 1},
         "sampling_params": {"n": 1, "extra_args": {"kept": 1}},
     }
-    assert HAND_OFF.cleared({"sampling_params": msgspec.Raw(b"{}")}) == {"sampling_params": None}
+    with pytest.raises(KvbusError, match="sampling_params"):
+        HAND_OFF.cleared({"sampling_params": msgspec.Raw(b"{}")})
     assert HAND_OFF.cleared({"vllm_xargs": {"kept": 1}, "sampling_params": {}}) == {}
 
 

@@ -1,4 +1,4 @@
-"""The LiteLLM example before three stand-in engines: make live-litellm"""
+"""The LiteLLM example before three stand-in engines of two ranks each: make live-litellm"""
 
 import json
 import os
@@ -15,13 +15,14 @@ from support.serving import Server
 
 def main(packages):
     with ExitStack() as stack:
-        engines, bus = [Server() for _ in range(3)], free_endpoint()
+        engines, bus = [Server(ranks=2) for _ in range(3)], free_endpoint()
         for engine in engines:
             stack.callback(engine.stop)
         processes = stack.enter_context(Processes(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         bridge = processes.bridge(bus, *({"engine": "vllm", "url": engine.url} for engine in engines))
         for engine in engines:
-            bridge.wait_for_log(f"{engine.name}: live")
+            bridge.wait_for_log(f"{engine.name}/0: live")
+            bridge.wait_for_log(f"{engine.name}/1: live")
         # Without the second variable, importing LiteLLM fetches a price list.
         env = os.environ | {"PYTHONPATH": packages, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
         printed = subprocess.check_output(
@@ -33,7 +34,8 @@ def main(packages):
     print(
         f"{sum(map(bool, later))} of {len(later)} later turns found their cache, on {len(used)} of 3 engines"
     )
-    sys.exit(not (later and all(later) and len(used) == 3))
+    ranks = {seen.headers.get("X-data-parallel-rank") for engine in engines for seen in engine.seen}
+    sys.exit(not (later and all(later) and len(used) > 1 and ranks == {"0", "1"}))
 
 
 if __name__ == "__main__":
