@@ -45,11 +45,12 @@ class KvAware(CustomLogger):
         )
         self._leases[lease] = request_kwargs.get("litellm_trace_id"), chosen["model_info"]["id"]
         asyncio.get_running_loop().call_later(_LONGEST_CALL, self._give_up_on, weakref.ref(lease))
-        headers = {
-            **lease.headers,
-            **(chosen["litellm_params"].get("extra_headers") or {}),
-        }  # they select a rank
-        return [chosen | {"litellm_params": chosen["litellm_params"] | {"extra_headers": headers}}]
+        return [chosen]
+
+    async def async_pre_call_deployment_hook(self, kwargs: Any, call_type: Any) -> Any:
+        """Add the headers that select a data-parallel rank. The filter above cannot change a call."""
+        lease = self._lease_of(kwargs, kwargs.get("model_info"))
+        return lease and kwargs | {"extra_headers": {**lease.headers, **(kwargs.get("extra_headers") or {})}}
 
     async def async_log_success_event(
         self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any
@@ -65,9 +66,12 @@ class KvAware(CustomLogger):
     def calls_in_flight(self) -> int:
         return len(self._leases)
 
+    def _lease_of(self, call: Any, deployment: Any) -> kvbus.Lease | None:
+        wanted = call.get("litellm_trace_id"), (deployment or {}).get("id")
+        return next((lease for lease, known_by in self._leases.items() if known_by == wanted), None)
+
     def _end(self, call: Any, status: int | None) -> None:
-        ended = call.get("litellm_trace_id"), (call["litellm_params"].get("model_info") or {}).get("id")
-        if lease := next((lease for lease, known_by in self._leases.items() if known_by == ended), None):
+        if lease := self._lease_of(call, call["litellm_params"].get("model_info")):
             del self._leases[lease]
             if status:
                 lease.responded(status)

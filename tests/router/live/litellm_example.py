@@ -35,6 +35,7 @@ def main(packages):
         f"{sum(map(bool, later))} of {len(later)} later turns found their cache, on {len(used)} of 3 engines"
     )
     ranks = {seen.headers.get("X-data-parallel-rank") for engine in engines for seen in engine.seen}
+    print(f"the requests named the ranks {sorted(map(str, ranks))}")
     sys.exit(not (later and all(later) and len(used) > 1 and ranks == {"0", "1"}))
 
 
