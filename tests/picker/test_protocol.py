@@ -108,6 +108,7 @@ def test_an_adapter_is_named_in_the_engines_way_and_the_length_follows(fleet, st
 @both_request_modes
 def test_a_clients_own_routing_headers_never_survive(fleet, stream, mode):
     names = ["x-prefiller-host-port", "x-llm-d-encoder-hosts-ports", "x-data-parallel-rank", "x-kvbus-token"]
+    names.append("x-prefiller-url")
     forged = dict.fromkeys([*names, DESTINATION], "9") | {"authorization": "Bearer k\xe9y"}
     with stream(mode) as asked:
         picked = asked.post(new_body(), headers=forged)

@@ -27,8 +27,8 @@ from kvbus.router.server.routes import TOKEN_HEADER, PathTable
 PREFILL_HEADER = "x-prefiller-host-port"
 
 # A gateway or a sidecar connects to the address in one of these, so a client must never choose it. llm-d has
-# several such headers, under old and new names, and all of them end in the same way.
-_STEERING = re.compile(rf"{DESTINATION}.*|x-.*-hosts?-ports?")
+# several such headers, which end in the same way, and its older sidecars read x-prefiller-url.
+_STEERING = re.compile(rf"{DESTINATION}.*|x-.*-hosts?-ports?|x-prefiller-.*")
 
 
 class GatewayRequest(HeldRequest):
