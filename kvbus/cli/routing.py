@@ -88,9 +88,14 @@ class RoutingOptions:
             )
 
     def assemble(
-        self, *, api_keys: Path | None = None, origins: list[str] | None = None, access_log: str | None = None
+        self,
+        command: str,
+        *,
+        api_keys: Path | None = None,
+        origins: list[str] | None = None,
+        access_log: str | None = None,
     ) -> "RoutingConfig":
-        """Read the files and the environment. The arguments are flags that only `kvbus router` has."""
+        """Read the files and the environment. The keywords are flags that only `kvbus router` has."""
         import time
 
         from kvbus.bridge.config import load
@@ -115,7 +120,7 @@ class RoutingOptions:
             loaded = load(
                 self.config, self.workers or (), next(iter(buses), None), checkpoint=self.checkpoint
             )
-            bridge = EmbeddedBridge(loaded, time.monotonic)
+            bridge = EmbeddedBridge(loaded, time.monotonic, command)
             buses[:1] = [bridge.address]
         access = bridge.access if bridge else bus_access()
         token = secret_from_environment("KVBUS_ROUTER_TOKEN")

@@ -29,8 +29,9 @@ _LONGEST_NAME = 1024  # characters in an adapter's name or a salt
 class EmbeddedBridge(Collector):
     """The router follows this bridge over the bus like any other, with `address`, `access` and `secret`."""
 
-    def __init__(self, config: BridgeConfig, clock: Callable[[], float]) -> None:
+    def __init__(self, config: BridgeConfig, clock: Callable[[], float], command: str = "router") -> None:
         _check_admitted(config)
+        self._command = command  # of the CLI, for a remedy to name
         self.address = reachable(config.bus, "http://127.0.0.1")
         self.access = replace(config.access, curve_bridge=config.access.curve_key)
         self.secret = config.secret
@@ -45,7 +46,7 @@ class EmbeddedBridge(Collector):
                 raise
             raise KvbusError(
                 f"{error}. If a bridge already runs there, leave the engines out of this command: "
-                f"kvbus router --bus {self.address}"
+                f"kvbus {self._command} --bus {self.address}"
             ) from None
 
     def descriptions(self) -> dict[str, Description | None]:

@@ -87,6 +87,15 @@ def test_a_port_in_use_is_named():
     assert (done.returncode, "in use" in done.stderr, "or --port" in done.stderr) == (2, True, True)
 
 
+def test_if_its_bridges_port_is_in_use_the_remedy_names_the_picker():
+    first = free_ports(6)
+    bus = f"tcp://127.0.0.1:{first + 3}"
+    with socket.create_server(("127.0.0.1", first + 3)):
+        ports = "--port", first, "--health-port", first + 1, "--metrics-port", first + 2
+        done = kvbus("picker", f"vllm=http://127.0.0.1:{first + 5}", "--bus", bus, *ports)
+    assert (done.returncode, f"kvbus picker --bus {bus}" in done.stderr) == (2, True)
+
+
 def test_without_the_extra_it_says_what_to_install(tmp_path):
     (tmp_path / "grpc.py").write_text("raise ModuleNotFoundError(name='grpc')")
     done = kvbus("picker", env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -54,7 +54,7 @@ def run(
     elif not plaintext:
         tls = certificate.self_signed()
     picker = picker_service.PickerConfig(
-        routing=shared.assemble(),
+        routing=shared.assemble("picker"),
         host=shared.host,
         port=port,
         health_port=health_port,

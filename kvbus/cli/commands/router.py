@@ -45,7 +45,7 @@ def run(
     if admin_host and not admin_port:
         raise KvbusError("--admin-host moves no route without a port; give --admin-port NUMBER")
     router = service.RouterConfig(
-        routing=shared.assemble(api_keys=api_keys, origins=cors_origin, access_log=access_log),
+        routing=shared.assemble("router", api_keys=api_keys, origins=cors_origin, access_log=access_log),
         address=(shared.host, port),
         admin_address=(admin_host or "127.0.0.1", admin_port) if admin_port else None,
         tls=server_tls(shared.tls_cert, shared.tls_key) if shared.tls_cert else None,
