@@ -83,6 +83,11 @@ def test_a_plain_manifest_is_accepted(cluster, name):
         ("pool.name=a,sidecar.enabled=true", "would have two bridges"),
         ("pool.name=a,pool.create=true", "set pool.name, pool.matchLabels"),
         ("pool.name=a,piker.enabled=true", "`piker` is unknown"),
+        ("pool.name=a,picker.graceSecond=5", "`picker.graceSecond` is unknown"),
+        ("pool.name=a,pool.namespace=b", "`pool.namespace` is unknown"),
+        ("pool.name=a,picker.graceSeconds=2m", "not a whole number of seconds"),
+        ("pool.name=a,router.graceSeconds=0", "`router.graceSeconds` is 0"),
+        ("pool.name=a,image.tag=1", "give the whole name"),
     ],
 )
 def test_values_that_cannot_work_are_refused(cluster, values, words):

@@ -6,6 +6,28 @@
 {{- if hasKey .Values.bridge "replicas" }}
 {{- fail "an engine must never have two bridges; remove bridge.replicas, and to scale, give another release other engines" }}
 {{- end }}
+{{- $lists := list "args" "env" "volumes" "volumeMounts" "tolerations" }}
+{{- $common := concat (list "enabled" "resources" "podAnnotations" "nodeSelector") $lists }}
+{{- $frontEnd := concat (list "replicas" "preStopSeconds" "graceSeconds") $common }}
+{{- $parts := dict "router" $frontEnd "picker" $frontEnd "secret" (list "name" "key") }}
+{{- $_ := set $parts "bridge" (concat (list "workers" "settings" "storage" "storageClassName") $common) }}
+{{- $_ := set $parts "pool" (list "name" "engine" "settings" "create" "matchLabels" "targetPorts") }}
+{{- range $part, $keys := $parts }}
+{{- range $key, $value := get $.Values $part }}
+{{- if not (has $key $keys) }}
+{{- fail (printf "the value `%s.%s` is unknown; use one of: %s" $part $key (join ", " $keys)) }}
+{{- end }}
+{{- if and (has $key (list "preStopSeconds" "graceSeconds")) (not (regexMatch "^[0-9]+$" (toString $value))) }}
+{{- fail (printf "`%s.%s` is not a whole number of seconds; write it like 120" $part $key) }}
+{{- end }}
+{{- if and (eq $key "graceSeconds") (eq (int $value) 0) }}
+{{- fail (printf "`%s.graceSeconds` is 0; give the seconds that your longest response takes" $part) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if not (kindIs "string" .Values.image) }}
+{{- fail "`image` has no keys of its own; give the whole name, as in image=registry.example/kvbus:0.1.0" }}
+{{- end }}
 {{- if and .Values.bridge.enabled .Values.sidecar.enabled }}
 {{- fail "the sidecars' engines would have two bridges; set bridge.enabled=false" }}
 {{- end }}
