@@ -138,8 +138,9 @@ class Placement:
         """The workers that take requests, whatever their health."""
         capable = self._request.capable_workers()
         if allowed := self._allowed:
+            destinations = [worker for worker in capable if worker.description.role != "prefill"]
             capable = [w for w in capable if w.description.role == "prefill" or allowed(w)]
-            if all(worker.description.role == "prefill" for worker in capable):
+            if destinations and not any(map(allowed, destinations)):
                 raise Unavailable(
                     "no worker of this model is among the endpoints that are allowed; see GET /workers"
                 )
