@@ -8,7 +8,7 @@ metadata:
   name: kvbus-router
 spec:
   maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow # no replica is ready while no engine is, which must not block a node's drain
+  unhealthyPodEvictionPolicy: AlwaysAllow # no router is ready while no engine is, which must not block a node's drain
   selector:
     matchLabels: {app: kvbus-router}
 ---

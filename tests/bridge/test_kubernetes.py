@@ -4,12 +4,17 @@ import asyncio
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import kvbus
 from kvbus.bridge.config import load
 from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
+from kvbus.bridge.fleet.reconciler import Reconciler
+from kvbus.bridge.instance import BridgeResources
+from kvbus.net.engine_http import open_session
+from kvbus.tools.pipeline import Pipeline
 from support.kubernetes import TOKEN, KubernetesServer, pod, pool
 from support.ports import free_endpoint
 from support.processes import kvbus as run_kvbus
@@ -170,6 +175,23 @@ def test_editing_the_config_starts_and_ends_a_watch(api, tmp_path):
         await until_async(lambda: len(api.watched_from) == 2 and api.watches == 1)
 
     fleet.run(scenario)
+
+
+def test_engines_stay_until_an_edited_table_has_been_listed():
+    async def check():
+        kept, edited = load(None, ["vllm=http://127.0.0.1:1", "vllm=http://127.0.0.1:2"]).instances
+        discovery = SimpleNamespace(complete=True, wanted=lambda: [kept, edited])
+        async with open_session() as session:
+            reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, session, None, 0))
+            counts = []
+            for discovery.complete in (True, False, True):
+                reconciler.start()
+                counts.append(len(reconciler.instances))
+                discovery.wanted = lambda: [kept]
+            reconciler.close()
+        assert counts == [2, 2, 1]
+
+    asyncio.run(check())
 
 
 def test_each_port_of_a_pod_is_an_engine_with_its_own_addresses(api):

@@ -79,11 +79,13 @@ def test_a_request_goes_to_the_ip_that_has_its_cache_with_its_body_intact(fleet,
         raw = json.dumps(body := new_body(padding="x" * 150_000), indent=1).encode()
         holder.cache(list(body["prompt"].encode()), body, 0)
 
-        def predicted(raw=raw):
+        def predicted(subset=None, raw=raw):
             with stream(mode) as asked:
-                picked = asked.post(raw)
+                picked = asked.post(raw, subset=subset)
                 return asked.respond().headers["x-kvbus-predicted-tokens"] == "48" and picked
 
+        # A free pick that came before the event could go to the other engine, and later ones would follow it.
+        until(lambda holder=holder: predicted(holder.name))
         picked = until(predicted)
         assert (picked.destination, picked.body) == (f"{holder.name},{other.name}", raw)
         assert picked.part == ("request_headers" if mode == DUPLEX else "request_body")

@@ -39,8 +39,10 @@ class Reconciler:
         if len(wanted) > MOST_ENGINES:
             log.warning("a bridge follows at most %d engines; give the rest to another bridge", MOST_ENGINES)
             wanted = dict(list(wanted.items())[:MOST_ENGINES])
+        # After an edit of a table, its engines are missing until they have been listed again.
+        is_complete = self._discovery.complete
         for name, instance in list(self.instances.items()):
-            if wanted.get(name) != instance.config:
+            if (is_complete or name in wanted) and wanted.get(name) != instance.config:
                 self.instances.pop(name).close(removed=name not in wanted)
                 log.info("%s: %s", name, "its settings changed" if name in wanted else "removed")
         for name, config in wanted.items():

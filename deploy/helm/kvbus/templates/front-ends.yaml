@@ -24,7 +24,7 @@ metadata:
   name: {{ $name }}
 spec:
   maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow # no replica is ready while no engine is, which must not block a node's drain
+  unhealthyPodEvictionPolicy: AlwaysAllow # no router is ready while no engine is, which must not block a node's drain
   selector:
     matchLabels: {app: {{ $name }}}
 ---
