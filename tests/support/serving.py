@@ -90,7 +90,7 @@ class Server:
             number: on
             | {
                 "endpoint": rank.events.replace(self._host, "*"),
-                "replay_endpoint": rank.replay.replace("0.0.0.0", "*"),
+                "replay_endpoint": rank.replay and rank.replay.replace("0.0.0.0", "*"),
             }
             for number, rank in enumerate(self.ranks)
         }
