@@ -8,14 +8,16 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from benchmarks.events import VLLM, Layout, batch
+
 CHUNK = 512  # tokens for each id of a trace
-BLOCK = 16
+BLOCK = VLLM.block_size
 FLEET_BLOCKS = 4_194_304
 _CHUNKS_IN_A_FRAME = 16
 
@@ -28,14 +30,6 @@ class Frame:
     parent: int | None
     stored: list[int]
     removed: list[int]
-
-    @property
-    def parent_hash(self) -> int | None:
-        return None if self.parent is None else hashes_of([self.parent])[-1]
-
-    @property
-    def removed_hashes(self) -> list[int]:
-        return hashes_of(self.removed[::-1])[::-1]  # leaves first
 
 
 def requests(trace: Path | None) -> list[list[int]]:
@@ -55,19 +49,10 @@ def tokens_of(chunks: list[int]) -> list[int]:
     return np.concatenate([np.random.default_rng(c).integers(128_000, size=CHUNK) for c in chunks]).tolist()
 
 
-def hashes_of(chunks: list[int]) -> list[int]:
-    blocks = CHUNK // BLOCK
-    return [(chunk * blocks + n + 1) * 0x9E3779B97F4A7C15 % 2**63 for chunk in chunks for n in range(blocks)]
-
-
 class Fleet:
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, block_size: int = BLOCK) -> None:
         self.caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(workers)]
-        self._capacity = FLEET_BLOCKS * BLOCK // CHUNK // workers
-
-    @property
-    def blocks(self) -> int:
-        return sum(map(len, self.caches)) * CHUNK // BLOCK
+        self._capacity = FLEET_BLOCKS * block_size // CHUNK // workers
 
     def cached(self, worker: int, chunks: list[int]) -> int:
         """How many leading chunks the worker holds."""
@@ -87,38 +72,51 @@ class Fleet:
                 yield Frame(worker, chunks[start - 1] if start else None, stored, removed)
 
 
-def store_event(hashes: list[int], parent: int | None, tokens: list[int]) -> dict[str, object]:
-    head = {"type": "BlockStored", "block_hashes": hashes, "parent_block_hash": parent, "token_ids": tokens}
-    return head | {
-        "block_size": len(tokens) // len(hashes),
-        "lora_id": None,
-        "medium": "GPU",
-        "lora_name": None,
-    }
-
-
-def batch(*events: object) -> bytes:
-    return msgspec.msgpack.encode([0.0, events, 0])
-
-
-def vllm_payload(frame: Frame) -> bytes:
-    store = store_event(hashes_of(frame.stored), frame.parent_hash, tokens_of(frame.stored))
-    removal = {"type": "BlockRemoved", "block_hashes": frame.removed_hashes, "medium": "GPU"}
-    return batch(removal, store) if frame.removed else batch(store)
-
-
 @dataclass(frozen=True)
 class Load:
     """What a fleet sent, and what it holds at the end."""
 
+    layout: Layout
     requests: list[list[int]]
     fleet: Fleet
     frames: list[Frame]
-    payloads: list[bytes]
+
+    @property
+    def blocks_in_chunk(self) -> int:
+        return CHUNK // self.layout.block_size
 
     @property
     def stored(self) -> int:
-        return sum(len(frame.stored) for frame in self.frames) * CHUNK // BLOCK
+        return sum(len(frame.stored) for frame in self.frames) * self.blocks_in_chunk
+
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.fleet.caches)) * self.blocks_in_chunk
+
+    @cached_property
+    def payloads(self) -> list[bytes]:
+        """One for each frame. Encoding 120 million tokens takes longer than any measurement, so they are kept."""
+        made_from = repr(self.frames).encode() + self._payload(self.frames[-1])
+        kept = Path(f"build/bench/{zlib.crc32(made_from):08x}.msgpack")
+        if not kept.exists():
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            partial = kept.with_suffix(".partial")
+            partial.write_bytes(msgspec.msgpack.encode([*map(self._payload, self.frames)]))
+            partial.replace(kept)
+        return msgspec.msgpack.decode(kept.read_bytes())
+
+    def hashes_of(self, chunks: list[int]) -> list[int]:
+        """The engine's own hashes of these chunks' blocks."""
+        hashes = []
+        for chunk in chunks:
+            own = np.random.default_rng((chunk, 1)).bit_generator.random_raw(self.blocks_in_chunk).tolist()
+            if chunk in self._first_chunks:
+                own[0] = self.layout.first_hash(tokens_of([chunk])) or own[0]
+            hashes += own
+        return hashes
+
+    def parent_hash(self, frame: Frame) -> int | None:
+        return None if frame.parent is None else self.hashes_of([frame.parent])[-1]
 
     def prompts(self, length: int, most: int) -> list[tuple[list[int], dict[int, int]]]:
         """The last prompts of this length that a worker still holds, each with every worker's cached tokens.
@@ -138,17 +136,19 @@ class Load:
             for chunks in chosen
         ]
 
+    @cached_property
+    def _first_chunks(self) -> set[int]:
+        return {chunks[0] for chunks in self.requests if chunks}
+
+    def _payload(self, frame: Frame) -> bytes:
+        events = [event for chunk in frame.removed for event in self.layout.removals(self.hashes_of([chunk]))]
+        stored = self.hashes_of(frame.stored), self.parent_hash(frame), tokens_of(frame.stored)
+        return batch(events + self.layout.stores(*stored))
+
 
 @cache
-def build(trace: Path | None, workers: int) -> Load:
-    prompts, fleet = requests(trace), Fleet(workers)
-    frames = list(fleet.serve(prompts))
-    # Encoding 120 million tokens takes longer than any measurement, so it is kept between runs.
-    kept = Path(f"build/bench/{zlib.crc32(repr(frames).encode()):08x}.msgpack")
-    if not kept.exists():
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        kept.with_suffix(".partial").write_bytes(
-            msgspec.msgpack.encode([vllm_payload(frame) for frame in frames])
-        )
-        kept.with_suffix(".partial").replace(kept)
-    return Load(prompts, fleet, frames, msgspec.msgpack.decode(kept.read_bytes()))
+def build(trace: Path | None, workers: int, layout: Layout = VLLM) -> Load:
+    """Every layout gets about as many blocks, so one with smaller blocks gets only the first of the requests."""
+    prompts, fleet = requests(trace), Fleet(workers, layout.block_size)
+    prompts = prompts[: len(prompts) * layout.block_size // BLOCK]
+    return Load(layout, prompts, fleet, list(fleet.serve(prompts)))

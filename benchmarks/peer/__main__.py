@@ -9,6 +9,7 @@ from benchmarks.peer.report import Report
 PARTS = {
     "match": in_process.measure,
     "ingest": services.ingest,
+    "layouts": services.other_layouts,
     "decode": services.one_block_frames,
     "delay": services.delay,
     "growth": growth.measure,

@@ -57,10 +57,11 @@ def _match(report: Report, work: load.Load) -> None:
         sent[frame.worker] += 1
         # Dynamo's hash of a block does not depend on the blocks before it.
         hashes = (value for chunk in frame.stored for value in _dynamo_hashes(chunk))
-        pairs = zip(load.hashes_of(frame.stored), hashes, strict=True)
+        pairs = zip(work.hashes_of(frame.stored), hashes, strict=True)
         blocks = [{"block_hash": native, "tokens_hash": theirs} for native, theirs in pairs]
-        removal = [{"removed": {"block_hashes": frame.removed_hashes}}] if frame.removed else []
-        for data in (*removal, {"stored": {"parent_hash": frame.parent_hash, "blocks": blocks}}):
+        removed = work.hashes_of(frame.removed[::-1])[::-1]  # leaves first
+        removal = [{"removed": {"block_hashes": removed}}] if removed else []
+        for data in (*removal, {"stored": {"parent_hash": work.parent_hash(frame), "blocks": blocks}}):
             tree.apply_event(frame.worker, msgspec.json.encode({"event_id": 0, "data": data}))
 
     def dynamo(tokens: list[int]) -> Any:
@@ -78,9 +79,8 @@ def _match(report: Report, work: load.Load) -> None:
             assert kvbus(tokens) == kvbus(buffer) == expected
         for _ in range(3 * report.rounds):
             theirs = microseconds(dynamo, lists)  # a list is its best input
-            report.add(
-                f"match, list of {name}, {workers} workers", "CPU µs", theirs, microseconds(kvbus, lists)
-            )
+            ours = microseconds(kvbus, lists)
+            report.add(f"match, list of {name}, {workers} workers", "CPU µs", theirs, ours, target=5.5)
             if length > 1024:
                 ours = microseconds(kvbus, buffers)
                 report.add(f"match, uint32 buffer of {name}, {workers} workers", "CPU µs", theirs, ours)

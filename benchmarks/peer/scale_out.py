@@ -36,7 +36,7 @@ def measure(report: Report) -> None:
         for number, model in enumerate(MODELS):  # each consumer is on another node than its model's bridge
             fleets.append(engines := stack.enter_context(Engines(services.WORKERS)))
             here, there = (f"nats://127.0.0.1:{ports[n]}" for n in (number, number - 1))
-            bridges.append(stack.enter_context(systems.start_bridge(here, engines.endpoints, model, model)))
+            bridges.append(stack.enter_context(systems.start_bridge(here, engines, model, model)))
             consumers.append(stack.enter_context(systems.start_consumer(there, model)))
             engines.wait_for_subscribers()
         consumers.append(takes_all := stack.enter_context(systems.start_consumer(there)))

@@ -9,6 +9,7 @@ from urllib.request import urlopen
 import numpy as np
 
 from benchmarks import load
+from benchmarks.events import SGLANG, VLLM, VLLM_HYBRID, Layout, batch
 from benchmarks.peer import systems
 from benchmarks.peer.in_process import LENGTHS
 from benchmarks.peer.report import Report
@@ -16,6 +17,7 @@ from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, Service, unti
 
 WORKERS = 8
 IN_FLIGHT = 100  # frames
+_PER_BLOCK, _PER_HELD = "CPU ns a stored block", "bytes a held block"
 _System = TypeVar("_System", Dynamo, Kvbus)
 
 
@@ -26,8 +28,8 @@ class Costs(NamedTuple):
 
 
 @contextmanager
-def running(kind: type[_System]) -> Iterator[tuple[Engines, _System]]:
-    with Engines(WORKERS) as engines, kind(engines) as system:
+def running(kind: type[_System], layout: Layout = VLLM) -> Iterator[tuple[Engines, _System]]:
+    with Engines(WORKERS, layout) as engines, kind(engines) as system:
         engines.wait_for_subscribers()
         system.catch_up(engines, range(WORKERS))
         yield engines, system
@@ -48,7 +50,7 @@ def frames_of(work: load.Load) -> list[tuple[int, bytes]]:
 
 def ingest(report: Report) -> None:
     work = load.build(report.trace, WORKERS)
-    stored, held = work.stored, work.fleet.blocks
+    stored, held = work.stored, work.held
     for number in range(report.rounds):
         with running(Dynamo) as (engines, dynamo):
             theirs, _ = _fill(engines, dynamo, work)
@@ -63,24 +65,42 @@ def ingest(report: Report) -> None:
             if their_catch_up:
                 _report_catch_up(report, their_catch_up, kvbus, last)
 
-        unit = "CPU ns a stored block"
-        report.add(
-            "ingest, bridge and router", unit, theirs.ingest / stored * 1e9, ours.ingest / stored * 1e9
-        )
-        report.add("each further consumer", unit, theirs.ingest / stored * 1e9, further_cpu / stored * 1e9)
-        report.add("consumer memory", "bytes a held block", theirs.server_bytes / held, consumer_bytes / held)
-        report.add("bridge memory", "bytes a held block", theirs.server_bytes / held, bridge_bytes / held)
-        both = (bridge_bytes + consumer_bytes) / held
-        report.add("memory, bridge and one consumer", "bytes a held block", theirs.server_bytes / held, both)
+        their_cpu, our_cpu, further_cpu = np.array([theirs.ingest, ours.ingest, further_cpu]) / stored * 1e9
+        report.add("ingest, bridge and router", _PER_BLOCK, their_cpu, our_cpu, target=3)
+        report.add("each further consumer", _PER_BLOCK, their_cpu, further_cpu, target=15)
+        their_bytes, both = theirs.server_bytes / held, (bridge_bytes + consumer_bytes) / held
+        report.add("memory, bridge and one consumer", _PER_HELD, their_bytes, both, target=2)
+        report.add("bridge memory", _PER_HELD, their_bytes, bridge_bytes / held)
+        report.add("consumer memory", _PER_HELD, their_bytes, consumer_bytes / held)
         sent = sum(map(len, work.payloads))
         report.add("what a consumer receives", "bytes a stored block", sent / stored, received / stored)
-        for name in LENGTHS:
-            report.add(
-                f"`POST /query`, {name} tokens", "server CPU µs", theirs.queries[name], ours.queries[name]
-            )
+        for name, target in zip(LENGTHS, (0.9, 3, 4), strict=True):
+            costs = theirs.queries[name], ours.queries[name]
+            report.add(f"`POST /query`, {name} tokens", "server CPU µs", *costs, target=target)
     report.note(
         f"Load: {stored:,} blocks stored and {held:,} held at the end, in {len(work.frames):,} frames."
     )
+
+
+def other_layouts(report: Report) -> None:
+    for layout in (VLLM_HYBRID, SGLANG):
+        work = load.build(report.trace, WORKERS, layout)
+        for _ in range(report.rounds):
+            cpu, memory = [], []
+            for kind in (Dynamo, Kvbus):
+                with running(kind, layout) as (engines, system):
+                    before = system.cpu(), system.memory()
+                    pump(engines, system, frames_of(work), IN_FLIGHT)
+                    cpu.append((system.cpu() - before[0]) / work.stored * 1e9)
+                    memory.append((system.memory() - before[1]) / work.held)
+                    _check_answers(system, work.prompts(LENGTHS["12k"], 8))
+            report.add(f"{layout.name}: ingest", _PER_BLOCK, *cpu)
+            report.add(f"{layout.name}: memory", _PER_HELD, *memory)
+        report.note(f"{layout.name}: {work.stored:,} blocks stored and {work.held:,} held at the end.")
+
+
+def _check_answers(system: Service, prompts: list[tuple[list[int], dict[int, int]]]) -> None:
+    assert all(system.query(tokens) == truth for tokens, truth in prompts), f"{system.name} is wrong"
 
 
 def _fill(engines: Engines, system: Service, work: load.Load) -> tuple[Costs, list[int]]:
@@ -89,7 +109,7 @@ def _fill(engines: Engines, system: Service, work: load.Load) -> tuple[Costs, li
     costs = Costs(system.cpu() - cpu, system.server.memory() - memory, {})
     for name, length in LENGTHS.items():
         prompts = work.prompts(length, 8)
-        assert all(system.query(tokens) == truth for tokens, truth in prompts), f"{system.name} is wrong"
+        _check_answers(system, prompts)
         bodies = [systems.query_body(tokens) for tokens, _ in prompts] * min(2_000_000 // length, 200)
         cpu = system.server.cpu()
         for body in bodies:
@@ -127,8 +147,8 @@ def one_block_frames(report: Report) -> None:
     for number in range(WORKERS, 160_000):  # each worker decodes replies of 100 blocks
         parent = (number - WORKERS) * 0x9E3779B97F4A7C15 % 2**63 if number // WORKERS % 100 != 1 else None
         tokens = rng.integers(128_000, size=load.BLOCK).tolist()
-        store = load.store_event([number * 0x9E3779B97F4A7C15 % 2**63], parent, tokens)
-        frames.append((number % WORKERS, load.batch(store)))
+        stores = VLLM.stores([number * 0x9E3779B97F4A7C15 % 2**63], parent, tokens)
+        frames.append((number % WORKERS, batch(stores)))
     for _ in range(report.rounds):
         costs = []
         for kind in (Dynamo, Kvbus):
@@ -136,11 +156,11 @@ def one_block_frames(report: Report) -> None:
                 cpu = system.cpu()
                 pump(engines, system, frames, 4000)
                 costs.append((system.cpu() - cpu) / len(frames) * 1e6)
-        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs)
+        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs, target=1.5)
 
 
 def delay(report: Report) -> None:
-    """At half of Dynamo's peak rate for both, and at half of its own for kvbus."""
+    """Both systems get half of the rate that the slower one can take."""
     frames = frames_of(load.build(report.trace, WORKERS))
     halves = {}
     for kind in (Dynamo, Kvbus):
@@ -148,18 +168,21 @@ def delay(report: Report) -> None:
             start = time.monotonic()
             pump(engines, system, frames[:6000], IN_FLIGHT)
             halves[kind] = len(frames[:6000]) / (time.monotonic() - start) / 2
-    for kind, rate in ((Dynamo, halves[Dynamo]), (Kvbus, halves[Dynamo]), (Kvbus, halves[Kvbus])):
-        with running(kind) as (engines, system):
-            delays = _delays(engines, system, frames[: int(5 * rate)], rate)
-        middle, high = np.percentile(delays, [50, 99]) * 1e3
-        report.note(
-            f"Delay for {kind.name} at {rate:,.0f} frames a second: median {middle:.1f} ms, p99 {high:.1f} ms."
-        )
+    rate = min(halves.values())
+    for _ in range(report.rounds):
+        sides = []
+        for kind in (Dynamo, Kvbus):
+            with running(kind) as (engines, system):
+                delays = _delays(engines, system, frames[: int(8 * rate)], rate)
+            sides.append(np.percentile(delays, [50, 99]) * 1e3)
+        for name, *costs in zip(("median", "p99"), *sides, strict=True):
+            report.add(f"delay from send to changed answer, {name}", "ms", *costs, target=1)
+    report.note(f"The delay is at {rate:,.0f} frames a second.")
 
     with running(Kvbus) as (engines, system), systems.start_consumer(system.bus) as consumer:
         consumer.ask("connect")
         consumer.ask("time", load.build(report.trace, WORKERS).prompts(12_288, 1)[0][0], MODEL)
-        _delays(engines, system, frames, halves[Kvbus])
+        _delays(engines, system, frames, rate)
         middle, high, worst = np.percentile(consumer.ask("times"), [50, 99, 100]) * 1e6
     report.note(
         f"`match` of 12k tokens at that rate, as the tables grow from empty: median {middle:.0f} µs, "

@@ -15,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from benchmarks import load
+from benchmarks.events import VLLM, Layout, batch
 
 MODEL = "m"
 _ports = itertools.count(20_000, 2)  # this network namespace is ours alone
@@ -79,8 +79,9 @@ def python(module: str, *arguments: object, **environment: str) -> Process:
 class Engines(ExitStack):
     """A publisher for each worker."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, layout: Layout = VLLM) -> None:
         super().__init__()
+        self.layout = layout
         self.endpoints = [f"tcp://127.0.0.1:{new_port()}" for _ in range(workers)]
         self._sockets, self._sent = [], [0] * workers
         for endpoint in self.endpoints:
@@ -97,12 +98,13 @@ class Engines(ExitStack):
         self._sockets[worker].send_multipart([b"", self._sent[worker].to_bytes(8), payload])
         self._sent[worker] += 1
 
-    def mark(self, workers: Iterable[int], size: int = load.BLOCK) -> list[int]:
+    def mark(self, workers: Iterable[int]) -> list[int]:
         """Store a new block on these workers. Once its prompt matches, all that came before has been applied."""
         number = next(_markers)
-        tokens = [2**30 + number] * size
+        tokens = [2**30 + number] * self.layout.block_size
+        stores = self.layout.stores([self.layout.first_hash(tokens) or 2**63 + number], None, tokens)
         for worker in workers:
-            self.send(worker, load.batch(load.store_event([2**63 + number], None, tokens)))
+            self.send(worker, batch(stores))
         return [*tokens, 0]
 
 
@@ -140,6 +142,9 @@ class Service(ExitStack):
     def cpu(self) -> float:
         return sum(process.cpu() for process in self.processes)
 
+    def memory(self) -> int:
+        return sum(process.memory() for process in self.processes)
+
 
 def query_body(tokens: list[int], **more: object) -> bytes:
     return json.dumps({"model_name": MODEL, "token_ids": tokens, **more}, separators=(",", ":")).encode()
@@ -148,8 +153,9 @@ def query_body(tokens: list[int], **more: object) -> bytes:
 class Dynamo(Service):
     name = "Dynamo"
 
-    def __init__(self, engines: Engines, block_size: int = load.BLOCK) -> None:
+    def __init__(self, engines: Engines) -> None:
         super().__init__()
+        block_size = engines.layout.block_size
         workers = ",".join(f"{number}={endpoint}" for number, endpoint in enumerate(engines.endpoints))
         flags = ["--port", self.port, "--block-size", block_size, "--model-name", MODEL, "--workers", workers]
         self.server = self.enter_context(python("dynamo.indexer", *flags, PYTHONPATH=os.environ["DYNAMO"]))
@@ -162,18 +168,17 @@ class Kvbus(Service):
     def __init__(self, engines: Engines) -> None:
         super().__init__()
         self.bus = f"tcp://127.0.0.1:{new_port()}"
-        self.bridge = self.enter_context(start_bridge(self.bus, engines.endpoints))
+        self.bridge = self.enter_context(start_bridge(self.bus, engines))
         self.server = self.enter_context(python("kvbus", "router", "--bus", self.bus, "--port", self.port))
         self.processes = [self.bridge, self.server]
 
 
-def start_bridge(bus: str, endpoints: list[str], model: str = MODEL, prefix: str = "") -> Process:
+def start_bridge(bus: str, engines: Engines, model: str = MODEL, prefix: str = "") -> Process:
     path = Path(f"build/bench/{model}.toml")
     path.parent.mkdir(parents=True, exist_ok=True)
-    table = '[[worker]]\nengine = "vllm"\nname = "{}"\nmodel = "{}"\nevents = "{}"\n'
-    path.write_text(
-        "".join(table.format(f"{prefix}{n}", model, endpoint) for n, endpoint in enumerate(endpoints))
-    )
+    table = '[[worker]]\nengine = "{}"\nname = "{}"\nmodel = "{}"\nevents = "{}"\n'
+    engine, endpoints = engines.layout.engine, enumerate(engines.endpoints)
+    path.write_text("".join(table.format(engine, f"{prefix}{n}", model, each) for n, each in endpoints))
     return python("kvbus", "bridge", "--config", path, "--bus", bus)
 
 
