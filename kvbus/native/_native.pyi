@@ -58,10 +58,19 @@ class Tokens:
         """
 
     @staticmethod
-    def pack_msgpack(message: Buffer, key: str, /) -> bytes:
-        """Return `message` with each long token array under `key` rewritten for a decoder to skip at once.
+    def pack_msgpack(
+        message: Buffer, key: str, /, *, hashes: str = "", nils: str = "", removal: str = ""
+    ) -> bytes:
+        """Return `message` with its long arrays rewritten, so that a decoder makes no object for each item.
 
-        Decode those values as `msgspec.Raw`, and read them with `from_msgpack`.
+        Args:
+            message: MessagePack. What is not recognised, or is malformed, stays as it is.
+            key: The key of token arrays. Decode these as `msgspec.Raw`, and read them with `from_msgpack`.
+            hashes: The key of block hashes. Integer hashes may become a `msgspec.msgpack.Ext`, of which
+                `memoryview(ext.data).cast(chr(ext.code))` is a sequence that a ledger reads in one step.
+            nils: A key whose array may be emptied if it holds nothing but nil.
+            removal: The tag of removals, which must be the value just before the key `hashes`. Consecutive
+                removals that differ only in their one hash are joined into one.
         """
 
     @property

@@ -1,55 +1,12 @@
-// The open-addressed table under the ledger and the index.
+// The open-addressed table under the index, and under the ledger's search for twins.
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <cstdlib>
-#include <new>
-#include <utility>
 
-#include <sys/mman.h>
+#include "pages.hpp"
 
 namespace kvbus {
-
-// A zero-filled array. Large ones are mapped, so that freeing one gives its memory back to the system.
-template <class T>
-class Pages {
-public:
-    Pages() = default;
-    explicit Pages(size_t count) : count_(count) {
-        if (bytes() >= kMapped) {
-            void* pages = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-            data_ = pages == MAP_FAILED ? nullptr : static_cast<T*>(pages);
-#ifdef MADV_HUGEPAGE
-            if (data_) madvise(pages, bytes(), MADV_HUGEPAGE);  // a table is touched all over, and at random
-#endif
-        } else {
-            data_ = static_cast<T*>(std::calloc(count + 1, sizeof(T)));
-        }
-        if (!data_) throw std::bad_alloc();
-    }
-    Pages(Pages&& other) noexcept { *this = std::move(other); }
-    Pages& operator=(Pages&& other) noexcept {
-        std::swap(data_, other.data_);
-        std::swap(count_, other.count_);
-        return *this;
-    }
-    ~Pages() {
-        if (bytes() >= kMapped) munmap(data_, bytes());
-        else std::free(data_);
-    }
-
-    T& operator[](size_t i) { return data_[i]; }
-    const T& operator[](size_t i) const { return data_[i]; }
-    size_t size() const { return count_; }
-    size_t bytes() const { return count_ * sizeof(T); }
-
-private:
-    static constexpr size_t kMapped = 64 << 10;
-    T* data_ = nullptr;
-    size_t count_ = 0;
-};
 
 // A multiset of non-zero words under linear probing. A word's top 32 bits choose its home, so they
 // must be well mixed; the rest is the caller's. Removal shifts words back and leaves no tombstones.
@@ -59,7 +16,12 @@ public:
 
     size_t size() const { return size_; }
     size_t bytes() const { return slots_.bytes(); }
-    void prefetch(uint64_t word) const { __builtin_prefetch(&slots_[home(word)]); }
+    // About every second probe runs on into the next cache line.
+    void prefetch(uint64_t word) const {
+        const size_t i = home(word);
+        prefetch_line(&slots_[i]);
+        prefetch_line(&slots_[std::min(i + 8, slots_.size() - 1)]);
+    }
 
     // The first word from `like`'s home onward that `wanted` accepts, or null.
     template <class Wanted>
@@ -72,6 +34,14 @@ public:
         return find(word, [word](uint64_t held) { return held == word; });
     }
 
+    // As `find`, but if there is no such word this gives the free slot where it belongs, which holds 0.
+    template <class Wanted>
+    const uint64_t* find_or_free(uint64_t like, Wanted wanted) const {
+        size_t i = home(like);
+        while (slots_[i] && !wanted(slots_[i])) i = after(i);
+        return &slots_[i];
+    }
+
     // Visits every word from `like`'s home onward, and gives the free slot after them.
     template <class Visit>
     const uint64_t* scan(uint64_t like, Visit visit) const {
@@ -82,7 +52,7 @@ public:
 
     // The caller has made room: see `fit`.
     void insert(uint64_t word) { fill(scan(word, [](uint64_t) {}), word); }
-    // The same, into the slot that `scan` gave. The length of a probe cannot be predicted, so a second is costly.
+    // The same, into a free slot that a probe gave. The length of a probe cannot be predicted, so a second is costly.
     void fill(const uint64_t* free, uint64_t word) { replace(free, word), ++size_; }
 
     // `word` must have the home of the one that it replaces.
@@ -99,13 +69,13 @@ public:
         --size_;
     }
 
-    bool crowded(size_t more) const { return (size_ + more) * 4 > slots_.size() * 3; }
+    bool crowded(size_t more) const { return (size_ + more) * 5 > slots_.size() * 4; }
     bool sparse() const { return size_ * 8 < slots_.size() && slots_.size() > kShrinksAbove; }
 
-    // A copy that is half full once `more` words are added.
+    // A copy that is three fifths full once `more` words are added.
     Table fitted(size_t more) const {
         Table table;
-        table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 2));
+        table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 5 / 3));
         // Whether a slot is full is unpredictable too, so the words are first gathered without a branch.
         uint64_t words[256];
         for (size_t start = 0; start < slots_.size(); start += 256) {

@@ -1,26 +1,9 @@
 #include "hash/lift.hpp"
 
-#include <algorithm>
 #include <cstring>
-
-#include "hash/msgpack.hpp"
 
 namespace kvbus {
 namespace {
-
-// The bytes of the MessagePack item at `at`, not counting a container's members. It may be cut short.
-size_t item_size(const uint8_t* at, const uint8_t* end) {
-    // For types 0xc0 to 0xdf: the bytes after the type, and how many of those give a further length.
-    static constexpr uint8_t kFixed[] = {0, 0, 0, 0, 1, 2, 4, 2, 3, 5,  4, 8, 1, 2, 4, 8,
-                                         1, 2, 4, 8, 2, 3, 5, 9, 17, 1, 2, 4, 2, 4, 2, 4};
-    static constexpr uint8_t kLength[] = {0, 0, 0, 0, 1, 2, 4, 1, 2, 4, 0, 0, 0, 0, 0, 0,
-                                          0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 4, 0, 0, 0, 0};
-    if (*at >> 5 == 0b101) return 1 + (*at & 31);
-    if (*at >> 5 != 0b110) return 1;
-    size_t length = 0;
-    for (size_t i = 1; i <= kLength[*at & 31] && i < size_t(end - at); ++i) length = length << 8 | at[i];
-    return 1 + kFixed[*at & 31] + length;
-}
 
 bool is_space(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
 
@@ -52,25 +35,6 @@ const char* read_numbers(const char* at, const char* end, std::vector<uint32_t>&
 }
 
 }  // namespace
-
-std::string pack_msgpack(std::string_view message, std::string_view key) {
-    const auto *at = reinterpret_cast<const uint8_t*>(message.data()), *end = at + message.size(), *copied = at;
-    std::string out;
-    std::vector<uint32_t> tokens;
-    while (at < end) {
-        const bool is_key = *at == (0xa0 | key.size()) && size_t(end - at) > key.size() &&
-                            !std::memcmp(at + 1, key.data(), key.size());
-        at += std::min<size_t>(item_size(at, end), end - at);
-        MsgpackReader reader{at, end};
-        if (!is_key || !reader.short_tokens(tokens)) continue;
-        const uint32_t bytes = __builtin_bswap32(uint32_t(4 * tokens.size()));
-        out.reserve(message.size() + message.size() / 2);
-        out.append(copied, at).append("\xc9").append(reinterpret_cast<const char*>(&bytes), 4).append(1, kPackedTokens);
-        out.append(reinterpret_cast<const char*>(tokens.data()), 4 * tokens.size());
-        copied = at = reader.at;
-    }
-    return out.append(copied, end);
-}
 
 Lifted lift_json(std::string_view object, std::string_view key) {
     const char *begin = object.data(), *end = begin + object.size();

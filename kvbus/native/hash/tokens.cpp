@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "hash/lift.hpp"
 #include "hash/msgpack.hpp"
+#include "hash/pack.hpp"
 
 namespace kvbus {
 namespace {

@@ -54,7 +54,6 @@ void Index::set_shape(Worker& worker, Shape shape) {
 }
 
 void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, size_t count) {
-    constexpr size_t kPrefetchAhead = 16;
     Worker& worker = at(number);
     auto hash_at = [hashes](size_t i) {
         uint64_t hash;
@@ -66,26 +65,25 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
     if (worker.entries.crowded(count - removals)) refit(worker.entries, count - removals);
 
     auto lock = lock_to_write();
-    for (size_t i = 0; i < count; ++i) {
-        if (i + kPrefetchAhead < count) worker.entries.prefetch(hash_at(i + kPrefetchAhead));
+    each_prefetched(count, [&](size_t i) { worker.entries.prefetch(hash_at(i)); }, [&](size_t i) {
         const uint64_t hash = hash_at(i), key = first_key(hash);
         const uint8_t mark = marks[i] & kMarkBits;
         const uint64_t word = (hash & ~uint64_t{kMarkBits}) | mark;
-        const uint64_t* entry = worker.find(hash);
-        worker.digest += digest_term(hash, mark) - digest_term(hash, entry ? *entry & kMarkBits : kRemoved);
+        const uint64_t* slot = worker.entries.find_or_free(hash, Worker::entry_of(hash));
+        worker.digest += digest_term(hash, mark) - digest_term(hash, *slot & kMarkBits);
         if (mark) {
-            if (entry) worker.entries.replace(entry, word);
-            else worker.entries.insert(word);
+            if (*slot) worker.entries.replace(slot, word);
+            else worker.entries.fill(slot, word);
             if (marks[i] & kFirst && !worker.firsts.find(key)) {
                 worker.firsts.fit(1);
                 worker.firsts.insert(key);
                 workers_by_first_block_[key].push_back(number);
             }
-        } else if (entry) {
-            worker.entries.erase(entry);
+        } else if (*slot) {
+            worker.entries.erase(slot);
             if (const uint64_t* first = worker.firsts.find(key)) worker.firsts.erase(first), remove_first(number, key);
         }
-    }
+    });
     lock.unlock();
     if (removals && worker.entries.sparse()) refit(worker.entries, 0);
 }

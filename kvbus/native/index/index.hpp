@@ -78,9 +78,10 @@ private:
         Shape shape{};  // all 0 while hidden
 
         Grid grid() const { return {shape.block_size, shape.lookahead}; }
-        const uint64_t* find(uint64_t hash) const {
-            return entries.find(hash, [hash](uint64_t held) { return (held ^ hash) <= kMarkBits; });
+        static auto entry_of(uint64_t hash) {
+            return [hash](uint64_t held) { return (held ^ hash) <= kMarkBits; };
         }
+        const uint64_t* find(uint64_t hash) const { return entries.find(hash, entry_of(hash)); }
     };
 
     template <class PrefixHashes>

@@ -48,6 +48,11 @@ std::pair<uint8_t, uint8_t> Entries::support(uint64_t state, bool first, uint8_t
     return {before, marks ? __builtin_ctz(marks) : kRemoved};
 }
 
+void Entries::expect_changes(size_t more) {
+    changes_.hashes.reserve(changes_.hashes.size() + more);
+    changes_.marks.reserve(changes_.marks.size() + more);
+}
+
 void Entries::change(uint64_t state, bool first, uint8_t from, uint8_t to) {
     const auto [before, after] = expects_twins_ ? support(state, first, from, to) : std::pair(from, to);
     if (after == before) return;

@@ -7,6 +7,7 @@
 #include "entry.hpp"
 #include "hash/hasher.hpp"
 #include "ledger/tree.hpp"
+#include "table.hpp"
 
 namespace kvbus {
 
@@ -36,6 +37,7 @@ public:
     void enter(uint64_t state, bool first, uint8_t mark) { support(state, first, kRemoved, mark); }
     void prefetch(uint64_t state) const;
 
+    void expect_changes(size_t more);
     // One block's support for the entry of `state` goes from mark `from` to mark `to`.
     void change(uint64_t state, bool first, uint8_t from, uint8_t to);
 

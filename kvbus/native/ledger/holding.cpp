@@ -26,7 +26,7 @@ void Ledger::group(int64_t key, Need need) {
     if (common != block_size_) entries_.withdraw_all(tree_);  // entries now fall at other prefix lengths
     block_size_ = uint32_t(common);
     roots_ = {}, most_roots_ = 0;
-    grow_cells(tree_.last_id());
+    grow_cells();
     tree_.each([&](Id id) { mark_dirty(id); });
 }
 
@@ -34,7 +34,7 @@ void Ledger::set_rules(HitRules rules) {
     if (!rules.offload_step) refuse("an offload step is 0");
     if (rules == rules_) return;
     rules_ = rules;
-    grow_cells(tree_.last_id());
+    grow_cells();
     tree_.each([&](Id id) { mark_dirty(id); });
 }
 
@@ -42,13 +42,14 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
     Group* group = find_group(key);
     if (!group) refuse("a store is for a cache group that has not been declared");
     use_tier(tier);
-    advance_clock();
     const bool proves_ancestors = history_missing_ && tier == kGpu && group->need.kind == Need::kEvery;
+    ++clock_;
+    bool is_first = true;  // the first block gets a stamp of its own, which its followers share
     auto add_copy = [&](Id id) {
         Cell& cell = group->cells[tier][id];
         set_copies(id, cell, counted ? std::min<int>(cell.copies + 1, kEndless) : 1);
         if (tree_[id].unplaced) queue_for_expiry(id);
-        else tree_[id].stamp = clock_;
+        if (std::exchange(is_first, false) || tree_.is_head(id)) tree_.set_stamp(id, clock_);
     };
     auto next = just_added_.begin();  // a hold nearly always follows its naming, and then needs no look-up
     for (uint64_t native : natives) {
@@ -67,25 +68,25 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
 // The engine stored this block, so it must hold all its ancestors, even if their events were lost.
 void Ledger::hold_ancestors(Id id, Group& group) {
     if (tree_[id].unplaced) return;
-    for (id = tree_[id].parent; id; id = tree_[id].parent) {
-        Block& block = tree_[id];
+    for (id = tree_.parent(id); id; id = tree_.parent(id)) {
+        const Block& block = tree_[id];
         Cell& cell = group.cells[kGpu][id];
         if (block.retired) return;  // no event can refer to it now, so a hold would never be dropped
         if (cell.copies && !cell.shortfall && !block.dirty) return;
-        if (cell.copies || block.end % group.need.block_size) continue;
+        if (cell.copies || tree_.end(id) % group.need.block_size) continue;
         set_copies(id, cell, 1);
-        block.stamp = clock_;
+        if (tree_.is_head(id)) tree_.set_stamp(id, clock_);
     }
 }
 
 template <class Change>
 void Ledger::each_block(const Natives& natives, Change change) {
-    advance_clock();
-    // Look all up first: the look-ups do not depend on one another, so their cache misses overlap.
-    for (uint64_t native : natives) tree_.prefetch(native);
-    scratch_.clear();
-    for (uint64_t native : natives) tree_.each_named(native, [&](Id id) { scratch_.push_back(id); });
-    for (Id id : scratch_) change(id);
+    // Engines evict a chain from one end, so the next block is nearly always a neighbour, and needs no look-up.
+    Id last = 0;
+    for (uint64_t native : natives) {
+        if (const Id id = tree_.only_neighbour_named(last, native)) change(last = id);
+        else tree_.each_named(native, [&](Id named) { change(last = named); });
+    }
 }
 
 void Ledger::drop(const Natives& natives, int64_t key, std::optional<uint8_t> only, bool counted) {
@@ -115,16 +116,14 @@ void Ledger::move(const Natives& natives, int64_t key, uint8_t to) {
 
 void Ledger::clear_tier(uint8_t tier) {
     if (std::find(tiers_.begin(), tiers_.end(), tier) == tiers_.end()) return;
-    advance_clock();
     for (Group& group : groups_) tree_.each([&](Id id) { set_copies(id, group.cells[tier][id], 0); });
 }
 
 void Ledger::clear_adapter(uint16_t adapter, bool keep_names) {
-    advance_clock();
     just_added_.clear();
     history_missing_ |= keep_names;
-    tree_.each([&](Id id) {
-        if (tree_[id].adapter != adapter && !tree_[id].unplaced) return;
+    tree_.walk_all([&](Id id, const Head& head) {
+        if (head.adapter != adapter && !tree_[id].unplaced) return;
         // An unplaced block may be of this adapter, so it goes too. But it may not be, so that is counted.
         counts_.forgotten += tree_[id].unplaced && held(id);
         drop_all(id);
@@ -141,16 +140,15 @@ void Ledger::clear() {
     past_gpu_ = {}, roots_ = {}, most_roots_ = 0;
     for (Group& group : groups_)
         for (auto& cells : group.cells) cells = {};
-    grow_cells(0);
+    grow_cells();
     expiry_queue_ = {}, dirty_ = {}, touched_ = {}, expired_ = {}, just_added_ = {};
     counts_ = {0, counts_.orphans};
-    checked_ = held_when_lost_ = 0, history_missing_ = false;
+    held_when_lost_ = 0, history_missing_ = false;
 }
 
 void Ledger::lose() {
     held_when_lost_ = std::max(held_when_lost_, counts_.held);
     history_missing_ = true;
-    advance_clock();
     if (counts_.held) tree_.each([&](Id id) { drop_all(id); });
 }
 
@@ -164,14 +162,14 @@ void Ledger::use_tier(uint8_t tier) {
     auto at = std::lower_bound(tiers_.begin(), tiers_.end(), tier);
     if (at != tiers_.end() && *at == tier) return;
     tiers_.insert(at, tier);
-    grow_cells(tree_.last_id());
+    grow_cells();
     tree_.each([&](Id id) { mark_dirty(id); });
 }
 
-void Ledger::grow_cells(Id id) {
+void Ledger::grow_cells() {
     for (Group& group : groups_)
-        for (uint8_t tier : tiers_) group.cells[tier].grow_to(id);
-    if (rules_.offload_gain) past_gpu_.grow_to(id);
+        for (uint8_t tier : tiers_) group.cells[tier].grow_to(tree_.last_id());
+    if (rules_.offload_gain) past_gpu_.grow_to(tree_.last_id());
 }
 
 bool Ledger::held(Id id) const {
@@ -189,13 +187,13 @@ uint16_t Ledger::copies(Id id, int64_t key, uint8_t tier) {
 void Ledger::set_copies(Id id, Cell& cell, uint16_t copies) {
     if (!cell.copies == !copies) return void(cell.copies = copies);
     cell.copies = 0;
-    const bool held_otherwise = held(id);
+    const bool held_otherwise = (groups_.size() > 1 || tiers_.size() > 1) && held(id);
     cell.copies = copies;
     mark_dirty(id);
     if (held_otherwise) return;
-    count_held(tree_[id], copies ? +1 : -1);
-    tree_[id].released = !copies, tree_[id].expired = false;
-    if (!copies) queue_for_expiry(id);
+    Block& block = tree_[id];
+    count_held(block, copies ? +1 : -1);
+    block.released = !copies, block.expired = false, block.to_queue = !copies || block.unplaced;
 }
 
 void Ledger::drop_all(Id id) {

@@ -135,25 +135,29 @@ public:
     size_t bytes() const;
 
 private:
-    struct QueuedBlock {
-        Id id;
-        uint32_t stamp;  // once the block's own stamp differs, this place in the queue is ignored
+    static constexpr size_t kPrefetchAhead = 16;  // blocks
+
+    // A block, its parent, and the lengths of their prefixes.
+    struct Step {
+        Id id, parent;
+        uint32_t start, end;
     };
 
     // What the ledger had when it was cleared.
     struct Cleared {
         Tree tree;
         Entries entries;
-        std::deque<QueuedBlock> expiry_queue;
+        std::deque<Id> expiry_queue;
     };
 
     // naming.cpp
     void check(const Naming& naming);
     void name_under(Id parent, const Naming& naming);
-    Id place(const Block& wanted, Id parent);
-    void reparent(Id id, const Block& wanted, Id parent);
-    void rebase(Id top, const Block& wanted);
-    Id add(const Block& block, Id parent, const uint64_t* slot = nullptr);
+    Id place(const Name& wanted, Id parent);
+    Id place_among_known(const Name& wanted, Id parent);
+    void reparent(Id id, const Name& wanted, Id parent);
+    void rebase(Id top, const Name& wanted);
+    Id add(const Name& name, Id parent);
     Id add_unnamed(uint64_t native);
 
     // placing.cpp
@@ -167,7 +171,7 @@ private:
     // holding.cpp
     Group* find_group(int64_t key);
     void use_tier(uint8_t tier);
-    void grow_cells(Id id);
+    void grow_cells();
     void set_copies(Id id, Cell& cell, uint16_t copies);
     void drop_all(Id id);
     void count_held(const Block& block, int step);
@@ -180,7 +184,7 @@ private:
     void touch(Id id);
     void evaluate_dirty();
     bool evaluate(Id id);
-    bool update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, bool& changed);
+    bool update_shortfalls(const Step& step, uint8_t tier, bool gpu_resumes, bool& changed);
     void count_leading(Id id, int step);
     void publish();
 
@@ -191,12 +195,10 @@ private:
     void expect_twins();
 
     // bounds.cpp
-    uint32_t advance_clock() { return clock_ = clock_ + 1 ? clock_ + 1 : 1; }
     void queue_for_expiry(Id id);
     void expire();
     void drop_oldest_leaves();
     void remove_expired();
-    bool is_sparse() const { return tree_.last_id() > 4096 && tree_.size() < tree_.last_id() / 4; }
     void compact();
     // A flush keeps this much room in the table of native hashes, so that `name` seldom has to enlarge it.
     size_t headroom() const { return tree_.size() / 16; }
@@ -216,12 +218,11 @@ private:
     std::set<std::pair<uint64_t, uint64_t>> roots_;  // the states and native hashes of first blocks
     size_t most_roots_ = 0;                          // 0 until `roots_` is in use
 
-    std::deque<QueuedBlock> expiry_queue_;
-    size_t checked_ = 0;  // the queue's length after the last flush
+    std::deque<Id> expiry_queue_;
     size_t spare_names_, most_held_;
     size_t held_when_lost_ = 0;
     bool history_missing_ = false;
-    uint32_t clock_ = 1;
+    uint32_t clock_ = 0;  // counts calls of `hold`
     Counts counts_;
 
     std::vector<Id> dirty_, touched_, expired_;

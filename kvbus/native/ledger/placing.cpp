@@ -18,29 +18,29 @@ bool Ledger::lacks_tokens(Id id) const {
 // does not end on a boundary of every group, so the ledger needs only its position.
 void Ledger::count_back(const Natives& natives, uint32_t block_size) {
     if (!block_size || !block_size_) refuse("a block size is 0, or no group has been declared");
-    advance_clock();
     just_added_.clear();
     Id next = 0;
     for (size_t i = natives.size(); i--;) {
         Id id = 0;
         tree_.each_named(natives[i], [&](Id named) { id = named; });
         if (!id || tree_[id].unplaced) id = next ? place_before(next, id, natives[i], block_size) : 0;
-        if (id && next && tree_[id].end < tree_[next].end) splice(next, id);
+        if (id && next && tree_.end(id) < tree_.end(next)) splice(next, id);
         next = id;
     }
 }
 
 // `id` is the unplaced block with this hash, if there is one. Returns 0 if no such block can stand there.
 Id Ledger::place_before(Id next, Id id, uint64_t native, uint32_t block_size) {
-    if (tree_[next].end <= block_size) return 0;
-    Block wanted{};
-    wanted.native = native, wanted.state = stand_in_state(native), wanted.end = tree_[next].end - block_size;
-    Id parent = tree_[next].parent;
-    while (tree_[parent].end > wanted.end) parent = tree_[parent].parent;
-    if (tree_[parent].end == wanted.end || wanted.end % block_size_ == 0) return 0;
-    wanted.unscoped = tree_[next].unscoped, wanted.adapter = tree_[next].adapter, wanted.opaque = tree_[parent].opaque;
+    if (tree_.end(next) <= block_size) return 0;
+    Name wanted{};
+    wanted.native = native, wanted.state = stand_in_state(native), wanted.end = tree_.end(next) - block_size;
+    Id parent = tree_.parent(next);
+    while (tree_.end(parent) > wanted.end) parent = tree_.parent(parent);
+    if (tree_.end(parent) == wanted.end || wanted.end % block_size_ == 0) return 0;
+    wanted.unscoped = tree_[next].unscoped, wanted.opaque = tree_[parent].opaque;
+    wanted.adapter = tree_.head(next).adapter;
     expect_twins();
-    if (!id) return add(wanted, parent);
+    if (!id) return tree_.make_room(1), add(wanted, parent);
     reparent(id, wanted, parent);
     return id;
 }
@@ -48,23 +48,23 @@ Id Ledger::place_before(Id next, Id id, uint64_t native, uint32_t block_size) {
 // Makes `ancestor` an ancestor of `id`. Both are placed and lie on one prefix, but groups with different block
 // sizes may have named different blocks between them, so the two chains of parents are merged by length.
 void Ledger::splice(Id id, Id ancestor) {
-    for (Id one = tree_[id].parent, other = ancestor; one != other;) {
-        if (tree_[one].end == tree_[other].end) return;  // they are different prefixes after all
-        Id& longer = tree_[one].end > tree_[other].end ? one : other;
-        longer = tree_[longer].parent;
+    for (Id one = tree_.parent(id), other = ancestor; one != other;) {
+        if (tree_.end(one) == tree_.end(other)) return;  // they are different prefixes after all
+        Id& longer = tree_.end(one) > tree_.end(other) ? one : other;
+        longer = tree_.parent(longer);
     }
-    for (Id parent; (parent = tree_[id].parent) != ancestor;) {
-        if (tree_[parent].end > tree_[ancestor].end) {
+    for (Id parent; (parent = tree_.parent(id)) != ancestor;) {
+        if (tree_.end(parent) > tree_.end(ancestor)) {
             id = parent;
         } else {
-            reparent(id, tree_[id], ancestor);
+            reparent(id, tree_.name(id), ancestor);
             id = std::exchange(ancestor, parent);
         }
     }
 }
 
 // A first block, either of the tree or of the groups' common block size.
-bool Ledger::is_root(Id id) const { return !tree_[id].hidden() && (!tree_[id].parent || tree_[id].end == block_size_); }
+bool Ledger::is_root(Id id) const { return !tree_[id].hidden() && (!tree_.parent(id) || tree_.end(id) == block_size_); }
 
 // First blocks have no common parent to search under. Most workers never search, so the table of them is built on
 // first use. Its entries are checked when they are read, and it is rebuilt once it may be half stale.
@@ -88,7 +88,7 @@ Natives Ledger::find_by_tokens(std::optional<uint64_t> parent, std::optional<Sco
     std::vector<Id> stack;  // blocks that the prompt goes through
     uint32_t start = 0;
     if (parent) {
-        if (const Id id = find(*parent); id && !tree_[id].hidden()) stack.push_back(id), start = tree_[id].end;
+        if (const Id id = find(*parent); id && !tree_[id].hidden()) stack.push_back(id), start = tree_.end(id);
     } else if (scope) {
         if (!most_roots_) list_roots();
         // A first block has the size of the whole prompt here, or of one group's blocks.
@@ -98,21 +98,22 @@ Natives Ledger::find_by_tokens(std::optional<uint64_t> parent, std::optional<Sco
             const uint64_t state = hasher_.extend(scope->first_state, prompt, 0, size + lookahead_);
             for (auto root = roots_.lower_bound({state, 0}); root != roots_.end() && root->first == state; ++root)
                 tree_.each_named(root->second, [&](Id id) {
-                    if (tree_[id].state == state && tree_[id].end == size && !tree_[id].hidden()) stack.push_back(id);
+                    if (tree_[id].state == state && tree_.end(id) == size && !tree_[id].hidden()) stack.push_back(id);
                 });
         }
     }
 
     std::set<uint64_t> found;
     while (!stack.empty()) {
-        const Block& block = tree_[stack.back()];
+        const Id id = stack.back();
+        const Block& block = tree_[id];
         stack.pop_back();
-        const size_t from = block.end - start;
+        const size_t from = tree_.end(id) - start;
         if (from == length) found.insert(block.native);
         size_t hashed_to = from;
         uint64_t state = 0;
-        for (Id child = block.child; child && from < length; child = tree_[child].next) {
-            const size_t to = tree_[child].end - start;
+        for (Id child = tree_.child(id); child && from < length; child = tree_.next(child)) {
+            const size_t to = tree_.end(child) - start;
             if (to > length || tree_[child].hidden() || tree_[child].retired) continue;
             if (std::exchange(hashed_to, to) != to)
                 state = hasher_.extend(block.state, prompt, from + lookahead_, to + lookahead_);

@@ -3,7 +3,7 @@
 namespace kvbus {
 namespace {
 
-constexpr size_t kPrefetchAhead = 16, kQuickToCompact = 1 << 16;
+constexpr size_t kQuickToCompact = 1 << 16;
 
 // One huge batch must not pin its working memory for good.
 void reset(std::vector<Id>& ids) {
@@ -14,15 +14,15 @@ void reset(std::vector<Id>& ids) {
 }  // namespace
 
 Changes Ledger::flush() {
-    const bool was_sparse = is_sparse(), grows = tree_.needs_room(headroom());
+    const bool was_due = tree_.is_worth_compacting(), grows = tree_.needs_room(headroom());
     if (counts_.held > most_held_) drop_oldest_leaves();
     expire();
     evaluate_dirty();
     publish();
     remove_expired();
     for (auto* ids : {&dirty_, &touched_, &expired_, &scratch_, &just_added_}) reset(*ids);
-    // If this flush is what made the tree sparse, the caller took it for a short one. So the next one compacts.
-    if (is_sparse() && (was_sparse || tree_.size() < kQuickToCompact)) compact();
+    // If this flush is what made compacting worthwhile, the caller took it for a short one. So the next one compacts.
+    if (tree_.is_worth_compacting() && (was_due || tree_.size() < kQuickToCompact)) compact();
     if (grows) tree_.make_room(headroom());
     if (!cleared_) return entries_.take_changes();
 
@@ -36,7 +36,7 @@ Changes Ledger::flush() {
 }
 
 size_t Ledger::flush_cost() const {
-    const bool visits_all = counts_.held > most_held_ || is_sparse() || tree_.needs_room(headroom());
+    const bool visits_all = counts_.held > most_held_ || tree_.is_worth_compacting() || tree_.needs_room(headroom());
     return (visits_all ? tree_.last_id() : dirty_.size()) + (cleared_ ? cleared_->tree.last_id() : 0);
 }
 
@@ -53,23 +53,23 @@ void Ledger::evaluate_dirty() {
     std::vector<Id>& stack = scratch_;
     stack.clear();
     for (Id start : dirty_) {
-        for (Id id = start; id && tree_[id].dirty; id = tree_[id].parent) tree_[id].dirty = false, stack.push_back(id);
+        for (Id id = start; id && tree_[id].dirty; id = tree_.parent(id)) tree_[id].dirty = false, stack.push_back(id);
         while (!stack.empty()) {
             const Id id = stack.back();
             stack.pop_back();
             if (!evaluate(id)) continue;
             // A dirty child has its own turn to come, and so has the one on top of the stack.
             const Id queued = stack.empty() ? 0 : stack.back();
-            for (Id child = tree_[id].child; child; child = tree_[child].next)
+            for (Id child = tree_.child(id); child; child = tree_.next(child))
                 if (!tree_[child].dirty && child != queued) stack.push_back(child);
         }
     }
 }
 
 // Works out the block's shortfalls in one tier from its parent's. Returns whether every group is satisfied.
-inline bool Ledger::update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, bool& changed) {
-    const Block& block = tree_[id];
-    const uint32_t start = tree_[block.parent].end;  // record 0 stands for the start of a prompt
+inline bool Ledger::update_shortfalls(const Step& step, uint8_t tier, bool gpu_resumes, bool& changed) {
+    const Id id = step.id;
+    const bool hidden = tree_[id].hidden();
     // An offload tier that is used alone takes over where the GPU's hit ends, and gets no help from it after that.
     const bool alone = tier && rules_.offload_alone;
     bool satisfied = true;
@@ -77,9 +77,9 @@ inline bool Ledger::update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, boo
         Column<Cell>& cells = group.cells[tier];
         bool present = cells[id].copies;
         for (size_t faster = alone; tiers_[faster] != tier; ++faster) present |= group.cells[tiers_[faster]][id].copies;
-        uint16_t shortfall = block.hidden() ? kEndless : 0;
-        if (!block.hidden() && !(alone && gpu_resumes))
-            shortfall = group.need.step(cells[block.parent].shortfall, start, block.end, present);
+        uint16_t shortfall = hidden ? kEndless : 0;
+        if (!hidden && !(alone && gpu_resumes))
+            shortfall = group.need.step(cells[step.parent].shortfall, step.start, step.end, present);
         changed |= std::exchange(cells[id].shortfall, shortfall) != shortfall;
         satisfied &= !shortfall;
     }
@@ -89,51 +89,53 @@ inline bool Ledger::update_shortfalls(Id id, uint8_t tier, bool gpu_resumes, boo
 // Works out the fastest tier from which the block is resumable. Returns whether its children may be affected.
 bool Ledger::evaluate(Id id) {
     Block& block = tree_[id];
+    const Id parent = tree_.parent(id);
+    const Step step{id, parent, tree_.end(parent), tree_.end(id)};
     bool changed = false;
-    const bool is_boundary = block_size_ && block.end % block_size_ == 0 && held(id);
-    const bool gpu_resumes = update_shortfalls(id, 0, false, changed) && is_boundary;
+    const bool is_boundary = block_size_ && step.end % block_size_ == 0 && held(id);
+    const bool gpu_resumes = update_shortfalls(step, 0, false, changed) && is_boundary;
     uint8_t mark = gpu_resumes;
     if (tiers_.size() > 1) {
-        bool loads = is_boundary && block.end % rules_.offload_step == 0;
+        bool loads = is_boundary && step.end % rules_.offload_step == 0;
         if (rules_.offload_gain) {
-            const uint32_t past = gpu_resumes ? 0 : past_gpu_[block.parent] + block.end - tree_[block.parent].end;
+            const uint32_t past = gpu_resumes ? 0 : past_gpu_[parent] + step.end - step.start;
             const uint32_t gain = std::min(past, rules_.offload_gain);
             changed |= std::exchange(past_gpu_[id], gain) != gain;
             loads &= gain == rules_.offload_gain;
         }
         for (size_t i = 1; i < tiers_.size(); ++i)
-            if (update_shortfalls(id, tiers_[i], gpu_resumes, changed) && loads && !mark) mark = tiers_[i] + 1;
+            if (update_shortfalls(step, tiers_[i], gpu_resumes, changed) && loads && !mark) mark = tiers_[i] + 1;
     }
-    if (block.end <= rules_.minimum_hit) mark = 0;
+    if (step.end <= rules_.minimum_hit) mark = 0;
 
-    const bool led = block.leads();
+    if (!block.tier != !mark && !tree_.child_leads(id)) count_leading(parent, mark ? +1 : -1);
     block.tier = mark;
-    if (block.leads() != led) count_leading(block.parent, led ? -1 : +1);
     touch(id);
     return changed;
 }
 
 // Records that one more of the block's children (or one fewer) is resumable or has a resumable descendant.
 void Ledger::count_leading(Id id, int step) {
-    for (; id; id = tree_[id].parent) {
-        Block& block = tree_[id];
-        const bool led = block.leads();
-        block.leading += step;
-        if (block.leads() == led) return;
+    for (; id; id = tree_.parent(id)) {
+        const bool led = tree_.leads(id);
+        tree_.count_leading(id, step);
+        if (tree_.leads(id) == led) return;
         touch(id);
     }
 }
 
 void Ledger::publish() {
+    entries_.expect_changes(touched_.size());
     for (size_t i = 0; i < touched_.size(); ++i) {
         if (entries_.expects_twins() && i + kPrefetchAhead < touched_.size())
             entries_.prefetch(tree_[touched_[i + kPrefetchAhead]].state);
-        Block& block = tree_[touched_[i]];
+        const Id id = touched_[i];
+        Block& block = tree_[id];
         block.touched = false;
         uint8_t mark = block.tier;
-        if (!mark && block.leading && block.end % block_size_ == 0) mark = kLeads;
+        if (!mark && tree_.child_leads(id) && tree_.end(id) % block_size_ == 0) mark = kLeads;
         if (mark == block.published) continue;
-        block.first = block.end == block_size_;
+        block.first = tree_.end(id) == block_size_;
         entries_.change(block.state, block.first, block.published, mark);
         block.published = mark;
     }

@@ -14,6 +14,8 @@ namespace {
 
 enum Flag : uint8_t { kUnscoped = 1, kOpaque = 2, kUnnamed = 4, kReleased = 8, kRetired = 16 };
 
+constexpr size_t kLeastBlockBytes = 31;
+
 void require(bool holds) {
     if (!holds) refuse("the saved ledger is damaged");
 }
@@ -42,7 +44,7 @@ struct Input {
 
 std::vector<uint8_t> Ledger::save() const {
     std::vector<uint8_t> out;
-    out.reserve(4096 + tree_.size() * (31 + 2 * groups_.size() * tiers_.size()));
+    out.reserve(4096 + tree_.size() * (kLeastBlockBytes + 2 * groups_.size() * tiers_.size()));
     uint8_t tiers = 0;
     for (uint8_t tier : tiers_) tiers |= 1 << tier;
     put(out, lookahead_, uint8_t{history_missing_}, uint64_t{most_held_}, uint64_t{counts_.forgotten},
@@ -52,18 +54,14 @@ std::vector<uint8_t> Ledger::save() const {
     put(out, uint32_t(tree_.size()));
     std::vector<Id> numbers(tree_.last_id() + 1);
     Id written = 0;
-    auto write = [&](Id id) {
+    tree_.walk_all([&](Id id, const Head& head) {
         const Block& b = tree_[id];
         numbers[id] = ++written;
         const uint8_t flags = b.unscoped * kUnscoped | b.opaque * kOpaque | b.unnamed * kUnnamed |
                               b.released * kReleased | b.retired * kRetired;
-        put(out, b.native, b.state, numbers[b.parent], b.end, uint32_t(clock_ - b.stamp), uint16_t(b.adapter), flags);
+        put(out, b.native, b.state, numbers[tree_.parent(id)], tree_.end(id), clock_ - head.stamp, head.adapter, flags);
         for (const Group& group : groups_)
             for (uint8_t tier : tiers_) put(out, group.cells[tier][id].copies);
-        return true;
-    };
-    tree_.each([&](Id id) {
-        if (!tree_[id].parent) tree_.walk(id, write);
     });
     return out;
 }
@@ -89,8 +87,12 @@ void Ledger::load(const uint8_t* data, size_t size) {
         group(key, need);
     }
 
-    for (uint32_t left = in.take<uint32_t>(); left; --left) {
-        Block block{};
+    const uint32_t blocks = in.take<uint32_t>();
+    require(blocks <= size / kLeastBlockBytes);
+    tree_.make_room(blocks);
+    std::pair<uint32_t, uint16_t> shared;  // the age and adapter of the block before
+    for (uint32_t left = blocks; left; --left) {
+        Name block{};
         block.native = in.take<uint64_t>(), block.state = in.take<uint64_t>();
         const Id parent = in.take<Id>();
         block.end = in.take<uint32_t>();
@@ -104,16 +106,18 @@ void Ledger::load(const uint8_t* data, size_t size) {
         block.unplaced = block.unnamed || above.unplaced;
         block.unscoped = parent ? above.unscoped : bool(flags & kUnscoped);
         block.opaque = above.opaque || flags & kOpaque;
-        require(block.unnamed ? !parent && !block.end : block.end > above.end);
+        require(block.unnamed ? !parent && !block.end : block.end > tree_.end(parent));
         size_t names = 0;
-        tree_.each_named(block.native, [&](Id) { ++names; });
+        tree_.each_named(block.native, [&](Id other) { ++names, tree_[other].shared = true; });
         require(block.retired || names < kMostNames);
 
         const Id id = add(block, parent);
+        tree_[id].shared = names;
         for (Group& group : groups_)
             for (uint8_t tier : tiers_) set_copies(id, group.cells[tier][id], in.take<uint16_t>());
         if (!held(id)) tree_[id].released = bool(flags & kReleased);
-        else if (!block.unplaced) tree_[id].stamp = std::max<uint32_t>(clock_ - 1 - age, 1);
+        if (std::exchange(shared, {age, block.adapter}) != std::pair(age, block.adapter) || tree_.is_head(id))
+            tree_.set_stamp(id, clock_ - age), tree_.set_adapter(id, block.adapter);
     }
     require(in.at == in.end);
 }

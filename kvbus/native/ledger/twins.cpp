@@ -8,10 +8,9 @@ namespace kvbus {
 
 // Call this when the block has just been linked into the tree, or has just stopped being hidden.
 void Ledger::look_for_twin(Id id) {
-    const Block& block = tree_[id];
-    if (block.parent && !block.next && !block.previous) return;
+    if (tree_.parent(id) && !tree_.has_siblings(id)) return;
     note_fork(id);
-    if (block.next) note_fork(block.next);  // it may have been an only child until now
+    if (const Id next = tree_.next(id)) note_fork(next);  // it may have been an only child until now
 }
 
 void Ledger::note_fork(Id id) {

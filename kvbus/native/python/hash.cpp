@@ -1,4 +1,7 @@
+#include <nanobind/stl/string_view.h>
+
 #include "hash/lift.hpp"
+#include "hash/pack.hpp"
 #include "hash/tokens.hpp"
 #include "python/convert.hpp"
 
@@ -39,6 +42,13 @@ std::pair<Tokens, std::vector<size_t>> from_json(nb::iterable arrays, const std:
     return {std::move(tokens), std::move(counts)};
 }
 
+nb::bytes pack(nb::handle raw, std::string_view tokens, std::string_view hashes, std::string_view nils,
+               std::string_view removal) {
+    const Buffer buffer(raw);
+    const std::string packed = pack_msgpack(buffer.text(), {tokens, hashes, nils, removal});
+    return nb::bytes(packed.data(), packed.size());
+}
+
 }  // namespace
 
 void bind_hash(nb::module_& module) {
@@ -65,11 +75,8 @@ void bind_hash(nb::module_& module) {
             return Tokens::from_msgpack(buffer.data(), buffer.size());
         })
         .def_static("from_json", &from_json)
-        .def_static("pack_msgpack", [](nb::handle raw, const std::string& key) {
-            const Buffer buffer(raw);
-            const std::string packed = pack_msgpack(buffer.text(), key);
-            return nb::bytes(packed.data(), packed.size());
-        })
+        .def_static("pack_msgpack", &pack, nb::arg(), nb::arg(), nb::kw_only(), nb::arg("hashes") = "",
+                    nb::arg("nils") = "", nb::arg("removal") = "")
         .def_ro("paired", &Tokens::paired)
         .def("__len__", &Tokens::size)
         .def("extend", &extend)

@@ -25,6 +25,15 @@ uint64_t to_native(PyObject* hash) {
 }
 
 Natives to_natives(nb::handle hashes) {
+    if (PyMemoryView_Check(hashes.ptr())) {
+        const Buffer buffer(hashes, PyBUF_RECORDS_RO);
+        const std::string_view format = buffer.view.format;
+        if ((format == "Q" || format == "q") && PyBuffer_IsContiguous(&buffer.view, 'C')) {
+            Natives natives(buffer.size() / 8);
+            std::copy_n(buffer.data(), buffer.size(), reinterpret_cast<uint8_t*>(natives.data()));
+            return natives;
+        }
+    }
     nb::object list = nb::steal(PySequence_Fast(hashes.ptr(), "block hashes must be a sequence"));
     if (!list) throw nb::python_error();
     Natives natives(PySequence_Fast_GET_SIZE(list.ptr()));
@@ -86,9 +95,11 @@ using Description = std::tuple<std::optional<uint64_t>, uint32_t, bool, bool, bo
 std::optional<Description> describe(const Ledger& ledger, uint64_t native) {
     const Id id = ledger.find(native);
     if (!id) return std::nullopt;
-    const Block& block = ledger.tree()[id];
-    return Description{block.parent ? std::optional(ledger.tree()[block.parent].native) : std::nullopt, block.end,
-                       !block.unplaced, !block.unplaced && !block.unscoped, ledger.held(id), block.child != 0};
+    const Tree& tree = ledger.tree();
+    const Block& block = tree[id];
+    const Id parent = tree.parent(id);
+    return Description{parent ? std::optional(tree[parent].native) : std::nullopt, tree.end(id), !block.unplaced,
+                       !block.unplaced && !block.unscoped, ledger.held(id), tree.child(id) != 0};
 }
 
 Natives descendants(const Ledger& ledger, uint64_t native, size_t most) {

@@ -1,11 +1,20 @@
 """Decodes SGLang's events. They are maps from 0.5.20 and arrays before that, and both decode to one form."""
 
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
+from msgspec.msgpack import Ext
 
-from kvbus.plugin import Batch
+from kvbus.plugin import Batch, Tokens
+
+_WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
+
+if TYPE_CHECKING:
+    _Hashes: TypeAlias = Sequence[int]
+else:
+    _Hashes = list[int] | Ext  # packed hashes, which `decode` turns into a sequence
 
 
 class PoolChanges(msgspec.Struct, gc=False):
@@ -34,7 +43,7 @@ class Report(msgspec.Struct, gc=False):
 
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    block_hashes: list[int]
+    block_hashes: _Hashes
     parent_block_hash: int | None  # required, so that a missing field is not read as the start of a prompt
     token_ids: Raw
     block_size: int
@@ -46,7 +55,7 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
 
 
 class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
-    block_hashes: list[int]
+    block_hashes: _Hashes
     medium: str | None = None
     ownership: str | None = None
     kvbus: Report | None = None
@@ -126,6 +135,8 @@ _ONE_EVENT = b"\x92\x00\x91"  # the MessagePack that precedes the event in a bat
 
 def decode(payload: bytes) -> Batch:
     """Decode a batch in one pass. If that fails, decode each event alone, so a bad one spoils no other."""
+    if len(payload) > _WORTH_PACKING:
+        payload = Tokens.pack_msgpack(payload, "token_ids", hashes="block_hashes")
     try:
         events, batch, arrays = _decode_batch(payload)
     except ValueError:
@@ -141,6 +152,9 @@ def _decode_batch(payload: bytes) -> tuple[list[Event], _Batch, bool]:
     batch: Any
     try:
         batch = _maps.decode(payload)
+        for event in batch.events:
+            if type(packed := getattr(event, "block_hashes", None)) is Ext:
+                event.block_hashes = memoryview(packed.data).cast(chr(packed.code))  # type: ignore[call-overload]
         return batch.events, batch, False
     except ValueError:
         batch = _arrays.decode(payload)

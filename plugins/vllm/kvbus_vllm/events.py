@@ -1,27 +1,33 @@
 """Decodes vLLM's events into one form. They are maps from 0.24 on, and arrays of varying length before."""
 
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import msgspec
 from msgspec import Raw
+from msgspec.msgpack import Ext
 
 from kvbus.plugin import Batch, Tokens
 
-_WORTH_PACKING = 512  # bytes of a message, from which its tokens are worth reading natively
+_WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
 
 Hash: TypeAlias = int | bytes
 _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
+if TYPE_CHECKING:
+    _Hashes: TypeAlias = Sequence[Hash]
+else:
+    _Hashes = list[Hash] | Ext  # packed hashes, which `decode` turns into a sequence
 
 
 class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    block_hashes: list[Hash]
+    block_hashes: _Hashes
     parent_block_hash: Hash | None  # it has no default, since None means that a prompt starts here
     token_ids: Raw
     block_size: _BlockSize
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | None = None
-    extra_keys: list[Any] | None = None
+    extra_keys: list[Any] | None = None  # may be empty if no block has any
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
@@ -31,7 +37,7 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
 
 
 class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
-    block_hashes: list[Hash]
+    block_hashes: _Hashes
     medium: str | None = None
     group_idx: int | None = None
     locality: str | None = None
@@ -112,10 +118,12 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 def decode(payload: bytes) -> Batch:
     """Decode the batch in one pass. If that fails, go event by event, so that a bad one spoils no other."""
     if len(payload) > _WORTH_PACKING:
-        payload = Tokens.pack_msgpack(payload, "token_ids")
+        payload = Tokens.pack_msgpack(
+            payload, "token_ids", hashes="block_hashes", nils="extra_keys", removal="BlockRemoved"
+        )
     try:
         batch = _map_batch.decode(payload)
-        return Batch(batch.events, batch.rank, timestamp=batch.ts)
+        return Batch(_unpacked(batch.events), batch.rank, timestamp=batch.ts)
     except ValueError:
         pass
     try:
@@ -127,7 +135,14 @@ def decode(payload: bytes) -> Batch:
     events: list[Event] = [_in_map_form(event) for event in decoded]
     if stores := [event for event in decoded if type(event) is _ArrayStored]:
         events.insert(0, ArrayRelease(any(store.tail0 is not msgspec.UNSET for store in stores)))
-    return Batch(events, batch.rank, timestamp=batch.ts)
+    return Batch(_unpacked(events), batch.rank, timestamp=batch.ts)
+
+
+def _unpacked(events: list[Any]) -> list[Event]:
+    for event in events:
+        if type(packed := getattr(event, "block_hashes", None)) is Ext:
+            event.block_hashes = memoryview(packed.data).cast(chr(packed.code))  # type: ignore[call-overload]
+    return events
 
 
 def _decode_event(raw: Raw) -> Any:

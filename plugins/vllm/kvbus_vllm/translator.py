@@ -142,12 +142,13 @@ class VllmTranslator(Translator[Options]):
 
     def apply(self, events: list[Event]) -> None:
         self._batch, self._has_read_offload_stores = events, False
-        # The engine sends one removal for each block, so a run of them is joined into one call.
+        # The engine sends one removal for each block. Runs that `decode` has not joined are joined here.
         run: Removed | None = None
         for event in events:
             if type(event) is Removed:
                 if (
                     run
+                    and type(run.block_hashes) is list
                     and event.medium == run.medium
                     and event.group_idx == run.group_idx
                     and event.locality == run.locality
@@ -178,7 +179,7 @@ class VllmTranslator(Translator[Options]):
         # Most stores are plain text, alike in all but their blocks, and need none of the checks again.
         keys = event.extra_keys
         if _common_fields(event) == self._plain_store and not (
-            keys and (any(keys) or not self._sends_extra_keys)
+            keys is not None and (any(keys) or not self._sends_extra_keys)
         ):
             hashes, tokens = event.block_hashes, Tokens.from_msgpack(event.token_ids)
             if len(tokens) == len(hashes) * event.block_size:
