@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from benchmarks.events import Vllm
 from benchmarks.peer.report import Report
 from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body, until
 from kvbus.tools.recordings.format import Probe, Recording
@@ -19,23 +20,38 @@ def measure(report: Report) -> None:
     rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 3), int))
     for path in sorted(Path("plugins").glob("**/*.jsonl.gz"), key=lambda path: path.name):
         recording = Recording.open(path)
-        # Dynamo has to be given one block size, and recordings of layouts that may have several give none.
-        if recording.header.engine not in ("vllm", "sglang") or not recording.header.block_size:
+        if recording.header.engine not in ("vllm", "sglang"):
             continue
         score = verify(recording)
         truth = [probe.cached_tokens for probe in score.probes]
-        counts = [max(_count(answers, truth) for answers in _dynamo(recording)), _count(score.answers, truth)]
-        rows[re.match(r"\w+-\w+", path.name)[0]] += counts  # those made with the tap share a row
+        theirs = [answers for size in _block_sizes(recording) for answers in _dynamo(recording, size)]
+        rows[_row_name(path)] += [
+            max(_count(answers, truth) for answers in theirs),
+            _count(score.answers, truth),
+        ]
     for name, counts in (*rows.items(), ("all", sum(rows.values()))):
         report.note(_row(name, counts))
 
 
-def _dynamo(recording: Recording) -> list[tuple[int, ...]]:
+def _row_name(path: Path) -> str:
+    engine, kind = re.match(r"(\w+)-(\w+)", path.name).groups()  # those made with the tap share a row
+    return f"{engine}, other layouts" if "layouts" in path.parts else f"{engine}-{kind}"
+
+
+def _block_sizes(recording: Recording) -> set[int]:
+    """Dynamo has to be given one block size. If a recording states none, each that its stores use is tried."""
+    if recording.header.block_size:
+        return {recording.header.block_size}
+    messages = (msgspec.msgpack.decode(each.frames[2]) for each in recording if not isinstance(each, Probe))
+    return {size for _, events, *_ in messages for event in events if (size := event.get("block_size"))}
+
+
+def _dynamo(recording: Recording, size: int) -> list[tuple[int, ...]]:
     """Its answers by each way of asking: with the salt and without, by tokens and by EAGLE's hashes."""
     from dynamo._core import compute_block_hash_for_seq
 
-    size, answers = recording.header.block_size, []
-    with Engines(1) as engines, Dynamo(engines, block_size=size) as dynamo:
+    answers = []
+    with Engines(1, Vllm(size)) as engines, Dynamo(engines) as dynamo:
         engines.wait_for_subscribers()
         behind = True
         for record in recording:
@@ -45,7 +61,7 @@ def _dynamo(recording: Recording) -> list[tuple[int, ...]]:
                 behind = True
                 continue
             if behind:
-                marker, behind = engines.mark([0], size), False
+                marker, behind = engines.mark([0]), False
                 until(lambda marker=marker: dynamo.query(marker), pause=0.0002)
             tokens, asked = record.tokens[:-1], []  # it holds nothing back for the last token
             for salt in (record.salt, None):

@@ -17,6 +17,7 @@ from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.instance import BridgeResources, Instance
 from kvbus.bridge.known_prompts import KnownPrompts
+from kvbus.bridge.logic.flush_pacing import FlushPacing
 from kvbus.bridge.logic.ledger_queue import Threads
 from kvbus.bridge.logic.publisher import Publisher
 from kvbus.bridge.metrics import BridgeMetrics
@@ -32,7 +33,6 @@ log = logging.getLogger("kvbus")
 _TICK_INTERVAL = 0.1
 _SHORTEST_STALL = 1.5  # a longer pause of the event loop may have cost events
 _LONGEST_OPENING = 1.0  # how long consumers wait for a starting bridge to find its workers
-_FLUSH_INTERVAL = 0.001  # the shortest time between flushes
 _BUDGET_INTERVAL = 2.0
 
 _LEDGER_THREADS = 4
@@ -46,7 +46,7 @@ class Bridge:
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
         self._flush_timer: asyncio.TimerHandle | None = None
-        self._flushed_at = 0.0
+        self._pacing, self._sent_bytes = FlushPacing(), 0
         self._opened = False
         self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
@@ -54,7 +54,7 @@ class Bridge:
             first_epoch=time.time_ns() // 1000,  # higher than any that an earlier process used
             heartbeat=config.heartbeat,
             clock=time.monotonic,
-            send=lambda model, payload: self._bus.publish(model, payload),
+            send=self._send,
             on_change=self._flush_soon,
             threads=Threads(self._ledger_threads.submit, self._call_soon),
             anyone_may_reset=config.reset_by == "anyone",
@@ -205,11 +205,16 @@ class Bridge:
 
     def _flush_soon(self) -> None:
         if self._flush_timer is None:
-            delay = self._flushed_at + _FLUSH_INTERVAL - time.monotonic()
-            self._flush_timer = asyncio.get_running_loop().call_later(max(delay, 0), self._flush)
+            delay = self._pacing.delay(time.monotonic())
+            self._flush_timer = asyncio.get_running_loop().call_later(delay, self._flush)
 
     def _flush(self) -> None:
         if self._flush_timer:
             self._flush_timer.cancel()
-        self._flush_timer, self._flushed_at = None, time.monotonic()
+        self._flush_timer, self._sent_bytes = None, 0
         self.publisher.flush(self._bus.largest)
+        self._pacing.flushed(self._sent_bytes, time.monotonic())
+
+    def _send(self, model: str, payload: bytes) -> None:
+        self._sent_bytes += len(payload)
+        self._bus.publish(model, payload)

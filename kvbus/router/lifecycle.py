@@ -16,6 +16,8 @@ from kvbus.router.server.app import App, ServerSettings
 
 log = logging.getLogger("kvbus")
 
+_KEPT_BUFFER = 4 << 20  # bytes
+
 OpenPorts = Callable[[RouterCore, AsyncExitStack], Awaitable[Sequence[App]]]
 """Opens a front end's ports, leaves their closing on the stack, and returns the apps of those that speak HTTP."""
 
@@ -54,6 +56,9 @@ async def run(config: RoutingConfig, open_ports: OpenPorts) -> None:
         if config.bridge:
             core.metrics.registry.register(config.bridge)
             background.append(asyncio.create_task(config.bridge.run()))
+        # Once glibc has freed a buffer this large, it keeps smaller ones for reuse. Otherwise it would give the
+        # pages of every long prompt back to the kernel, and fetching them again takes a third of such a request.
+        bytes(_KEPT_BUFFER)
         gc.freeze()  # the modules live as long as the process, so each full collection can skip them
 
         ended, _ = await asyncio.wait(background, return_when=asyncio.FIRST_COMPLETED)

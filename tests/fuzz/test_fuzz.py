@@ -130,7 +130,13 @@ def test_token_parsers():
                 )
                 parsed += 1
         Tokens.pack_msgpack(array("B", mutate_bytes(msgspec.msgpack.encode({"id": tokens * 4}), rng)), "id")
-        text = mutate_bytes(msgspec.json.encode({"a": '\\"', "id": [t % 2**32 for t in tokens]}), rng)
+        events = [{"type": "R", "h": [token], "m": [None]} for token in tokens] + [
+            {"h": tokens * 4, "n": [None] * 20}
+        ]
+        message = array("B", mutate_bytes(msgspec.msgpack.encode([0, events]), rng))
+        Tokens.pack_msgpack(message, "id", hashes="h", nils="n", removal="R")
+        ids = [t % 10 ** rng.randint(1, 9) for t in tokens * 4]
+        text = mutate_bytes(msgspec.json.encode({"a": '\\"', "id": ids}), rng)
         packed, start, stop = _native.lift_json(array("B", text), "id")
         assert not stop or array("I", packed).tolist() == msgspec.json.decode(b"[%s]" % text[start:stop])
     assert parsed > ROUNDS

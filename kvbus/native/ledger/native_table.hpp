@@ -4,10 +4,7 @@
 #include <algorithm>
 
 #include "ledger/column.hpp"
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
+#include "simd.hpp"
 
 namespace kvbus {
 
@@ -78,16 +75,7 @@ private:
         Id ids[kSlots];
 
         // One bit for each slot that has this tag.
-        unsigned slots_with(uint8_t tag) const {
-#ifdef __SSE2__
-            const __m128i all = _mm_loadu_si128(reinterpret_cast<const __m128i*>(this));
-            return _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi8(char(tag)))) & ((1 << kSlots) - 1);
-#else
-            unsigned slots = 0;
-            for (size_t i = 0; i < kSlots; ++i) slots |= unsigned(tags[i] == tag) << i;
-            return slots;
-#endif
-        }
+        unsigned slots_with(uint8_t tag) const { return equal_bytes(this, tag) & ((1 << kSlots) - 1); }
 
         // A counter that has reached its limit stays there, as its true value is no longer known.
         void count_passing(uint8_t tag, int step) {

@@ -43,11 +43,10 @@ inline Id Tree::add_unindexed(const Name& name, Id parent) {
     Id id = unused_;
     if (id) unused_ = blocks_[id].number_;
     else blocks_.grow_to(last_ + 1), id = ++last_;
-    Block block{};
+    Block& block = blocks_[id];  // all zeros, but for the next unused id
     block.native = name.native, block.state = name.state, block.number_ = name.end, block.in_use_ = true;
     block.unplaced = name.unplaced, block.unscoped = name.unscoped, block.opaque = name.opaque;
     block.unnamed = name.unnamed, block.retired = name.retired;
-    blocks_[id] = block;
     ++size_;
     if (!parent || id != parent + 1 || child(parent) || id % kLongestRun == 0) {
         add_record(id, {0, 0, 0, 0, name.end, 0, head(parent).stamp, name.adapter});

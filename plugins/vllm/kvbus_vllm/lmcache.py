@@ -6,6 +6,7 @@ has those tokens, the ledger holds those blocks in the offload tier too. Otherwi
 """
 
 from array import array
+from collections.abc import Sequence
 
 import msgspec
 
@@ -97,7 +98,7 @@ class ForeignChunks:
         if self.size:
             self._ledger.caveat("low", _ADAPTERS)
 
-    def remove(self, hashes: list[Hash], tier: Tier) -> list[Hash]:
+    def remove(self, hashes: Sequence[Hash], tier: Tier) -> list[Hash]:
         """Drop the chunks among these hashes, and return the other hashes."""
         others = []
         for name in hashes:

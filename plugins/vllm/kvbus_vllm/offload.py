@@ -5,6 +5,7 @@ announces by the hash of the last. It then loads only whole chunks, and only if 
 """
 
 import math
+from collections.abc import Sequence
 
 import msgspec
 
@@ -102,7 +103,7 @@ class Offload:
         self.inferred = ChunkSize(chunk, certain or chunk == size or chunk in starts_at)
         self._label()
 
-    def stored(self, event: Stored, tier: Tier, has_tokens: bool) -> list[Hash]:
+    def stored(self, event: Stored, tier: Tier, has_tokens: bool) -> Sequence[Hash]:
         """Return the blocks that a store covers."""
         hashes, group = event.block_hashes, event.group_idx or 0
         self.use(tier)
@@ -115,7 +116,7 @@ class Offload:
             self._tiers[tier].chunks[group] = event.block_size
         return self.whole_chunks(hashes, group, storing=True)
 
-    def whole_chunks(self, hashes: list[Hash], group: int, *, storing: bool = False) -> list[Hash]:
+    def whole_chunks(self, hashes: Sequence[Hash], group: int, *, storing: bool = False) -> Sequence[Hash]:
         """Add the earlier blocks of each chunk that these hashes end."""
         spec, chunk = self._groups.specs.get(group), self.chunk_size
         if not chunk or not spec or spec.kind == "mamba":  # a Mamba state belongs to the chunk's end alone

@@ -148,11 +148,12 @@ class VllmTranslator(Translator[Options]):
             if type(event) is Removed:
                 if (
                     run
-                    and type(run.block_hashes) is list
                     and event.medium == run.medium
                     and event.group_idx == run.group_idx
                     and event.locality == run.locality
                 ):
+                    if not isinstance(run.block_hashes, list):
+                        run.block_hashes = list(run.block_hashes)
                     run.block_hashes += event.block_hashes
                     continue
                 if run:

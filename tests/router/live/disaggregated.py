@@ -139,10 +139,21 @@ def vllm_command(environment, weights, role):
     return command, VLLM_VARIABLES | channel | NIXL_VARIABLES
 
 
+def tokens_of(question):
+    chat = {"model": MODEL, "messages": [{"role": "user", "content": question}]}
+    headers = {"Content-Type": "application/json"}
+    return json.loads(fetch(Request(f"{URLS['aggregated']}/tokenize", json.dumps(chat).encode(), headers)))[
+        "tokens"
+    ]
+
+
 def outlast_the_lease(frozen_ids, what):
     """Freeze these processes of the decode worker until the prefill worker has given the blocks to others."""
-    api, prefill = "chat/completions", URLS["prefill"]
-    *bodies, unguarded = (request_for(api, new_question(), stream) for stream in (False, True, False))
+    api, prefill = "completions", URLS["prefill"]
+    # The prompts are token ids, as the router might otherwise ask the frozen worker to tokenize them.
+    *bodies, unguarded = (
+        request_for(api, tokens_of(new_question()), stream) for stream in (False, True, False)
+    )
     right = [said(URLS["aggregated"], api, body) for body in (*bodies, unguarded)]
     hand_off = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     unguarded["kv_transfer_params"] = post(prefill, api, unguarded | hand_off)[1][0]["kv_transfer_params"]

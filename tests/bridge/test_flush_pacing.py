@@ -1,0 +1,23 @@
+from kvbus.bridge.logic.flush_pacing import FlushPacing
+
+
+def flush_times(size, gap):
+    """When flushes happen in one second, if there is a change to publish `gap` seconds after each."""
+    pacing, now, times = FlushPacing(), 0.0, []
+    while now < 1:
+        now += pacing.delay(now)
+        pacing.flushed(size, now)
+        times.append(now)
+        now += gap
+    return times
+
+
+def test_occasional_changes_and_large_ones_never_wait():
+    assert len(flush_times(100, gap=1 / 256)) == 256
+    assert len(flush_times(10_000, gap=1 / 8192)) == 8192
+
+
+def test_a_trickle_of_small_changes_is_gathered_after_a_short_burst():
+    times = flush_times(100, gap=1 / 8192)
+    assert times[3] == 3 / 8192
+    assert 490 < len(times) < 510
