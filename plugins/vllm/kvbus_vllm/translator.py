@@ -154,7 +154,7 @@ class VllmTranslator(Translator[Options]):
                 ):
                     if not isinstance(run.block_hashes, list):
                         run.block_hashes = list(run.block_hashes)
-                    run.block_hashes += event.block_hashes
+                    run.block_hashes.extend(event.block_hashes)
                     continue
                 if run:
                     self._remove(run)
