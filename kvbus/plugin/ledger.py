@@ -216,11 +216,7 @@ class Ledger:
             ValueError: The tokens do not fill the blocks, a hash is repeated, or the blocks contradict
                 earlier ones in their adapter, depth or lookahead.
         """
-        if (
-            self._before_orphan
-            and parent is not None
-            and not ((known := self.block(parent)) and known.placed)
-        ):
+        if self._before_orphan and parent is not None and not self._native.is_placed(parent):
             self._before_orphan(Orphan(parent, block_size, lookahead))
         marks = self._canonical.marks(media) if media else ()
         resolved = self._plain if scope == _PLAIN else None

@@ -59,14 +59,15 @@ void Ledger::drop_oldest_leaves() {
 }
 
 void Ledger::remove_expired() {
-    each_prefetched(expired_.size(), [&](size_t i) { tree_.prefetch(tree_[expired_[i]].native); }, [&](size_t i) {
-        for (Id id = expired_[i]; id && tree_[id].expired && !tree_.child(id);) {
+    for (Id id : expired_) {
+        while (id && tree_[id].expired && !tree_.child(id)) {
             const Id parent = tree_.parent(id);
             forget_fork(id);
             tree_.remove(id);
             id = parent;
         }
-    });
+    }
+    tree_.finish_removals();
 }
 
 void Ledger::compact() {

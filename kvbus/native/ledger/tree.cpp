@@ -89,12 +89,18 @@ void Tree::retire(Id id) {
 }
 
 void Tree::remove(Id id) {
-    retire(id);
+    if (!blocks_[id].retired) removed_.emplace_back(blocks_[id].native, id);
     unlink(id);
     if (is_head(id)) record(id).next = std::exchange(unused_head_, blocks_[id].number_), --head_count_;
     blocks_[id] = {};
     blocks_[id].number_ = std::exchange(unused_, id);
     --size_;
+}
+
+void Tree::finish_removals() {
+    const auto removed = std::exchange(removed_, {});
+    each_prefetched(removed.size(), [&](size_t i) { prefetch(removed[i].first); },
+                    [&](size_t i) { by_native_.erase(removed[i].first, removed[i].second); });
 }
 
 void Tree::index_natives(size_t expected) {

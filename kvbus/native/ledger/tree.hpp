@@ -160,8 +160,10 @@ public:
     Id add(const Name& name, Id parent);
     void move(Id id, Id parent);
     void retire(Id id);
-    // The block must have no children.
+    // The block must have no children. Call `finish_removals` before the next `add` or search by native hash.
     void remove(Id id);
+    // Takes the removed blocks out of the table of native hashes all at once, so that the cache misses overlap.
+    void finish_removals();
 
     // Whether `compact` would free much memory: many ids are unused, or the chains have been broken up.
     bool is_worth_compacting() const;
@@ -184,6 +186,7 @@ private:
     Column<Block> blocks_;
     Column<Head> heads_;
     NativeTable by_native_;
+    std::vector<std::pair<uint64_t, Id>> removed_;  // with their native hashes, until `finish_removals`
     Id last_ = 0, unused_ = 0;
     uint32_t last_head_ = 0, unused_head_ = 0;
     size_t size_ = 0, head_count_ = 0, heads_when_compacted_ = 0;

@@ -180,6 +180,12 @@ void bind_ledger(nb::module_& module) {
         .def("describe", [](Self& self, nb::handle hash) {
             return self.use([&](Ledger& ledger) { return describe(ledger, to_native(hash.ptr())); });
         })
+        .def("is_placed", [](Self& self, nb::handle hash) {
+            return self.use([&](Ledger& ledger) {
+                const Id id = ledger.find(to_native(hash.ptr()));
+                return id && !ledger.tree()[id].unplaced;
+            });
+        })
         .def("copies", [](Self& self, nb::handle hash, int64_t group, unsigned tier) {
             const uint64_t native = to_native(hash.ptr());
             return self.use([&](Ledger& ledger) { return ledger.copies(ledger.find(native), group, to_tier(tier)); });

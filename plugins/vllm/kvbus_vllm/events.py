@@ -117,13 +117,13 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 
 def decode(payload: bytes) -> Batch:
     """Decode the batch in one pass. If that fails, go event by event, so that a bad one spoils no other."""
-    if len(payload) > _WORTH_PACKING:
+    if is_packed := len(payload) > _WORTH_PACKING:
         payload = Tokens.pack_msgpack(
             payload, "token_ids", hashes="block_hashes", nils="extra_keys", removal="BlockRemoved"
         )
     try:
         batch = _map_batch.decode(payload)
-        return Batch(_unpacked(batch.events), batch.rank, timestamp=batch.ts)
+        return Batch(_unpacked(batch.events) if is_packed else batch.events, batch.rank, timestamp=batch.ts)
     except ValueError:
         pass
     try:
