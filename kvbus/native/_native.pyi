@@ -66,8 +66,8 @@ class Tokens:
         Args:
             message: MessagePack. What is not recognised, or is malformed, stays as it is.
             key: The key of token arrays. Decode these as `msgspec.Raw`, and read them with `from_msgpack`.
-            hashes: The key of block hashes. Integer hashes may become a `msgspec.msgpack.Ext`, of which
-                `memoryview(ext.data).cast(chr(ext.code))` is a sequence that a ledger reads in one step.
+            hashes: The key of block hashes. Integer hashes may become a `msgspec.msgpack.Ext`, which
+                `kvbus.plugin.unpack_hashes` reads.
             nils: A key whose array may be emptied if it holds nothing but nil.
             removal: The tag of removals, which must be the value just before the key `hashes`. Consecutive
                 removals that differ only in their one hash are joined into one.

@@ -24,6 +24,7 @@ from kvbus.plugin.gauges import read_gauges
 from kvbus.plugin.hand_off import HandOff, PrefillWorker
 from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
+from kvbus.plugin.packed_hashes import unpack_hashes
 
 __all__ = [
     "Batch",
@@ -63,4 +64,5 @@ __all__ = [
     "offset_port",
     "reachable",
     "read_gauges",
+    "unpack_hashes",
 ]

@@ -40,7 +40,7 @@ Errs: TypeAlias = Literal["high", "low"]  # the direction in which answers may b
 SPARE_NAMES = 4096  # the least room in the queue of evicted and unplaced blocks
 MOST_HELD = 1 << 25
 _MOST_CAVEATS = 32
-_ADAPTER_NUMBERS = 1 << 15  # each native block has room for this many
+_ADAPTER_NUMBERS = 1 << 15  # checkpoints store these numbers, so the range cannot change
 _MOST_ADAPTERS = _ADAPTER_NUMBERS // 2  # so that a free number is quick to find
 
 

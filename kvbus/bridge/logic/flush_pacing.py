@@ -21,5 +21,5 @@ class FlushPacing:
 
     def flushed(self, size: int, now: float) -> None:
         """A flush has published this many bytes."""
-        if size < _SMALL:
-            self._next_at = max(self._next_at, now - _BURST * _INTERVAL) + _INTERVAL
+        if 0 < size < _SMALL:
+            self._next_at = max(self._next_at, now - (_BURST - 1) * _INTERVAL) + _INTERVAL

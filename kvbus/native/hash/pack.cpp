@@ -12,6 +12,7 @@ using Bytes = const uint8_t*;
 
 constexpr size_t kDeepest = 16;  // the rest of a message that nests deeper is left as it is
 constexpr size_t kLongestLeadIn = 72;  // bytes before a removal's hash; a long map is not read again and again
+constexpr size_t kShortest = 16;  // items; a shorter array is not worth rewriting
 constexpr uint8_t kNil = 0xc0, kArrayOfOne = 0x91;
 
 // The bytes of the MessagePack item at `at`, not counting a container's members. It may be cut short.
@@ -122,7 +123,7 @@ private:
     bool pack_hashes() {
         Bytes at = at_;
         const uint64_t count = step(at, end_);
-        if (count < 16) return false;
+        if (count < kShortest) return false;
         Hashes hashes;
         hashes.values.reserve(std::min<size_t>(count, end_ - at));
         while (hashes.values.size() < count)
@@ -133,7 +134,7 @@ private:
     bool empty_nils() {
         Bytes at = at_;
         const uint64_t count = step(at, end_);
-        if (count < 16 || count > size_t(end_ - at) || size_t(std::count(at, at + count, kNil)) != count) return false;
+        if (count < kShortest || count > size_t(end_ - at) || size_t(std::count(at, at + count, kNil)) != count) return false;
         copy_to(at_).append("\x90");
         return skip_to(at + count);
     }

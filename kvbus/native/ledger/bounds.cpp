@@ -16,7 +16,7 @@ void Ledger::expire() {
         Block& block = tree_[id];
         if (!block.to_queue) continue;
         block.to_queue = false;
-        if (block.places < UINT8_MAX) ++block.places, expiry_queue_.push_back(id);
+        if (block.times_queued < UINT8_MAX) ++block.times_queued, expiry_queue_.push_back(id);
     }
 
     // A loss releases every block at once. The queue grows to keep their names until as many are held again.
@@ -27,7 +27,7 @@ void Ledger::expire() {
         const Id id = expiry_queue_.front();
         expiry_queue_.pop_front();
         Block& block = tree_[id];
-        if (--block.places) continue;
+        if (--block.times_queued) continue;
         if (held(id)) {
             if (!block.unplaced) continue;
             ++counts_.forgotten;
@@ -45,7 +45,7 @@ void Ledger::drop_oldest_leaves() {
     tree_.each([&](Id id) { ++children[tree_.parent(id)]; });
     std::priority_queue<std::pair<uint32_t, Id>> leaves;
     auto push_if_leaf = [&](Id id) {
-        if (id && !children[id]) leaves.emplace(held(id) ? clock_ - tree_.head(id).stamp : UINT32_MAX, id);
+        if (id && !children[id]) leaves.emplace(held(id) ? clock_ - tree_.nearest_head(id).stamp : UINT32_MAX, id);
     };
     tree_.each(push_if_leaf);
     while (counts_.held > most_held_ - most_held_ / 8) {

@@ -135,8 +135,6 @@ public:
     size_t bytes() const;
 
 private:
-    static constexpr size_t kPrefetchAhead = 16;  // blocks
-
     // A block, its parent, and the lengths of their prefixes.
     struct Step {
         Id id, parent;

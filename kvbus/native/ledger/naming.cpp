@@ -27,7 +27,7 @@ void Ledger::name(const Naming& naming) {
     tree_.each_named(*naming.parent, [&](Id id) {
         const Block& block = tree_[id];
         known = true;
-        if (!naming.scope || block.unplaced || block.unscoped || tree_.head(id).adapter == naming.scope->adapter)
+        if (!naming.scope || block.unplaced || block.unscoped || tree_.nearest_head(id).adapter == naming.scope->adapter)
             parents_.push_back(id);
     });
     if (!known) parents_.push_back(add_unnamed(*naming.parent));

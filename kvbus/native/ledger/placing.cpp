@@ -38,7 +38,7 @@ Id Ledger::place_before(Id next, Id id, uint64_t native, uint32_t block_size) {
     while (tree_.end(parent) > wanted.end) parent = tree_.parent(parent);
     if (tree_.end(parent) == wanted.end || wanted.end % block_size_ == 0) return 0;
     wanted.unscoped = tree_[next].unscoped, wanted.opaque = tree_[parent].opaque;
-    wanted.adapter = tree_.head(next).adapter;
+    wanted.adapter = tree_.nearest_head(next).adapter;
     expect_twins();
     if (!id) return tree_.make_room(1), add(wanted, parent);
     reparent(id, wanted, parent);

@@ -3,7 +3,7 @@
 namespace kvbus {
 namespace {
 
-constexpr size_t kQuickToCompact = 1 << 16;
+constexpr size_t kPrefetchAhead = 16, kQuickToCompact = 1 << 16;
 
 // One huge batch must not pin its working memory for good.
 void reset(std::vector<Id>& ids) {

@@ -8,18 +8,18 @@ Tree::Tree() {
     blocks_[0].is_head_ = true;
 }
 
-const Head& Tree::head(Id id) const {
+const Head& Tree::nearest_head(Id id) const {
     while (!is_head(id)) --id;
     return record(id);
 }
 
 Name Tree::name(Id id) const {
     const Block& b = blocks_[id];
-    return {b.native, b.state, end(id), head(id).adapter, b.unplaced, b.unscoped, b.opaque, b.unnamed, b.retired};
+    return {b.native, b.state, end(id), nearest_head(id).adapter, b.unplaced, b.unscoped, b.opaque, b.unnamed, b.retired};
 }
 
 Head& Tree::promote(Id id) {
-    const Head& shared = head(id);
+    const Head& shared = nearest_head(id);
     return add_record(id, {id - 1, child(id), 0, 0, end(id), child_leads(id), shared.stamp, shared.adapter});
 }
 
@@ -49,7 +49,7 @@ inline Id Tree::add_unindexed(const Name& name, Id parent) {
     block.unnamed = name.unnamed, block.retired = name.retired;
     ++size_;
     if (!parent || id != parent + 1 || child(parent) || id % kLongestRun == 0) {
-        add_record(id, {0, 0, 0, 0, name.end, 0, head(parent).stamp, name.adapter});
+        add_record(id, {0, 0, 0, 0, name.end, 0, nearest_head(parent).stamp, name.adapter});
         link(id, parent);
     } else if (is_head(parent)) {
         record(parent).child = id;
@@ -123,6 +123,7 @@ std::vector<Id> Tree::compact() {
         const Id to = moved[id] = packed.add_unindexed({0, 0, end(id), shared.adapter}, moved[parent(id)]);
         // A chain's end keeps its own stamp, as that decides which chains a full ledger drops first.
         if (!child(id) || packed.is_head(to)) packed.set_stamp(to, shared.stamp);
+        if (is_head(id) && packed.nearest_head(to).adapter != shared.adapter) packed.set_adapter(to, shared.adapter);
         Block& block = packed[to];
         const Block links = std::exchange(block, old);
         block.is_head_ = links.is_head_, block.number_ = links.number_;

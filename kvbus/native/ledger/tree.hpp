@@ -43,7 +43,7 @@ public:
     bool first : 1;    // published as a prompt's first block
     bool touched : 1;  // its entry may have changed
 
-    uint8_t places;  // how often it stands in the expiry queue. Only the last place counts
+    uint8_t times_queued;  // how often it stands in the expiry queue. Only the last place counts
 
     bool dirty : 1;    // its resumability has to be worked out again
     bool at_fork : 1;  // is in the ledger's table of forks
@@ -64,7 +64,7 @@ struct Head {
     Id parent, child, next, previous;
     uint32_t end;      // the prefix's length in tokens
     uint32_t leading;  // children that are resumable or lead to a block that is
-    uint32_t stamp;    // when it was last held
+    uint32_t stamp;    // about when it was last held, as its followers share this
     uint16_t adapter;  // a tag, to choose among the names of one native hash
 };
 
@@ -87,7 +87,7 @@ public:
     bool child_leads(Id id) const { return is_head(id) ? record(id).leading : blocks_[id].child_leads_; }
     bool leads(Id id) const { return blocks_[id].tier || child_leads(id); }
     // The record with the block's adapter and stamp. For a follower, this is a short search.
-    const Head& head(Id id) const;
+    const Head& nearest_head(Id id) const;
     Name name(Id id) const;
 
     void set_end(Id id, uint32_t end) { (is_head(id) ? record(id).end : blocks_[id].number_) = end; }
@@ -138,7 +138,7 @@ public:
         }
     }
 
-    // Visits every block, parents first, with the record that `head` would give.
+    // Visits every block, parents first, with the record that `nearest_head` would give.
     template <class Visit>
     void walk_all(Visit visit) const {
         const Head* head = nullptr;
@@ -171,7 +171,7 @@ public:
     std::vector<Id> compact();
 
 private:
-    static constexpr Id kLongestRun = 128;  // every such id is a head, which bounds the search in `head`
+    static constexpr Id kLongestRun = 128;  // every such id is a head, which bounds the search in `nearest_head`
 
     Head& record(Id id) { return heads_[blocks_[id].number_]; }
     const Head& record(Id id) const { return heads_[blocks_[id].number_]; }

@@ -7,14 +7,10 @@ import msgspec
 from msgspec import UNSET, Raw, UnsetType
 from msgspec.msgpack import Ext
 
-from kvbus.plugin import Batch, Tokens
+from kvbus.plugin import Batch, Tokens, unpack_hashes
 
 _WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
 
-if TYPE_CHECKING:
-    _Hashes: TypeAlias = Sequence[int]
-else:
-    _Hashes = list[int] | Ext  # packed hashes, which `decode` turns into a sequence
 
 
 class PoolChanges(msgspec.Struct, gc=False):
@@ -42,8 +38,18 @@ class Report(msgspec.Struct, gc=False):
     off: str | None = None  # why the tap has stopped
 
 
-class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    block_hashes: _Hashes
+class _WithHashes(msgspec.Struct, gc=False):
+    if TYPE_CHECKING:
+        block_hashes: Sequence[int]
+    else:
+        block_hashes: list[int] | Ext  # an Ext holds packed hashes, and is replaced at once
+
+    def __post_init__(self) -> None:
+        if isinstance(self.block_hashes, Ext):
+            self.block_hashes = unpack_hashes(self.block_hashes)
+
+
+class Stored(_WithHashes, tag="BlockStored"):
     parent_block_hash: int | None  # required, so that a missing field is not read as the start of a prompt
     token_ids: Raw
     block_size: int
@@ -54,8 +60,7 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     ownership: str | None = None
 
 
-class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
-    block_hashes: _Hashes
+class Removed(_WithHashes, tag="BlockRemoved"):
     medium: str | None = None
     ownership: str | None = None
     kvbus: Report | None = None
@@ -152,9 +157,6 @@ def _decode_batch(payload: bytes) -> tuple[list[Event], _Batch, bool]:
     batch: Any
     try:
         batch = _maps.decode(payload)
-        for event in batch.events:
-            if type(packed := getattr(event, "block_hashes", None)) is Ext:
-                event.block_hashes = memoryview(packed.data).cast(chr(packed.code))  # type: ignore[call-overload]
         return batch.events, batch, False
     except ValueError:
         batch = _arrays.decode(payload)

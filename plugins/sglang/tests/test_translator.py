@@ -256,3 +256,9 @@ def test_a_restored_translator_knows_the_tap_and_the_reserve():
     assert ledger.caveats()
     second.restore(msgspec.msgpack.decode(msgspec.msgpack.encode(first.save())))
     assert (ledger.caveats(), ledger.reserve) == ({}, 2)
+
+
+def test_a_removal_whose_hashes_are_some_other_extension_is_a_loss():
+    odd = {"type": "BlockRemoved", "block_hashes": msgspec.msgpack.Ext(ord("B"), bytes(8))}
+    rig = Sglang(stored(PROMPT), odd)
+    assert (rig.match(PROMPT + END), rig.status.accuracy) == (0, "at_least")

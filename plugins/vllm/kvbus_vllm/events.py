@@ -7,20 +7,26 @@ import msgspec
 from msgspec import Raw
 from msgspec.msgpack import Ext
 
-from kvbus.plugin import Batch, Tokens
+from kvbus.plugin import Batch, Tokens, unpack_hashes
 
 _WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
 
 Hash: TypeAlias = int | bytes
 _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
-if TYPE_CHECKING:
-    _Hashes: TypeAlias = Sequence[Hash]
-else:
-    _Hashes = list[Hash] | Ext  # packed hashes, which `decode` turns into a sequence
 
 
-class Stored(msgspec.Struct, tag="BlockStored", gc=False):
-    block_hashes: _Hashes
+class _WithHashes(msgspec.Struct, gc=False):
+    if TYPE_CHECKING:
+        block_hashes: Sequence[Hash]
+    else:
+        block_hashes: list[Hash] | Ext  # an Ext holds packed hashes, and is replaced at once
+
+    def __post_init__(self) -> None:
+        if isinstance(self.block_hashes, Ext):
+            self.block_hashes = unpack_hashes(self.block_hashes)
+
+
+class Stored(_WithHashes, tag="BlockStored"):
     parent_block_hash: Hash | None  # it has no default, since None means that a prompt starts here
     token_ids: Raw
     block_size: _BlockSize
@@ -36,8 +42,7 @@ class Stored(msgspec.Struct, tag="BlockStored", gc=False):
     block_mm_infos: list[Any] | None = None  # from publishers other than vLLM's own
 
 
-class Removed(msgspec.Struct, tag="BlockRemoved", gc=False):
-    block_hashes: _Hashes
+class Removed(_WithHashes, tag="BlockRemoved"):
     medium: str | None = None
     group_idx: int | None = None
     locality: str | None = None
@@ -117,13 +122,13 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 
 def decode(payload: bytes) -> Batch:
     """Decode the batch in one pass. If that fails, go event by event, so that a bad one spoils no other."""
-    if is_packed := len(payload) > _WORTH_PACKING:
+    if len(payload) > _WORTH_PACKING:
         payload = Tokens.pack_msgpack(
             payload, "token_ids", hashes="block_hashes", nils="extra_keys", removal="BlockRemoved"
         )
     try:
         batch = _map_batch.decode(payload)
-        return Batch(_unpacked(batch.events) if is_packed else batch.events, batch.rank, timestamp=batch.ts)
+        return Batch(batch.events, batch.rank, timestamp=batch.ts)
     except ValueError:
         pass
     try:
@@ -135,14 +140,7 @@ def decode(payload: bytes) -> Batch:
     events: list[Event] = [_in_map_form(event) for event in decoded]
     if stores := [event for event in decoded if type(event) is _ArrayStored]:
         events.insert(0, ArrayRelease(any(store.tail0 is not msgspec.UNSET for store in stores)))
-    return Batch(_unpacked(events), batch.rank, timestamp=batch.ts)
-
-
-def _unpacked(events: list[Any]) -> list[Event]:
-    for event in events:
-        if type(packed := getattr(event, "block_hashes", None)) is Ext:
-            event.block_hashes = memoryview(packed.data).cast(chr(packed.code))  # type: ignore[call-overload]
-    return events
+    return Batch(events, batch.rank, timestamp=batch.ts)
 
 
 def _decode_event(raw: Raw) -> Any:

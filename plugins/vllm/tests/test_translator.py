@@ -1,10 +1,11 @@
 """Group kinds, offload tiers, lookahead and what old releases hide."""
 
 import pytest
+from msgspec.msgpack import Ext
 
 from kvbus import Media
 from support.rig import MODEL
-from support.vllm import CLEARED, END, A, B, C, Vllm, removed, stored
+from support.vllm import CLEARED, END, A, B, C, Vllm, batch, removed, stored
 
 PROMPT = list(range(96))
 HASHES = [1, 2, 3, 4, 5, 6]
@@ -223,3 +224,17 @@ def test_a_reused_hash_does_not_send_a_chunk_round_in_circles():
     rig = Vllm(stored([1, 2], A + B), removed(1), stored([1], C, parent=2), offload_chunk_size=48)
     rig.send(stored([1], [], block_size=0, medium="CPU"))
     assert rig.match(A + B + C + END) == 0
+
+
+@pytest.mark.parametrize("odd", [Ext(ord("B"), bytes(8)), Ext(ord("Q"), bytes(7)), Ext(-3, bytes(600))])
+def test_a_removal_whose_hashes_are_some_other_extension_is_a_loss(odd):
+    rig = Vllm(full(), removed(1) | {"block_hashes": odd})
+    assert (hits(rig), rig.status.accuracy) == ([0] * 6, "at_least")
+
+
+def test_packed_and_listed_removals_join_beside_a_store_that_cannot_be_read():
+    hashes, prompt = [2**64 - 1 - number for number in range(60)], list(range(960))
+    rig = Vllm(stored(hashes, prompt))
+    one_by_one = [removed(each) for each in reversed(hashes[30:])]
+    rig.publish(batch(*one_by_one, removed(*hashes[28:30]), full() | {"block_size": "16"}))
+    assert rig.match(prompt + END) == 28 * 16
