@@ -29,13 +29,14 @@ def measure(report: Report) -> None:
             max(_count(answers, truth) for answers in theirs),
             _count(score.answers, truth),
         ]
-    for name, counts in (*rows.items(), ("all", sum(rows.values()))):
+    for name, counts in (*sorted(rows.items()), ("all", sum(rows.values()))):
         report.note(_row(name, counts))
 
 
 def _row_name(path: Path) -> str:
-    engine, kind = re.match(r"(\w+)-(\w+)", path.name).groups()  # those made with the tap share a row
-    return f"{engine}, other layouts" if "layouts" in path.parts else f"{engine}-{kind}"
+    if "layouts" in path.parts:
+        return "vllm, " + path.name.removesuffix(".jsonl.gz")
+    return re.match(r"\w+-\w+", path.name)[0]  # those made with the tap share a row
 
 
 def _block_sizes(recording: Recording) -> set[int]:

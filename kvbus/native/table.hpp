@@ -1,4 +1,4 @@
-// The open-addressed table under the index, and under the ledger's search for twins.
+// The open-addressed table for the index's first blocks, and for the ledger's search for twins.
 #pragma once
 
 #include <algorithm>
@@ -16,12 +16,7 @@ public:
 
     size_t size() const { return size_; }
     size_t bytes() const { return slots_.bytes(); }
-    // About every second probe runs on into the next cache line.
-    void prefetch(uint64_t word) const {
-        const size_t i = home(word);
-        prefetch_line(&slots_[i]);
-        prefetch_line(&slots_[std::min(i + 8, slots_.size() - 1)]);
-    }
+    void prefetch(uint64_t word) const { prefetch_line(&slots_[home(word)]); }
 
     // The first word from `like`'s home onward that `wanted` accepts, or null.
     template <class Wanted>
@@ -34,14 +29,6 @@ public:
         return find(word, [word](uint64_t held) { return held == word; });
     }
 
-    // As `find`, but if there is no such word this gives the free slot where it belongs, which holds 0.
-    template <class Wanted>
-    const uint64_t* find_or_free(uint64_t like, Wanted wanted) const {
-        size_t i = home(like);
-        while (slots_[i] && !wanted(slots_[i])) i = after(i);
-        return &slots_[i];
-    }
-
     // Visits every word from `like`'s home onward, and gives the free slot after them.
     template <class Visit>
     const uint64_t* scan(uint64_t like, Visit visit) const {
@@ -52,11 +39,8 @@ public:
 
     // The caller has made room: see `fit`.
     void insert(uint64_t word) { fill(scan(word, [](uint64_t) {}), word); }
-    // The same, into a free slot that a probe gave. The length of a probe cannot be predicted, so a second is costly.
-    void fill(const uint64_t* free, uint64_t word) { replace(free, word), ++size_; }
-
-    // `word` must have the home of the one that it replaces.
-    void replace(const uint64_t* slot, uint64_t word) { slots_[slot - &slots_[0]] = word; }
+    // The same, into the slot that `scan` gave. The length of a probe cannot be predicted, so a second is costly.
+    void fill(const uint64_t* free, uint64_t word) { slots_[free - &slots_[0]] = word, ++size_; }
 
     void erase(const uint64_t* slot) {
         size_t hole = slot - &slots_[0];
@@ -69,13 +53,13 @@ public:
         --size_;
     }
 
-    bool crowded(size_t more) const { return (size_ + more) * 5 > slots_.size() * 4; }
+    bool crowded(size_t more) const { return (size_ + more) * 4 > slots_.size() * 3; }
     bool sparse() const { return size_ * 8 < slots_.size() && slots_.size() > kShrinksAbove; }
 
-    // A copy that is three fifths full once `more` words are added.
+    // A copy that is half full once `more` words are added.
     Table fitted(size_t more) const {
         Table table;
-        table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 5 / 3));
+        table.slots_ = Pages<uint64_t>(std::max(kSmallest, (size_ + more) * 2));
         // Whether a slot is full is unpredictable too, so the words are first gathered without a branch.
         uint64_t words[256];
         for (size_t start = 0; start < slots_.size(); start += 256) {

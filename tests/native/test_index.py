@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import kvbus
 from kvbus.base.hashing import canonical_hash
 from kvbus.consumer import batch
+from kvbus.native import _native
 from support.indexes import kind as kind
 from support.models import FIRST, LEADS
 
@@ -200,3 +201,22 @@ def test_a_batch_never_credits_a_worker_with_the_entries_of_its_successor(kind):
     done.set()
     reader.join()
     assert seen <= {(0, 0), (1000, 0), (0, 2000)}
+
+
+def test_crowded_hashes_come_and_go_without_loss():
+    """Hashes share their first bits, their last bits or both, so many overflow their buckets and look alike."""
+    rng, index, entries = random.Random(0), _native.Index(CANONICAL.native), {}
+    slot = index.open("w", 0)
+    highs = [0, 1, 2**31, 2**32 - 1]
+
+    def new_hash():
+        high = rng.choice(highs) if rng.random() < 0.3 else rng.getrandbits(32)
+        return high << 32 | (rng.choice([0, 1]) if rng.random() < 0.1 else rng.getrandbits(29)) << 3
+
+    for size in [*range(200, 4000, 200), *[4000] * 30, *range(4000, -1, -400)]:
+        changes = dict.fromkeys(rng.sample(list(entries), max(len(entries) // 5, len(entries) - size)), 0)
+        changes |= {new_hash(): rng.randint(1, 5) for _ in range(size - len(entries) + len(changes))}
+        apply(index, slot, changes)
+        entries = {value: mark for value, mark in (entries | changes).items() if mark}
+        assert index.count(slot) == len(entries)
+        assert index.digest(slot) == sum(value * (2 * mark + 1) for value, mark in entries.items()) % 2**64

@@ -27,7 +27,7 @@ void Index::give_way() const {
 void Index::open(uint32_t number, size_t expected) {
     close(number);
     auto worker = std::make_unique<Worker>();
-    worker->entries.fit(expected);
+    worker->entries = EntryTable(expected);
     auto lock = lock_to_write();
     if (number >= workers_.size()) workers_.resize(number + 1);
     workers_[number] = std::move(worker);
@@ -68,19 +68,13 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
     each_prefetched(count, [&](size_t i) { worker.entries.prefetch(hash_at(i)); }, [&](size_t i) {
         const uint64_t hash = hash_at(i), key = first_key(hash);
         const uint8_t mark = marks[i] & kMarkBits;
-        const uint64_t word = (hash & ~uint64_t{kMarkBits}) | mark;
-        const uint64_t* slot = worker.entries.find_or_free(hash, Worker::entry_of(hash));
-        worker.digest += digest_term(hash, mark) - digest_term(hash, *slot & kMarkBits);
-        if (mark) {
-            if (*slot) worker.entries.replace(slot, word);
-            else worker.entries.fill(slot, word);
-            if (marks[i] & kFirst && !worker.firsts.find(key)) {
-                worker.firsts.fit(1);
-                worker.firsts.insert(key);
-                workers_by_first_block_[key].push_back(number);
-            }
-        } else if (*slot) {
-            worker.entries.erase(slot);
+        const uint8_t before = worker.entries.set(hash, mark);
+        worker.digest += digest_term(hash, mark) - digest_term(hash, before);
+        if (mark && marks[i] & kFirst && !worker.firsts.find(key)) {
+            worker.firsts.fit(1);
+            worker.firsts.insert(key);
+            workers_by_first_block_[key].push_back(number);
+        } else if (!mark && before) {
             if (const uint64_t* first = worker.firsts.find(key)) worker.firsts.erase(first), remove_first(number, key);
         }
     });
@@ -89,8 +83,8 @@ void Index::apply(uint32_t number, const uint8_t* hashes, const uint8_t* marks, 
 }
 
 // Only this thread writes, so a table is copied to its new size while readers go on.
-void Index::refit(Table& table, size_t more) {
-    Table other = table.fitted(more);
+void Index::refit(EntryTable& table, size_t more) {
+    EntryTable other = table.fitted(more);
     auto lock = lock_to_write();
     std::swap(table, other);
 }
@@ -112,7 +106,7 @@ void Index::match(const GivenPrefixes& prefixes, Question question, std::vector<
         const size_t stride = std::lcm(size_t{worker->shape.block_size}, prefixes.step);
         if (prefixes.size() < stride + worker->shape.lookahead) continue;
         Search<const GivenPrefixes> search(prefixes, {uint32_t(stride), worker->shape.lookahead});
-        if (!worker->find(search.hash(1))) continue;
+        if (!worker->has(search.hash(1))) continue;
         if (Hit hit = search.run(number, *worker, question); hit.reach) hits.push_back(hit);
     }
 }

@@ -12,7 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "entry.hpp"
+#include "index/entry_table.hpp"
 #include "table.hpp"
 
 namespace kvbus {
@@ -72,16 +72,13 @@ private:
     using Grid = std::pair<uint32_t, uint32_t>;  // block size and lookahead: where a worker has hashes
 
     struct Worker {
-        Table entries;  // a hash, with the mark in its last three bits
+        EntryTable entries;
         Table firsts;
         uint64_t digest = 0;
         Shape shape{};  // all 0 while hidden
 
         Grid grid() const { return {shape.block_size, shape.lookahead}; }
-        static auto entry_of(uint64_t hash) {
-            return [hash](uint64_t held) { return (held ^ hash) <= kMarkBits; };
-        }
-        const uint64_t* find(uint64_t hash) const { return entries.find(hash, entry_of(hash)); }
+        bool has(uint64_t hash) const { return entries.mark(hash); }
     };
 
     template <class PrefixHashes>
@@ -90,7 +87,7 @@ private:
     Worker& at(uint32_t worker) const;
     std::unique_lock<std::shared_mutex> lock_to_write();
     void set_shape(Worker& worker, Shape shape);
-    void refit(Table& table, size_t more);
+    void refit(EntryTable& table, size_t more);
     void remove_first(uint32_t worker, uint64_t key);
     static uint64_t first_key(uint64_t hash) { return hash | kMarkBits; }
 
@@ -137,15 +134,15 @@ public:
 private:
     // A missing entry is no more use than one that only leads on.
     int mark(const Worker& worker, size_t blocks) {
-        const uint64_t* entry = worker.find(hash(blocks));
-        return entry ? int(*entry & kMarkBits) : kLeads;
+        const uint8_t found = worker.entries.mark(hash(blocks));
+        return found ? found : kLeads;
     }
 
     // Entries are closed under prefixes, so gallop and then bisect. The first block is known to be there.
     size_t deepest(const Worker& worker, size_t most) {
         size_t present = 1, absent = most + 1;
         auto probe = [&](size_t blocks) {
-            if (blocks > present && blocks < absent) (worker.find(hash(blocks)) ? present : absent) = blocks;
+            if (blocks > present && blocks < absent) (worker.has(hash(blocks)) ? present : absent) = blocks;
         };
         probe(guess_);
         for (size_t step = 1; present + step < absent; step *= 2) probe(present + step);

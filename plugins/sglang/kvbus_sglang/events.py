@@ -12,7 +12,6 @@ from kvbus.plugin import Batch, Tokens, unpack_hashes
 _WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
 
 
-
 class PoolChanges(msgspec.Struct, gc=False):
     """The pages that gained and lost a copy of their window KV, or of their state checkpoint, in one batch."""
 
