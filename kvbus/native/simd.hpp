@@ -26,8 +26,8 @@ inline unsigned equal_bytes(const void* start, uint8_t byte) {
 inline unsigned equal_numbers(const void* start, uint32_t number, uint32_t ignored) {
 #ifdef __SSE2__
     const auto four = [&](int i) {
-        const __m128i held = _mm_or_si128(_mm_loadu_si128(static_cast<const __m128i*>(start) + i), _mm_set1_epi32(ignored));
-        return _mm_cmpeq_epi32(held, _mm_set1_epi32(number | ignored));
+        const __m128i held = _mm_loadu_si128(static_cast<const __m128i*>(start) + i);
+        return _mm_cmpeq_epi32(_mm_or_si128(held, _mm_set1_epi32(ignored)), _mm_set1_epi32(number | ignored));
     };
     return _mm_movemask_epi8(_mm_packs_epi16(_mm_packs_epi32(four(0), four(1)), _mm_packs_epi32(four(2), four(3))));
 #else

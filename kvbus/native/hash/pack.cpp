@@ -134,7 +134,8 @@ private:
     bool empty_nils() {
         Bytes at = at_;
         const uint64_t count = step(at, end_);
-        if (count < kShortest || count > size_t(end_ - at) || size_t(std::count(at, at + count, kNil)) != count) return false;
+        if (count < kShortest || count > size_t(end_ - at)) return false;
+        if (size_t(std::count(at, at + count, kNil)) != count) return false;
         copy_to(at_).append("\x90");
         return skip_to(at + count);
     }

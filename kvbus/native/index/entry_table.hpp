@@ -55,7 +55,8 @@ public:
         for (size_t at = 0; at < buckets_.size(); ++at) {
             const Bucket& bucket = buckets_[at];
             for (unsigned slots = bucket.free_slots() ^ kAllSlots; slots; slots &= slots - 1) {
-                const uint64_t word = uint64_t{bucket.high[__builtin_ctz(slots)]} << 32 | bucket.low[__builtin_ctz(slots)];
+                const int slot = __builtin_ctz(slots);
+                const uint64_t word = uint64_t{bucket.high[slot]} << 32 | bucket.low[slot];
                 size_t to = table.home(word);
                 for (; filled[to] == kSlots; to = table.after(to)) table.buckets_[to].count_passing(word, +1);
                 table.put(to, filled[to]++, word);

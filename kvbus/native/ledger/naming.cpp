@@ -27,8 +27,8 @@ void Ledger::name(const Naming& naming) {
     tree_.each_named(*naming.parent, [&](Id id) {
         const Block& block = tree_[id];
         known = true;
-        if (!naming.scope || block.unplaced || block.unscoped || tree_.nearest_head(id).adapter == naming.scope->adapter)
-            parents_.push_back(id);
+        const bool any_adapter = !naming.scope || block.unplaced || block.unscoped;
+        if (any_adapter || tree_.nearest_head(id).adapter == naming.scope->adapter) parents_.push_back(id);
     });
     if (!known) parents_.push_back(add_unnamed(*naming.parent));
     if (parents_.empty()) refuse("a block's adapter is not its parent's");

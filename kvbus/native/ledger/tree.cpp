@@ -15,7 +15,8 @@ const Head& Tree::nearest_head(Id id) const {
 
 Name Tree::name(Id id) const {
     const Block& b = blocks_[id];
-    return {b.native, b.state, end(id), nearest_head(id).adapter, b.unplaced, b.unscoped, b.opaque, b.unnamed, b.retired};
+    const uint16_t adapter = nearest_head(id).adapter;
+    return {b.native, b.state, end(id), adapter, b.unplaced, b.unscoped, b.opaque, b.unnamed, b.retired};
 }
 
 Head& Tree::promote(Id id) {
