@@ -141,10 +141,8 @@ def vllm_command(environment, weights, role):
 
 def tokens_of(question):
     chat = {"model": MODEL, "messages": [{"role": "user", "content": question}]}
-    headers = {"Content-Type": "application/json"}
-    return json.loads(fetch(Request(f"{URLS['aggregated']}/tokenize", json.dumps(chat).encode(), headers)))[
-        "tokens"
-    ]
+    url, headers = f"{URLS['aggregated']}/tokenize", {"Content-Type": "application/json"}
+    return json.loads(fetch(Request(url, json.dumps(chat).encode(), headers)))["tokens"]
 
 
 def outlast_the_lease(frozen_ids, what):
@@ -155,7 +153,7 @@ def outlast_the_lease(frozen_ids, what):
         request_for(api, tokens_of(new_question()), stream) for stream in (False, True, False)
     )
     right = [said(URLS["aggregated"], api, body) for body in (*bodies, unguarded)]
-    hand_off = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    hand_off = {"max_tokens": 1, "min_tokens": 0, "kv_transfer_params": {"do_remote_decode": True}}
     unguarded["kv_transfer_params"] = post(prefill, api, unguarded | hand_off)[1][0]["kv_transfer_params"]
     with ThreadPoolExecutor() as threads:
         try:
