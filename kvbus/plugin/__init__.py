@@ -1,6 +1,6 @@
 """The interface for engine plugins. See docs/plugins.md."""
 
-from kvbus.base.errors import KvbusError
+from kvbus.base.errors import KvbusError, RefusedError
 from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
 from kvbus.base.terms import EngineLoad, Role, Tier
@@ -51,6 +51,7 @@ __all__ = [
     "PrefillWorker",
     "Prompt",
     "RecordingHeader",
+    "RefusedError",
     "Role",
     "Scope",
     "Source",

@@ -5,7 +5,19 @@ from typing import Any
 
 import msgspec
 
-from kvbus.plugin import Errs, HitRules, Ledger, Need, Orphan, Prompt, Scope, Tier, Tokens, Translator
+from kvbus.plugin import (
+    Errs,
+    HitRules,
+    Ledger,
+    Need,
+    Orphan,
+    Prompt,
+    RefusedError,
+    Scope,
+    Tier,
+    Tokens,
+    Translator,
+)
 from kvbus_sglang import tap_reports
 from kvbus_sglang.adapter_loads import AdapterLoads
 from kvbus_sglang.caveats import Observations, caveats, hides_adapters, hides_scopes, is_hybrid
@@ -86,7 +98,7 @@ class SglangTranslator(Translator[Options]):
                 try:
                     self._store(event, tap_scopes)
                 except (ValueError, TypeError, OverflowError) as error:
-                    cause = error if type(error) is ValueError else "a field is out of range"
+                    cause = error if type(error) in (ValueError, RefusedError) else "a field is out of range"
                     self.ledger.skip(f"a malformed store was skipped: {cause}")
             elif type(event) is Removed:
                 self._remove(event)

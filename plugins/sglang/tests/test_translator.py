@@ -262,3 +262,8 @@ def test_a_removal_whose_hashes_are_some_other_extension_is_a_loss():
     odd = {"type": "BlockRemoved", "block_hashes": msgspec.msgpack.Ext(ord("B"), bytes(8))}
     rig = Sglang(stored(PROMPT), odd)
     assert (rig.match(PROMPT + END), rig.status.accuracy) == (0, "at_least")
+
+
+def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
+    sglang = Sglang(stored(PROMPT[:32]) | {"block_hashes": [1, 1]})
+    assert "a malformed store was skipped: a store repeats a hash" in sglang.status.reasons

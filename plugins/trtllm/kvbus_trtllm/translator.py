@@ -4,7 +4,7 @@ import struct
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from kvbus.plugin import Ledger, NativeHash, Orphan, Prompt, Scope, Tier, Translator
+from kvbus.plugin import Ledger, NativeHash, Orphan, Prompt, RefusedError, Scope, Tier, Translator
 from kvbus_trtllm import backoff, native_hash
 from kvbus_trtllm.events import (
     Created,
@@ -168,7 +168,7 @@ class TrtllmTranslator(Translator[Options]):
         self.ledger.hold(hashes, group, counted=False)
 
     def _skip_store(self, error: Exception) -> None:
-        cause = error if type(error) is ValueError else "a field is out of range"
+        cause = error if type(error) in (ValueError, RefusedError) else "a field is out of range"
         self.ledger.skip(f"a malformed store was skipped: {cause}")
 
     def _unreadable(self, event: Any) -> None:

@@ -192,3 +192,10 @@ def test_a_back_off_gives_an_upper_bound_and_is_not_measured_again(tokens):
         answer = engine.worker.match([*PROMPT, *[0] * 12][:length])
         assert answer == truth if length <= 33 else truth <= answer < truth + tokens + 4
     assert engine.worker.status.accuracy == "at_most"
+
+
+def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
+    event = V2.stored(PROMPT)
+    blocks = event["data"]["blocks"]
+    blocks[2]["block_hash"] = blocks[1]["block_hash"]
+    assert "a malformed store was skipped: a store repeats a hash" in Trtllm(event).status.reasons

@@ -12,7 +12,7 @@ from operator import attrgetter
 
 import msgspec
 
-from kvbus.plugin import HitRules, Ledger, Orphan, Prompt, Scope, Tier, Tokens, Translator
+from kvbus.plugin import HitRules, Ledger, Orphan, Prompt, RefusedError, Scope, Tier, Tokens, Translator
 from kvbus_vllm.adapters import Adapter, Adapters, FirstBlock
 from kvbus_vllm.caveats import HIDES_OFFSETS, release_caveats
 from kvbus_vllm.dialect import FULL_REPORTS
@@ -342,7 +342,7 @@ class VllmTranslator(Translator[Options]):
             self._adapters.clear()
 
     def _skip_malformed(self, error: Exception) -> None:
-        cause = error if type(error) is ValueError else "a field is out of range"
+        cause = error if type(error) in (ValueError, RefusedError) else "a field is out of range"
         self.ledger.skip(f"a malformed store was skipped: {cause}")
 
     def _declare_rules(self) -> None:

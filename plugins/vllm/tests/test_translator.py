@@ -238,3 +238,8 @@ def test_packed_and_listed_removals_join_beside_a_store_that_cannot_be_read():
     one_by_one = [removed(each) for each in reversed(hashes[30:])]
     rig.publish(batch(*one_by_one, removed(*hashes[28:30]), full() | {"block_size": "16"}))
     assert rig.match(prompt + END) == 28 * 16
+
+
+def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
+    rig = Vllm(stored([1, 1], A + B))
+    assert rig.status.reasons == ("a malformed store was skipped: a store repeats a hash",)
