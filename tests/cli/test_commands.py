@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from kvbus.tools.recordings.format import Probe, Recording
+from support.manual import ROOT
 from support.models import prefix_hash
 from support.processes import kvbus
 from support.vllm import RECORDINGS
@@ -81,7 +83,12 @@ def test_plugins_lists_what_is_installed():
     assert "vllm  (kvbus-vllm" in kvbus("plugins").stdout
 
 
-def test_the_demo_is_exact():
+def test_the_demo_calls_only_the_engines_own_answers_exact():
     done = kvbus("demo")
     assert done.returncode == 0
-    assert re.search(r"^(\d{4,}) of \1 answers are exact", done.stdout, re.MULTILINE)
+    untapped = Recording.open(ROOT / "plugins/sglang/kvbus_sglang/demo/sglang-swa.jsonl.gz")
+    probes = [step for step in untapped if isinstance(step, Probe)]
+    too_high = sum(probe.full_attention_tokens > probe.cached_tokens for probe in probes)
+    exact, total = re.search(r"^(\d{4,}) of (\d+) answers are exact", done.stdout, re.MULTILINE).groups()
+    assert int(total) - int(exact) == too_high > 0
+    assert f"The other {too_high} are too high" in done.stdout

@@ -33,13 +33,17 @@ def run() -> None:
         )
     console = Console(markup=False, highlight=False)
     console.print("recorded engine -> socket -> bridge -> ZMQ bus -> consumer -> match()")
-    exact = probes = 0
+    equal = expected = probes = 0
     for path in paths:
         score = asyncio.run(play(Recording.open(path)))
         _show(console, score)
-        exact, probes = exact + score.exact, probes + len(score.answers)
-    console.print(f"\n{exact} of {probes} answers are exact.", style="bold")
-    raise Exit(int(exact < probes))
+        equal += score.equal_to_engine
+        expected += score.exact
+        probes += len(score.answers)
+    console.print(f"\n{equal} of {probes} answers are exact.", style="bold")
+    if equal < expected == probes:
+        console.print(f"The other {probes - equal} are too high, and kvbus said that they might be.")
+    raise Exit(int(expected < probes))
 
 
 def _show(console: "Console", score: "Score") -> None:
@@ -56,8 +60,7 @@ def _show(console: "Console", score: "Score") -> None:
         counts = (len(probe.tokens), probe.cached_tokens, score.answers[number])
         table.add_row(probe.adapter or "-", probe.salt or "-", *map(str, counts))
     console.print(table)
-    against = "" if score.against == "cached_tokens" else f" against {score.against}"
-    console.print(f"{score.exact} of {len(score.answers)} exact{against}; accuracy {score.accuracy}")
+    console.print(f"{score.equal_to_engine} of {len(score.answers)} exact; accuracy {score.accuracy}")
     for reason in score.reasons:
         console.print(f"  {reason}", style="dim")
 

@@ -20,6 +20,7 @@ class Score:
     accuracy: Accuracy = "exact"
     reasons: tuple[str, ...] = ()
     block_size: int = 0
+    equal_to_engine: int = 0  # unlike `exact`, this never counts a match with `full_attention_tokens`
     # A sentence for each answer that broke the accuracy which the worker claimed at that moment.
     mislabelled: list[str] = field(default_factory=list)
 
@@ -33,6 +34,7 @@ class Score:
             raise KvbusError(f"{self.recording.path}: probe {len(self.probes) + 1}: {error}") from None
         self.note_status(view, worker)
         ours, expected = found.get(worker, 0), self._in_whole_blocks(probe)
+        self.equal_to_engine += ours == expected
         if ours != expected and self.accuracy not in (MAY_BE_HIGH if ours > expected else MAY_BE_LOW):
             number = len(self.probes) + 1
             self.mislabelled.append(

@@ -50,7 +50,8 @@ class Sglang(Engine[Options]):
         return msgspec.convert(server_info.options_of(server, header.config), Options)
 
     def demos(self) -> Sequence[Path]:
-        return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"), key=lambda path: len(path.name))
+        # The recording with the tap, which is the advised set-up, comes before the one without it.
+        return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"), reverse=True)
 
     def native_hashes(self, prompt: Prompt, block_size: int, options: Options) -> list[int]:
         if prompt.media:
