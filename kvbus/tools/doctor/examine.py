@@ -82,7 +82,9 @@ async def examine_bus(
         findings = []
         try:
             await index.wait_ready_async(0)
-            findings.append(Finding("ok", subject, "bus", f"it answers, with {len(index.workers())} workers"))
+            workers = len(index.workers())
+            found = f"it answers, with {workers} worker{'' if workers == 1 else 's'}"
+            findings.append(Finding("ok", subject, "bus", found))
         except TimeoutError as error:
             if not wrong_secret():
                 fix = "check that the bridge's second port can be reached, or raise --wait"
