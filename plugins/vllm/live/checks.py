@@ -6,7 +6,7 @@ from recorder.layouts import PLAIN
 from recorder.workload import Prompt
 
 from live.comparison import Comparison
-from live.routing import routing
+from live.routing import direct_traffic, replayed_trace
 from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
 from support.processes import KVBUS, kvbus
 from support.waiting import until
@@ -128,5 +128,6 @@ CHECKS = {
     "lmcache": lmcache,
     "one-host": one_host,
     "late-start": late_start,
-    "routing": routing,
+    "replayed-trace": replayed_trace,
+    "direct-traffic": direct_traffic,
 }

@@ -2,13 +2,14 @@
 
 import json
 import threading
+from contextlib import contextmanager
 from random import Random
 
 from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
 from support.processes import KVBUS, kvbus
 from support.waiting import until
 
-_BLOCKS, _BLOCK_SIZE = 96, 32
+_BLOCKS, _ROOMY_BLOCKS, _BLOCK_SIZE = 96, 2048, 32
 
 
 def _chat(url, messages, tokens=1):
@@ -20,6 +21,11 @@ def _chat(url, messages, tokens=1):
 
 def _user(text):
     return {"role": "user", "content": text}
+
+
+def _new_chats(numbers):
+    """Return the worker that each went to."""
+    return [_chat(ROUTER, [_user(f"{n} starts a new chat. " * 8)])[0] for n in numbers]
 
 
 def _avoids_direct_traffic(busy, idle):
@@ -34,7 +40,7 @@ def _avoids_direct_traffic(busy, idle):
         client.start()
     until(lambda: (workers()[busy.name]["engine_load"] or {}).get("running", 0) >= 3)
     print(f"under direct traffic the engine reports {workers()[busy.name]['engine_load']}")
-    chosen = [_chat(ROUTER, [_user(f"{n} starts a new chat. " * 8)])[0] for n in range(10)]
+    chosen = _new_chats(range(10, 20))
     done.set()
     for client in clients:
         client.join()
@@ -71,13 +77,27 @@ def _replays_to_the_same_reuse(trace):
     return abs(replayed - cached / asked) <= 0.03
 
 
-def routing(processes):
-    first = Server(processes, "llama", blocks=_BLOCKS)
-    second = Server(processes, "llama", port=8001, events=5567, blocks=_BLOCKS)
-    (trace := BUILD / "trace.jsonl").unlink(missing_ok=True)
+@contextmanager
+def _behind_a_router(processes, blocks, *flags):
+    first = Server(processes, "llama", blocks=blocks)
+    second = Server(processes, "llama", port=8001, events=5567, blocks=blocks)
     engines = f"vllm={first.url}", f"vllm={second.url},events=5567,replay=5568"
     processes.start("bridge", 7600, *KVBUS, "bridge", *engines)
     with Processes(processes.name, None) as started:
-        started.router(flags=["--trace", trace])
+        started.router(flags=flags)
         until(lambda: [bool(each["engine_load"]) for each in workers().values()] == [True, True])
-        return all([_replays_to_the_same_reuse(trace), _avoids_direct_traffic(first, second)])
+        yield first, second
+
+
+def replayed_trace(processes):
+    (trace := BUILD / "trace.jsonl").unlink(missing_ok=True)
+    with _behind_a_router(processes, _BLOCKS, "--trace", trace):
+        return _replays_to_the_same_reuse(trace)
+
+
+def direct_traffic(processes):
+    # If the new chats filled much of a cache, the price of its space would send the last ones to the busy server.
+    with _behind_a_router(processes, _ROOMY_BLOCKS) as (first, second):
+        before = _new_chats(range(10)).count(second.name)
+        print(f"with both servers idle, new chats that went to the second: {before} of 10")
+        return 0 < before < 10 and _avoids_direct_traffic(first, second)
