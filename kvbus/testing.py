@@ -14,8 +14,8 @@ import pytest
 from packaging.requirements import Requirement
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording

@@ -1,7 +1,6 @@
 """The bridge, which turns engines' native KV events into the canonical stream.
 
-`daemon` runs it. `fleet` decides which engines to follow, and there is an `instance` for each of them. An
-instance asks its engine about itself (`engine_discovery`), and opens a reader from `sources` for each of
-its event sources. The readers drive the state machines in `logic`: a feed decodes each message, a sequencer
-orders the batches, a worker applies them to its ledger, and the publisher sends the changes to the bus.
+`daemon` runs it. `fleet` decides which engines to follow, and `engines` looks after each of them, with a reader
+from `sources` for each of its event sources. The readers drive the state machines in `events`. `checkpoints`
+carries their state across a restart of the bridge, and `late_start` recovers what was cached before it started.
 """

@@ -18,8 +18,7 @@ from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.logic.pods import ROLE_LABEL, PodQuery
-from kvbus.bridge.prompt_file import HotPrompt, read_prompts
+from kvbus.bridge.late_start.prompt_file import HotPrompt, read_prompts
 from kvbus.bridge.sources import transport_of
 from kvbus.net import access, addresses, dns
 from kvbus.net.access import Access
@@ -28,6 +27,7 @@ from kvbus.plugin.ledger import MOST_HELD
 from kvbus.plugin.registry import installed
 
 MOST_ENGINES = 4096
+ROLE_LABEL = "llm-d.ai/role"
 
 _Parsed = TypeVar("_Parsed")
 Text = Annotated[str, Meta(min_length=1, max_length=512)]
@@ -75,6 +75,20 @@ class _TopLevel(msgspec.Struct, kw_only=True):
     reset_by: Literal["anyone", "operators"] = "anyone"
     access: dict[str, Any] = {}
     worker: Annotated[list[dict[str, Any]], Meta(max_length=MOST_ENGINES)] | None = None
+
+
+@dataclass(frozen=True)
+class PodQuery:
+    """The Pods that a [[worker]] table asks for: those of an InferencePool, or else those of a label selector."""
+
+    pool: str | None = None
+    selector: str = ""
+    ports: tuple[int, ...] = ()  # a pool names its own
+    namespace: str | None = None  # by default that of the service account or the kubeconfig
+
+    def __str__(self) -> str:
+        what = f"pool:{self.pool}" if self.pool else f"pods:{self.selector}"
+        return f"{what} in {self.namespace}" if self.namespace else what
 
 
 @dataclass(frozen=True)

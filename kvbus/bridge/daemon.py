@@ -11,15 +11,15 @@ from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge import descriptor_budget
-from kvbus.bridge.checkpoint_store import CheckpointStore
+from kvbus.bridge.checkpoints.store import CheckpointStore
 from kvbus.bridge.config import BridgeConfig
+from kvbus.bridge.engines.instance import BridgeResources, Instance
+from kvbus.bridge.events.flush_pacing import FlushPacing
+from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
-from kvbus.bridge.instance import BridgeResources, Instance
-from kvbus.bridge.known_prompts import KnownPrompts
-from kvbus.bridge.logic.flush_pacing import FlushPacing
-from kvbus.bridge.logic.ledger_queue import Threads
-from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.routes import serve_routes
 from kvbus.net import addresses

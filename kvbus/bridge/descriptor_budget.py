@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvbus.bridge.instance import Instance
+from kvbus.bridge.engines.instance import Instance
 from kvbus.bridge.sources import transport_of
 from kvbus.net import descriptors
 

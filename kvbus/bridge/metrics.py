@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvbus.base.terms import LIVE, Accuracy
-from kvbus.bridge.instance import Instance
-from kvbus.bridge.logic.worker import BridgeWorker
+from kvbus.bridge.engines.instance import Instance
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.plugin import Tier
 from kvbus.stream.messages import Heartbeat
 

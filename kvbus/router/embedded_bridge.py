@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
-from kvbus.bridge.instance import Instance
+from kvbus.bridge.engines.instance import Instance
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable

@@ -3,7 +3,7 @@
 from random import Random
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.logic.publisher import Publisher
+from kvbus.bridge.events.publisher import Publisher
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 

@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 
-from kvbus.bridge.logic.endpoint_claims import Claim, EndpointClaims, Evidence
+from kvbus.bridge.engines.endpoint_claims import Claim, EndpointClaims
+from kvbus.bridge.sources.evidence import Evidence
 
 
 @pytest.mark.parametrize("evidence", list(itertools.product(Evidence, repeat=3)))

@@ -1,4 +1,4 @@
-from kvbus.bridge.logic.flush_pacing import FlushPacing
+from kvbus.bridge.events.flush_pacing import FlushPacing
 
 
 def flush_times(size, gap):

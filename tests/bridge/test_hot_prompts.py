@@ -9,9 +9,9 @@ from aiohttp.test_utils import TestServer
 
 import kvbus
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.hot_prompts import HotPrompts
-from kvbus.bridge.logic.worker import Profile
-from kvbus.bridge.prompt_file import MOST_PROMPTS, HotPrompt, read_prompts
+from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.late_start.hot_prompts import HotPrompts
+from kvbus.bridge.late_start.prompt_file import MOST_PROMPTS, HotPrompt, read_prompts
 from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import Prompt
 from kvbus.plugin.registry import installed

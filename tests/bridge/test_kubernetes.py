@@ -10,9 +10,9 @@ import pytest
 
 import kvbus
 from kvbus.bridge.config import load
+from kvbus.bridge.engines.instance import BridgeResources
 from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
 from kvbus.bridge.fleet.reconciler import Reconciler
-from kvbus.bridge.instance import BridgeResources
 from kvbus.net.engine_http import open_session
 from kvbus.tools.pipeline import Pipeline
 from support.kubernetes import TOKEN, KubernetesServer, pod, pool

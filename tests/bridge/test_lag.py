@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from kvbus.bridge.logic.lag import LagMeter
+from kvbus.bridge.events.lag import LagMeter
 
 STEP = 0.1
 

@@ -6,11 +6,12 @@ from random import Random
 import pytest
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.logic import checkpoint, worker
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.ledger_queue import Threads
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.events import worker
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
@@ -129,7 +130,7 @@ def test_a_checkpoint_is_of_the_moment_it_was_asked_for_and_hides_nothing(bridge
     assert (saved, bridge.match) == ([], 1000)
     bridge.finish()
     assert bridge.match == 999
-    (rank,) = checkpoint.decode(b"".join(checkpoint.encode(*saved))).ranks
+    (rank,) = file_format.decode(b"".join(file_format.encode(*saved))).ranks
     (owner,) = bridge.feed.workers
     owner.ledger = type(owner.ledger)(canonical_hash(), MODEL)
     owner.ledger.restore(rank.ledger, with_caveats=True)
@@ -146,7 +147,7 @@ def test_a_checkpoint_is_read_and_loaded_while_the_feed_pauses(bridge, is_damage
     bridge.feed.close()
     bridge.feed = Feed(bridge.publisher, profile, RankIdentity("w"), request_replay=asked.append)
     bridge.feed.resume_from(
-        lambda: checkpoint.decode(b"".join(checkpoint.encode(*saved))), 1 << 20, results.append
+        lambda: file_format.decode(b"".join(file_format.encode(*saved))), 1 << 20, results.append
     )
     bridge.feed.on_connection(True, 0)
     assert (bridge.feed.paused, bridge.match, results) == (True, 0, [])

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.config import load
-from kvbus.bridge.logic.pods import ROLE_LABEL, Pod, PodQuery, PodSet
+from kvbus.bridge.config import ROLE_LABEL, PodQuery, load
+from kvbus.bridge.fleet.pods import Pod, PodSet
 from kvbus.tools.recordings.record import choose
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbus.bridge.logic.poll_pacing import PollPacer
+from kvbus.bridge.sources.poll_pacing import PollPacer
 from kvbus.plugin import PollSource, PollWait
 
 SHORT, LONG = PollWait(2.0), PollWait(4.0, pause=3.0)

@@ -7,8 +7,8 @@ from functools import wraps
 
 import pytest
 
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources import poll
 from kvbus.plugin import PollSource, PollWait
 from kvbus.tools.pipeline import Pipeline

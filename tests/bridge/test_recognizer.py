@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.recognizer import HashBudget, KnownPrompt, PromptRecognizer
-from kvbus.bridge.logic.worker import RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import RankIdentity
+from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
 from kvbus.plugin import Prompt
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, Recording

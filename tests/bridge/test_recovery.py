@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kvbus
-from kvbus.bridge.logic import checkpoint
+from kvbus.bridge.checkpoints import file_format
 from support.engines import HttpEngine, ZmqEngine
 from support.ports import free_endpoint
 from support.processes import caught_up
@@ -248,5 +248,5 @@ class TestCheckpoints:
 
 
 def saved_up_to(path):
-    last = checkpoint.decode(path.read_bytes()).ranks[0].last
+    last = file_format.decode(path.read_bytes()).ranks[0].last
     return last and last[0]

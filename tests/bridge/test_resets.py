@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 import kvbus
-from kvbus.bridge.logic import checkpoint
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
@@ -41,10 +41,10 @@ class Bridge:
         )
 
     def restart(self, **options):
-        saved = b"".join(checkpoint.encode(self.feed.save()))
+        saved = b"".join(file_format.encode(self.feed.save()))
         self.pipeline = Pipeline()
         self.open(**options)
-        self.feed.resume(checkpoint.decode(saved))
+        self.feed.resume(file_format.decode(saved))
         self.connect()
 
     def connect(self):
@@ -172,7 +172,7 @@ def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
         folder.mkdir()
         assert run_kvbus("reset", "w", "--bus", bus).returncode == 0
         (path,) = folder.glob("*.checkpoint")
-        assert checkpoint.decode(path.read_bytes()).ranks[0].resets.past
+        assert file_format.decode(path.read_bytes()).ranks[0].resets.past
 
 
 def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(processes):

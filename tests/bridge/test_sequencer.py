@@ -1,4 +1,4 @@
-from kvbus.bridge.logic.sequencer import QUIET, REPLAY_TIMEOUT, NumberedBatch, Sequencer
+from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT, NumberedBatch, Sequencer
 
 
 class Script:

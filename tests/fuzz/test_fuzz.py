@@ -12,9 +12,9 @@ import msgspec
 import pytest
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.logic import checkpoint
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import RankIdentity
+from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 from kvbus.native import _native
@@ -153,7 +153,7 @@ def test_engine_events(case):
 def test_checkpoints(case):
     pipeline, feed = case.feed()
     case.play(pipeline, feed)
-    body, rng = b"".join(checkpoint.encode(feed.save())[1:]), Random(0)
+    body, rng = b"".join(file_format.encode(feed.save())[1:]), Random(0)
     for _ in range(ROUNDS):
         saved = msgspec.msgpack.decode(body)
         ledger = saved["ranks"][0]["ledger"]
@@ -161,7 +161,7 @@ def test_checkpoints(case):
         pipeline, feed = case.feed()
         spoilt = rng.choice([msgspec.msgpack.encode(saved), mutate(body, rng)])
         with suppress(ValueError):
-            feed.resume(checkpoint.decode(b"".join(checkpoint.with_header(spoilt))))
+            feed.resume(file_format.decode(b"".join(file_format.with_header(spoilt))))
         case.play(pipeline, feed)
 
 

@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from kvbus.bridge.logic.lag import LagMeter
-from kvbus.bridge.logic.resets import ResetLog
-from kvbus.bridge.logic.sequencer import Sequencer
-from kvbus.bridge.logic.worker import BridgeWorker
+from kvbus.bridge.events.lag import LagMeter
+from kvbus.bridge.events.resets import ResetLog
+from kvbus.bridge.events.sequencer import Sequencer
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.consumer.replica import Replica
 from kvbus.plugin import Ledger
 from support.simulation import World

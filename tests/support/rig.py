@@ -1,7 +1,7 @@
 """One engine's messages through the bridge's and the consumer's logic, with no sockets."""
 
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 

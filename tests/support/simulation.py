@@ -17,12 +17,12 @@ from random import Random
 import msgspec
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.logic import checkpoint
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.lag import LagMeter
-from kvbus.bridge.logic.ledger_queue import Threads
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile, RankIdentity, ResetOutcome
+from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.lag import LagMeter
+from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import Profile, RankIdentity, ResetOutcome
 from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
@@ -100,13 +100,13 @@ class Bridge:
             lambda ok: confirm(ResetOutcome("" if ok else "not saved"))
         )
         if saved:
-            self.feed.resume(checkpoint.decode(saved))
+            self.feed.resume(file_format.decode(saved))
 
     def save(self, then=lambda saved: None):
         def write(state):
             world = self.world
             if saved := world.checkpoints and not world.disk_full and world.bridge is self:
-                world.saved = b"".join(checkpoint.encode(state))
+                world.saved = b"".join(file_format.encode(state))
             then(saved)
 
         self.feed.save_in_turn(write)

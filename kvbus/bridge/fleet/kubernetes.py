@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.config import InstanceConfig, PodQuery
 from kvbus.bridge.fleet.interfaces import FleetDiscovery
 from kvbus.bridge.fleet.pod_follower import PodFollower
-from kvbus.bridge.logic.pods import PodEngine, PodQuery
+from kvbus.bridge.fleet.pods import PodEngine
 from kvbus.bridge.sources import transport_of
 from kvbus.net import addresses, dns
 

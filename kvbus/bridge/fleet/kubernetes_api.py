@@ -13,7 +13,7 @@ from lightkube.resources import core_v1
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.logic.pods import Pod, Pool
+from kvbus.bridge.fleet.pods import Pod, Pool
 
 # A connection that died in silence looks like a quiet one, so each watch is renewed after this many seconds.
 _LONGEST_WATCH = 30.0

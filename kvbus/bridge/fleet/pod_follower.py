@@ -7,7 +7,8 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.logic.pods import Pod, PodQuery, PodSet, Pool
+from kvbus.bridge.config import PodQuery
+from kvbus.bridge.fleet.pods import Pod, PodSet, Pool
 
 if TYPE_CHECKING:
     from kvbus.bridge.fleet.kubernetes_api import KubernetesApi

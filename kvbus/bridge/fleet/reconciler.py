@@ -3,8 +3,8 @@
 import logging
 
 from kvbus.bridge.config import MOST_ENGINES
+from kvbus.bridge.engines.instance import BridgeResources, Instance
 from kvbus.bridge.fleet.interfaces import FleetDiscovery
-from kvbus.bridge.instance import BridgeResources, Instance
 
 log = logging.getLogger("kvbus")
 

@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-from kvbus.bridge.logic.endpoint_claims import Evidence
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.sources.evidence import Evidence
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Source
 

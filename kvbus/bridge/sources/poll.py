@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.poll_pacing import PollPacer
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
+from kvbus.bridge.sources.poll_pacing import PollPacer
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import TIMEOUT, EngineHttp
 from kvbus.plugin import PollSource

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.logic.endpoint_claims import Evidence
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.lag import LagMeter
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.sequencer import REPLAY_TIMEOUT
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.lag import LagMeter
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.sequencer import REPLAY_TIMEOUT
+from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.sources.evidence import Evidence
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.zmq_replay import ReplayClient
 from kvbus.net.addresses import is_loopback, zmq_endpoint

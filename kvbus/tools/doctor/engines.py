@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
-from kvbus.bridge.logic.endpoint_claims import EndpointClaims
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import Profile, RankIdentity
+from kvbus.bridge.engines import discovery
+from kvbus.bridge.engines.endpoint_claims import EndpointClaims
+from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, Source
@@ -131,13 +131,13 @@ async def open_engines(
     claims, findings = EndpointClaims(), []
 
     async def discover(config: InstanceConfig) -> _Discovered | None:
-        http, endpoints = engine_discovery.http_of(config, session), EngineEndpoints(config, claims)
+        http, endpoints = discovery.http_of(config, session), EngineEndpoints(config, claims)
         try:
-            found = await engine_discovery.discover(config, http)
+            found = await discovery.discover(config, http)
         except KvbusError as error:
             findings.append(Finding.from_message("fault", config.name, "unreachable", error))
             return None
-        endpoints.claim(engine_discovery.sources_of(config, found))
+        endpoints.claim(discovery.sources_of(config, found))
         return _Discovered(config, http, found, endpoints)
 
     # Every engine must have made its claims before any endpoint is read.
@@ -151,13 +151,13 @@ async def _open_engine(
     engine: _Discovered, pipeline: Pipeline, *, poll: bool, wait: float
 ) -> tuple[list[Finding], list[ExaminedSource]]:
     config, http, found, endpoints = engine
-    name, sources = config.name, engine_discovery.sources_of(config, found)
+    name, sources = config.name, discovery.sources_of(config, found)
     if conflict := endpoints.conflict(sources):
         return [Finding.from_message("fault", name, "shared_endpoint", conflict)], []
     if not sources:
         return [Finding.from_message("fault", name, "events_off", found.no_sources, "turn them on")], []
     try:
-        profile = engine_discovery.profile_of(config, found)
+        profile = discovery.profile_of(config, found)
     except KvbusError as error:
         return [Finding.from_message("fault", name, "bad_config", error)], []
 
@@ -166,7 +166,7 @@ async def _open_engine(
         fix = f"set `ranks = {len(found.sources)}`, or list each rank's endpoint in `events`"
         findings.append(Finding("fault", name, "unread_ranks", UNREAD_RANKS.partition("; ")[0], fix))
     for source in map(endpoints.usable, sources):
-        identity = engine_discovery.identity_of(name, source, len(sources))
+        identity = discovery.identity_of(name, source, len(sources))
         if cost := transport_of(source).cost_warning:
             findings.append(Finding.from_message("warning", identity.name, "slow_poll", cost))
         if warning := transport_of(source).read_warning:

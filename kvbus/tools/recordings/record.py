@@ -16,9 +16,9 @@ from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge import engine_discovery
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.logic.worker import Profile
+from kvbus.bridge.engines import discovery
+from kvbus.bridge.events.worker import Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import open_session
@@ -52,9 +52,9 @@ async def record(
     `poll` allows reading a source that a running bridge may need. The file is valid however this ends.
     """
     async with open_session() as session:
-        http = engine_discovery.http_of(config, session)
-        found = await engine_discovery.discover(config, http)
-        sources = {source.rank: source for source in engine_discovery.sources_of(config, found)}
+        http = discovery.http_of(config, session)
+        found = await discovery.discover(config, http)
+        sources = {source.rank: source for source in discovery.sources_of(config, found)}
         if not sources:
             raise KvbusError(found.no_sources)
         if not (source := sources.get(min(sources) if rank is None else rank)):
@@ -64,7 +64,7 @@ async def record(
             if not poll:
                 raise KvbusError(f"{transport.read_warning}; stop the bridge, and add --poll")
             log.warning("%s", transport.read_warning)
-        profile = engine_discovery.profile_of(config, found)
+        profile = discovery.profile_of(config, found)
         with _create_private(path) as file:
             writer = _RecordingWriter(file, profile)
             log.warning("%s will hold prompt tokens and salts in the clear; guard it like the prompts", path)

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from kvbus.bridge import instance
 from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
+from kvbus.bridge.engines import instance
 from kvbus.plugin import Prompt
 from kvbus_vllm import discovery
 from support.doctoring import StandIn, config, doctor

@@ -11,7 +11,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.terms import EngineLoad
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.logic.worker import BridgeWorker
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.net.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")

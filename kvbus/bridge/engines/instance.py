@@ -11,16 +11,16 @@ import aiohttp
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.checkpoint_store import CheckpointStore
+from kvbus.bridge.checkpoints.store import CheckpointStore
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
-from kvbus.bridge.engine_discovery import discover, http_of, identity_of, profile_of, sources_of
-from kvbus.bridge.load_reader import follow_load
-from kvbus.bridge.logic.endpoint_claims import EndpointClaims
-from kvbus.bridge.logic.endpoint_proof import EndpointProof
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.worker import BridgeWorker, Profile
+from kvbus.bridge.engines.discovery import discover, http_of, identity_of, profile_of, sources_of
+from kvbus.bridge.engines.endpoint_claims import EndpointClaims
+from kvbus.bridge.engines.endpoint_proof import EndpointProof
+from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
+from kvbus.bridge.engines.load_reader import follow_load
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import BridgeWorker, Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.bridge.sources.interfaces import SourceReader
 from kvbus.net.addresses import without_login

@@ -6,17 +6,9 @@ evidence, and an assumed endpoint is read only by a claim that is stronger than 
 """
 
 from collections.abc import Callable, Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
-
-class Evidence(IntEnum):
-    """How an endpoint came to be taken for an engine's, from the weakest to the strongest."""
-
-    DOUBTFUL = 0
-    ASSUMED = 1
-    REPORTED = 2
-    CONFIGURED = 3
+from kvbus.bridge.sources.evidence import Evidence
 
 
 class Claim(NamedTuple):

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.logic.endpoint_claims import Claim, EndpointClaims, Evidence
+from kvbus.bridge.engines.endpoint_claims import Claim, EndpointClaims
 from kvbus.bridge.sources import transport_of
+from kvbus.bridge.sources.evidence import Evidence
 from kvbus.bridge.sources.interfaces import Transport
 from kvbus.plugin import Source
 

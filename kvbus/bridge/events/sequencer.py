@@ -40,7 +40,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from kvbus.base.terms import LONGEST_LAG, State, is_behind
-from kvbus.bridge.logic.resets import BatchId, ResetLog, ResetSink
+from kvbus.bridge.events.resets import BatchId, ResetLog, ResetSink
 
 REPLAY_TIMEOUT = 2.0  # seconds to wait for the next part of a replay
 _WHOLE_REPLAY_TIMEOUT = 10.0  # the same, for a replay from batch 0 that no live batch is waiting for

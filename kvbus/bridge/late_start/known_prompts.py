@@ -4,20 +4,30 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
-from kvbus.bridge.hot_prompts import HotPrompts
-from kvbus.bridge.instance import Instance
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.recognizer import HashBudget, KnownPrompt, PromptRecognizer
-from kvbus.bridge.logic.worker import BridgeWorker, Profile
-from kvbus.bridge.prompt_file import HotPrompt
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.worker import BridgeWorker, Profile
+from kvbus.bridge.late_start.hot_prompts import HotPrompts
+from kvbus.bridge.late_start.prompt_file import HotPrompt
+from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
+from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Prompt
 
 log = logging.getLogger("kvbus")
 
 _INTERVAL, _RETRY_INTERVAL = 0.1, 5.0  # seconds
+
+
+class RunningEngine(Protocol):
+    @property
+    def http(self) -> EngineHttp: ...
+
+    @property
+    def feeds(self) -> Sequence[Feed]: ...
 
 
 class KnownPrompts:
@@ -37,7 +47,7 @@ class KnownPrompts:
             elif not worker.queue.waiting and recognizer.tick():
                 self._publisher.changed(worker)
 
-    async def tokenize_hot_prompts(self, instances: Mapping[str, Instance]) -> None:
+    async def tokenize_hot_prompts(self, instances: Mapping[str, RunningEngine]) -> None:
         """Keep each worker supplied with the operator's prompts, as engines and their adapters come and go."""
         supplied: dict[BridgeWorker, Profile] = {}
         warnings = Throttle()

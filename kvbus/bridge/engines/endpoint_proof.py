@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from kvbus.bridge.logic.worker import BridgeWorker
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.plugin import Prompt, Scope, Tokens
 
 _REMEMBERED = 8  # prompts for each endpoint

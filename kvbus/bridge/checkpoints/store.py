@@ -17,9 +17,9 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.logic import checkpoint
-from kvbus.bridge.logic.feed import Feed
-from kvbus.bridge.logic.worker import SAVED_BLOCK_BYTES, ResetConfirmation, ResetOutcome
+from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.worker import SAVED_BLOCK_BYTES, ResetConfirmation, ResetOutcome
 from kvbus.net.descriptors import is_shortage
 
 log = logging.getLogger("kvbus")
@@ -48,7 +48,7 @@ class _CheckpointFile:
 class _Released(NamedTuple):
     """The last state of a feed that has closed."""
 
-    state: Future[checkpoint.Checkpoint | None]
+    state: Future[file_format.Checkpoint | None]
     size: int  # about, in bytes
     finish: Callable[[], None]  # blocks until `state` is known
 
@@ -121,11 +121,11 @@ class CheckpointStore:
         size = SAVED_BLOCK_BYTES * sum(worker.ledger.native.names for worker in feed.workers)
         released = self._released[path] = _Released(Future(), size, feed.finish)
 
-        def write(saved: checkpoint.Checkpoint) -> None:
+        def write(saved: file_format.Checkpoint) -> None:
             if not self._write_file(path, saved) and self._released.get(path) is released:
                 self._released.pop(path, None)
 
-        def taken(saved: checkpoint.Checkpoint | None) -> None:
+        def taken(saved: file_format.Checkpoint | None) -> None:
             released.state.set_result(saved)
             if saved:
                 self._writer.submit(write, saved)
@@ -170,7 +170,7 @@ class CheckpointStore:
         """Write the feed's present state. Return what went wrong, or "" if nothing did."""
         if not (file := self._files.get(feed)):
             return _CLOSED
-        progress, taken = feed.progress, asyncio.Queue[checkpoint.Checkpoint | None]()
+        progress, taken = feed.progress, asyncio.Queue[file_format.Checkpoint | None]()
         feed.save_in_turn(taken.put_nowait)
         if not (saved := await taken.get()):
             return "the worker's state could not be taken; see the bridge's log"
@@ -182,9 +182,9 @@ class CheckpointStore:
             file.saved_progress = progress
         return problem
 
-    def _write_file(self, path: Path, saved: checkpoint.Checkpoint) -> str:
+    def _write_file(self, path: Path, saved: file_format.Checkpoint) -> str:
         try:
-            _write(path, checkpoint.encode(saved))
+            _write(path, file_format.encode(saved))
         except Exception as error:  # even the ledger's part has values that a plugin chose
             problem = getattr(error, "strerror", None) or type(error).__name__
             if self._problems.get(path) != problem:
@@ -196,12 +196,12 @@ class CheckpointStore:
         return ""
 
 
-def _read(file: BinaryIO) -> checkpoint.Checkpoint:
+def _read(file: BinaryIO) -> file_format.Checkpoint:
     with file:
-        return checkpoint.decode(file.read())
+        return file_format.decode(file.read())
 
 
-def _as_if_read(saved: checkpoint.Checkpoint | None, path: Path) -> checkpoint.Checkpoint:
+def _as_if_read(saved: file_format.Checkpoint | None, path: Path) -> file_format.Checkpoint:
     """A checkpoint that has just been taken differs only in that its translators' states are still encoded."""
     if not saved:
         return _read(path.open("rb"))
@@ -219,7 +219,7 @@ def _set_aside(name: str, path: Path, error: Exception) -> None:
     )
 
 
-def _write(path: Path, parts: list[checkpoint.Part]) -> None:
+def _write(path: Path, parts: list[file_format.Part]) -> None:
     partial = path.with_name(f"{path.name}.partial")
     partial.unlink(missing_ok=True)
     try:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import FirstTimes
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.logic.recognizer import KnownPrompt
-from kvbus.bridge.logic.worker import Profile
-from kvbus.bridge.prompt_file import HotPrompt
+from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.late_start.prompt_file import HotPrompt
+from kvbus.bridge.late_start.recognizer import KnownPrompt
 from kvbus.net.engine_http import EngineHttp, Refused
 from kvbus.plugin import Prompt
 

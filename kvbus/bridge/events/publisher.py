@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import LONGEST_NAME, CanonicalHash
-from kvbus.bridge.logic.ledger_queue import Threads
-from kvbus.bridge.logic.resets import SavedResets
-from kvbus.bridge.logic.worker import BridgeWorker, Profile, RankIdentity, ResetOutcome
+from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.resets import SavedResets
+from kvbus.bridge.events.worker import BridgeWorker, Profile, RankIdentity, ResetOutcome
 from kvbus.bus.interfaces import Requester
 from kvbus.stream import codec
 from kvbus.stream.messages import (

@@ -11,12 +11,12 @@ import msgspec
 from kvbus.base.errors import RefusedError
 from kvbus.base.terms import LONGEST_LAG
 from kvbus.base.throttle import Throttle
-from kvbus.bridge.logic.checkpoint import Checkpoint, Owner, SavedRank, digest_of
-from kvbus.bridge.logic.lag import LagMeter
-from kvbus.bridge.logic.publisher import Publisher
-from kvbus.bridge.logic.resets import BatchId, SavedResets
-from kvbus.bridge.logic.sequencer import NumberedBatch, Sequencer
-from kvbus.bridge.logic.worker import (
+from kvbus.bridge.checkpoints.file_format import Checkpoint, Owner, SavedRank, digest_of
+from kvbus.bridge.events.lag import LagMeter
+from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.events.resets import BatchId, SavedResets
+from kvbus.bridge.events.sequencer import NumberedBatch, Sequencer
+from kvbus.bridge.events.worker import (
     SAVED_BLOCK_BYTES,
     UNDECODABLE,
     BridgeWorker,

@@ -20,7 +20,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvbus.bridge.logic.worker import BridgeWorker
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.plugin import NativeHash, Orphan, Prompt, Scope, Tokens
 
 _SHARE_OF_TIME = 0.1

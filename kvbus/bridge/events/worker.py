@@ -14,7 +14,7 @@ from kvbus.base.hashing import CanonicalHash
 from kvbus.base.terms import LIVE, Accuracy, EngineLoad, Role, State
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.logic.ledger_queue import LedgerQueue, Threads
+from kvbus.bridge.events.ledger_queue import LedgerQueue, Threads
 from kvbus.plugin import Engine, Errs, Scope
 from kvbus.plugin.ledger import MOST_HELD, BridgeLedger, SavedLedger
 from kvbus.stream.codec import pack_digest

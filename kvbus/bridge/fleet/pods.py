@@ -9,22 +9,7 @@ from kvbus.base.terms import Role
 
 log = logging.getLogger("kvbus")
 
-ROLE_LABEL = "llm-d.ai/role"
 _ACTIVE_PORTS = "inference.networking.k8s.io/active-ports"
-
-
-@dataclass(frozen=True)
-class PodQuery:
-    """The Pods that a [[worker]] table asks for: those of an InferencePool, or else those of a label selector."""
-
-    pool: str | None = None
-    selector: str = ""
-    ports: tuple[int, ...] = ()  # a pool names its own
-    namespace: str | None = None  # by default that of the service account or the kubeconfig
-
-    def __str__(self) -> str:
-        what = f"pool:{self.pool}" if self.pool else f"pods:{self.selector}"
-        return f"{what} in {self.namespace}" if self.namespace else what
 
 
 class Pool(NamedTuple):

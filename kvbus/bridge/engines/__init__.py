@@ -1,0 +1,1 @@
+"""Looks after each running engine: asks it about itself and its load, and decides which endpoints to read."""
