@@ -13,6 +13,7 @@ from kvbus.base.settings import convert, suggest
 from kvbus.replay import layout, scaling, spec
 from kvbus.replay.spec import Spec
 from kvbus.selection import Policy, Settings, make_policy
+from kvbus.sim.spec import EngineSpec, Timing, Workers
 
 TomlTable = dict[str, Any]
 _NOT_SIMULATED = (
@@ -29,9 +30,9 @@ class _SpecFile(Struct):
     seed: Annotated[int, Meta(ge=0)] | None = None
     policies: list[str] | str = "round_robin,kv"
     topology: Literal["aggregated", "disaggregated"] | None = None
-    workers: spec.Workers | None = None
-    prefill_workers: spec.Workers | None = None
-    decode_workers: spec.Workers | None = None
+    workers: Workers | None = None
+    prefill_workers: Workers | None = None
+    decode_workers: Workers | None = None
     layout: list[TomlTable] = []
     policy: dict[str, TomlTable] = {}
     scaler: dict[str, TomlTable] = {}
@@ -62,7 +63,7 @@ def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> TomlTable:
 def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
     """Validate a TOML table, or raise a KvbusError. `where` names the table's source in errors."""
     file = convert(_lowered(table), _SpecFile, where)
-    engine = convert(file.engine, spec.EngineSpec, f"{where}: [engine]")
+    engine = convert(file.engine, EngineSpec, f"{where}: [engine]")
     faults = convert(file.faults, spec.Faults, f"{where}: [faults]")
     bounds = convert(file.scaling, spec.Scaling, f"{where}: [scaling]")
     selection = convert(file.selection, Settings, f"{where}: [selection]")
@@ -81,7 +82,7 @@ def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
         scaling=bounds,
         traffic=convert(file.traffic, spec.Traffic, f"{where}: [traffic]"),
         engine=engine,
-        timing=convert(file.timing, spec.Timing, f"{where}: [timing]"),
+        timing=convert(file.timing, Timing, f"{where}: [timing]"),
         transfer=convert(file.transfer, spec.Transfer, f"{where}: [transfer]"),
         faults=faults,
         sla=convert(file.sla, spec.Sla, f"{where}: [sla]"),

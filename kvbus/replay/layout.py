@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from kvbus.base.errors import KvbusError
-from kvbus.replay.spec import EngineSpec, Placement
+from kvbus.replay.spec import Placement
 from kvbus.selection import Role
+from kvbus.sim.spec import EngineSpec
 
 _DEFAULT_WORKERS = 8
 

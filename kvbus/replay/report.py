@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
-from kvbus.replay.fleet.cache import PrefixCache
 from kvbus.replay.fleet.pool import Pool
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.fleet.simulation import Simulation
 from kvbus.replay.spec import Sla, Spec
 from kvbus.replay.trace import Trace
+from kvbus.sim.cache import PrefixCache
 
 
 def pooled_reuse(spec: Spec, trace: Trace) -> float:

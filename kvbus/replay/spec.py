@@ -10,10 +10,8 @@ from msgspec import Meta, Struct
 from kvbus.replay.scaling import Scaler
 from kvbus.selection import Policy, Role, Settings
 from kvbus.selection.terms import Amount, Fraction
+from kvbus.sim.spec import Count, EngineSpec, Size, Timing, Workers
 
-Count = Annotated[int, Meta(ge=1, le=10**12)]
-Workers = Annotated[int, Meta(ge=1, le=1024)]
-Size = Annotated[float, Meta(ge=0.001, le=1e12)]
 Delay = Annotated[float, Meta(ge=0, le=86_400)]
 Period = Annotated[float, Meta(ge=0.1, le=1e9)]
 
@@ -29,53 +27,6 @@ class Traffic(Struct, frozen=True):
     wait_for_answers: bool = False
     reuse_output: bool = False
     requests: Annotated[int, Meta(ge=1, le=10**7)] = 2000  # of the built-in workload
-
-
-class EngineSpec(Struct, frozen=True):
-    """`[engine]`: each engine's ranks, and each rank's cache and batch limits."""
-
-    block_size: Count = 64
-    blocks: Count = 16_384
-    max_sequences: Count = 256
-    batch_tokens: Count = 8192
-    ranks: Workers = 1
-    addressable: bool = True
-    gpus: Size = 1.0  # for each rank
-
-
-class Timing(Struct, frozen=True):
-    """`[timing]`: a forward pass takes its prefill time plus its decode time.
-
-    The defaults follow Dynamo's mock engine.
-    """
-
-    prefill_ms: Amount = 16.5
-    prefill_token_ms: Amount = 0.0152
-    prefill_square_ms: Amount = 4.2e-7
-    prefill_context_ms: Amount = 0.0
-    decode_ms: Size = 5.74
-    decode_sequence_ms: Amount = 0.0
-    decode_context_ms: Amount = 5.15e-5
-
-    def prefill(self, tokens: int, attended: int) -> float:
-        """Return the milliseconds that one pass spends on prefilling this many tokens.
-
-        `attended` is the sum, over those tokens, of the tokens that were computed before their chunk.
-        """
-        if not tokens:
-            return 0.0
-        per_token = self.prefill_token_ms + self.prefill_square_ms * tokens
-        return self.prefill_ms + per_token * tokens + self.prefill_context_ms * attended
-
-    def decode(self, sequences: int, context: int, passes: int) -> float:
-        """Return the milliseconds that this many passes in a row spend on decoding.
-
-        `context` is the total length of the sequences at the first pass. Each pass adds a token to each.
-        """
-        if not sequences:
-            return 0.0
-        read = passes * context + sequences * (passes * (passes - 1) // 2)
-        return passes * (self.decode_ms + self.decode_sequence_ms * sequences) + self.decode_context_ms * read
 
 
 class Transfer(Struct, frozen=True):

@@ -3,7 +3,7 @@ import pytest
 from kvbus.base.plugins import Plugins
 from kvbus.plugin import hookimpl
 from kvbus.replay import Scaler, scaling
-from kvbus.replay.fleet.engine import SimulatedWorker
+from kvbus.sim.scheduler import Scheduler
 
 # A prefill takes 1 ms a token, and a pass of decoding 10 ms.
 ROUND = {
@@ -79,7 +79,7 @@ def test_leaves_are_evicted_first_and_the_index_hears_of_it(play):
 @pytest.mark.parametrize("settings", [{}, {"engine__blocks": 700, "engine__max_sequences": 6}])
 def test_stepping_over_decoding_changes_no_request(play, monkeypatch, settings):
     quick = play(policy="round_robin", workers=2, **settings)
-    monkeypatch.setattr(SimulatedWorker, "longest_stretch", 1)
+    monkeypatch.setattr(Scheduler, "longest_stretch", 1)
     slow = play(policy="round_robin", workers=2, **settings)
     for key in "cached_tokens", "ttft_ms", "e2e_ms", "preemptions":
         assert column(quick, key) == pytest.approx(column(slow, key), abs=1e-3)

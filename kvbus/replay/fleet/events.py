@@ -10,9 +10,9 @@ from kvbus.base.hashing import canonical_hash
 from kvbus.base.terms import Tier
 from kvbus.native import _native
 from kvbus.plugin.ledger import BridgeLedger, Need, Scope
-from kvbus.replay.fleet.clock import Clock
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
+from kvbus.sim.clock import Clock
 
 _MODEL = "replay"
 
@@ -66,9 +66,22 @@ class EventChannel:
         self._slot: int | None = index.native.open(name, 0)
         index.native.show(self._slot, 1, 0, 0)
         self._gap = False
+        self._unpublished: list[Event] = []
         self._batches: list[tuple[list[Event], bool]] = []
 
-    def publish(self, events: list[Event]) -> None:
+    def stored(self, request: SimulatedRequest, start: int, stop: int) -> None:
+        parent = request.keys[start - 1] if start else None
+        self._unpublished.append(
+            StoredEvent(parent, request.keys[start:stop], request.content[start:stop], request.entry.scope)
+        )
+
+    def evicted(self, keys: list[int]) -> None:
+        self._unpublished.append(keys)
+
+    def flush(self) -> None:
+        if not (events := self._unpublished):
+            return
+        self._unpublished = []
         index = self._index
         if index.faults.event_loss and index.random.random() < index.faults.event_loss:
             self._gap = True  # as in a real bridge, the gap is noticed only when the next batch arrives

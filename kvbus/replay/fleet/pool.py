@@ -1,17 +1,19 @@
 """Workers of one role, behind a real selector for each router."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 from typing import TypeAlias
 
 from kvbus.base.terms import EngineLoad
-from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.engine import ScheduledSequence, SimulatedWorker, TokenIntervals
 from kvbus.replay.fleet.events import EventChannel, SimulatedIndex
-from kvbus.replay.fleet.request import SimulatedRequest
+from kvbus.replay.fleet.request import SimulatedRequest, SimulatedSequence, SimulatedWorker
+from kvbus.replay.fleet.token_intervals import TokenIntervals
 from kvbus.replay.spec import Spec
 from kvbus.selection import Choice, Load, NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
+from kvbus.sim.clock import Clock
+from kvbus.sim.scheduler import ScheduledSequence, Scheduler
 
 _RECHECK_MS, _REPEAT_MS = 50, 1000
 _Report: TypeAlias = tuple[str, EngineLoad, int]  # a worker, its load, and all the tokens that it has stored
@@ -44,7 +46,7 @@ class Pool:
     The simulation sets the three callbacks. `on_placed` must add the sequence to its worker, now or later.
     """
 
-    on_placed: Callable[[Choice, str, SimulatedWorker, ScheduledSequence], None]
+    on_placed: Callable[[Choice, str, SimulatedWorker, SimulatedSequence], None]
     on_refused: Callable[[SimulatedRequest], None]
     finished: Callable[[SimulatedRequest], None]
 
@@ -64,7 +66,7 @@ class Pool:
         self._reporting = self._repeating = False
         self._known_incomplete = 0
         self._instance_of: dict[str, SimulatedInstance] = {}
-        self._placed: dict[str, tuple[SimulatedInstance, SimulatedWorker, ScheduledSequence]] = {}
+        self._placed: dict[str, tuple[SimulatedInstance, SimulatedWorker, SimulatedSequence]] = {}
         self._awaiting_worker: dict[str, SimulatedRequest] = {}
         self._rechecking = False
         self._request_ms = self._request_ms_at = 0.0
@@ -83,7 +85,16 @@ class Pool:
         for name, blocks in instance.blocks.items():
             is_indexed = self.role != "decode" or self.spec.selection.decode_tail_tokens
             channel = EventChannel(self._index, name) if is_indexed else None
-            instance.engines[name] = SimulatedWorker(self, blocks, channel)
+            instance.engines[name] = Scheduler(
+                self.clock,
+                self.spec.engine,
+                self.spec.timing,
+                blocks=blocks,
+                progress=self,
+                events=channel,
+                prefill_only=self.role == "prefill",
+                until_ms=(self.spec.traffic.duration_s or math.inf) * 1000,
+            )
             self._instance_of[name] = instance
         self._update_selectors()
         self._deliver_reports(self._reports(instance), self.clock.now)
@@ -156,6 +167,9 @@ class Pool:
             del instance.requests[request.id]
             if instance.draining:
                 self.drain(instance)
+
+    def generated(self, requests: list[SimulatedRequest], passes: int, first_ms: float) -> None:
+        self.token_intervals.record(requests, passes, first_ms, self.clock.now)
 
     def prefilled(self, request: SimulatedRequest) -> None:
         self._selector_of[request.id].prefill_complete(request.id, self.clock.now / 1000)

@@ -1,31 +1,29 @@
 """The state of one request in the simulation."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from kvbus.replay.trace import TraceRequest
 from kvbus.selection import Choice
+from kvbus.sim.scheduler import EngineRequest, ScheduledSequence, Scheduler
 
 
 @dataclass(slots=True, eq=False)
-class SimulatedRequest:
+class SimulatedRequest(EngineRequest):
     """A request on its way through the fleet, and afterwards its record."""
 
     id: str
     entry: TraceRequest
     sent_ms: float
     content: tuple[int, ...]  # this and `keys` are from `Trace.blocks`, and are emptied when it ends
-    keys: tuple[int, ...]
     outcome: str = "unfinished"
     choice: Choice | None = None  # the router's first choice, whatever retries follow
     routed_ms: float | None = None
     worker: str | None = None
     decode_worker: str | None = None
     skipped_hand_off: bool = False  # whether its decode worker served it alone
-    cached_tokens: int | None = None  # its real cache hit, when a worker first scheduled it
-    generated: int = 0  # output tokens so far
     first_token_ms: float | None = None
     last_token_ms: float = 0.0
-    preemptions: int = 0
     retries: int = 0
 
     @property
@@ -41,3 +39,7 @@ class SimulatedRequest:
     @property
     def e2e_ms(self) -> float | None:
         return self.last_token_ms - self.sent_ms if self.outcome == "completed" else None
+
+
+SimulatedWorker: TypeAlias = Scheduler[SimulatedRequest]
+SimulatedSequence: TypeAlias = ScheduledSequence[SimulatedRequest]

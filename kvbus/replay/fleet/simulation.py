@@ -5,14 +5,13 @@ from collections.abc import Callable
 from random import Random
 
 from kvbus.replay.fleet.autoscaler import Autoscaler
-from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.engine import ScheduledSequence, SimulatedWorker
 from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.pool import Pool
-from kvbus.replay.fleet.request import SimulatedRequest
+from kvbus.replay.fleet.request import SimulatedRequest, SimulatedSequence, SimulatedWorker
 from kvbus.replay.spec import Spec
 from kvbus.replay.trace import Trace, TraceRequest
 from kvbus.selection import Choice, Policy
+from kvbus.sim.clock import Clock
 
 MOST_RETRIES = 3
 
@@ -75,8 +74,15 @@ class Simulation:
                 self._at_concurrency_limit = True
                 return
             entry = self._due.popleft()
+            content, keys = self._trace.blocks(entry)
             request = SimulatedRequest(
-                str(len(self.requests)), entry, self.clock.now, *self._trace.blocks(entry)
+                id=str(len(self.requests)),
+                entry=entry,
+                sent_ms=self.clock.now,
+                content=content,
+                keys=keys,
+                prompt=entry.prompt,
+                output=entry.output,
             )
             self.requests.append(request)
             if entry.fits(self.spec.longest):
@@ -90,7 +96,7 @@ class Simulation:
             self.pools[0].submit(request)
 
     def _begin(
-        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence
+        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: SimulatedSequence
     ) -> None:
         request = sequence.request
         if not request.choice:
@@ -98,7 +104,7 @@ class Simulation:
         engine.add(sequence)
 
     def _on_decode_worker(
-        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: ScheduledSequence
+        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: SimulatedSequence
     ) -> None:
         request, attempt = sequence.request, sequence.request.retries
         request.decode_worker = worker

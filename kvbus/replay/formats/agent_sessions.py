@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from kvbus.replay.spec import Count, Traffic
+from kvbus.replay.spec import Traffic
 from kvbus.replay.trace import MOST_TOKENS, TraceLine
+from kvbus.sim.spec import Count
 
 _Length = Annotated[int, Meta(ge=0, le=MOST_TOKENS)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e12)]

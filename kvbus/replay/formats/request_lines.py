@@ -6,8 +6,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from kvbus.replay.spec import Count, Traffic
+from kvbus.replay.spec import Traffic
 from kvbus.replay.trace import MOST_TOKENS, TraceLine
+from kvbus.sim.spec import Count
 
 _MOONCAKE_CHUNK, _BAILIAN_CHUNK = 512, 16  # tokens
 # Above this many requests a second, the times may be seconds that were read as milliseconds.

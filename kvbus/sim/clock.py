@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
+
+
+class Timer(Protocol):
+    """What a scheduler needs from a clock, whether that is simulated or real."""
+
+    @property
+    def now(self) -> float: ...
+    def at(self, when: float, action: Callable[..., None], *arguments: Any) -> None: ...
+    def after(self, delay: float, action: Callable[..., None], *arguments: Any) -> None: ...
 
 
 class Clock:

@@ -1,23 +1,38 @@
 """One rank's scheduler, modelled on vLLM's: continuous batching, chunked prefill and preemption."""
 
+import math
 from bisect import bisect_left
-from collections import Counter, deque
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections import deque
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from kvbus.base.terms import EngineLoad
-from kvbus.replay.fleet.cache import PrefixCache
-from kvbus.replay.fleet.clock import Clock
-from kvbus.replay.fleet.events import Event, EventChannel, StoredEvent
-from kvbus.replay.fleet.request import SimulatedRequest
-from kvbus.replay.spec import Spec
+from kvbus.sim.cache import Keys, PrefixCache
+from kvbus.sim.clock import Timer
+from kvbus.sim.spec import EngineSpec, Timing
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class EngineRequest:
+    """What a scheduler needs to know of a request, and what it counts. Lengths are in tokens."""
+
+    prompt: int
+    output: int
+    keys: Keys  # of its whole blocks; they cover its output too, if a later prompt may reuse that
+    cached_tokens: int | None = None  # its cache hit, when a worker first scheduled it
+    generated: int = 0
+    preemptions: int = 0
+
+
+RequestT = TypeVar("RequestT", bound=EngineRequest)
+_Told = TypeVar("_Told", bound=EngineRequest, contravariant=True)
 
 
 @dataclass(slots=True, eq=False)
-class ScheduledSequence:
+class ScheduledSequence(Generic[RequestT]):
     """A request's progress on one worker."""
 
-    request: SimulatedRequest
+    request: RequestT
     received: bool = False  # its prompt's cache came from a prefill worker
     prefilled: bool = False
     computed: int = 0  # tokens in the cache
@@ -25,67 +40,86 @@ class ScheduledSequence:
     private: int = 0  # its other blocks, which no request can share
 
 
-@dataclass
-class TokenIntervals:
-    """A histogram of the times between output tokens, to a hundredth of a millisecond."""
+class ProgressListener(Protocol[RequestT]):
+    """Hears what each step has done for the requests, in the order of these methods."""
 
-    counts: Counter[int] = field(default_factory=Counter)
-    total_ms: float = 0.0
-    tokens: int = 0
+    def generated(self, requests: list[RequestT], passes: int, first_ms: float) -> None:
+        """Each request has a new token from each pass. The first pass ended at `first_ms`, the last now."""
 
-    def add(self, ms: float, times: int) -> None:
-        self.counts[round(ms * 100)] += times
-        self.total_ms += ms * times
-        self.tokens += times
+    def prefilled(self, request: RequestT) -> None: ...
+
+    def finished(self, request: RequestT) -> None:
+        """The request has left the batch. It keeps its blocks until `Scheduler.free` is called."""
 
 
-class WorkerPool(Protocol):
-    """What a worker needs from the pool that it is in."""
+class CacheListener(Protocol[_Told]):
+    """Hears of each change to the cache."""
 
-    spec: Spec
-    clock: Clock
-    token_intervals: TokenIntervals
+    def stored(self, request: _Told, start: int, stop: int) -> None:
+        """The blocks of request.keys[start:stop] are new."""
 
-    @property
-    def role(self) -> str: ...
-    def prefilled(self, request: SimulatedRequest) -> None: ...
-    def finished(self, request: SimulatedRequest) -> None: ...
+    def evicted(self, keys: list[int]) -> None: ...
+
+    def flush(self) -> None:
+        """A step has ended, which is when an engine publishes its events."""
+
+    def close(self) -> None: ...
 
 
 @dataclass(slots=True)
-class _Step:
+class _Step(Generic[RequestT]):
     """One forward pass, or a stretch of passes that only decode, which are simulated together for speed."""
 
     start_ms: float
-    batch: list[tuple[ScheduledSequence, int]]
+    batch: list[tuple[ScheduledSequence[RequestT], int]]
     prefill_ms: float
     decoding: int
     context: int
     passes: int = 1
 
 
-class SimulatedWorker:
-    """One rank of an engine, with a cache of `blocks` blocks, whose events go to `channel`."""
+class Scheduler(Generic[RequestT]):
+    """One rank of an engine, with a cache of `blocks` blocks.
+
+    Args:
+        prefill_only: Whether a request ends with its prefill, as on a prefill worker.
+        until_ms: When the clock will be stopped, if that is known.
+    """
 
     longest_stretch = 1 << 30
 
-    def __init__(self, owner: WorkerPool, blocks: int, channel: EventChannel | None) -> None:
+    def __init__(
+        self,
+        clock: Timer,
+        limits: EngineSpec,
+        timing: Timing,
+        *,
+        blocks: int,
+        progress: ProgressListener[RequestT],
+        events: CacheListener[RequestT] | None,
+        prefill_only: bool = False,
+        until_ms: float = math.inf,
+    ) -> None:
         self.tokens = 0
         """How many tokens it has computed."""
         self.stored_tokens = 0
-        self._capacity = blocks
-        self._owner, self._clock, self._channel = owner, owner.clock, channel
-        self._limits, self._timing = owner.spec.engine, owner.spec.timing
-        self._block = self._limits.block_size
-        self._cache = PrefixCache(blocks)
-        self._waiting: deque[ScheduledSequence] = deque()
-        self._running: list[ScheduledSequence] = []
-        self._events: list[Event] = []
-        self._step: _Step | None = None
-        self._awake = False
         self.stopped = False
+        self._clock = clock
+        self._limits = limits
+        self._timing = timing
+        self._capacity = blocks
+        self._progress = progress
+        self._events = events
+        self._prefill_only = prefill_only
+        self._until_ms = until_ms
+        self._block = limits.block_size
+        self._cache = PrefixCache(blocks)
+        self._waiting: deque[ScheduledSequence[RequestT]] = deque()
+        self._running: list[ScheduledSequence[RequestT]] = []
+        self._step: _Step[RequestT] | None = None
+        self._awake = False
 
-    def add(self, sequence: ScheduledSequence) -> None:
+    def add(self, sequence: ScheduledSequence[RequestT]) -> None:
         self._waiting.append(sequence)
         self._wake()
         if (
@@ -96,7 +130,7 @@ class SimulatedWorker:
                 step.passes = passes
                 self._clock.at(self._end_ms(step, passes), self._end, step)
 
-    def free(self, sequence: ScheduledSequence) -> None:
+    def free(self, sequence: ScheduledSequence[RequestT]) -> None:
         """Free the sequence's blocks. A finished prefill keeps them until they have been transferred."""
         whole = max(sequence.computed // self._block - sequence.shared, 0)
         self._cache.release(sequence.request.keys, sequence.shared, sequence.private, whole)
@@ -108,9 +142,11 @@ class SimulatedWorker:
         return EngineLoad(len(self._running), len(self._waiting), used, self._capacity * self._block)
 
     def stop(self) -> None:
-        self.stopped, self._step, self._cache = True, None, PrefixCache(0)
-        if self._channel:
-            self._channel.close()
+        self.stopped = True
+        self._step = None
+        self._cache = PrefixCache(0)
+        if self._events:
+            self._events.close()
 
     def _wake(self) -> None:
         if not self._awake:  # start via the clock, so that requests which arrive together share a pass
@@ -126,7 +162,7 @@ class SimulatedWorker:
             return
         prefill = attended = decoding = context = 0
         for sequence, tokens in batch:
-            if sequence.computed + 1 == sequence.request.entry.prompt + sequence.request.generated:
+            if sequence.computed + 1 == sequence.request.prompt + sequence.request.generated:
                 decoding += 1
                 context += sequence.computed + 1
             else:
@@ -136,33 +172,31 @@ class SimulatedWorker:
         if not prefill and not preempted and all(sequence.prefilled for sequence, _ in batch):
             # Nothing changes until a request ends or arrives, or the cache may fill.
             step.passes = min(
-                min(sequence.request.entry.output - sequence.request.generated for sequence, _ in batch),
+                min(sequence.request.output - sequence.request.generated for sequence, _ in batch),
                 1 + self._cache.room // len(batch) * self._block,
                 self.longest_stretch,
             )
-            if (limit_s := self._owner.spec.traffic.duration_s) and step.passes > 1:
+            if self._until_ms < math.inf and step.passes > 1:
                 # A step's tokens count only when it ends, so end it before the simulation's time limit.
-                step.passes = max(self._passes_to(step, limit_s * 1000) - 1, 1)
+                step.passes = max(self._passes_to(step, self._until_ms) - 1, 1)
         self._step = step
         self._clock.at(self._end_ms(step, step.passes), self._end, step)
 
-    def _end_ms(self, step: _Step, passes: int) -> float:
+    def _end_ms(self, step: _Step[RequestT], passes: int) -> float:
         return step.start_ms + step.prefill_ms + self._timing.decode(step.decoding, step.context, passes)
 
-    def _passes_to(self, step: _Step, ms: float) -> int:
+    def _passes_to(self, step: _Step[RequestT], ms: float) -> int:
         """Return the first of the step's passes to end at or after `ms`, or one more than it has."""
         return bisect_left(range(step.passes + 1), ms, 1, key=lambda passes: self._end_ms(step, passes))
 
-    def _schedule(self) -> tuple[list[tuple[ScheduledSequence, int]], bool]:
+    def _schedule(self) -> tuple[list[tuple[ScheduledSequence[RequestT], int]], bool]:
         """Return the next pass's sequences with their tokens, and whether any sequence was preempted."""
         running, budget = self._running, self._limits.batch_tokens
-        batch: list[tuple[ScheduledSequence, int]] = []
+        batch: list[tuple[ScheduledSequence[RequestT], int]] = []
         preempted = False
         while len(batch) < len(running) and budget:
             sequence = running[len(batch)]
-            tokens = min(
-                sequence.request.entry.prompt + sequence.request.generated - sequence.computed, budget
-            )
+            tokens = min(sequence.request.prompt + sequence.request.generated - sequence.computed, budget)
             if self._grow(sequence, sequence.computed + tokens):
                 batch.append((sequence, tokens))
                 budget -= tokens
@@ -179,14 +213,14 @@ class SimulatedWorker:
             return self._schedule()
         return batch, preempted
 
-    def _admit(self, sequence: ScheduledSequence, budget: int) -> int:
+    def _admit(self, sequence: ScheduledSequence[RequestT], budget: int) -> int:
         """Start a waiting sequence, and return the tokens of its first chunk, or 0 if it does not fit."""
         request, block = sequence.request, self._block
-        length = request.entry.prompt + request.generated
+        length = request.prompt + request.generated
         if -(-length // block) - self._cache.in_use(request.keys[: length // block]) > self._cache.room:
             return 0
         if sequence.received:
-            sequence.computed = request.entry.prompt - 1
+            sequence.computed = request.prompt - 1
         else:
             reusable = min((length - 1) // block, len(request.keys))
             sequence.computed = self._cache.held(request.keys, reusable) * block
@@ -196,13 +230,13 @@ class SimulatedWorker:
         self._grow(sequence, sequence.computed + tokens)
         return tokens
 
-    def _preempt(self, sequence: ScheduledSequence) -> None:
+    def _preempt(self, sequence: ScheduledSequence[RequestT]) -> None:
         self.free(sequence)
         sequence.received = False
         sequence.request.preemptions += 1
         self._waiting.appendleft(sequence)
 
-    def _grow(self, sequence: ScheduledSequence, tokens: int) -> bool:
+    def _grow(self, sequence: ScheduledSequence[RequestT], tokens: int) -> bool:
         """Give the sequence the blocks for this many tokens, and return whether there was room."""
         request, start = sequence.request, sequence.shared
         shared = min(tokens // self._block, len(request.keys))
@@ -214,51 +248,40 @@ class SimulatedWorker:
         sequence.shared, sequence.private = shared, private
         new, evicted = taken
         self.stored_tokens += (shared - new) * self._block
-        if self._channel and evicted:
-            self._events.append(evicted)
-        if self._channel and new < shared:
-            parent = request.keys[new - 1] if new else None
-            self._events.append(
-                StoredEvent(
-                    parent, request.keys[new:shared], request.content[new:shared], request.entry.scope
-                )
-            )
+        if self._events and evicted:
+            self._events.evicted(evicted)
+        if self._events and new < shared:
+            self._events.stored(request, new, shared)
         return True
 
-    def _end(self, step: _Step) -> None:
+    def _end(self, step: _Step[RequestT]) -> None:
         if step is not self._step:
             return
-        self._step, owner = None, self._owner
-        now, first_ms, more = self._clock.now, self._end_ms(step, 1), step.passes - 1
-        prefilled, finished = [], []
+        self._step = None
+        more = step.passes - 1
+        generated, prefilled, finished = [], [], []
         for sequence, tokens in step.batch:
             request = sequence.request
             sequence.computed += tokens + more
             self.tokens += tokens + more
             if more:
                 self._grow(sequence, sequence.computed)
-            if sequence.computed - more < request.entry.prompt + request.generated:
+            if sequence.computed - more < request.prompt + request.generated:
                 continue
             if not sequence.prefilled:
                 sequence.prefilled = True
                 prefilled.append(request)
-            if owner.role != "prefill":
-                if request.generated:
-                    owner.token_intervals.add(first_ms - request.last_token_ms, 1)
-                else:
-                    request.first_token_ms = now
+            if not self._prefill_only:
                 request.generated += step.passes
-                request.last_token_ms = now
-            if owner.role == "prefill" or request.generated == request.entry.output:
+                generated.append(request)
+            if self._prefill_only or request.generated == request.output:
                 self._running.remove(sequence)
                 finished.append(request)
-        if more:
-            owner.token_intervals.add((now - first_ms) / more, more * len(step.batch))
-        if self._channel and self._events:
-            self._channel.publish(self._events)
-            self._events = []
+        if self._events:
+            self._events.flush()
+        self._progress.generated(generated, step.passes, self._end_ms(step, 1))
         for request in prefilled:
-            owner.prefilled(request)
+            self._progress.prefilled(request)
         for request in finished:
-            owner.finished(request)
+            self._progress.finished(request)
         self._clock.after(0, self._start)

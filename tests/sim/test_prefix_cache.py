@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from kvbus.replay.fleet.cache import PrefixCache
+from kvbus.sim.cache import PrefixCache
 
 
 class NaiveCache:
