@@ -3,9 +3,9 @@ import logging
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.nats import NatsServer, find_nats_server
-from support.ports import free_endpoint
-from support.processes import Processes
+from harness.nats import NatsServer, find_nats_server
+from harness.ports import free_endpoint
+from harness.processes import Processes
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import zmq
 
+from harness.ports import free_endpoint
+from harness.processes import Processes, toml
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch, Heartbeat
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import Processes, toml
 from support.vllm import CLEARED, batch, stored, worker
 
 CHAIN = 50_000  # blocks in each batch

@@ -20,8 +20,8 @@ import uvloop
 
 from benchmarks.proxy.__main__ import cpu_of_a_chat, wait_until_serving
 from benchmarks.proxy.routers import LOGS, Process, engines_config, start_engines, start_router
+from harness.waiting import START_PATIENCE, listening, until
 from support.envoy import Envoy, config
-from support.waiting import START_PATIENCE, listening, until
 
 MODES = {"off": "NONE", "on": "FULL_DUPLEX_STREAMED"}  # of response bodies
 CHATS = {1: 640, 100: 96}  # in one turn, by their number of chunks

@@ -18,13 +18,13 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from harness.ports import free_ports
+from harness.processes import Processes, toml
+from harness.waiting import listening, until
 from support.engines import ZmqEngine
-from support.ports import free_ports
-from support.processes import Processes, toml
 from support.rig import MODEL
 from support.serving import Router, Server
 from support.vllm import batch, removed, stored, worker
-from support.waiting import listening, until
 
 BLOCK, WORKERS, CAPACITY = 16, 8, 150
 ROUNDS, PROBES = 10, 200

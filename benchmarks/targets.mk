@@ -2,7 +2,7 @@
 
 # In a network namespace of its own, as Dynamo's indexer listens on every interface.
 bench: setup build/dynamo/.installed
-	NATS_SERVER=$$(cd tests && ../$(BIN)/python -c "from support.nats import *; print(find_nats_server())") \
+	NATS_SERVER=$$(cd tests && ../$(BIN)/python -c "from harness.nats import *; print(find_nats_server())") \
 	  unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.peer $(TRACE) $(ARGS)'
 
 # The peer, apart from our own dependencies.

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
 
 from benchmarks.routers.chats import ADAPTERS
-from support.waiting import until
+from harness.waiting import until
 
 BLOCK_SIZE = 32  # as `Server` sets it
 _COUNTERS = {

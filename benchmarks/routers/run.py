@@ -14,7 +14,7 @@ from live.servers import MODEL, ROUTER
 from benchmarks.routers.chats import AT_ONCE, Scope, Turn, Workload, message, turns
 from benchmarks.routers.fleet import Engine
 from benchmarks.routers.setups import Setup
-from support.waiting import until
+from harness.waiting import until
 
 PROBES = 9
 

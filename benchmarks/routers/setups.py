@@ -7,8 +7,8 @@ from pathlib import Path
 from live.servers import BUILD, MODEL, ROUTER, Processes, call
 
 from benchmarks.routers.fleet import BLOCK_SIZE, Engine
-from support.processes import KVBUS
-from support.waiting import until
+from harness.processes import KVBUS
+from harness.waiting import until
 
 _PORT = 8090
 _LISTEN = f"--host 127.0.0.1 --port {_PORT} --prometheus-host 127.0.0.1 --prometheus-port 8091"

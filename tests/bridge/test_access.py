@@ -6,14 +6,14 @@ import ssl
 import pytest
 
 import kvbus
+from harness.nats import NatsServer
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import until
 from support.certificates import self_signed
 from support.engines import HttpEngine, ZmqEngine
-from support.nats import NatsServer
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
-from support.waiting import until
 
 NKEY_SEED = (
     "SUACSSL3UAHUDXKFSNVUZRF5UHPMWZ6BFDTJ7M6USDXIEDNPPQYYYCU3VY"  # the example in NATS's documentation

@@ -6,14 +6,13 @@ import pytest
 import zmq
 
 import kvbus
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import caught_up, listening, until, while_live
 from kvbus.tools.recordings.format import Probe, Recording
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint, free_ports
-from support.processes import caught_up, while_live
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, RECORDINGS, A, B, C, batch, removed, stored, worker
-from support.waiting import listening, until
 
 
 def ask(index, probe):

@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.processes import toml
+from harness.waiting import until, until_async
 from kvbus.consumer.follower import Follower
 from kvbus.net import spool
 from kvbus.net.zmq_sockets import Subscriber
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import kvbus as run_kvbus
-from support.processes import toml
 from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
-from support.waiting import until, until_async
 
 # It frees one descriptor at a time, so that each step of connecting meets the limit in turn.
 CONSUMER = """
@@ -27,7 +27,7 @@ import logging, os, resource, sys
 import kvbus, kvbus.consumer.index
 from kvbus.net import zmq_sockets
 from support.vllm import A, END, MODEL
-from support.waiting import until
+from harness.waiting import until
 
 logging.disable()
 kvbus.consumer.index._RESTART_DELAY = zmq_sockets._RECONNECT_DELAY = 0.001

@@ -7,16 +7,16 @@ from contextlib import ExitStack
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus as run_kvbus
+from harness.processes import toml
+from harness.waiting import caught_up, until, until_async
 from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
 from kvbus.net import dns
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint, free_ports
-from support.processes import caught_up, toml
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, B, batch, stored, worker
-from support.waiting import until, until_async
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.worker import Profile
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
@@ -17,10 +19,8 @@ from kvbus.plugin import Prompt
 from kvbus.plugin.registry import installed
 from kvbus_vllm import Options, Vllm
 from support.doctoring import START, StandIn
-from support.ports import free_endpoint
 from support.rig import MODEL
 from support.vllm import batch, stored
-from support.waiting import until
 
 SYSTEM = "You answer questions about the timetable. " * 3
 

@@ -9,6 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.processes import toml
+from harness.waiting import until, until_async
 from kvbus.bridge.config import load
 from kvbus.bridge.engines.instance import BridgeResources
 from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
@@ -16,12 +20,8 @@ from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.net.engine_http import open_session
 from kvbus.tools.pipeline import Pipeline
 from support.kubernetes import TOKEN, KubernetesServer, pod, pool
-from support.ports import free_endpoint
-from support.processes import kvbus as run_kvbus
-from support.processes import toml
 from support.rig import MODEL
 from support.serving import Router, Server, finish
-from support.waiting import until, until_async
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus
+from harness.waiting import listening, until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import load
 from support import vllm
 from support.doctoring import StandIn
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus
-from support.waiting import listening, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -8,15 +8,16 @@ from base64 import b64encode
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.processes import toml
+from harness.waiting import caught_up
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.plugin import Scope
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint
-from support.processes import caught_up, toml
-from support.processes import kvbus as run_kvbus
 
 TOKEN, SALT = "918273645", "tenant-a"
 PLUGIN = f"""

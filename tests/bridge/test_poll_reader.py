@@ -7,6 +7,7 @@ from functools import wraps
 
 import pytest
 
+from harness.waiting import until_async
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources import poll
@@ -15,7 +16,6 @@ from kvbus.tools.pipeline import Pipeline
 from kvbus_trtllm import Trtllm
 from support.rig import MODEL
 from support.trtllm import PROMPT, V2, Numbering
-from support.waiting import until_async
 
 WAIT = PollWait(4.0, pause=0.001)
 

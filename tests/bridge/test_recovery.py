@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import caught_up, until
 from kvbus.bridge.checkpoints import file_format
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint
-from support.processes import caught_up
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, B, C, batch, removed, stored, worker
-from support.waiting import until
 
 
 def tokens(index, prompt, name="w"):

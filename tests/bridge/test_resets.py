@@ -5,6 +5,9 @@ import shutil
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import until
 from kvbus.bridge.checkpoints import file_format
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
@@ -15,11 +18,8 @@ from kvbus.stream.messages import Reset
 from kvbus.tools.pipeline import Pipeline
 from support.doctoring import StandIn
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, B, C, batch, stored, worker
-from support.waiting import until
 
 
 class Bridge:

@@ -6,12 +6,12 @@ import time
 import msgspec
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import until
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
 from support.relay import Relay
 from support.rig import MODEL
 from support.vllm import END, A, stored, worker
-from support.waiting import until
 
 
 def test_a_worker_is_hidden_while_any_link_is_behind(processes, nats):

@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import asynccontextmanager
 
+from harness.waiting import until_async
 from kvbus import Access, bus
-from support.waiting import until_async
 
 
 class Bridge:

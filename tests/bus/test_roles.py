@@ -7,18 +7,18 @@ import pytest
 from zmq.auth import create_certificates
 
 import kvbus
+from harness.nats import NatsServer
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import until, until_async
 from kvbus import Access, bus
 from kvbus.consumer.control import reset
 from kvbus.stream import codec
 from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
 from support.engines import ZmqEngine
 from support.manual import ROOT
-from support.nats import NatsServer
-from support.ports import free_endpoint
-from support.processes import kvbus as run_kvbus
 from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
-from support.waiting import until, until_async
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from collections import defaultdict
 from pathlib import Path
 from random import Random
 
-from support.nats import find_nats_server
-from support.ports import free_endpoint, free_ports
-from support.processes import KVBUS, toml
+from harness.nats import find_nats_server
+from harness.ports import free_endpoint, free_ports
+from harness.processes import KVBUS, toml
+from harness.waiting import until
 from support.rig import MODEL
-from support.waiting import until
 
 HOLD = 7.0  # seconds that a fault lasts, past every timeout
 ACTOR = [sys.executable, "-m", "chaos.actors"]

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
+from harness.processes import kvbus
 from kvbus.tools.recordings.format import Probe, Recording
 from support.manual import ROOT
 from support.models import prefix_hash
-from support.processes import kvbus
 from support.vllm import RECORDINGS
 
 LIVE = RECORDINGS["vllm-live"]

@@ -10,8 +10,8 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
+from harness.processes import kvbus
 from kvbus.cli import app, commands
-from support.processes import kvbus
 
 COMMANDS = [module.name for module in pkgutil.iter_modules(commands.__path__)]
 HEAVY = {

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from harness.ports import free_endpoint
+from harness.processes import kvbus
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import kvbus
 from support.vllm import worker
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from compatibility.client import Client
 from compatibility.traffic import probes_in, stand_ins, traffic_of
-from support.processes import caught_up, kvbus
-from support.waiting import until
+from harness.processes import kvbus
+from harness.waiting import caught_up, until
 
 BUILT = Path(__file__).parents[2] / "build/releases"
 
@@ -23,7 +23,7 @@ def test_either_side_may_be_the_older(release, older, bus_address, processes, mo
 
     def use_command_of(side):
         # Without -P, Python would find the working tree's package before the release's.
-        monkeypatch.setattr("support.processes.KVBUS", [pythons[side], "-P", "-m", "kvbus"])
+        monkeypatch.setattr("harness.processes.KVBUS", [pythons[side], "-P", "-m", "kvbus"])
 
     def consumer():
         return Client(pythons["consumer"], release, bus_address)

@@ -4,7 +4,7 @@ import json
 import subprocess
 from types import SimpleNamespace
 
-from support.waiting import PATIENCE
+from harness.waiting import PATIENCE
 
 
 class Client:

@@ -2,7 +2,7 @@
 
 import json
 
-from support.processes import kvbus
+from harness.processes import kvbus
 
 _OF_RUN = ("seed", "requests", "too_long", "pooled_reuse")
 _OF_REQUEST = ("request", "arrival_ms", "prompt_tokens", "output_tokens", "outcome")

@@ -2,8 +2,8 @@
 
 import kvbus
 from compatibility.traffic import probes_in, stand_ins
-from support.ports import free_endpoint
-from support.waiting import until
+from harness.ports import free_endpoint
+from harness.waiting import until
 
 
 def resume(processes, traffic, checkpoints):

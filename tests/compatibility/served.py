@@ -5,10 +5,10 @@ from urllib.request import urlopen
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.ports import free_ports
-from support.processes import toml
+from harness.ports import free_ports
+from harness.processes import toml
+from harness.waiting import PATIENCE, until
 from support.serving import Router, Server
-from support.waiting import PATIENCE, until
 
 # The bridge has no document that lists its routes.
 _BRIDGE_ROUTES = ("/health", "/ready", "/metrics")

@@ -5,7 +5,7 @@ import sys
 from compatibility.client import Client
 from compatibility.folders import read
 from compatibility.traffic import stand_ins, traffic_of
-from support.ports import free_endpoint
+from harness.ports import free_endpoint
 
 
 def test_a_released_client_gets_the_engines_answers(release, processes):

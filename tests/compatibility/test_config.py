@@ -11,14 +11,13 @@ from urllib.request import urlopen
 import pytest
 
 import kvbus
+from harness.nats import NatsServer
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import PATIENCE, caught_up, until
 from support import sglang, trtllm
 from support.engines import HttpEngine, ZmqEngine
-from support.nats import NatsServer
-from support.ports import free_endpoint, free_ports
-from support.processes import caught_up
-from support.processes import kvbus as run_kvbus
 from support.vllm import END, A, B, C, batch, stored
-from support.waiting import PATIENCE, until
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ from importlib.metadata import distributions, version
 import pytest
 from packaging.requirements import Requirement
 
-from support.processes import kvbus
+from harness.processes import kvbus
+from harness.waiting import until
 from support.serving import Router, Server
-from support.waiting import until
 
 MODEL, PROMPT = "org/model", "a prompt that is long enough to fill just three blocks"
 PREDICTION = "X-Kvbus-Predicted-Tokens"

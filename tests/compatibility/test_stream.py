@@ -10,9 +10,8 @@ import kvbus
 from compatibility.folders import read
 from compatibility.traffic import probes_in, stand_ins, traffic_of
 from compatibility.wire import BridgeEnd, ConsumerEnd, messages_in
-from support.ports import free_endpoint
-from support.processes import caught_up
-from support.waiting import until
+from harness.ports import free_endpoint
+from harness.waiting import caught_up, until
 
 
 @pytest.fixture

@@ -10,9 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 import kvbus
 from compatibility.folders import read
+from harness.waiting import caught_up, until
 from support.engines import HttpEngine, ZmqEngine
-from support.processes import caught_up
-from support.waiting import until
 
 
 def traffic_of(release):

@@ -5,8 +5,8 @@ from uuid import uuid4
 import zmq
 from msgspec import msgpack
 
-from support.ports import free_endpoint
-from support.waiting import PATIENCE
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE
 
 
 def messages_in(payload):

@@ -10,12 +10,11 @@ import threading
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import caught_up, until
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import caught_up
 from support.rig import MODEL
 from support.vllm import END, A, B, batch, stored, worker
-from support.waiting import until
 
 
 def test_a_dead_bus_gives_empty_answers_one_warning_and_a_reason(caplog):

@@ -16,10 +16,10 @@ import pytest
 import yaml
 
 import kvbus
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import until
 from support.manual import ROOT
-from support.ports import free_endpoint, free_ports
 from support.stand_ins import engine_url
-from support.waiting import until
 
 DEPLOY = ROOT / "deploy"
 COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]

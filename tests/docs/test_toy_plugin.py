@@ -10,9 +10,9 @@ from urllib.request import urlopen
 import pytest
 
 import kvbus
-from support.ports import free_endpoint
+from harness.ports import free_endpoint
+from harness.waiting import until
 from support.stand_ins import TOY, engine_url
-from support.waiting import until
 
 
 def failures():

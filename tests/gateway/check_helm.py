@@ -10,10 +10,10 @@ from router.live.processes import fetch
 from gateway.cluster import NAMESPACE, PROGRAMS, Cluster, run
 from gateway.node import Node
 from gateway.workloads import stand_in_engines
+from harness.waiting import START_PATIENCE, until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.fleet.kubernetes_api import KubernetesApi
 from support.manual import ROOT
-from support.waiting import START_PATIENCE, until
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -10,9 +10,9 @@ from gateway.gateways import WIRINGS
 from gateway.installation import Installation
 from gateway.traffic import converse, steady_traffic
 from gateway.workloads import stand_in_engines
+from harness.waiting import until
 from support.manual import ROOT
 from support.serving import BLOCK
-from support.waiting import until
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.ports import free_endpoint
+from harness.processes import toml
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import toml
 from support.rig import MODEL
 from support.vllm import END, A, B, batch, stored, worker
 

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.waiting import until_async
 from kvbus.net import dns
 from kvbus.router.picker import reading, replies
 from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
 from kvbus.router.picker.directory import Directory
 from kvbus.router.picker.messages import BodyMode, ProcessingRequest
 from kvbus.router.server.messages import Response
-from support.waiting import until_async
 
 
 def test_envoys_request_is_read():

@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from harness.processes import Processes
+from harness.waiting import until
 from support.api_server import ApiServer
 from support.disaggregated import Fabric, Vllm
 from support.envoy import DESTINATION
 from support.picker import Picker, Result, Stream
-from support.processes import Processes
 from support.rig import MODEL
 from support.serving import Server
-from support.waiting import until
 
 DUPLEX = "FULL_DUPLEX_STREAMED"
 both_request_modes = pytest.mark.parametrize("mode", [DUPLEX, "BUFFERED"])

@@ -10,16 +10,16 @@ import grpc
 import pytest
 from typer.testing import CliRunner
 
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus
+from harness.waiting import PATIENCE, until
 from kvbus import KvbusError
 from kvbus.cli import app
 from kvbus.router.picker import certificate
 from kvbus.router.picker.messages import PROCESSOR_SERVICE, Health, HealthCheckRequest, HealthCheckResponse
 from support.picker import Picker, Stream
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus
 from support.rig import MODEL
 from support.serving import Server
-from support.waiting import PATIENCE, until
 
 READINESS = ("readiness", PROCESSOR_SERVICE, "")
 

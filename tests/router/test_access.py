@@ -7,8 +7,8 @@ import pytest
 import zmq.auth
 from aiohttp import web
 
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus, toml
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus, toml
 from support.serving import Router
 
 

@@ -4,11 +4,11 @@ import anthropic
 import openai
 import pytest
 
+from harness.waiting import until
 from support.api_server import chat_of
 from support.rig import MODEL
 from support.serving import Router, tokenize
 from support.vllm import batch, stored
-from support.waiting import until
 
 TEXT = "a turn that is long enough to fill several blocks of sixteen"
 

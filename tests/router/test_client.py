@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, closing
 import pytest
 import uvloop
 
+from harness.waiting import PATIENCE, until_async
 from kvbus.router.client.exchange import EngineFailure
 from kvbus.router.client.pool import EngineClient, Tls
 from kvbus.router.client.watchdog import Deadline
-from support.waiting import PATIENCE, until_async
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

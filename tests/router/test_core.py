@@ -8,6 +8,8 @@ from itertools import pairwise
 
 import pytest
 
+from harness.ports import free_endpoint
+from harness.waiting import until_async
 from kvbus.consumer.index import open_index
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.prompts import prompt_of
@@ -16,9 +18,7 @@ from kvbus.router.core.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.router.core.router import CoreSettings, RouterCore
 from kvbus.router.core.tokenizing import TokenizerSettings
 from kvbus.selection import Selector, Settings
-from support.ports import free_endpoint
 from support.rig import MODEL
-from support.waiting import until_async
 
 PATH, TOKENS = "/v1/completions", list(range(40))
 BODY = json.dumps({"model": MODEL, "prompt": TOKENS}).encode()

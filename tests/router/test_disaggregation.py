@@ -9,11 +9,11 @@ from itertools import count, product
 
 import pytest
 
+from harness.waiting import PATIENCE, until
 from support.disaggregated import Fabric, Sglang, Trtllm, Vllm
 from support.doctoring import doctor
 from support.rig import MODEL
 from support.serving import Router, finish
-from support.waiting import PATIENCE, until
 
 _prompts = count()
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import toml
+from harness.processes import toml
+from harness.waiting import until
 from support.rig import MODEL
 from support.serving import Router, tokenize
-from support.waiting import until
 
 SQL = {"lora_name": "sql", "lora_int_id": 7, "lora_path": "/adapters/sql"}
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import caught_up, listening, until
 from support.engines import ZmqEngine
-from support.ports import free_endpoint, free_ports
-from support.processes import caught_up
 from support.rig import MODEL
 from support.vllm import END, RECORDINGS, A, worker
-from support.waiting import listening, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")

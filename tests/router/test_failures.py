@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.ports import free_endpoint
-from support.processes import toml
+from harness.ports import free_endpoint
+from harness.processes import toml
+from harness.waiting import PATIENCE, listening, until
 from support.rig import MODEL
 from support.serving import Router, finish
-from support.waiting import PATIENCE, listening, until
 
 STREAM = {"model": MODEL, "prompt": "hi", "stream": True}
 

@@ -5,12 +5,12 @@ import json
 import pytest
 
 import kvbus
-from support.ports import free_endpoint
-from support.processes import kvbus as run_kvbus
+from harness.ports import free_endpoint
+from harness.processes import kvbus as run_kvbus
+from harness.waiting import until
 from support.rig import MODEL
 from support.serving import Router, finish, tokenize
 from support.vllm import CLEARED, batch
-from support.waiting import until
 
 
 def metrics(running=0, waiting=0, awake=1):

@@ -15,14 +15,14 @@ import openai
 import pytest
 from aiohttp import web
 
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus, toml
+from harness.waiting import PATIENCE, listening, until
 from kvbus.base.errors import KvbusError
 from kvbus.router.server.cors import Cors
 from kvbus.router.service import exposure
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus, toml
 from support.rig import MODEL
 from support.serving import Router
-from support.waiting import PATIENCE, listening, until
 
 ALERTS = Path(__file__).parents[2] / "deploy/prometheus/alerts.yml"
 TEXT = "a private prompt that is long enough to fill some blocks"

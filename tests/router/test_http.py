@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import pytest
 from aiohttp import web
 
-from support.processes import Processes
+from harness.processes import Processes
+from harness.waiting import PATIENCE, until
 from support.rig import MODEL
 from support.serving import Router, Server
-from support.waiting import PATIENCE, until
 
 BODY = json.dumps({"model": MODEL, "prompt": [1, 2]}).encode()
 STREAM = json.dumps({"model": MODEL, "prompt": [1, 2], "stream": True}).encode()

@@ -6,11 +6,11 @@ import json
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE, until_async
 from kvbus.selection import Selector
-from support.ports import free_endpoint
 from support.rig import MODEL
 from support.serving import tokenize
-from support.waiting import PATIENCE, until_async
 
 PATH = "/v1/chat/completions"
 CHAT = {"model": MODEL, "messages": [{"role": "user", "content": "What is a river? " * 4}]}

@@ -4,8 +4,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer, models
 
+from harness.processes import toml
 from support.engines import ZmqEngine
-from support.processes import toml
 from support.rig import MODEL
 from support.serving import Router, tokenize
 from support.vllm import batch, stored, worker

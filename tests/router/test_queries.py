@@ -6,14 +6,14 @@ import jsonschema
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.processes import Processes
+from harness.processes import kvbus as command
+from harness.waiting import caught_up, until
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import Processes, caught_up
-from support.processes import kvbus as command
 from support.rig import MODEL
 from support.serving import Router
 from support.vllm import END, A, B, C, batch, removed, stored, worker
-from support.waiting import until
 
 IMAGE = {"extra_keys": [[["cat", 3]]]}
 

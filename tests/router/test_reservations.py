@@ -1,7 +1,7 @@
+from harness.waiting import until
 from support.rig import MODEL
 from support.serving import Router, finish, tokenize
 from support.vllm import worker
-from support.waiting import until
 
 BODY = {"prompt": "x" * 100}
 PROMPT = {"model": MODEL, "token_ids": tokenize(BODY)}

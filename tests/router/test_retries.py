@@ -2,9 +2,9 @@
 
 import json
 
+from harness.waiting import until
 from support.rig import MODEL
 from support.serving import finish
-from support.waiting import until
 
 TEXT = "a prompt that is long enough to fill several blocks of sixteen"
 

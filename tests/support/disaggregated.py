@@ -8,9 +8,9 @@ from itertools import count
 
 from aiohttp import web
 
+from harness.waiting import PATIENCE
 from support.rig import MODEL
 from support.serving import Server, tokenize
-from support.waiting import PATIENCE
 
 _numbers = count()
 

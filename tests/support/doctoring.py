@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from typer.testing import CliRunner
 
+from harness.processes import toml
 from kvbus.cli import app
 from support.cache_engine import BLOCK, CacheEngine
 from support.engines import ZmqEngine
-from support.processes import toml
 from support.rig import MODEL
 from support.vllm import batch
 

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import zmq
 
-from support.ports import free_endpoint
-from support.waiting import PATIENCE
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE
 
 
 class ZmqEngine:

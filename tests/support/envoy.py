@@ -8,9 +8,9 @@ from urllib.request import urlopen
 
 import yaml
 
-from support.ports import free_ports
+from harness.ports import free_ports
+from harness.waiting import PATIENCE, until
 from support.serving import Router
-from support.waiting import PATIENCE, until
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = ROOT / "build/envoy/envoy"

@@ -6,8 +6,8 @@ import threading
 
 from aiohttp import web
 
-from support.ports import free_ports
-from support.waiting import PATIENCE
+from harness.ports import free_ports
+from harness.waiting import PATIENCE
 
 NAMESPACE, TOKEN = "serving", "a-token"
 _GROUPS = {"pods": "/api/v1", "inferencepools": "/apis/inference.networking.k8s.io/v1"}

@@ -3,11 +3,11 @@
 import json
 from queue import SimpleQueue
 
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import PATIENCE, START_PATIENCE, until
 from kvbus.router.picker.messages import PROCESSOR_SERVICE, BodyMode, ProcessingRequest, ProcessingResponse
 from support.envoy import DESTINATION
-from support.ports import free_endpoint, free_ports
 from support.serving import Router
-from support.waiting import PATIENCE, START_PATIENCE, until
 
 
 class Picker(Router):

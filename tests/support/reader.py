@@ -12,14 +12,14 @@ from urllib.parse import urlsplit
 
 import typer
 
+from harness.ports import free_endpoint, free_ports
+from harness.processes import Processes, kvbus, toml
+from harness.waiting import listening, until
 from kvbus.cli import app
 from support.manual import ROOT
-from support.ports import free_endpoint, free_ports
-from support.processes import Processes, kvbus, toml
 from support.rig import MODEL
 from support.serving import Router
 from support.stand_ins import engine_url, vllm
-from support.waiting import listening, until
 
 COMMANDS = typer.main.get_command(app).commands
 _URL = re.compile(r"\b(https?|tcp|nats)://[^/\s\"']+")

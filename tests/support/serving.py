@@ -10,11 +10,11 @@ from typing import NamedTuple
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import PATIENCE, START_PATIENCE, listening, until
 from support.engines import ZmqEngine
-from support.ports import free_endpoint, free_ports
 from support.rig import MODEL
 from support.vllm import batch, stored
-from support.waiting import PATIENCE, START_PATIENCE, listening, until
 
 BLOCK = 16
 

@@ -5,14 +5,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from harness.ports import free_ports
+from harness.waiting import listening, until
 from support.engines import HttpEngine, ZmqEngine
 from support.manual import ROOT
-from support.ports import free_ports
 from support.rig import MODEL
 from support.serving import Server
 from support.sglang import server_info
 from support.trtllm import V1, TrtllmServer
-from support.waiting import listening, until
 
 TOY = ROOT / "examples/toy-plugin"
 

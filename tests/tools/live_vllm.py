@@ -12,8 +12,8 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from support.processes import KVBUS, kvbus
-from support.waiting import listening, until
+from harness.processes import KVBUS, kvbus
+from harness.waiting import listening, until
 
 URL = "vllm=http://127.0.0.1:8000"
 EVENTS = {"enable_kv_cache_events": True, "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5558"}

@@ -5,16 +5,16 @@ import msgspec
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import until
 from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint
 from support.sglang import Sglang as SglangRig
 from support.sglang import hashes, report, server_info, stored
 from support.vllm import CLEARED, batch
-from support.waiting import until
 
 
 def server(config, **settings):

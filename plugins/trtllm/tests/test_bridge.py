@@ -9,13 +9,12 @@ import msgspec
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import caught_up, until, while_live
 from support import sglang, vllm
 from support.engines import ZmqEngine
-from support.ports import free_endpoint, free_ports
-from support.processes import caught_up, while_live
 from support.rig import MODEL
 from support.trtllm import PROMPT, V1, V2, Manager, Numbering, TrtllmServer
-from support.waiting import until
 
 KINDS = [(1, "v1_block_key"), (2, "v1_block_key"), (2, "v2_sha256"), (2, "v2_sha256_64")]
 SCOPES = [(adapter, salt) for adapter in (None, "7", "8") for salt in (None, "tenant-a", "tenant-b")]

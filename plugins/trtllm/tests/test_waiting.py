@@ -5,12 +5,11 @@ import threading
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE, caught_up, until
 from support.doctoring import doctor
-from support.ports import free_endpoint
-from support.processes import caught_up
 from support.rig import MODEL
 from support.trtllm import PROMPT, V2, TrtllmServer
-from support.waiting import PATIENCE, until
 
 
 def test_an_open_poll_is_never_abandoned_whether_the_engine_is_busy_or_frozen(processes):

@@ -5,11 +5,11 @@ import json
 from recorder.layouts import PLAIN
 from recorder.workload import Prompt
 
+from harness.processes import KVBUS, kvbus
+from harness.waiting import until
 from live.comparison import Comparison
 from live.routing import direct_traffic, replayed_trace
 from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
-from support.processes import KVBUS, kvbus
-from support.waiting import until
 
 _REQUESTS = 120
 

@@ -5,9 +5,9 @@ import threading
 from contextlib import contextmanager
 from random import Random
 
+from harness.processes import KVBUS, kvbus
+from harness.waiting import until
 from live.servers import BUILD, MODEL, ROUTER, Processes, Server, call, workers
-from support.processes import KVBUS, kvbus
-from support.waiting import until
 
 _BLOCKS, _ROOMY_BLOCKS, _BLOCK_SIZE = 96, 2048, 32
 

@@ -11,8 +11,8 @@ from urllib.request import Request, urlopen
 
 import zmq
 
-from support.processes import KVBUS
-from support.waiting import listening, until
+from harness.processes import KVBUS
+from harness.waiting import listening, until
 
 BUILD, MODEL, ROUTER = Path("build/live-vllm-layouts"), "tiny", "http://127.0.0.1:8090"
 _FLAGS = (

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
+from harness.ports import free_endpoint
 from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_vllm import Options, Vllm
 from support.engines import HttpEngine
-from support.ports import free_endpoint
 
 SERVER = {"/v1/models": {"data": [{"id": "m"}]}, "/version": {"version": "0.30.0"}}
 RUNNING = 'vllm:num_requests_running{engine="%d",model_name="m"} 0.0\n'

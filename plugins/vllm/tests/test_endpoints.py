@@ -8,15 +8,15 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from harness.ports import free_endpoint
+from harness.waiting import until_async
 from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.engines import instance
 from kvbus.plugin import Prompt
 from kvbus_vllm import discovery
 from support.doctoring import StandIn, config, doctor
-from support.ports import free_endpoint
 from support.rig import MODEL
-from support.waiting import until_async
 
 PROMPT = list(range(300, 330))
 

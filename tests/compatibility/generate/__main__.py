@@ -8,8 +8,8 @@ from compatibility.client import Client
 from compatibility.folders import HOME, write
 from compatibility.generate import checkpoints, excerpts, stream
 from compatibility.replaying import meaning_of
-from support.ports import free_endpoint
-from support.processes import Processes
+from harness.ports import free_endpoint
+from harness.processes import Processes
 
 
 def generate(release, processes, scratch):

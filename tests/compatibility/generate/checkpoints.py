@@ -5,8 +5,8 @@ import shutil
 import kvbus
 from compatibility.resuming import resume
 from compatibility.traffic import stand_ins
-from support.ports import free_endpoint
-from support.waiting import PATIENCE
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE
 
 
 def write_checkpoints(processes, traffic, folder):

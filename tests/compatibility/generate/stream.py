@@ -5,8 +5,8 @@ from base64 import b64encode
 import kvbus
 from compatibility.traffic import probes_in, stand_ins
 from compatibility.wire import BridgeEnd, ConsumerEnd, messages_in
-from support.ports import free_endpoint
-from support.waiting import PATIENCE, until
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE, until
 
 _WORKER = "vllm-scopes"
 

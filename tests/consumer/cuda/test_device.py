@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import caught_up
 from support.engines import ZmqEngine
 from support.indexes import Fleet, cupy_for, device_index, flat
 from support.indexes import cupy as cupy
-from support.ports import free_endpoint
-from support.processes import caught_up
 from support.rig import MODEL
 from support.stand_in import CUDARuntimeError, StandIn
 from support.vllm import END, A, B, batch, stored, worker

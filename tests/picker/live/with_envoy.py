@@ -11,13 +11,13 @@ from threading import Event
 
 import pytest
 
+from harness.ports import free_endpoint, free_ports
+from harness.waiting import PATIENCE, until
 from support.api_server import ApiServer
 from support.envoy import DESTINATION, Envoy, config
 from support.picker import Picker
-from support.ports import free_endpoint, free_ports
 from support.rig import MODEL
 from support.serving import finish
-from support.waiting import PATIENCE, until
 
 TEXT = "a prompt that is long enough to fill several blocks of sixteen"
 DUPLEX = "FULL_DUPLEX_STREAMED"

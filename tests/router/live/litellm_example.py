@@ -8,8 +8,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from support.ports import free_endpoint
-from support.processes import Processes
+from harness.ports import free_endpoint
+from harness.processes import Processes
 from support.serving import Server
 
 

@@ -5,12 +5,11 @@ import threading
 import zmq
 
 import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import PATIENCE, caught_up, until
 from support import trtllm, vllm
 from support.doctoring import StandIn, doctor
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import caught_up
-from support.waiting import PATIENCE, until
 
 
 def test_a_probe_through_a_running_bridge(processes, bus_address):

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus
 from support import sglang, trtllm, vllm
 from support.doctoring import START, StandIn, config, doctor
 from support.engines import HttpEngine, ZmqEngine
-from support.ports import free_endpoint, free_ports
-from support.processes import kvbus
 from support.rig import MODEL
 
 BRIEF = 1

@@ -8,6 +8,9 @@ import signal
 import subprocess
 
 import kvbus as library
+from harness.ports import free_endpoint
+from harness.processes import KVBUS, kvbus
+from harness.waiting import caught_up, until
 from kvbus.stream import codec
 from kvbus.stream.messages import Description, Goodbye, Heartbeat
 from kvbus.tools.monitor.bus_listener import BusListener
@@ -15,10 +18,7 @@ from kvbus.tools.monitor.rows import HeartbeatTracker
 from support import vllm
 from support.engines import ZmqEngine
 from support.models import prefix_hash
-from support.ports import free_endpoint
-from support.processes import KVBUS, caught_up, kvbus
 from support.rig import MODEL
-from support.waiting import until
 
 A, B, C = vllm.A, vllm.B, vllm.C
 NAME = "[bold]w\x1b[2J"

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
+from harness.ports import free_endpoint
+from harness.processes import kvbus
+from harness.waiting import until
 from kvbus.tools.recordings.format import RecordedMessage, Recording
 from support import trtllm, vllm
 from support.doctoring import StandIn, config
 from support.engines import ZmqEngine
-from support.ports import free_endpoint
-from support.processes import kvbus
 from support.rig import MODEL
-from support.waiting import until
 
 A = vllm.A
 

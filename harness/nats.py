@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from support.ports import free_ports
-from support.waiting import listening, until
+from harness import BUILD
+from harness.ports import free_ports
+from harness.waiting import listening, until
 
-_UNPACKED = Path(__file__).parents[2] / "build" / "nats"
+_UNPACKED = BUILD / "nats"
 
 
 def find_nats_server():
