@@ -10,33 +10,18 @@ from typing import Any, TypeVar
 import msgspec
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.text import read_text
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
-LARGEST_FILE = 16 << 20
-
 
 def read_toml(path: Path) -> dict[str, Any]:
-    return parse_toml(read_file(path), path)
+    return parse_toml(read_text(path), path)
 
 
-def read_file(path: Path) -> bytes:
-    """Read a small file. One that is unreadable or over `LARGEST_FILE` is a KvbusError."""
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise KvbusError(f"{path}: {error.strerror}; check the path") from None
-    if len(content) > LARGEST_FILE:
-        raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
-    return content
-
-
-def parse_toml(content: bytes, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise KvbusError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise KvbusError(f'{path}: is not valid TOML: {error}. Write settings as key = "text"') from None
 

@@ -17,6 +17,7 @@ from kvbus import bus
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import Role
+from kvbus.base.text import key_from_environment, read_key, read_text
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.late_start.prompt_file import HotPrompt, read_prompts
 from kvbus.bridge.sources import transport_of
@@ -121,7 +122,7 @@ class ConfigFile:
     """The file that a config came from, what it held, and how to read it again."""
 
     path: Path
-    content: bytes
+    content: str
     reload: Callable[[], "BridgeConfig"]
 
 
@@ -157,7 +158,8 @@ def load(
     `address` overrides the file's `bus`, and the next three its keys of those names. `running` says that this is
     a reload, which may remove the last worker. A wrong setting is a KvbusError that names its file and key.
     """
-    arguments, content = list(arguments), settings.read_file(path) if path else b""
+    arguments = list(arguments)
+    content = read_text(path) if path else ""
     table = settings.parse_toml(content, path) if path else {}
     file = settings.convert(table, _TopLevel, str(path))
     tables = [(f"{path}: worker {number}", table) for number, table in enumerate(file.worker or (), 1)]
@@ -186,7 +188,7 @@ def load(
         instances=tuple(instances.values()),
         heartbeat=file.heartbeat,
         load_interval=file.load_interval,
-        secret=secret or access.secret_from_environment("KVBUS_SECRET"),
+        secret=secret or access.secret_from_environment(),
         checkpoint=checkpoint or (Path(file.checkpoint) if file.checkpoint else None),
         access=bus_access,
         metrics=None if listen is None else _parsed(_host_and_port, str(listen), named),
@@ -222,8 +224,8 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         _reload(engine, options)
     with _errors_prefixed(where):
         access.tls_context(table.ca_file)
-        api_key = table.api_key_file and access.read_secret("api_key_file", table.api_key_file)
-        api_key = api_key or access.secret_from_environment("KVBUS_API_KEY")
+        api_key = table.api_key_file and read_key("api_key_file", table.api_key_file)
+        api_key = api_key or key_from_environment("KVBUS_API_KEY")
     dns_name = dns.host_of(url or sources[0].events) if table.follow_dns else None
     if dns_name is not None and (table.bind or table.advertise_url or table.instance_id is not None):
         remedy = "remove `bind`, `advertise_url` and `instance_id`"
@@ -240,7 +242,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         instance_id=table.instance_id,
         max_blocks=table.max_blocks,
         dns_name=dns_name,
-        api_key=api_key.decode(errors="replace").strip(),
+        api_key=api_key,
         api_key_file=table.api_key_file or os.environ.get("KVBUS_API_KEY_FILE"),
         ca_file=table.ca_file,
         pods=pods,

@@ -19,7 +19,7 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def hash_secret() -> bytes:
-    return access.secret_from_environment("KVBUS_SECRET")
+    return access.secret_from_environment()
 
 
 def bus_access() -> access.Access:

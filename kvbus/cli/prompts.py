@@ -9,12 +9,13 @@ from typing import Any
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
+from kvbus.base.text import decode_text
 from kvbus.plugin import Prompt
 
 
 def read_prompt(words: list[str], adapter: str | None, salt: str | None, media: Iterable[str]) -> Prompt:
     """Parse token ids that have spaces or commas between them, or are a JSON list. `-` reads standard input."""
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if words == ["-"] else " ".join(words)
+    text = decode_text(sys.stdin.buffer.read(), "standard input") if words == ["-"] else " ".join(words)
     tokens = []
     for number, word in enumerate(re.findall(r"[^\s,\[\]]+", text), 1):
         if not re.fullmatch(r"[0-9]{1,10}", word) or int(word) >= 2**32:

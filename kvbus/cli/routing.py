@@ -98,9 +98,9 @@ class RoutingOptions:
         """Read the files and the environment. The keywords are flags that only `kvbus router` has."""
         import time
 
+        from kvbus.base.text import key_from_environment
         from kvbus.bridge.config import load
         from kvbus.cli.process import bus_access, bus_address, hash_secret
-        from kvbus.net.access import secret_from_environment
         from kvbus.router.core import local_tokenizer
         from kvbus.router.core.own_bridge import NoBridge
         from kvbus.router.core.router import CoreSettings
@@ -123,11 +123,9 @@ class RoutingOptions:
             bridge = EmbeddedBridge(loaded, time.monotonic, command)
             buses[:1] = [bridge.address]
         access = bridge.access if bridge else bus_access()
-        token = secret_from_environment("KVBUS_ROUTER_TOKEN")
-        if token and not token.strip():
-            raise KvbusError("KVBUS_ROUTER_TOKEN is blank; give a token, or unset it")
+        token = key_from_environment("KVBUS_ROUTER_TOKEN")
         server = ServerSettings(
-            credentials=Credentials(token.strip(), ClientKeys(api_keys) if api_keys else None),
+            credentials=Credentials(token.encode(), ClientKeys(api_keys) if api_keys else None),
             cors=Cors(origins or ["*"]),
             max_body=parse_size("--max-body", self.max_body),
             bodies=BodyBudget(parse_size("--max-in-flight", self.max_in_flight)),
@@ -140,7 +138,7 @@ class RoutingOptions:
             ),
             bridge=bridge or NoBridge(),
             secret=bridge.secret if bridge else hash_secret(),
-            read_engine_key=lambda: secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip(),
+            read_engine_key=lambda: key_from_environment("KVBUS_API_KEY"),
             checks_client_keys=api_keys is not None,
             session_header=self.session_header,
             trace=TraceFile(self.trace) if self.trace else None,

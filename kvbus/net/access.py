@@ -1,4 +1,4 @@
-"""Keys and certificates for the bus, and secrets from files or the environment."""
+"""Keys and certificates for the bus, and the hash secret."""
 
 import codecs
 import os
@@ -12,6 +12,7 @@ import msgspec
 import zmq.auth
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.text import read_text
 
 _Loaded = TypeVar("_Loaded")
 
@@ -80,7 +81,9 @@ def nats_login(access: Access) -> dict[str, str]:
     """Options for the NATS client, according to what the credentials file holds."""
     if not (path := access.nats_credentials):
         return {}
-    text = read_secret("nats_credentials", path).decode(errors="replace")
+    text = read_text(path, setting="nats_credentials").strip("\r\n")  # a password may end in a space
+    if not text:
+        raise KvbusError(f"`nats_credentials`: {path} is empty; put the login in it")
     if "BEGIN NATS USER JWT" in text or (text.startswith("SU") and len(text) == 58):
         try:
             import nkeys  # type: ignore[import-untyped]  # noqa: F401
@@ -123,18 +126,18 @@ def _keys_in(key: str, folder: Path) -> set[bytes]:
 
 
 def read_secret(key: str, path: str | Path) -> bytes:
-    """Read a file without its byte order mark and line ending. `key` names the setting, for errors."""
+    """Read a hash secret, which is any bytes, without a byte order mark and line ending. `key` names the setting."""
     secret = _load(key, path, "a file", Path(path).read_bytes).removeprefix(codecs.BOM_UTF8).strip(b"\r\n")
     if not secret:
         raise KvbusError(f"`{key}`: {path} is empty; put the secret in it")
     return secret
 
 
-def secret_from_environment(name: str) -> bytes:
-    """Read the file that the variable NAME_FILE names, or else the variable NAME. Unset gives b""."""
-    if path := os.environ.get(f"{name}_FILE"):
-        return read_secret(f"{name}_FILE", path)
-    return os.environb.get(name.encode(), b"")
+def secret_from_environment() -> bytes:
+    """The hash secret in the file that KVBUS_SECRET_FILE names, or else in KVBUS_SECRET. Unset gives b""."""
+    if path := os.environ.get("KVBUS_SECRET_FILE"):
+        return read_secret("KVBUS_SECRET_FILE", path)
+    return os.environb.get(b"KVBUS_SECRET", b"")
 
 
 def _certificate(key: str, path: str | Path) -> tuple[bytes, bytes | None]:

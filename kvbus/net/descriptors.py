@@ -8,9 +8,9 @@ from contextlib import ExitStack
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
-def is_shortage(error: OSError) -> bool:
+def is_shortage(error: BaseException) -> bool:
     """Whether the error comes from a lack of descriptors or memory, so that a later try may succeed."""
-    return error.errno in _SHORTAGES
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def limit() -> float:

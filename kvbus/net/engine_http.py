@@ -8,7 +8,8 @@ import aiohttp
 import msgspec
 
 from kvbus.base.errors import KvbusError
-from kvbus.net.access import read_secret, tls_context
+from kvbus.base.text import read_key
+from kvbus.net.access import tls_context
 from kvbus.net.addresses import without_login
 
 TIMEOUT = 4.0
@@ -95,7 +96,7 @@ class EngineHttp:
 
     def reread_key(self) -> str:
         if self._api_key_file:
-            self.api_key = read_secret("api_key_file", self._api_key_file).decode(errors="replace").strip()
+            self.api_key = read_key("api_key_file", self._api_key_file)
         return self.api_key
 
     async def _request(

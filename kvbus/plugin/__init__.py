@@ -4,6 +4,7 @@ from kvbus.base.errors import KvbusError, RefusedError
 from kvbus.base.hashing import Media
 from kvbus.base.plugins import hookimpl
 from kvbus.base.terms import EngineLoad, Role, Tier
+from kvbus.base.text import read_text
 from kvbus.net.addresses import offset_port, reachable
 from kvbus.plugin.chat_forms import as_chat
 from kvbus.plugin.dialect import Body, Dialect, api_of
@@ -65,5 +66,6 @@ __all__ = [
     "offset_port",
     "reachable",
     "read_gauges",
+    "read_text",
     "unpack_hashes",
 ]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kvbus.base import settings
 from kvbus.base.errors import KvbusError
+from kvbus.base.text import read_text
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
 
@@ -37,7 +37,7 @@ class ConfigFileDiscovery:
     async def watch(self, on_change: Callable[[], None]) -> None:
         if not (file := self._first_config.file):
             return
-        content: bytes | None = file.content
+        content: str | None = file.content
         last_loaded = content
         while True:
             await asyncio.sleep(_READ_INTERVAL)
@@ -61,8 +61,8 @@ class ConfigFileDiscovery:
         self._entries = config.instances
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Path) -> str | None:
     try:
-        return settings.read_file(path)
+        return read_text(path)
     except KvbusError:
         return None

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.text import read_text
 from kvbus.base.throttle import Throttle
-from kvbus.net.access import read_secret
 from kvbus.router.core.errors import RouterError
 from kvbus.router.server.routes import TOKEN_HEADER, Route
 
@@ -43,17 +43,17 @@ class ClientKeys:
         return hashlib.sha256(key.encode("latin-1")).digest() in self._digests
 
     def _read(self) -> set[bytes]:
-        lines = [line.strip() for line in read_secret("--api-keys", self._path).splitlines()]
-        keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith(b"#")}
+        lines = [line.strip() for line in read_text(self._path, setting="--api-keys").splitlines()]
+        keys = {number: line for number, line in enumerate(lines, 1) if line and not line.startswith("#")}
         if not keys:
             raise KvbusError(f"`--api-keys`: {self._path} has no key; put one on each line")
         for number, key in keys.items():
-            if not re.fullmatch(rb"[!-~]+", key):
+            if not re.fullmatch(r"[!-~]+", key):
                 raise KvbusError(
                     f"`--api-keys`: a key in {self._path} (line {number}) has a space or is not ASCII; "
                     "put one key on each line"
                 )
-        return {hashlib.sha256(key).digest() for key in keys.values()}
+        return {hashlib.sha256(key.encode()).digest() for key in keys.values()}
 
 
 class Credentials:

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from kvbus.base.terms import LIVE
+from kvbus.base.text import key_from_environment
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.consumer.index import connect
@@ -72,7 +73,7 @@ async def examine_bus(
 ) -> list[Finding]:
     """Connect to a bus as a consumer, and report on the workers that running bridges publish there."""
     subject = without_login(address)
-    api_key = access.secret_from_environment("KVBUS_API_KEY").decode(errors="replace").strip()
+    api_key = key_from_environment("KVBUS_API_KEY")
     async with connect(address, secret=secret, access=keys) as index, open_session() as session:
 
         def wrong_secret() -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.terms import LIVE
+from kvbus.base.text import read_text
 from kvbus.consumer.view import View
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.findings import Finding
@@ -21,7 +21,7 @@ _USE_ENGINE_TOKENS = "give `match` the engine's own token ids, with its chat tem
 
 def read_request(path: Path) -> Body:
     try:
-        body = msgspec.json.decode(settings.read_file(path).decode("utf-8-sig"))
+        body = msgspec.json.decode(read_text(path))
     except (ValueError, RecursionError):
         body = None
     if not isinstance(body, dict) or body.keys().isdisjoint(("messages", "prompt")):

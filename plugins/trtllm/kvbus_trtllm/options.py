@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from kvbus.plugin import KvbusError
+from kvbus.plugin import KvbusError, read_text
 
 HashAlgo: TypeAlias = Literal["v1_block_key", "v2_sha256", "v2_sha256_64"]
 SaltRule: TypeAlias = Literal["stdhash", "sha256", "blake3"]
@@ -71,15 +71,7 @@ def with_scopes_file(options: Options) -> Options:
 
 
 def _read(path: str) -> ScopeList:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(LARGEST_FILE + 1)
-    except OSError as error:
-        raise KvbusError(f"{path}: {error.strerror}; check `scopes_file`") from None
-    except ValueError:
-        raise KvbusError(f"{path}: is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > LARGEST_FILE:
-        raise KvbusError(f"{path}: is over {LARGEST_FILE >> 20} MiB; is this the right file?")
+    text = read_text(path, setting="scopes_file", largest=LARGEST_FILE)
     try:
         return _parse(text)
     except (ValueError, RecursionError) as error:
