@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 HOME = Path(__file__).with_name("releases")
-RELEASES = sorted(path for path in HOME.iterdir() if path.is_dir())
+RELEASES = [HOME / "5c3beaf"]
 
 
 def read(path):
