@@ -5,35 +5,43 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt $(shell find kvbus/native -type f)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo test lint format schemas sanitize clean
+.PHONY: setup help demo test lint format generate sanitize fuzz clean
 
-setup: .venv/.core .venv/.plugins
+setup: .venv/.core .venv/.plugins ## Install kvbus, its plugins and the tools into .venv
 
-demo: setup
+help: ## List these targets. PART picks a part of one, and ARGS is passed on to its program
+	@awk -F ':.* ## ' '/^[a-z-]+:.* ## / { printf "%-20s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: setup ## Play recorded engine traffic through a real bridge
 	$(BIN)/kvbus demo
 
 # Many tests wait on real processes, so two run at once.
-test: setup
+test: setup ## Run the tests, which need no GPU and no engine
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
-lint: setup
+lint: setup ## Check the style, the layers and the types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo --no-cache
 	$(BIN)/mypy --strict kvbus $(wildcard plugins/*/kvbus_*) examples/toy-plugin/kvbus_toy.py
 
-format: setup
+format: setup ## Format the code
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-schemas: setup
+generate: setup ## Write the stream's JSON schemas from the code, and the plain manifests from the Helm chart
 	$(BIN)/python -m kvbus.stream.schemas schemas
+	$(MAKE) $(MANIFESTS)
+	cp $(MANIFESTS) deploy/kubernetes/
 
-# The tests of the native code, and a little fuzzing, under AddressSanitizer and UBSan.
-sanitize: setup
+sanitize: setup ## Test the native code, and fuzz a little, under AddressSanitizer and UBSan
 	scripts/sanitized -m pytest -q -p no:cacheprovider --capture=sys tests/native tests/fuzz
 
-clean:
+ROUNDS ?= 300
+fuzz: setup ## Feed mutated input to everything that parses, for ROUNDS, under the sanitizers
+	ROUNDS=$(ROUNDS) scripts/sanitized -m pytest -q -p no:cacheprovider --capture=sys tests/fuzz
+
+clean: ## Remove .venv, build and dist
 	rm -rf .venv build dist
 
 .venv/.requirements: requirements-dev.txt
@@ -49,5 +57,5 @@ clean:
 	$(INSTALL) --no-build-isolation --no-deps $(PLUGINS:%=-e %)
 	touch $@
 
-# Targets that need more than .venv: benchmarks, and runs against real engines.
--include $(wildcard */*.mk tests/*/*.mk plugins/*/*.mk)
+include deploy/targets.mk harness/targets.mk benchmarks/targets.mk
+-include $(wildcard tests/*/*.mk)

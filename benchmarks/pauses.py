@@ -1,8 +1,8 @@
-"""How long one large worker stops a bridge: make bench-pauses
+"""How long one large worker stops a bridge: make bench PART=pauses
 
-A real bridge follows a worker with millions of one-token blocks, and sends a heartbeat every 10 ms. For each long
-operation on that worker, this prints the longest gap between heartbeats, and the CPU time that the bridge's
-event loop used in it. The second figure is the one to trust on a busy machine.
+A real bridge follows a worker with 10 million one-token blocks, or ARGS million, and sends a heartbeat every 10 ms.
+For each long operation on that worker, this prints the longest gap between heartbeats, and the CPU time that the
+bridge's event loop used in it. The second figure is the one to trust on a busy machine.
 """
 
 import sys
@@ -107,4 +107,4 @@ def main(millions: int, folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(int(sys.argv[1]), Path(scratch))
+        main(int(sys.argv[1]) if sys.argv[1:] else 10, Path(scratch))

@@ -1,4 +1,4 @@
-"""What `kvbus picker` and Envoy cost for each request, under the load of the proxy's benchmark: make bench-picker
+"""What `kvbus picker` and Envoy cost for each request, under the load of the proxy's benchmark: make bench PART=picker
 
 `kvbus router` takes the same load, for comparison. It prints the table of docs/picker.md.
 The setups take short turns, because a shared machine's speed drifts.
@@ -7,20 +7,16 @@ The setups take short turns, because a shared machine's speed drifts.
 import argparse
 import asyncio
 import os
-import signal
-import sys
 from collections import defaultdict
 from contextlib import ExitStack
-from functools import partial
 from itertools import product
 from statistics import mean
-from typing import NamedTuple
 
 import uvloop
 
 from benchmarks.proxy.__main__ import cpu_of_a_chat, wait_until_serving
-from benchmarks.proxy.routers import LOGS, Process, engines_config, start_engines, start_router
-from harness.waiting import START_PATIENCE, listening, until
+from benchmarks.proxy.routers import LOGS, Router, engines_config, start_engines, start_router
+from harness.processes import Processes, unwind_on_sigterm
 from support.envoy import Envoy, config
 
 MODES = {"off": "NONE", "on": "FULL_DUPLEX_STREAMED"}  # of response bodies
@@ -29,27 +25,11 @@ TARGET = 1.5e-3  # seconds of the picker's CPU for a chat, with response bodies 
 PICKER_PORT, ROUTER_PORT = 9002, 8090
 
 
-class Gateway(NamedTuple):
-    """What `cpu_of_a_chat` takes for a router."""
-
-    port: int
-    picker: Process
-    name: str = "kvbus"  # so that each response has to show that it was routed by its tokens
-
-    def cpu_seconds(self):
-        return self.picker.cpu_seconds()
-
-
-def cpu_seconds_of(envoy):
-    with open(f"/proc/{envoy.process.pid}/stat") as file:
-        stat = file.read().rpartition(")")[2].split()
-    return (int(stat[11]) + int(stat[12])) / os.sysconf("SC_CLK_TCK")
-
-
 async def measure(picker, envoys, router, turns):
     """For each setup and length of response, kvbus's and Envoy's CPU time for a chat in each turn."""
+    # Under the name "kvbus", each response has to show that it was routed by its tokens.
     setups = {
-        f"picker, response bodies {mode}": (Gateway(envoy.port, picker), partial(cpu_seconds_of, envoy))
+        f"picker, response bodies {mode}": (Router("kvbus", envoy.port, picker), envoy.process.cpu_seconds)
         for mode, envoy in envoys.items()
     }
     setups["`kvbus router`, with no Envoy"] = router, lambda: 0
@@ -84,15 +64,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=3)
     turns = max(parser.parse_args().turns, 1)
-    LOGS.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the other programs are stopped too
-    with ExitStack() as stack:
-        stack.enter_context(start_engines())
-        command = [sys.executable, "-m", "kvbus", "picker", "--config", engines_config()]
-        command += ["--bus", "tcp://127.0.0.1:7700"]  # the router's own bridge has the default one
-        router = stack.enter_context(start_router("kvbus", ROUTER_PORT))
-        picker = stack.enter_context(Process("picker", command))
-        until(lambda: listening(PICKER_PORT), f"the picker to start; see {LOGS}", START_PATIENCE)
+    unwind_on_sigterm()
+    with Processes(LOGS) as processes, ExitStack() as stack:
+        start_engines(processes)
+        router = start_router(processes, "kvbus", ROUTER_PORT)
+        # The router's own bridge has the default bus.
+        picker = processes.start("picker", "--config", engines_config(), "--bus", "tcp://127.0.0.1:7700")
+        picker.wait_for_port(PICKER_PORT)
         envoys = {
             name: stack.enter_context(
                 Envoy(config([f"127.0.0.1:{PICKER_PORT}"], response_body_mode=mode), LOGS)

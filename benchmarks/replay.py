@@ -72,7 +72,7 @@ def lengthen(trace: Path, longer: Path, times: int) -> None:
 
 def main() -> None:
     if len(sys.argv) != 2:
-        sys.exit("give a Mooncake trace: make bench-replay TRACE=conversation_trace.jsonl")
+        sys.exit("give a Mooncake trace: make bench PART=replay TRACE=conversation_trace.jsonl")
     source = Path(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         trace, longer = Path(folder, "trace.jsonl"), Path(folder, "longer.jsonl")

@@ -1,11 +1,94 @@
-.PHONY: bench
+.PHONY: bench bench-proxy bench-policies gpu gpu-wheels
 
-# In a network namespace of its own, as Dynamo's indexer listens on every interface.
-bench: setup build/dynamo/.installed
-	NATS_SERVER=$$(cd tests && ../$(BIN)/python -c "from harness.nats import *; print(find_nats_server())") \
-	  unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.peer $(TRACE) $(ARGS)'
+PEER_ROUTERS := build/vllm-router/.installed build/smg/.installed
+# Each runs in a network namespace, so that its fixed ports are free and no peer can be reached from outside.
+BENCH := PYTHONPATH=tests $(ISOLATED) $(BIN)/python -m
 
-# The peer, apart from our own dependencies.
-build/dynamo/.installed:
-	$(INSTALL) --target build/dynamo ai-dynamo-runtime==1.6.1
+# What each PART of `make bench` needs. A part is a module of this folder, unless it is SGLang's tap.
+BENCH_PART := $(or $(PART),peer)
+BENCH_NEEDS_peer := build/dynamo/.installed build/nats/.found
+BENCH_NEEDS_picker := $(ENVOY)
+BENCH_NEEDS_replay := build/dynamo/.replay
+BENCH_NEEDS_routers := $(VLLM) $(PEER_ROUTERS) build/smg-servicer/.installed
+BENCH_NEEDS_sglang_tap := $(SGLANG_RECORDER_NEEDS)
+
+bench: setup $(BENCH_NEEDS_$(BENCH_PART))
+bench: ## The index beside Dynamo's, or PART: routers, picker, replay, hand_off, pauses, page_size, sglang_tap, trtllm_ingest
+ifeq ($(PART),sglang_tap)
+	$(call sglang_recorder,--time)
+else
+	$(BENCH) benchmarks.$(BENCH_PART) $(TRACE) $(ARGS)
+endif
+
+bench-proxy: setup $(PEER_ROUTERS) ## The router's cost as a proxy, beside vllm-router's and smg's
+	$(BENCH) benchmarks.proxy $(ARGS)
+
+bench-policies: setup ## The routing policies in simulation, on TRACE and OTHER_TRACE
+	$(BIN)/python -m benchmarks.policies $(TRACE) $(OTHER_TRACE)
+
+# The version of the GPU machine's Python. That one has CuPy and NumPy, and the machine a C++ compiler and CMake.
+GPU_PYTHON_VERSION ?= 3.12
+GPU_WHEELS := build/gpu-wheels
+# Whatever the core and the plugins need, to build and to run.
+GPU_NEEDS = pytest pytest-timeout hypothesis $(filter-out kvbus% numpy,$(shell $(PYTHON) -c 'import re, sys, tomllib; \
+	files = [tomllib.load(open(path, "rb")) for path in sys.argv[1:]]; \
+	needs = sum((file["project"]["dependencies"] + file["build-system"]["requires"] for file in files), []); \
+	print(*{re.match("[A-Za-z0-9_-]+", need)[0] for need in needs})' pyproject.toml $(PLUGINS:%=%/pyproject.toml)))
+GPU_TESTS := tests/consumer/cuda tests/native/test_index.py tests/consumer/test_batch.py
+GPU_PLATFORMS := manylinux2014 manylinux_2_26 manylinux_2_27 manylinux_2_28
+# A safe path, so that every process imports the built package and not its source.
+GPU_RUN := PYTHONUNBUFFERED=1 PYTHONSAFEPATH=1 PYTHONPATH=$(CURDIR)/build/gpu/kvbus:$(CURDIR)/build/gpu/needs:$(CURDIR) $(PYTHON)
+GPU_INSTALL := $(GPU_RUN) -m pip install --quiet --disable-pip-version-check --no-index --no-deps --no-compile
+
+# The check fails where the tests would only skip.
+gpu: build/gpu/.built ## Test and measure the CUDA index, offline. With STAND_IN=1 it needs no GPU
+ifdef STAND_IN
+	$(GPU_RUN) -m pytest -q -k stand-in $(GPU_TESTS)
+	$(GPU_RUN) -m benchmarks.gpu --stand-in $(TRACE)
+else
+	$(GPU_RUN) -m benchmarks.gpu --check
+	$(GPU_RUN) -m pytest -q -rs -m gpu $(GPU_TESTS)
+	$(GPU_RUN) -m benchmarks.gpu $(TRACE)
+endif
+
+gpu-wheels: ## Download what `make gpu` needs, before the tree is copied to the GPU's machine
+	rm -rf $(GPU_WHEELS)
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --dest $(GPU_WHEELS) -c requirements-dev.txt \
+		--only-binary=:all: --python-version $(GPU_PYTHON_VERSION) $(GPU_PLATFORMS:%=--platform %_x86_64) $(GPU_NEEDS)
+
+# The rest installs what those need.
+
+build/gpu/.built: $(wildcard $(GPU_WHEELS)/*) $(NATIVE) pyproject.toml $(shell find kvbus plugins -name '*.py' -o -name '*.cu')
+	@test -d $(GPU_WHEELS) || { echo "$(GPU_WHEELS) is missing; run 'make gpu-wheels' where there is a network"; exit 1; }
+	rm -rf build/gpu
+	$(GPU_INSTALL) --target build/gpu/needs $(GPU_WHEELS)/*.whl
+	$(GPU_INSTALL) --target build/gpu/kvbus --no-build-isolation . $(PLUGINS:%=./%)
+	touch $@
+
+# Each peer is apart from our own dependencies.
+PEER_vllm-router := vllm-router==0.1.17
+PEER_smg := smg==1.13.0
+$(PEER_ROUTERS): build/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(PEER_$*)
+	touch $@
+
+# smg's half in the engine. vLLM's environment has its other dependencies.
+build/smg-servicer/.installed: | setup
+	$(INSTALL) --no-deps --upgrade --target $(@D) smg-grpc-servicer==0.14.1 smg-grpc-proto==0.4.28 \
+		grpcio-health-checking==1.86.0 grpcio-reflection==1.86.0
+	touch $@
+
+build/dynamo/.installed: | setup
+	$(INSTALL) --target $(@D) ai-dynamo-runtime==1.6.1
+	touch $@
+
+# Its replay needs none of the package's many dependencies.
+build/dynamo/.replay: build/dynamo/.installed
+	$(INSTALL) --target build/dynamo-replay --no-deps ai-dynamo==1.6.1
+	touch $@
+
+# It may have to be fetched, which cannot be done in the namespace.
+build/nats/.found: | setup
+	$(BIN)/python -c "from harness.nats import find_nats_server; find_nats_server()"
 	touch $@

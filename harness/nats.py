@@ -11,7 +11,7 @@ import pytest
 
 from harness import BUILD
 from harness.ports import free_ports
-from harness.waiting import listening, until
+from harness.processes import Process
 
 _UNPACKED = BUILD / "nats"
 
@@ -52,6 +52,13 @@ def _unpack_debian_package():
         run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), _UNPACKED)
 
 
+def cluster_commands(ports: list[int]) -> list[list[object]]:
+    """The command of each node of a cluster. A node takes its clients' port and the next."""
+    routes = [f"nats://127.0.0.1:{port + 1}" for port in ports]
+    node = [find_nats_server(), "-a", "127.0.0.1", "--cluster_name", "kvbus", "--routes", ",".join(routes)]
+    return [[*node, "-p", port, "--cluster", route] for port, route in zip(ports, routes, strict=True)]
+
+
 class NatsServer:
     def __init__(self, program, *arguments):
         self.port = free_ports()
@@ -59,12 +66,11 @@ class NatsServer:
         self._command = [program, "-a", "127.0.0.1", "-p", str(self.port), *map(str, arguments)]
 
     def start(self):
-        self.process = subprocess.Popen(self._command, stderr=subprocess.DEVNULL)
-        until(lambda: listening(self.port), "nats-server")
+        self.process = Process(self._command, Path(os.devnull), own_group=False)
+        self.process.wait_for_port(self.port)
 
     def stop(self):
-        self.process.kill()
-        self.process.wait()
+        self.process.stop()
 
     def __enter__(self):
         self.start()

@@ -1,10 +1,12 @@
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from benchmarks.peer import accuracy, growth, in_process, scale_out, services
 from benchmarks.peer.report import Report
+from benchmarks.peer.systems import DYNAMO, LOGS
+from harness.network import require_isolation
+from harness.processes import unwind_on_sigterm
 
 PARTS = {
     "match": in_process.measure,
@@ -25,10 +27,11 @@ parser.add_argument("--chart", type=Path, help="also draw the ratios in this fil
 arguments = parser.parse_args()
 if arguments.trace and not arguments.trace.is_file():
     parser.error(f"{arguments.trace} is not a file")
-if len(Path("/proc/net/route").read_text().splitlines()) > 1:
-    parser.error("Dynamo's indexer listens on every interface, so use `make bench`, which has no network")
 
-sys.path.append(os.environ.setdefault("DYNAMO", "build/dynamo"))
+require_isolation()  # Dynamo's indexer listens on every interface
+unwind_on_sigterm()
+LOGS.mkdir(exist_ok=True)
+sys.path.append(str(DYNAMO))
 report = Report(arguments.trace, arguments.rounds)
 try:
     for name in arguments.only:

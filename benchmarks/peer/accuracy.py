@@ -10,7 +10,8 @@ import numpy as np
 
 from benchmarks.events import Vllm
 from benchmarks.peer.report import Report
-from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body, until
+from benchmarks.peer.systems import MODEL, Dynamo, Engines, query_body
+from harness.waiting import until
 from kvbus.tools.recordings.format import Probe, Recording
 from kvbus.tools.recordings.verify import verify
 

@@ -13,7 +13,8 @@ from benchmarks.events import SGLANG, VLLM, VLLM_HYBRID, Layout, batch
 from benchmarks.peer import systems
 from benchmarks.peer.in_process import LENGTHS
 from benchmarks.peer.report import Report
-from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, Service, until
+from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, Service
+from harness.waiting import until
 
 WORKERS = 8
 IN_FLIGHT = 100  # frames
@@ -57,10 +58,23 @@ def ingest(report: Report) -> None:
             their_catch_up = _dynamo_dumps(dynamo) if number == 0 else None
         with running(Kvbus) as (engines, kvbus), systems.start_consumer(kvbus.bus) as further:
             further.ask("connect")
-            before = further.cpu(), further.memory(), kvbus.bridge.memory(), further.received()
+            before = (
+                further.cpu_seconds(),
+                further.resident_bytes(),
+                kvbus.bridge.resident_bytes(),
+                further.received_bytes(),
+            )
             ours, last = _fill(engines, kvbus, work)
-            until(lambda further=further, last=last: len(further.ask("match", last, MODEL)) == WORKERS)
-            after = further.cpu(), further.memory(), kvbus.bridge.memory(), further.received()
+            until(
+                lambda further=further, last=last: len(further.ask("match", last, MODEL)) == WORKERS,
+                pause=0.002,
+            )
+            after = (
+                further.cpu_seconds(),
+                further.resident_bytes(),
+                kvbus.bridge.resident_bytes(),
+                further.received_bytes(),
+            )
             further_cpu, consumer_bytes, bridge_bytes, received = np.subtract(after, before)
             if their_catch_up:
                 _report_catch_up(report, their_catch_up, kvbus, last)
@@ -104,41 +118,46 @@ def _check_answers(system: Service, prompts: list[tuple[list[int], dict[int, int
 
 
 def _fill(engines: Engines, system: Service, work: load.Load) -> tuple[Costs, list[int]]:
-    cpu, memory = system.cpu(), system.server.memory()
+    cpu, memory = system.cpu(), system.server.resident_bytes()
     last = pump(engines, system, frames_of(work), IN_FLIGHT)
-    costs = Costs(system.cpu() - cpu, system.server.memory() - memory, {})
+    costs = Costs(system.cpu() - cpu, system.server.resident_bytes() - memory, {})
     for name, length in LENGTHS.items():
         prompts = work.prompts(length, 8)
         _check_answers(system, prompts)
         bodies = [systems.query_body(tokens) for tokens, _ in prompts] * min(2_000_000 // length, 200)
-        cpu = system.server.cpu()
+        cpu = system.server.cpu_seconds()
         for body in bodies:
             system.post("/query", body)
-        costs.queries[name] = (system.server.cpu() - cpu) / len(bodies) * 1e6
+        costs.queries[name] = (system.server.cpu_seconds() - cpu) / len(bodies) * 1e6
     return costs, last
 
 
 def _dynamo_dumps(dynamo: Dynamo) -> tuple[float, float]:
     """The CPU and extra memory of serving a snapshot. Loading it is left out: a replica gives up after 10 s."""
-    cpu, memory = dynamo.cpu(), dynamo.server.memory()
+    cpu, memory = dynamo.cpu(), dynamo.server.resident_bytes()
     dynamo.server.reset_peak()
     with urlopen(f"http://127.0.0.1:{dynamo.port}/dump") as dump:
         while dump.read(1 << 20):
             pass
-    return dynamo.cpu() - cpu, dynamo.server.memory("VmHWM") / memory - 1
+    return dynamo.cpu() - cpu, dynamo.server.peak_bytes() / memory - 1
 
 
 def _report_catch_up(report: Report, theirs: tuple[float, float], kvbus: Kvbus, last: list[int]) -> None:
     with systems.start_consumer(kvbus.bus) as new:
-        cpu, memory = kvbus.bridge.cpu() + new.cpu(), kvbus.bridge.memory()
+        cpu, memory = kvbus.bridge.cpu_seconds() + new.cpu_seconds(), kvbus.bridge.resident_bytes()
         kvbus.bridge.reset_peak()
         new.ask("connect")
         assert len(new.ask("match", last, MODEL)) == WORKERS
-        report.add("a new consumer catches up", "CPU s", theirs[0], kvbus.bridge.cpu() + new.cpu() - cpu)
+        report.add(
+            "a new consumer catches up",
+            "CPU s",
+            theirs[0],
+            kvbus.bridge.cpu_seconds() + new.cpu_seconds() - cpu,
+        )
         report.note(
             f"Extra memory at the peak of catching up: Dynamo {theirs[1]:.0%}; "
-            f"the bridge {kvbus.bridge.memory('VmHWM') / memory - 1:.0%}, "
-            f"the new consumer {new.memory('VmHWM') / new.memory() - 1:.0%}."
+            f"the bridge {kvbus.bridge.peak_bytes() / memory - 1:.0%}, "
+            f"the new consumer {new.peak_bytes() / new.resident_bytes() - 1:.0%}."
         )
 
 

@@ -3,77 +3,27 @@
 import http.client
 import itertools
 import json
-import os
-import re
-import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import zmq
 
 from benchmarks.events import VLLM, Layout, batch
+from harness import BUILD
+from harness.processes import KVBUS, Process, toml
+from harness.waiting import until
 
 MODEL = "m"
+DYNAMO = BUILD / "dynamo"
+LOGS = BUILD / "bench"
 _ports = itertools.count(20_000, 2)  # this network namespace is ours alone
 _markers = itertools.count(1)
 
 
 def new_port() -> int:
     return next(_ports)
-
-
-def until(condition: Callable[[], Any], pause: float = 0.002, patience: float = 60) -> None:
-    deadline = time.monotonic() + patience
-    while True:
-        with suppress(ConnectionError):
-            if condition():
-                return
-        if time.monotonic() > deadline:
-            raise TimeoutError("a system did not give the expected answer")
-        time.sleep(pause)
-
-
-class Process(subprocess.Popen[str]):
-    def __init__(self, *command: object, **environment: str) -> None:
-        pipe, log = subprocess.PIPE, Path("build/bench/processes.log")
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("a") as errors:
-            arguments = list(map(str, command))
-            super().__init__(
-                arguments, stdin=pipe, stdout=pipe, stderr=errors, text=True, env=os.environ | environment
-            )
-
-    def cpu(self) -> float:
-        """Seconds, on all its threads."""
-        return time.clock_gettime(~self.pid << 3 | 2)
-
-    def memory(self, key: str = "VmRSS") -> int:
-        return 1024 * int(Path(f"/proc/{self.pid}/status").read_text().split(f"{key}:")[1].split()[0])
-
-    def received(self) -> int:
-        """Bytes, on its open TCP connections."""
-        listing = subprocess.run(["ss", "-tinpHO"], capture_output=True, text=True, check=True).stdout
-        return sum(map(int, re.findall(rf"pid={self.pid},.*bytes_received:(\d+)", listing)))
-
-    def reset_peak(self) -> None:
-        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-
-    def ask(self, *command: object) -> Any:
-        """Of benchmarks.peer.consumer."""
-        print(json.dumps(command), file=self.stdin, flush=True)
-        return json.loads(self.stdout.readline())
-
-    def __exit__(self, *_: object) -> None:
-        self.kill()
-        self.wait()
-
-
-def python(module: str, *arguments: object, **environment: str) -> Process:
-    return Process(sys.executable, "-m", module, *arguments, **environment)
 
 
 class Engines(ExitStack):
@@ -122,12 +72,8 @@ class Service(ExitStack):
         self.callback(self._http.close)
 
     def post(self, path: str, body: bytes) -> Any:
-        try:
-            self._http.request("POST", path, body, {"Content-Type": "application/json"})
-            return json.loads(self._http.getresponse().read())
-        except ConnectionError:
-            self._http.close()
-            raise
+        self._http.request("POST", path, body, {"Content-Type": "application/json"})
+        return json.loads(self._http.getresponse().read())
 
     def query(self, tokens: list[int]) -> dict[int, int]:
         scores = self.post("/query", query_body(tokens)).get("scores", {})
@@ -136,14 +82,14 @@ class Service(ExitStack):
     def catch_up(self, engines: Engines, workers: Iterable[int], pause: float = 0.002) -> list[int]:
         marked = list(workers)
         prompt = engines.mark(marked)
-        until(lambda: len(self.query(prompt)) == len(marked), pause)
+        until(lambda: len(self.query(prompt)) == len(marked), f"{self.name} to catch up", 60, pause)
         return prompt
 
     def cpu(self) -> float:
-        return sum(process.cpu() for process in self.processes)
+        return sum(process.cpu_seconds() for process in self.processes)
 
     def memory(self) -> int:
-        return sum(process.memory() for process in self.processes)
+        return sum(process.resident_bytes() for process in self.processes)
 
 
 def query_body(tokens: list[int], **more: object) -> bytes:
@@ -158,7 +104,11 @@ class Dynamo(Service):
         block_size = engines.layout.block_size
         workers = ",".join(f"{number}={endpoint}" for number, endpoint in enumerate(engines.endpoints))
         flags = ["--port", self.port, "--block-size", block_size, "--model-name", MODEL, "--workers", workers]
-        self.server = self.enter_context(python("dynamo.indexer", *flags, PYTHONPATH=os.environ["DYNAMO"]))
+        command = [sys.executable, "-m", "dynamo.indexer", *flags]
+        self.server = self.enter_context(
+            Process(command, LOGS / "dynamo.log", env={"PYTHONPATH": str(DYNAMO)})
+        )
+        self.server.wait_for_port(self.port)
         self.processes = [self.server]
 
 
@@ -169,21 +119,25 @@ class Kvbus(Service):
         super().__init__()
         self.bus = f"tcp://127.0.0.1:{new_port()}"
         self.bridge = self.enter_context(start_bridge(self.bus, engines))
-        self.server = self.enter_context(python("kvbus", "router", "--bus", self.bus, "--port", self.port))
+        command = [*KVBUS, "router", "--bus", self.bus, "--port", self.port]
+        self.server = self.enter_context(Process(command, LOGS / "router.log"))
+        self.server.wait_for_port(self.port)
         self.processes = [self.bridge, self.server]
 
 
 def start_bridge(bus: str, engines: Engines, model: str = MODEL, prefix: str = "") -> Process:
-    path = Path(f"build/bench/{model}.toml")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    table = '[[worker]]\nengine = "{}"\nname = "{}"\nmodel = "{}"\nevents = "{}"\n'
-    engine, endpoints = engines.layout.engine, enumerate(engines.endpoints)
-    path.write_text("".join(table.format(engine, f"{prefix}{n}", model, each) for n, each in endpoints))
-    return python("kvbus", "bridge", "--config", path, "--bus", bus)
+    workers = [
+        {"engine": engines.layout.engine, "name": f"{prefix}{number}", "model": model, "events": endpoint}
+        for number, endpoint in enumerate(engines.endpoints)
+    ]
+    path = LOGS / f"bridge-{model}.toml"
+    path.write_text(toml({"bus": bus}, workers))
+    return Process([*KVBUS, "bridge", "--config", path], path.with_suffix(".log"))
 
 
 def start_consumer(bus: str, *models: str) -> Process:
     """Started, but not yet connected."""
-    process = python("benchmarks.peer.consumer", bus, *models)
+    command = [sys.executable, "-m", "benchmarks.peer.consumer", bus, *models]
+    process = Process(command, LOGS / f"consumer-{'-'.join(models) or 'all'}.log", answers=True)
     process.ask("hello")
     return process

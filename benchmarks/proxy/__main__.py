@@ -7,9 +7,8 @@ import argparse
 import asyncio
 import os
 import resource
-import signal
 import sys
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from itertools import count
 from statistics import mean, median
 
@@ -18,6 +17,7 @@ import uvloop
 from benchmarks.proxy.clients import Client, chat
 from benchmarks.proxy.engine import PORTS
 from benchmarks.proxy.routers import LOGS, NAMES, start_engines, start_router
+from harness.processes import Processes, unwind_on_sigterm
 
 AT_ONCE, TOKENS, PACE = 32, 2000, 0.01
 CHATS = {1: 640, 100: 128}  # in one turn, by their number of chunks
@@ -50,9 +50,9 @@ async def cpu_of_a_chat(router, chats, chunks):
                 if router.name == "kvbus" and b"x-kvbus-predicted-tokens" not in client.headers:
                     sys.exit(f"kvbus did not route by tokens, which would make it look cheaper; see {LOGS}")
 
-    before = router.cpu_seconds()
+    before = router.process.cpu_seconds()
     await asyncio.gather(*map(talk, range(AT_ONCE)))
-    return (router.cpu_seconds() - before) / chats, sum(reads) / chats
+    return (router.process.cpu_seconds() - before) / chats, sum(reads) / chats
 
 
 async def added_delay(router, tokens, requests):
@@ -83,7 +83,7 @@ async def memory_with_streams(router):
 
     await asyncio.gather(*(open_streams() for _ in range(AT_ONCE)))
     await asyncio.sleep(3)  # each stream has a chunk a second
-    held = router.resident_bytes()
+    held = router.process.resident_bytes()
     if any(client.transport.is_closing() for client in clients):
         sys.exit(f"{router.name} dropped a stream; see {LOGS}")
     for client in clients:
@@ -94,7 +94,7 @@ async def memory_with_streams(router):
 async def take_turn(router):
     figures = {SHORT: (await cpu_of_a_chat(router, CHATS[1], 1))[0]}
     figures[LONG], figures[READS] = await cpu_of_a_chat(router, CHATS[100], 100)
-    figures[f"Memory at {AT_ONCE} streams"] = router.resident_bytes()
+    figures[f"Memory at {AT_ONCE} streams"] = router.process.resident_bytes()
     for tokens, requests in TIMED.items():
         row = f"Delay added to the first token, {tokens:,} prompt tokens"
         figures[row] = await added_delay(router, tokens, requests)
@@ -111,7 +111,7 @@ async def measure(routers, turns):
     taken = [[await take_turn(router) for router in routers] for _ in range(turns)]
     table = {}
     for row in taken[0][0]:
-        # CPU time comes in ticks of 10 ms, which a mean evens out. Later turns follow the long prompts.
+        # Memory is the least of any turn, as the later ones follow the long prompts.
         summary = min if row.startswith("Memory") else median if row.startswith("Delay") else mean
         table[row] = [summary(each[row] for each in column) for column in zip(*taken, strict=True)]
     table[f"Memory at {STREAMS:,} streams"] = [await memory_with_streams(router) for router in routers]
@@ -141,15 +141,14 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=6)
     turns = max(parser.parse_args().turns, 1)
-    with ExitStack() as stack:
-        stack.enter_context(start_engines())
+    with Processes(LOGS) as processes:
+        start_engines(processes)
         await wait_until_serving(PORTS[0])
-        routers = [stack.enter_context(start_router(name, port)) for port, name in enumerate(NAMES, 8090)]
+        routers = [start_router(processes, name, port) for port, name in enumerate(NAMES, 8090)]
         print_table(await measure(routers, turns))
 
 
 if __name__ == "__main__":
-    LOGS.mkdir(parents=True, exist_ok=True)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the routers are stopped too
+    unwind_on_sigterm()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     uvloop.run(main())

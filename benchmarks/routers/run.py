@@ -1,19 +1,19 @@
 """Sends one workload through a running router, and measures it at the engines."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import cycle
 from random import Random
 from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
-from live.servers import MODEL, ROUTER
-
-from benchmarks.routers.chats import AT_ONCE, Scope, Turn, Workload, message, turns
+from benchmarks.routers.chats import AT_ONCE, Turn, Workload, turns
 from benchmarks.routers.fleet import Engine
 from benchmarks.routers.setups import Setup
+from harness.client import complete
+from harness.router import ROUTER
+from harness.traffic import Prompt, words
 from harness.waiting import until
 
 PROBES = 9
@@ -64,16 +64,11 @@ def measure(setup: Setup, engines: Sequence[Engine], workload: Workload, seed: i
 
 def _send(setup: Setup, turn: Turn, url: str = ROUTER) -> int:
     """Return the cached tokens that the response reports."""
-    body, headers = turn.body(), {"Content-Type": "application/json"}
-    if setup.names_chat:
-        headers["X-Session-Id"] = turn.chat
-    request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    headers = {"X-Session-Id": turn.chat} if setup.names_chat else {}
     try:
-        with urlopen(request, timeout=120) as response:
-            chunks = [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+        return complete(url, turn.body(), headers).cached_tokens
     except HTTPError as error:
-        raise Unsupported(f"HTTP {error.code}: {error.read(300).decode(errors='replace')}") from None
-    return (chunks[-1]["usage"].get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        raise Unsupported(f"HTTP {error.code}: {error.__notes__[0][:300]}") from None
 
 
 def _wait_until_serving(setup: Setup) -> None:
@@ -81,7 +76,7 @@ def _wait_until_serving(setup: Setup) -> None:
 
     def serving() -> bool:
         try:
-            _send(setup, Turn("greeting", Scope(), ({"role": "user", "content": "Hello"},)))
+            _send(setup, Turn("greeting", Prompt().plus("user", ["Hello"])))
         except Unsupported:
             return False
         return True
@@ -106,7 +101,7 @@ def _play(setup: Setup, order: Sequence[Turn]) -> None:
 def _check_scopes(workload: Workload, events: Sequence[dict]) -> None:
     """A router that drops salts or adapters would score well, by letting tenants share blocks."""
     stored = {key for event in events for keys in event.get("extra_keys") or () for key in keys or ()}
-    sent = {key for scope in workload.scopes for key in (scope.salt, scope.model)} - {None, MODEL}
+    sent = {key for scope in workload.scopes for key in scope} - {None}
     if missing := sent - stored:
         raise Unsupported(f"the engines stored nothing under {', '.join(sorted(missing))}")
 
@@ -115,8 +110,8 @@ def _probe(setup: Setup, engines: Sequence[Engine], workload: Workload, seed: in
     """Cache prompts behind the router's back. Only events can tell it where they are; luck finds some."""
     random = Random(f"probes {seed}")
     probes = [
-        Turn(f"probe-{n}", workload.scopes[n % len(workload.scopes)], (message("system", random, 200),))
-        for n in range(PROBES)
+        Turn(f"probe-{n}", Prompt(scope=scope).plus("system", words(random, 200)))
+        for n, scope in zip(range(PROBES), cycle(workload.scopes))
     ]
     holders = random.sample([engines[n % len(engines)] for n in range(PROBES)], PROBES)
     for probe, engine in zip(probes, holders, strict=True):

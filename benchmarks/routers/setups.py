@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from live.servers import BUILD, MODEL, ROUTER, Processes, call
+from benchmarks.routers.fleet import Engine
+from harness import BUILD
+from harness.engines.server import MODELS
+from harness.engines.vllm import BLOCK_SIZE
+from harness.processes import Processes
+from harness.router import start_router, workers
+from harness.traffic import MODEL
 
-from benchmarks.routers.fleet import BLOCK_SIZE, Engine
-from harness.processes import KVBUS
-from harness.waiting import until
-
-_PORT = 8090
-_LISTEN = f"--host 127.0.0.1 --port {_PORT} --prometheus-host 127.0.0.1 --prometheus-port 8091"
+_LISTEN = "--host 127.0.0.1 --port 8090 --prometheus-host 127.0.0.1 --prometheus-port 8091"
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,14 @@ class Setup:
     names_chat: bool = False
 
 
-def _kvbus(*flags: str) -> Callable[[Processes, Sequence[Engine], str], None]:
-    def start(processes: Processes, engines: Sequence[Engine], _: str) -> None:
-        workers = [f"vllm={e.url},events={e.events_port},replay={e.events_port + 1}" for e in engines]
-        processes.start("router", _PORT, *KVBUS, "router", *workers, *flags)
-
-        def live() -> int:
-            return sum(worker["state"] == "live" for worker in call(f"{ROUTER}/workers")[1].values())
-
-        until(lambda: live() == len(engines), "kvbus's workers")
-
-    return start
+def _kvbus(processes: Processes, engines: Sequence[Engine], _: str) -> None:
+    start_router(processes, *(engine.argument for engine in engines), serving=len(engines))
 
 
 def _peer(processes: Processes, name: str, flags: str, urls: Sequence[str]) -> None:
-    program = Path("build", name, "bin", name)
-    processes.start("router", _PORT, program, *f"{flags} {_LISTEN}".split(), "--worker-urls", *urls)
-
-    def healthy() -> int:
-        return sum(worker["is_healthy"] for worker in call(f"{ROUTER}/workers")[1]["workers"])
-
-    until(lambda: healthy() == len(urls), f"{name}'s workers")
+    program = BUILD / name / "bin" / name
+    router = processes.launch(name, program, *f"{flags} {_LISTEN}".split(), "--worker-urls", *urls)
+    router.wait_until(lambda: sum(each["is_healthy"] for each in workers()["workers"]) == len(urls))
 
 
 def _vllm_router(policy: str, more: str = "") -> Callable[[Processes, Sequence[Engine], str], None]:
@@ -57,7 +44,7 @@ def _vllm_router(policy: str, more: str = "") -> Callable[[Processes, Sequence[E
             flags += f" --kv-event-model {MODEL} --kv-event-block-size {BLOCK_SIZE}"
             for engine in engines:
                 flags += f" --kv-event-source {engine.url}=tcp://127.0.0.1:{engine.events_port}"
-                flags += f" --kv-event-replay-source {engine.url}=tcp://127.0.0.1:{engine.events_port + 1}"
+                flags += f" --kv-event-replay-source {engine.url}=tcp://127.0.0.1:{engine.replay_port}"
         _peer(processes, "vllm-router", flags, [engine.url for engine in engines])
 
     return start
@@ -69,7 +56,7 @@ def _smg_http(processes: Processes, engines: Sequence[Engine], _: str) -> None:
 
 
 def _smg_grpc(processes: Processes, engines: Sequence[Engine], weights: str) -> None:
-    flags = f"launch --policy cache_aware --model-path {BUILD / 'models' / weights} --block-size {BLOCK_SIZE}"
+    flags = f"launch --policy cache_aware --model-path {MODELS / weights} --block-size {BLOCK_SIZE}"
     _peer(processes, "smg", flags, [f"grpc://{engine.grpc_address}" for engine in engines])
 
 
@@ -83,5 +70,5 @@ SETUPS = {
     "vllm-router-cache": Setup(_vllm_router("cache_aware")),
     "smg-http": Setup(_smg_http),
     "smg-grpc": Setup(_smg_grpc),
-    "kvbus": Setup(_kvbus()),
+    "kvbus": Setup(_kvbus),
 }

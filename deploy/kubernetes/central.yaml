@@ -1,4 +1,4 @@
-# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/central.yaml.
+# Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/central.yaml.
 # One bridge for all the Pods of a headless service, here named trtllm.
 ---
 # Source: kvbus/templates/bridge.yaml

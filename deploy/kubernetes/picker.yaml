@@ -1,4 +1,4 @@
-# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/picker.yaml.
+# Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/picker.yaml.
 # Two endpoint pickers and a bridge for an InferencePool, here named vllm. It takes the place of central.yaml.
 ---
 # Source: kvbus/templates/front-ends.yaml

@@ -1,4 +1,4 @@
-# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/router.yaml.
+# Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/router.yaml.
 # Two routers, for the bridges of central.yaml or sidecar.yaml.
 ---
 # Source: kvbus/templates/front-ends.yaml

@@ -1,4 +1,4 @@
-# Written by `make manifests` from deploy/helm/kvbus, with the values in deploy/helm/manifests/sidecar.yaml.
+# Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/sidecar.yaml.
 # A bridge in each engine's Pod.
 ---
 # Source: kvbus/templates/sidecar.yaml

@@ -1,4 +1,4 @@
-# For `promtool test rules`, which `make check-alerts` runs.
+# For `promtool test rules`, which `make check-deploy PART=alerts` runs.
 rule_files: [alerts.yml]
 tests:
   - name: a bridge stops answering, and so does a target that never was one

@@ -14,7 +14,7 @@ SCHEMAS = Path(__file__).parents[2] / "schemas"
 
 def test_the_schemas_are_current():
     found = {path.name: path.read_text() for path in SCHEMAS.glob("*.schema.json")}
-    assert found == schemas.generate(), "run `make schemas`"
+    assert found == schemas.generate(), "run `make generate`"
 
 
 def test_what_a_bridge_sends_fits_its_schema():

@@ -1,18 +1,17 @@
-"""Real Envoy, on the config that the project ships or on a variant of it. `make build/envoy/envoy` installs it."""
+"""Real Envoy, on the config that the project ships or on a variant of it."""
 
 import json
-import subprocess
 from contextlib import suppress
-from pathlib import Path
 from urllib.request import urlopen
 
 import yaml
 
+from harness import ROOT
 from harness.ports import free_ports
+from harness.processes import Process
 from harness.waiting import PATIENCE, until
 from support.serving import Router
 
-ROOT = Path(__file__).parents[2]
 PROGRAM = ROOT / "build/envoy/envoy"
 DESTINATION = "x-gateway-destination-endpoint"
 
@@ -73,14 +72,13 @@ class Envoy(Router):
         self.port, self.headers = free_ports(2), {}
         self.url, self._admin = f"http://127.0.0.1:{self.port}", f"127.0.0.1:{self.port + 1}"
         whole["static_resources"]["listeners"][0]["address"] = _address(f"127.0.0.1:{self.port}")
-        path, self.log = folder / f"envoy-{self.port}.json", folder / f"envoy-{self.port}.log"
+        path = folder / f"envoy-{self.port}.json"
         path.write_text(json.dumps(whole | {"admin": {"address": _address(self._admin)}}))
-        with self.log.open("wb") as log:
-            command = [PROGRAM, "-c", path, "--concurrency", "1", "--disable-hot-restart", "-l", "warn"]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+        command = [PROGRAM, "-c", path, "--concurrency", "1", "--disable-hot-restart", "-l", "warn"]
+        self.process = Process(command, path.with_suffix(".log"))
 
     def healthy_pickers(self):
-        assert self.process.poll() is None, self.log.read_text()
+        assert self.process.poll() is None, self.process.log
         with suppress(OSError):
             if self._ask_admin("ready").startswith("LIVE"):
                 return int(self._ask_admin("stats?filter=^cluster.picker.membership_healthy$").split()[1])
@@ -102,5 +100,4 @@ class Envoy(Router):
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
+        self.process.stop()

@@ -1,4 +1,4 @@
-"""The tap's own logic. `make sglang-tap` runs it in the engine; those recordings are in test_recordings."""
+"""The tap's own logic. `make record PART=sglang` runs it in the engine; those recordings are in test_recordings."""
 
 import subprocess
 import sys

@@ -1,0 +1,1 @@
+"""Real engines on a CPU: how each is installed and started, and the small models that they load."""

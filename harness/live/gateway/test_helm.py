@@ -1,0 +1,126 @@
+"""Installs the chart on a real API server, in a `restricted` namespace, and runs its routers."""
+
+import asyncio
+import json
+from contextlib import ExitStack, aclosing
+
+import pytest
+
+from harness import ROOT
+from harness.client import fetch
+from harness.live.gateway.cluster import NAMESPACE, PROGRAMS, Cluster, run
+from harness.live.gateway.node import Node
+from harness.live.gateway.workloads import stand_in_engines
+from harness.waiting import START_PATIENCE, until
+from kvbus.base.errors import KvbusError
+from kvbus.bridge.fleet.kubernetes_api import KubernetesApi
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_processes):
+    return Cluster(shared_processes)
+
+
+def may(cluster, verb, resource, account="all-bridge", namespace=NAMESPACE):
+    user = f"--as=system:serviceaccount:{NAMESPACE}:{account}"
+    try:
+        return cluster.kubectl("auth", "can-i", verb, resource, user, "--namespace", namespace) == "yes\n"
+    except AssertionError as error:
+        assert str(error).rstrip().endswith(": no"), error
+        return False
+
+
+def test_every_part_installs_and_its_pods_are_admitted(cluster):
+    cluster.kubectl("create", "namespace", "elsewhere")
+    workers = [{"engine": "vllm", "pods": "app=far", "port": 8000, "namespace": "elsewhere"}]
+    values = "pool.name=new,pool.create=true,pool.matchLabels.app=new,picker.enabled=true,router.enabled=true"
+    options = "--set", values, "--set-json", f"bridge.workers={json.dumps(workers)}"
+    cluster.helm("install", "all", *options)
+    until(lambda: len(cluster.kubectl("get", "pods", "-o", "name").split()) == 5, "5 Pods", START_PATIENCE)
+    assert "all-picker" in cluster.kubectl("get", "inferencepool", "new", "-o", "yaml")
+
+    assert may(cluster, "watch", "inferencepools/new")
+    assert may(cluster, "list", "pods", namespace="elsewhere")
+    assert not may(cluster, "list", "pods", namespace="default")
+    assert not may(cluster, "list", "pods", account="default")
+    for verb, resource in (("list", "inferencepools"), ("get", "secrets"), ("delete", "pods")):
+        assert not may(cluster, verb, resource)
+
+    secret = cluster.kubectl("get", "secret", "all-hash", "-o", "jsonpath={.data.secret}")
+    cluster.helm("upgrade", "all", *options, "--set", "bridge.settings.load_interval=2")
+    assert cluster.kubectl("get", "secret", "all-hash", "-o", "jsonpath={.data.secret}") == secret != ""
+    cluster.helm("uninstall", "all")
+    until(lambda: not cluster.kubectl("get", "pods", "-o", "name"), "no Pod", START_PATIENCE)
+
+
+def test_the_namespace_does_refuse_other_pods(cluster):
+    with pytest.raises(AssertionError, match="violates PodSecurity"):
+        cluster.kubectl("run", "plain", "--image=engine")
+
+
+@pytest.mark.parametrize("name", ["central", "picker", "router", "sidecar"])
+def test_a_plain_manifest_is_accepted(cluster, name):
+    namespace = "default" if name == "sidecar" else NAMESPACE  # its example of an engine is not `restricted`
+    cluster.kubectl(
+        "apply",
+        "--namespace",
+        namespace,
+        "--dry-run=server",
+        "--validate=strict",
+        "-f",
+        ROOT / f"deploy/kubernetes/{name}.yaml",
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ("picker.enabled=true", "set pool.name or bridge.workers"),
+        ("pool.name=a,bridge.replicas=2", "never have two bridges"),
+        ("pool.name=a,sidecar.enabled=true", "would have two bridges"),
+        ("pool.name=a,pool.create=true", "set pool.name, pool.matchLabels"),
+        ("pool.name=a,piker.enabled=true", "`piker` is unknown"),
+        ("pool.name=a,picker.graceSecond=5", "`picker.graceSecond` is unknown"),
+        ("pool.name=a,pool.namespace=b", "`pool.namespace` is unknown"),
+        ("pool.name=a,picker.graceSeconds=2m", "not a whole number of seconds"),
+        ("pool.name=a,router.graceSeconds=0", "`router.graceSeconds` is 0"),
+        ("pool.name=a,image.tag=1", "give the whole name"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(cluster, values, words):
+    with pytest.raises(AssertionError, match=words):
+        cluster.helm("template", "bad", "--set", values)
+
+
+def test_the_real_server_expires_a_watch_and_refuses_a_selector_as_the_stand_in_does(cluster):
+    async def scenario():
+        async with aclosing(KubernetesApi(None)) as api, asyncio.timeout(START_PATIENCE):
+            _, version = await api.list_pods("app=llama")
+            for name in ("one", "two", "three"):
+                cluster.kubectl("create", "configmap", name)
+            run(PROGRAMS / "etcdctl", "compact", int(version) + 3)
+            await api.watch_pods("app=llama", version, print)  # it returns only after "410 Gone"
+            with pytest.raises(KvbusError, match="refuses the selector"):
+                await api.list_pods("app in llama")
+
+    asyncio.run(scenario())
+
+
+def test_two_routers_serve_the_pods_of_a_selector(cluster):
+    workers = [{"engine": "vllm", "pods": "app in (llama,other),!old", "port": 8000}]
+    with ExitStack() as stack:
+        node = Node(stack, cluster)
+        cluster.apply(stand_in_engines(2))
+        cluster.helm(
+            "install",
+            "kvbus",
+            "--set=router.enabled=true",
+            f"--set-json=bridge.workers={json.dumps(workers)}",
+        )
+        until(
+            lambda: len(node.ready("kvbus-router")) == len(node.ready("llama")) == 2, "Pods", START_PATIENCE
+        )
+        expected = {f"{pod.metadata.name}:8000": "live" for pod in node.ready("llama")}
+        for router in node.ready("kvbus-router"):
+            url = f"http://{router.status.podIP}:8090/workers"
+            until(lambda url=url: {name: w["state"] for name, w in fetch(url).json.items()} == expected)

@@ -1,0 +1,1 @@
+"""Runs the tap in SGLang's real cache classes, on a CPU. See `make record PART=sglang`."""

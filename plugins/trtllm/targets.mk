@@ -1,4 +1,0 @@
-.PHONY: bench-trtllm
-
-bench-trtllm: setup
-	$(BIN)/python -m benchmarks.trtllm_ingest
