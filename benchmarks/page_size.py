@@ -7,8 +7,8 @@ import msgspec
 
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 from kvbus.plugin.registry import installed

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import RankIdentity
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording

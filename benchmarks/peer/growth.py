@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import load
 from benchmarks.peer.in_process import MODEL, microseconds
 from benchmarks.peer.report import Report
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.plugin import Need, Scope, Tokens
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline

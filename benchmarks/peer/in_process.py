@@ -12,7 +12,7 @@ from benchmarks import load
 from benchmarks.peer.report import Report
 from kvbus.base.hashing import CanonicalHash
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.native import _native
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline

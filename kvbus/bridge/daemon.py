@@ -12,8 +12,10 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge import descriptor_budget
 from kvbus.bridge.checkpoints.store import CheckpointStore
+from kvbus.bridge.commands import Commands
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.engines.instance import BridgeResources, Instance
+from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.flush_pacing import FlushPacing
 from kvbus.bridge.events.ledger_queue import Threads
 from kvbus.bridge.events.publisher import Publisher
@@ -21,6 +23,7 @@ from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
+from kvbus.bridge.responder import BridgeResponder
 from kvbus.bridge.routes import serve_routes
 from kvbus.net import addresses
 from kvbus.net.engine_http import open_session
@@ -46,8 +49,8 @@ class Bridge:
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
         self._flush_timer: asyncio.TimerHandle | None = None
-        self._pacing, self._sent_bytes = FlushPacing(), 0
-        self._opened = False
+        self._pacing = FlushPacing()
+        self._sent_bytes = 0
         self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
             canonical_hash(config.secret),
@@ -57,18 +60,22 @@ class Bridge:
             send=self._send,
             on_change=self._flush_soon,
             threads=Threads(self._ledger_threads.submit, self._call_soon),
-            anyone_may_reset=config.reset_by == "anyone",
         )
         self._prompts = KnownPrompts(self.publisher, config.prompts)
 
     async def run(self) -> None:
         """Serve until cancelled. A KvbusError means that it could not start."""
-        config, self._loop = self._config, asyncio.get_running_loop()
+        config = self._config
+        self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
             checkpoints = CheckpointStore(config.checkpoint) if config.checkpoint else None
             if checkpoints:
                 stack.callback(checkpoints.close)
-            self._bus = bus.serve(config.bus, self.publisher, config.access)
+            commands = Commands(
+                self.publisher, self._feeds, checkpoints, anyone_may_reset=config.reset_by == "anyone"
+            )
+            self._responder = BridgeResponder(self.publisher, commands)
+            self._bus = bus.serve(config.bus, self._responder, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
             session = await stack.enter_async_context(open_session())
@@ -87,7 +94,7 @@ class Bridge:
                 for coroutine in (
                     self._open_when_settled(fleet),
                     self._send_heartbeats(),
-                    self._tick(),
+                    self._tick(commands),
                     self._watch_descriptors(),
                     fleet.run(),
                     self._prompts.tokenize_hot_prompts(self.instances),
@@ -119,7 +126,7 @@ class Bridge:
         An engine that gives no events never reaches the bus. It is listed here as one worker that holds
         nothing, so that a router in this process can still send it requests.
         """
-        found = {name: worker.description for name, worker in self.publisher.workers.items()}
+        found = {name: worker.stream.description for name, worker in self.publisher.workers.items()}
         for name, instance in self.instances.items():
             if instance.feeds:
                 continue
@@ -134,9 +141,12 @@ class Bridge:
                 )
         return found
 
+    def _feeds(self) -> list[Feed]:
+        return [feed for instance in self.instances.values() for feed in instance.feeds]
+
     def _status(self) -> str:
         """The status for /ready. An engine that is down does not count, as the bridge reports it correctly."""
-        if not self._opened:
+        if not self._responder.is_open:
             return "starting"
         return "ok" if self._bus.connected else "no_bus"
 
@@ -163,8 +173,7 @@ class Bridge:
         deadline = time.monotonic() + _LONGEST_OPENING
         while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
             await asyncio.sleep(0.005)
-        self.publisher.open()
-        self._opened = True
+        self._responder.open()
 
     async def _send_heartbeats(self) -> None:
         while True:
@@ -172,12 +181,13 @@ class Bridge:
             self.publisher.send_heartbeats(self._bus.largest)
             await asyncio.sleep(self._config.heartbeat)
 
-    async def _tick(self) -> None:
+    async def _tick(self, commands: Commands) -> None:
         while True:
             await asyncio.sleep(_TICK_INTERVAL)
             self._notice_stall()
             for instance in self.instances.values():
                 instance.tick(self._ran_at)
+            commands.tick()
             self._prompts.tick()
 
     async def _watch_descriptors(self) -> None:
@@ -199,9 +209,8 @@ class Bridge:
                 "the bridge did not run for %.1f seconds, and may have missed events; check its CPU limit",
                 self._ran_at - before,
             )
-            for instance in self.instances.values():
-                for feed in instance.feeds:
-                    feed.stalled(self._ran_at)
+            for feed in self._feeds():
+                feed.stalled(self._ran_at)
 
     def _flush_soon(self) -> None:
         if self._flush_timer is None:
@@ -211,7 +220,8 @@ class Bridge:
     def _flush(self) -> None:
         if self._flush_timer:
             self._flush_timer.cancel()
-        self._flush_timer, self._sent_bytes = None, 0
+        self._flush_timer = None
+        self._sent_bytes = 0
         self.publisher.flush(self._bus.largest)
         self._pacing.flushed(self._sent_bytes, time.monotonic())
 

@@ -32,7 +32,7 @@ class Responder(Protocol):
     def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat now, as the bus has just come up."""
 
-    def answer(self, request: bytes, largest: int, requester: Requester) -> object:
+    def answer(self, request: bytes, largest: int, requester: Requester) -> None:
         """Reply to a request, such as one for a snapshot page."""
 
 

@@ -6,6 +6,7 @@ from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
+from kvbus.stream import codec
 
 _LARGEST = 1 << 20  # bytes in a payload
 
@@ -38,8 +39,8 @@ class Pipeline:
         )
 
     def ask(self, request: bytes) -> None:
-        answers = self.publisher.answer(request, _LARGEST)
-        self._payloads += answers
+        for asked in codec.decode(request):
+            self.publisher.answer(asked, _LARGEST, self._payloads.append)
 
     def settle(self, *, heartbeats: bool = True) -> None:
         """Bring the consumer up to date. With `heartbeats`, also bring the counters and check the digests."""

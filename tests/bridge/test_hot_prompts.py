@@ -11,7 +11,7 @@ import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import until
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
 from kvbus.bridge.late_start.prompt_file import MOST_PROMPTS, HotPrompt, read_prompts
 from kvbus.net.engine_http import EngineHttp, open_session

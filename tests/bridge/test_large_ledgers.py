@@ -6,12 +6,14 @@ from random import Random
 import pytest
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.commands import Commands
 from kvbus.bridge.events import worker
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.responder import BridgeResponder
 from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
@@ -68,14 +70,15 @@ class Bridge:
         self.sequence += 1
 
     def ask(self, request):
-        self.publisher.answer(request, LARGEST, Requester(self.sent.append))
+        responder = BridgeResponder(self.publisher, Commands(self.publisher, lambda: [self.feed]))
+        responder.answer(request, LARGEST, Requester(self.sent.append))
 
     @property
     def match(self):
         (owner,) = self.feed.workers
-        ledger, owner.ledger = owner.ledger, Untouchable() if self.jobs else owner.ledger
+        ledger, owner._ledger = owner._ledger, Untouchable() if self.jobs else owner._ledger
         self.publisher.send_heartbeats(LARGEST)
-        owner.ledger = ledger
+        owner._ledger = ledger
         while self.sent:
             self.follower.receive(self, self.sent.pop(0))
         return View(self.follower).match(PROMPT, MODEL).get("w", 0)
@@ -125,29 +128,29 @@ def test_the_reset_of_an_adapter_is_handed_over_too(bridge):
 
 def test_a_checkpoint_is_of_the_moment_it_was_asked_for_and_hides_nothing(bridge):
     saved = []
-    bridge.feed.save_in_turn(saved.append)
+    feed_state.save(bridge.feed, saved.append)
     bridge.send(removed(1000))
     assert (saved, bridge.match) == ([], 1000)
     bridge.finish()
     assert bridge.match == 999
     (rank,) = file_format.decode(b"".join(file_format.encode(*saved))).ranks
     (owner,) = bridge.feed.workers
-    owner.ledger = type(owner.ledger)(canonical_hash(), MODEL)
-    owner.ledger.restore(rank.ledger, with_caveats=True)
-    assert (rank.last[0], owner.ledger.native.held) == (0, 1000)
+    owner._ledger = type(owner._ledger)(canonical_hash(), MODEL)
+    owner._ledger.restore(rank.ledger, with_caveats=True)
+    assert (rank.last[0], owner._ledger.native.held) == (0, 1000)
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
 def test_a_checkpoint_is_read_and_loaded_while_the_feed_pauses(bridge, is_damaged):
     saved, results, asked = [], [], []
-    bridge.feed.save_in_turn(saved.append)
+    feed_state.save(bridge.feed, saved.append)
     bridge.finish()
     ledger, profile = saved[0].ranks[0].ledger, bridge.feed.workers[0].profile
     ledger.native = ledger.native[: -1 if is_damaged else None]
     bridge.feed.close()
     bridge.feed = Feed(bridge.publisher, profile, RankIdentity("w"), request_replay=asked.append)
-    bridge.feed.resume_from(
-        lambda: file_format.decode(b"".join(file_format.encode(*saved))), 1 << 20, results.append
+    feed_state.resume_from(
+        bridge.feed, lambda: file_format.decode(b"".join(file_format.encode(*saved))), 1 << 20, results.append
     )
     bridge.feed.on_connection(True, 0)
     assert (bridge.feed.paused, bridge.match, results) == (True, 0, [])
@@ -177,3 +180,14 @@ def test_forgetting_blocks_to_stay_within_a_limit_is_handed_over(bridge):
     assert (len(bridge.jobs), bridge.match) == (1, 1000)
     bridge.finish()
     assert bridge.match == 700
+
+
+def test_the_ledger_and_its_translator_are_not_given_out_while_another_thread_has_them(bridge):
+    (owner,) = bridge.feed.workers
+    clear(bridge)
+    assert owner.idle_ledger is None
+    for name in ("ledger", "translator"):
+        with pytest.raises(RuntimeError, match="another thread"):
+            getattr(owner, name)
+    bridge.finish()
+    assert owner.idle_ledger is owner.ledger

@@ -14,8 +14,8 @@ from harness.processes import toml
 from harness.waiting import caught_up
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.plugin import Scope
 from support.engines import HttpEngine, ZmqEngine
 

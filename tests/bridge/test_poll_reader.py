@@ -9,7 +9,7 @@ import pytest
 
 from harness.waiting import until_async
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import poll
 from kvbus.plugin import PollSource, PollWait
 from kvbus.tools.pipeline import Pipeline

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import RankIdentity
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
 from kvbus.plugin import Prompt
 from kvbus.tools.pipeline import Pipeline

@@ -8,17 +8,17 @@ import kvbus
 from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
-from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.checkpoints import feed_state, file_format
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
 from kvbus.tools.pipeline import Pipeline
 from support.doctoring import StandIn
 from support.engines import ZmqEngine
-from support.rig import MODEL
+from support.rig import MODEL, answers_to, checkpoint_of
 from support.vllm import END, A, B, C, batch, stored, worker
 
 
@@ -41,10 +41,10 @@ class Bridge:
         )
 
     def restart(self, **options):
-        saved = b"".join(file_format.encode(self.feed.save()))
+        saved = b"".join(checkpoint_of(self.feed))
         self.pipeline = Pipeline()
         self.open(**options)
-        self.feed.resume(file_format.decode(saved))
+        feed_state.resume(self.feed, file_format.decode(saved))
         self.connect()
 
     def connect(self):
@@ -64,7 +64,7 @@ class Bridge:
         self.feed.tick(self.now)
 
     def reset(self, adapter=None):
-        self.pipeline.publisher.answer(codec.encode_one(Reset("w", 0, 0, adapter)), 1 << 20)
+        answers_to(codec.encode_one(Reset("w", 0, 0, adapter)), self.pipeline.publisher, self.feed)
         self.replay()
 
     @property
@@ -167,7 +167,7 @@ def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
         assert (done.returncode, done.stdout) == (2, "")
         assert "could not be written (No such file or directory)" in done.stderr
         until(lambda: not index.match(A + END, MODEL))
-        assert index.workers()["w"].counters["resets"] == 0  # which an older command takes for success
+        assert index.workers()["w"].counters["resets"] == 0  # a rise would tell the operator that it worked
 
         folder.mkdir()
         assert run_kvbus("reset", "w", "--bus", bus).returncode == 0

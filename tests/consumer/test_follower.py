@@ -7,15 +7,15 @@ import pytest
 
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.replica import Replica
 from kvbus.consumer.view import View
 from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch
-from support.rig import MODEL
+from support.rig import MODEL, answers_to
 from support.vllm import batch, removed, stored
 
 LARGEST = 90  # ten entries in a page
@@ -62,7 +62,7 @@ class Wire:
         self.follower.tick()
         while self.asked and pages:
             pages -= 1
-            self.sent += self.publisher.answer(self.asked.pop(0), LARGEST)
+            self.sent += answers_to(self.asked.pop(0), self.publisher, self.feed, LARGEST)
             self.deliver()
 
     @property
@@ -178,7 +178,7 @@ def test_kind_16_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there
 
 def test_a_stray_page_shows_a_gap(wire):
     wire.engine_sends(removed(100), lose=True)
-    wire.sent += wire.publisher.answer(codec.encode_one(Fetch("w", 1, 0, 0)), LARGEST)
+    wire.sent += answers_to(codec.encode_one(Fetch("w", 1, 0, 0)), wire.publisher, wire.feed, LARGEST)
     wire.deliver()
     assert wire.match == 0
 

@@ -12,9 +12,9 @@ import msgspec
 import pytest
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.checkpoints import feed_state, file_format
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import RankIdentity
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 from kvbus.native import _native
@@ -25,6 +25,7 @@ from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
 from kvbus.tools.recordings.verify import profile_of
 from support.models import apply_changes
+from support.rig import answers_to, checkpoint_of
 
 ROUNDS = int(os.environ.get("ROUNDS", "10"))
 RECORDINGS = sorted(Path(__file__).parents[2].glob("plugins/**/*.jsonl.gz"))
@@ -153,7 +154,7 @@ def test_engine_events(case):
 def test_checkpoints(case):
     pipeline, feed = case.feed()
     case.play(pipeline, feed)
-    body, rng = b"".join(file_format.encode(feed.save())[1:]), Random(0)
+    body, rng = b"".join(checkpoint_of(feed)[1:]), Random(0)
     for _ in range(ROUNDS):
         saved = msgspec.msgpack.decode(body)
         ledger = saved["ranks"][0]["ledger"]
@@ -161,7 +162,7 @@ def test_checkpoints(case):
         pipeline, feed = case.feed()
         spoilt = rng.choice([msgspec.msgpack.encode(saved), mutate(body, rng)])
         with suppress(ValueError):
-            feed.resume(file_format.decode(b"".join(file_format.with_header(spoilt))))
+            feed_state.resume(feed, file_format.decode(b"".join(file_format.with_header(spoilt))))
         case.play(pipeline, feed)
 
 
@@ -172,9 +173,9 @@ def test_the_stream():
         feed.on_message(int.from_bytes(head[1]), payload, 0)
         sent += codec.encode([*feed.workers[0].updates(50), feed.workers[0].heartbeat(3)], 0)
     requests = [codec.encode_one(message) for message in (Fetch("w", 1, 0, 0), Fetch("w", 1, 0, 50))]
-    sent += [page for request in requests for page in pipeline.publisher.answer(request, 450)]
+    sent += [page for request in requests for page in answers_to(request, pipeline.publisher, feed, 450)]
     requests += map(codec.encode_one, (Reset("w", 1, 0, "x"), Ping("w", 1, 0, 7)))
-    sent += pipeline.publisher.answer(requests[-1], 450)
+    sent += answers_to(requests[-1], pipeline.publisher, feed, 450)
     peer = Mock(name="peer", relayed=False)
     for _ in range(ROUNDS * 10):
         follower = Follower(canonical_hash(), float, rng, max_memory=1 << 24)
@@ -182,7 +183,8 @@ def test_the_stream():
             follower.receive(peer, mutate(payload, rng) if rng.random() < 0.1 else payload)
         for prompt in case.prompts:
             assert all(
-                why.tokens <= len(prompt) for why in View(follower).explain(prompt, feed.owner.model).values()
+                why.tokens <= len(prompt)
+                for why in View(follower).explain(prompt, feed.profile.model).values()
             )
-        pipeline.publisher.answer(mutate(rng.choice(requests), rng), 450)
+        answers_to(mutate(rng.choice(requests), rng), pipeline.publisher, feed, 450)
         peer.reset_mock()

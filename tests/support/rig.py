@@ -1,11 +1,30 @@
 """One engine's messages through the bridge's and the consumer's logic, with no sockets."""
 
+from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.commands import Commands
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
+from kvbus.bridge.responder import BridgeResponder
+from kvbus.bus.interfaces import Requester
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 
 MODEL = "org/model"
+
+
+def answers_to(request, publisher, feed, largest=1 << 20):
+    """What a bridge with no checkpoints answers at once to a request from the bus."""
+    answers = []
+    responder = BridgeResponder(publisher, Commands(publisher, lambda: [feed]))
+    responder.answer(request, largest, Requester(answers.append))
+    return answers
+
+
+def checkpoint_of(feed):
+    """The parts of its file."""
+    taken = []
+    feed_state.save(feed, taken.append)
+    return file_format.encode(*taken)
 
 
 class Rig:

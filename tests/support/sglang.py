@@ -3,7 +3,7 @@
 from itertools import pairwise
 from pathlib import Path
 
-from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.events.profile import Profile
 from kvbus.plugin.registry import installed
 from kvbus_sglang import native_hash
 from kvbus_sglang.options import Options

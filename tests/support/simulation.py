@@ -17,12 +17,14 @@ from random import Random
 import msgspec
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.commands import Commands
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.lag import LagMeter
 from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity, ResetOutcome
+from kvbus.bridge.responder import BridgeResponder
 from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
@@ -96,23 +98,23 @@ class Bridge:
             request_replay=self._ask_engine if world.keep else None,
             lag_meter=self.meter,
         )
-        self.feed.on_reset = lambda confirm: self.save(
-            lambda ok: confirm(ResetOutcome("" if ok else "not saved"))
-        )
+        self.commands = Commands(self.publisher, lambda: [self.feed], checkpoints=self)
+        self.responder = BridgeResponder(self.publisher, self.commands)
         if saved:
-            self.feed.resume(file_format.decode(saved))
+            feed_state.resume(self.feed, file_format.decode(saved))
 
-    def save(self, then=lambda saved: None):
+    def save_now(self, feed, then=lambda problem: None):
         def write(state):
             world = self.world
             if saved := world.checkpoints and not world.disk_full and world.bridge is self:
                 world.saved = b"".join(file_format.encode(state))
-            then(saved)
+            then("" if saved else "not saved")
 
-        self.feed.save_in_turn(write)
+        feed_state.save(feed, write)
 
     def tick(self):
         self.feed.tick(self.world.now)
+        self.commands.tick()
         self._is_probing = self.meter.wants_probe
         self.settle()
         # The first batch of a connection is taken to be fresh, so its delay can go unnoticed.
@@ -170,7 +172,7 @@ class Bridge:
             link.send((page, None))
 
         if self.world.bridge is self:
-            self.publisher.answer(request, LARGEST, Requester(reply))
+            self.responder.answer(request, LARGEST, Requester(reply))
 
     def _publish(self, _model, payload):
         if self.world.bridge is self:
@@ -198,7 +200,7 @@ class Bridge:
         if not self.engine or worker.state != "live":
             assert not any(answers), "the bridge claims blocks of an engine that it has lost"
             return
-        last = self.feed.progress[0][-1]
+        last = self.feed.ranks.first.sequencer.last
         newest = max(self.newest, last[0] if last else -1)
         if not worker.queue.waiting:
             self._flushed = newest
@@ -211,7 +213,7 @@ class Bridge:
             known[n] if 0 <= n < len(known) else [0] * len(answers) for n in range(self._flushed, newest + 1)
         ]
         assert any(all(map(int.__le__, answers, truth)) for truth in truths), "the bridge over-claims"
-        assert worker.description.accuracy != "exact" or answers in truths, "the bridge is not exact"
+        assert worker.stream.description.accuracy != "exact" or answers in truths, "the bridge is not exact"
 
 
 class MirrorPeer:
@@ -318,7 +320,7 @@ class World:
         if number % 4 == 0:
             bridge.publisher.send_heartbeats(LARGEST)
         if self.checkpoints and number % 6 == 0:
-            bridge.save()
+            bridge.save_now(bridge.feed)
         self.consumer.follower.tick()
         self.consumer.check()
 
@@ -347,7 +349,7 @@ class World:
 
         attempt = self.unsaved_reset = object()
         self.engine.clear_silently()
-        self.bridge.publisher.answer(
+        self.bridge.responder.answer(
             codec.encode_one(Reset("w", 0, 0, wants_outcome=True)), LARGEST, Requester(hear)
         )
         self.bridge.settle()

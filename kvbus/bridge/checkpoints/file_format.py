@@ -7,8 +7,8 @@ import msgspec
 from blake3 import blake3
 from msgspec.structs import replace
 
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.events.resets import BatchId, SavedResets
-from kvbus.bridge.events.worker import Profile
 from kvbus.plugin.ledger import SavedLedger
 
 VERSION = 1

@@ -17,24 +17,17 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.bridge.checkpoints import file_format
+from kvbus.bridge.checkpoints import feed_state, file_format
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import SAVED_BLOCK_BYTES, ResetConfirmation, ResetOutcome
+from kvbus.bridge.events.worker import SAVED_BLOCK_BYTES
 from kvbus.net.descriptors import is_shortage
 
 log = logging.getLogger("kvbus")
 
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 1.0, 30.0  # seconds between saves of one source
+_SHORTEST_INTERVAL = 1.0  # seconds between saves of one source
+_LONGEST_INTERVAL = 30.0
 _DELETE_AFTER = 600.0  # seconds for which the file of a removed engine is kept, in case it returns
 _INTERVAL_FACTOR = 100  # the interval is this many times what the last save took, so saving costs about 1%
-_UNSAVED_RESET = (
-    "the blocks are cleared, but the checkpoint could not be written ({}), so a restart of the bridge may bring "
-    "them back; mend that, and reset again"
-)
-_UNSAVED_DRAIN = (
-    "routers have been told, but the checkpoint could not be written ({}), so a restart of the bridge would undo "
-    "it; mend that, and run the command again"
-)
 _CLOSED = "the worker is being opened or closed"
 
 
@@ -63,7 +56,7 @@ class CheckpointStore:
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes and its removal keep their order
         self._problems: dict[Path, str] = {}  # only the writer's thread uses this
         self._released: dict[Path, _Released] = {}  # until they are on disk
-        self._confirming: set[asyncio.Task[None]] = set()
+        self._saving: set[asyncio.Task[None]] = set()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _write(probe := folder / f".{os.getpid()}", [])
@@ -78,12 +71,10 @@ class CheckpointStore:
         Raises:
             KvbusError: The bridge is too short of descriptors or memory to read the file just now.
         """
-        name = feed.owner.worker
+        name = feed.name
         stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
         path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
         self._delete_at.pop(path, None)
-        feed.on_reset = lambda confirm: self._start_confirming(feed, confirm, _UNSAVED_RESET)
-        feed.on_drain = lambda confirm: self._start_confirming(feed, confirm, _UNSAVED_DRAIN)
 
         def adopted(error: Exception | None) -> None:
             if error:
@@ -93,7 +84,9 @@ class CheckpointStore:
             self._files[feed] = _CheckpointFile(path)
 
         if handed_over := self._released.get(path):  # its settings have changed, and the file may be behind
-            feed.resume_from(lambda: _as_if_read(handed_over.state.result(), path), handed_over.size, adopted)
+            feed_state.resume_from(
+                feed, lambda: _as_if_read(handed_over.state.result(), path), handed_over.size, adopted
+            )
             return
         try:
             file = path.open("rb")
@@ -106,7 +99,7 @@ class CheckpointStore:
                 ) from None
             adopted(error)
         else:
-            feed.resume_from(lambda: _read(file), os.fstat(file.fileno()).st_size, adopted)
+            feed_state.resume_from(feed, lambda: _read(file), os.fstat(file.fileno()).st_size, adopted)
 
     def release(self, feed: Feed, *, keep: bool) -> None:
         """Save a feed that is about to close. Without `keep`, its file is deleted unless it returns soon."""
@@ -116,7 +109,7 @@ class CheckpointStore:
         path = file.path
         if not keep:
             self._delete_at[path] = time.monotonic() + _DELETE_AFTER
-        if file.saved_progress == feed.progress:
+        if file.saved_progress == feed_state.progress_of(feed):
             return
         size = SAVED_BLOCK_BYTES * sum(worker.ledger.native.names for worker in feed.workers)
         released = self._released[path] = _Released(Future(), size, feed.finish)
@@ -132,7 +125,7 @@ class CheckpointStore:
             else:
                 self._released.pop(path, None)
 
-        feed.save_in_turn(taken)
+        feed_state.save(feed, taken)
 
     def close(self) -> None:
         """Wait until the last checkpoints are written."""
@@ -145,7 +138,7 @@ class CheckpointStore:
         while True:
             for feed, file in list(self._files.items()):
                 started = time.monotonic()
-                if started >= file.save_at and file.saved_progress != feed.progress:
+                if started >= file.save_at and file.saved_progress != feed_state.progress_of(feed):
                     await self._save(feed)
                     interval = (time.monotonic() - started) * _INTERVAL_FACTOR
                     file.save_at = started + min(max(interval, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
@@ -155,23 +148,23 @@ class CheckpointStore:
                 self._writer.submit(path.unlink)
             await asyncio.sleep(_SHORTEST_INTERVAL / 4)
 
-    def _start_confirming(self, feed: Feed, confirm: ResetConfirmation, error: str) -> None:
-        """A command counts as done only once it is on disk, or a restart of the bridge would undo it."""
+    def save_now(self, feed: Feed, then: Callable[[str], None]) -> None:
+        """Write the feed's present state without waiting for its turn, and pass on what `_save` returns."""
 
-        async def save_and_confirm() -> None:
-            problem = await self._save(feed)
-            confirm(ResetOutcome(error.format(problem) if problem else ""))
+        async def save() -> None:
+            then(await self._save(feed))
 
-        task = asyncio.create_task(save_and_confirm())
-        self._confirming.add(task)
-        task.add_done_callback(self._confirming.discard)
+        task = asyncio.create_task(save())
+        self._saving.add(task)
+        task.add_done_callback(self._saving.discard)
 
     async def _save(self, feed: Feed) -> str:
         """Write the feed's present state. Return what went wrong, or "" if nothing did."""
         if not (file := self._files.get(feed)):
             return _CLOSED
-        progress, taken = feed.progress, asyncio.Queue[file_format.Checkpoint | None]()
-        feed.save_in_turn(taken.put_nowait)
+        progress = feed_state.progress_of(feed)
+        taken = asyncio.Queue[file_format.Checkpoint | None]()
+        feed_state.save(feed, taken.put_nowait)
         if not (saved := await taken.get()):
             return "the worker's state could not be taken; see the bridge's log"
         if feed not in self._files:  # so a later state has been written

@@ -13,7 +13,7 @@ import aiohttp
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import EngineHttp

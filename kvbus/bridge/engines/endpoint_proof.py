@@ -26,7 +26,7 @@ class EndpointProof:
         """`worker` is the one behind this endpoint, or None if the prompt went to another."""
         if worker is None:
             self._sent_elsewhere.append(prompt)
-        elif worker.state == "live" and not worker.queue.busy and not _is_named(worker, prompt):
+        elif worker.state == "live" and worker.idle_ledger and not _is_named(worker, prompt):
             self._sent_here.append(_Sent(worker, prompt))
 
     def is_proven(self) -> bool:
@@ -42,13 +42,14 @@ class EndpointProof:
 
 def _whole_blocks(worker: BridgeWorker, prompt: Prompt) -> list[int]:
     """The tokens that decide the prompt's last whole block."""
-    size, lookahead = worker.ledger.native.block_size, worker.ledger.native.lookahead
+    size = worker.ledger.native.block_size
+    lookahead = worker.ledger.native.lookahead
     blocks = (len(prompt.tokens) - lookahead) // size if size else 0
     return list(prompt.tokens[: blocks * size + lookahead]) if blocks > 0 else []
 
 
 def _is_named(worker: BridgeWorker, prompt: Prompt) -> bool:
-    if worker.queue.busy:  # it is asked again later
+    if not (ledger := worker.idle_ledger):  # it is asked again later
         return False
     tokens = _whole_blocks(worker, prompt)
-    return bool(tokens and worker.ledger.find(Tokens(tokens), scope=Scope(prompt.adapter, prompt.salt)))
+    return bool(tokens and ledger.find(Tokens(tokens), scope=Scope(prompt.adapter, prompt.salt)))

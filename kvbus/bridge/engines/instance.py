@@ -19,8 +19,9 @@ from kvbus.bridge.engines.endpoint_proof import EndpointProof
 from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.engines.load_reader import follow_load
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import BridgeWorker, Profile
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.bridge.sources import transport_of
 from kvbus.bridge.sources.interfaces import SourceReader
 from kvbus.net.addresses import without_login

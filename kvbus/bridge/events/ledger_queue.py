@@ -40,7 +40,9 @@ class LedgerQueue:
     ) -> None:
         self.waiting = False
         self.long_from = threads.fewest_blocks if threads else math.inf
-        self._threads, self._clock, self._on_idle = threads, clock, on_idle
+        self._threads = threads
+        self._clock = clock
+        self._on_idle = on_idle
         self._steps: deque[Callable[[], None]] = deque()
         self._job: tuple[Future[Any], Callable[[Any], None]] | None = None
 
@@ -48,6 +50,10 @@ class LedgerQueue:
     def busy(self) -> bool:
         """Whether another thread has the ledger, so that it must not even be read."""
         return self._job is not None
+
+    def require_ledger(self) -> None:
+        if self._job:
+            raise RuntimeError("another thread has this ledger; use it in a step of the worker's queue")
 
     def is_long(self, blocks: int) -> bool:
         return blocks >= self.long_from

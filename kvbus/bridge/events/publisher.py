@@ -6,31 +6,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.hashing import LONGEST_NAME, CanonicalHash
+from kvbus.base.hashing import CanonicalHash
 from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.resets import SavedResets
-from kvbus.bridge.events.worker import BridgeWorker, Profile, RankIdentity, ResetOutcome
-from kvbus.bus.interfaces import Requester
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.stream import codec
-from kvbus.stream.messages import (
-    Booked,
-    Drain,
-    Fetch,
-    Heartbeat,
-    Message,
-    Outcome,
-    Ping,
-    Pong,
-    Reset,
-    Snapshot,
-)
+from kvbus.stream.messages import Booked, Fetch, Heartbeat, Message, Ping, Pong, Snapshot
 
 log = logging.getLogger("kvbus")
 
 _SNAPSHOTS_KEPT = 4  # for each worker, so that consumers that arrive apart do not evict each other's
 _SNAPSHOT_IDLE = 5.0  # seconds for which a snapshot is kept after its last use
 _SHORTEST_TIMEOUT = 3.0  # seconds for which consumers wait for a heartbeat, at least
-_OPERATORS_ONLY = "the bridge takes this command only from operators; use an operator's login or key"
 
 
 @dataclass
@@ -47,8 +35,8 @@ class Publisher:
     """Owns a bridge's workers, and encodes everything that consumers are told about them. It does no I/O.
 
     `send` is given a model's name and a payload to publish. `on_change` is called when there is something
-    to `flush`. The bus calls `when_open`, `greet`, `send_heartbeats` and `answer`. Throughout, `largest` is the size
-    of payload to aim for, in bytes. With `threads`, long passes over a ledger do not hold up the caller.
+    to `flush`. Throughout, `largest` is the size of payload to aim for, in bytes. With `threads`, long passes
+    over a ledger do not hold up the caller.
     """
 
     def __init__(
@@ -61,18 +49,19 @@ class Publisher:
         send: Callable[[str, bytes], None],
         on_change: Callable[[], None] = lambda: None,
         threads: Threads | None = None,
-        anyone_may_reset: bool = True,
     ) -> None:
         self.workers: dict[str, BridgeWorker] = {}
         self.fingerprint = canonical.fingerprint
         self.past_resets: dict[str, SavedResets] = {}  # of closed feeds, in case they are opened again
         self.past_drains: set[str] = set()  # likewise, the names of their drained workers
-        self._threads, self._anyone_may_reset = threads, anyone_may_reset
-        self._canonical, self.clock, self._send, self._on_change = canonical, clock, send, on_change
+        self.clock = clock
+        self.timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
+        self._threads = threads
+        self._canonical = canonical
+        self._send = send
+        self._on_change = on_change
         self._epochs = itertools.count(first_epoch)
-        self._timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._changed: dict[BridgeWorker, None] = {}
-        self._waiting_greetings: list[Callable[[], None]] | None = []  # None after `open`
         self._goodbyes: list[tuple[str, Message]] = []
         self._snapshots: dict[str, list[_SavedSnapshot]] = {}
 
@@ -121,98 +110,31 @@ class Publisher:
     def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
-        self._publish(((w.profile.model, w.heartbeat(self._timeout)) for w in self.workers.values()), largest)
+        self._publish(((w.profile.model, w.heartbeat(self.timeout)) for w in self.workers.values()), largest)
         oldest = self.clock() - _SNAPSHOT_IDLE
         for kept in self._snapshots.values():
             kept[:] = [snapshot for snapshot in kept if snapshot.used_at > oldest]
-
-    def when_open(self, greet: Callable[[], None]) -> None:
-        """Call `greet` now if `open` has been called, and otherwise when it is."""
-        if self._waiting_greetings is None:
-            greet()
-        else:
-            self._waiting_greetings.append(greet)
-
-    def open(self) -> None:
-        """Start greeting consumers. A greeted consumer takes the list of workers to be complete."""
-        greetings, self._waiting_greetings = self._waiting_greetings or [], None
-        for greet in greetings:
-            greet()
 
     def greet(self, largest: int) -> list[bytes]:
         """The payloads for a consumer that has just connected: a heartbeat of each worker."""
         self.flush(largest)
         return list(
-            codec.encode((worker.heartbeat(self._timeout) for worker in self.workers.values()), largest)
+            codec.encode((worker.heartbeat(self.timeout) for worker in self.workers.values()), largest)
         )
 
-    def answer(self, request: bytes, largest: int, requester: Requester | None = None) -> list[bytes]:
-        """Answer a ping, a request for a page of a snapshot, a reset or a drain, and pass on bookings.
+    def answer(self, asked: Message, largest: int, reply: Callable[[bytes], None]) -> None:
+        """Answer a consumer's ping or its request for a page of a snapshot, or pass on its bookings.
 
-        Any other request gets no answer. An answer that takes time is sent to `requester` later.
-        Without one, only answers that are ready are given.
+        Any other message gets no answer. The page of a large ledger is sent later.
         """
-        try:
-            messages = codec.decode(request)
-        except codec.UnreadableError:
-            return []
-        ready: list[bytes] = []
-        reply = requester.reply if requester else ready.append
-        match asked := messages[0] if messages else None:
+        match asked:
             case Ping():
-                reply(
-                    codec.encode_one(
-                        Pong(asked.worker, asked.epoch, asked.sequence, asked.nonce, self.clock())
-                    )
-                )
+                pong = Pong(asked.worker, asked.epoch, asked.sequence, asked.nonce, self.clock())
+                reply(codec.encode_one(pong))
             case Fetch() if worker := self.workers.get(asked.worker):
                 self._send_page(worker, asked, largest, reply)
-            case Reset() if worker := self.workers.get(asked.worker):
-                allowed = self._anyone_may_reset or bool(requester and requester.is_operator)
-                self._reset(worker, asked, largest, reply, allowed=allowed)
             case Booked() if worker := self.workers.get(asked.worker):
                 self._send(worker.profile.model, codec.encode_one(asked))
-            case Drain() if worker := self.workers.get(asked.worker):
-                self._drain(worker, asked.drained, largest, requester or Requester(reply))
-        return ready
-
-    def _drain(self, worker: BridgeWorker, drained: bool, largest: int, requester: Requester) -> None:
-        def confirm(outcome: ResetOutcome) -> None:
-            self.flush(largest)
-            answer = Outcome(worker.identity.name, worker.epoch, worker.sequence, *outcome)
-            requester.reply(codec.encode_one(answer))
-
-        # Unlike a reset, a drain has no released form that must work for everyone.
-        if requester.is_operator or (self._anyone_may_reset and not requester.has_roles):
-            worker.on_drain(drained, confirm)
-        else:
-            confirm(ResetOutcome(_OPERATORS_ONLY))
-
-    def _reset(
-        self,
-        worker: BridgeWorker,
-        reset: Reset,
-        largest: int,
-        reply: Callable[[bytes], None],
-        *,
-        allowed: bool,
-    ) -> None:
-        def confirm(outcome: ResetOutcome) -> None:
-            # An older `kvbus reset` takes a rise in this counter for success.
-            worker.counters["resets"] += not outcome.error
-            self.flush(largest)
-            reply(codec.encode_one(worker.heartbeat(self._timeout)))
-            if reset.wants_outcome:
-                reply(
-                    codec.encode_one(Outcome(worker.identity.name, worker.epoch, worker.sequence, *outcome))
-                )
-
-        if not allowed:
-            confirm(ResetOutcome(_OPERATORS_ONLY))
-        elif len(reset.adapter or "") > LONGEST_NAME:
-            confirm(ResetOutcome(f"the adapter's name has over {LONGEST_NAME} characters; check it"))
-        else:
-            worker.on_reset(reset.adapter, confirm)
 
     def _send_page(
         self, worker: BridgeWorker, fetch: Fetch, largest: int, reply: Callable[[bytes], None]
@@ -221,32 +143,36 @@ class Publisher:
         self.changed(worker)  # a waiting step may have changed its ledger
         self.flush(largest)
         kept = self._snapshots.setdefault(fetch.worker, [])
-        kept[:] = [snapshot for snapshot in kept if snapshot.heartbeat.epoch == worker.epoch]
+        kept[:] = [snapshot for snapshot in kept if snapshot.heartbeat.epoch == worker.stream.epoch]
         for snapshot in kept:
             if fetch.offset and snapshot.heartbeat.sequence == fetch.sequence:
                 reply(self._page(snapshot, fetch.offset, largest))
                 return
-        if kept and kept[-1].heartbeat.sequence >= min(fetch.sequence, worker.sequence):
+        if kept and kept[-1].heartbeat.sequence >= min(fetch.sequence, worker.stream.sequence):
             reply(self._page(kept[-1], 0, largest))
             return
-        if worker.queue.busy:  # the consumer will ask again
-            return
-        heartbeat, native = worker.heartbeat(self._timeout), worker.ledger.native
+        heartbeat = worker.heartbeat(self.timeout)
 
-        def keep(entries: tuple[bytes, bytes]) -> None:
+        def keep(hashes: bytes, marks: bytes) -> None:
             log.debug("%s: took a snapshot of %d entries for a consumer", fetch.worker, heartbeat.count)
             if len(kept) == _SNAPSHOTS_KEPT:
                 kept.remove(min(kept, key=lambda snapshot: snapshot.used_at))
-            kept.append(_SavedSnapshot(heartbeat, *entries))
+            kept.append(_SavedSnapshot(heartbeat, hashes, marks))
             reply(self._page(kept[-1], 0, largest))
 
-        worker.queue.visit(native.names, native.snapshot, keep)
+        worker.snapshot(keep)  # if the ledger is busy, the consumer will ask again
 
     def _page(self, snapshot: _SavedSnapshot, start: int, largest: int) -> bytes:
         snapshot.used_at = self.clock()
-        head, stop = snapshot.heartbeat, start + _entries_in(largest)
+        head = snapshot.heartbeat
+        stop = start + _entries_in(largest)
         page = Snapshot(
-            *(head.worker, head.epoch, head.sequence, head.count, head.digest, head.description),
+            worker=head.worker,
+            epoch=head.epoch,
+            sequence=head.sequence,
+            count=head.count,
+            digest=head.digest,
+            description=head.description,
             offset=start,
             hashes=snapshot.hashes[8 * start : 8 * stop],
             marks=snapshot.marks[start:stop],

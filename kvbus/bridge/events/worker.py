@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,12 +10,14 @@ from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
-from kvbus.base.terms import LIVE, Accuracy, EngineLoad, Role, State
+from kvbus.base.terms import LIVE, Accuracy, EngineLoad, State
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.events.ledger_queue import LedgerQueue, Threads
-from kvbus.plugin import Engine, Errs, Scope
-from kvbus.plugin.ledger import MOST_HELD, BridgeLedger, SavedLedger
+from kvbus.bridge.events.profile import Profile, RankIdentity
+from kvbus.bridge.events.worker_stream import WorkerStream
+from kvbus.plugin import Errs, Scope, Translator
+from kvbus.plugin.ledger import BridgeLedger, SavedLedger
 from kvbus.stream.codec import pack_digest
 from kvbus.stream.messages import Description, Goodbye, Heartbeat, Update
 
@@ -43,57 +44,6 @@ _ACCURACY: dict[frozenset[Errs], Accuracy] = {
 }
 
 
-@dataclass(frozen=True)
-class Profile:
-    """What the workers of one engine have in common: its config, joined with what it says about itself."""
-
-    instance: str  # the name of the running engine
-    engine: Engine[Any]  # its plugin
-    options: msgspec.Struct
-    model: str
-    aliases: tuple[str, ...] = ()
-    adapters: tuple[str, ...] = ()
-    url: str | None = None
-    role: Role = "aggregated"
-    instance_id: int | None = None
-    max_blocks: int = MOST_HELD
-    drained: bool = False  # by fleet discovery. Unlike an operator's drain, it is not saved in a checkpoint
-
-    def describe(self, *, drained: bool = False, **of_worker: Any) -> Description:
-        """A description for the stream. `of_worker` has the fields that differ between the engine's workers."""
-        hand_off = self.engine.dialect.hand_off if self.role == "prefill" else None
-        return Description(
-            engine=self.engine.name,
-            model=self.model,
-            aliases=self.aliases,
-            adapters=self.adapters,
-            instance=self.instance,
-            instance_id=self.instance_id,
-            url=self.url,
-            role=self.role,
-            drained=drained or self.drained,
-            hand_off=dict(hand_off.settings(self.options)) if hand_off else {},
-            **of_worker,
-        )
-
-
-@dataclass(frozen=True)
-class RankIdentity:
-    """Which of its engine's caches a worker is."""
-
-    name: str
-    rank: int = 0
-    headers: dict[str, str] = field(default_factory=dict)  # HTTP headers that send a request to this rank
-
-
-class ResetOutcome(NamedTuple):
-    """What to tell the operator who sent a reset or a drain. Each text is empty, or has the form "cause; remedy"."""
-
-    error: str = ""
-    warning: str = ""
-
-
-ResetConfirmation: TypeAlias = Callable[[ResetOutcome], None]
 RestoreCallback: TypeAlias = Callable[[Exception | None], None]
 
 
@@ -108,12 +58,12 @@ class SavedWorker(NamedTuple):
 
 
 class BridgeWorker:
-    """One worker's ledger, the plugin's translator that writes to it, and the stream messages about it.
+    """One worker's ledger, and the plugin's translator that writes to it.
 
-    A `Sequencer` hands it batches in order. The `Publisher` collects its updates and heartbeats. Updates
-    are numbered within an epoch, and a new epoch tells consumers to discard what they had of the worker.
+    A `Sequencer` hands it batches in order, and the `Publisher` collects its updates and heartbeats.
 
-    A large ledger is sometimes in another thread, so use `ledger` and `translator` only in a step of `queue`.
+    A large ledger is sometimes in another thread. The methods here therefore run as steps of `queue`, and the
+    properties `ledger` and `translator` refuse to give either out meanwhile.
     """
 
     def __init__(
@@ -127,31 +77,52 @@ class BridgeWorker:
         threads: Threads | None,
         on_change: Callable[["BridgeWorker"], None],
     ) -> None:
-        self.profile, self.identity = profile, identity
+        self.profile = profile
+        self.identity = identity
         self.state: State = "connecting"
         self.lag = 0.0  # seconds by which the ledger is known to be behind the engine
-        self.counters = dict.fromkeys(_COUNTERS, 0)
-        self._batches_at_last_tick, self._idle_since = -1, 0.0
-        self.on_reset: Callable[[str | None, ResetConfirmation], None] = lambda _adapter, _confirm: None
-        self.on_drain: Callable[[bool, ResetConfirmation], None] = lambda _drained, _confirm: None
-        self.drained = self._is_asleep = False
-        self._load: EngineLoad | None = None
-        self._load_at, self._earlier_clears = 0.0, 0
-        self._canonical, self._new_epoch, self._clock = canonical, new_epoch, clock
-        self._plugin_errors = Throttle()
+        self.drained = False
         self.doubts: tuple[str, ...] = ()  # see `Feed.set_doubt`
-        self._on_change = on_change
+        self.counters = dict.fromkeys(_COUNTERS, 0)
         self.queue = LedgerQueue(threads, clock, self._on_idle)
+        self.stream = WorkerStream(new_epoch, clock)
+        self._canonical = canonical
+        self._clock = clock
+        self._on_change = on_change
+        self._batches_at_last_tick = -1
+        self._idle_since = 0.0
+        self._load: EngineLoad | None = None
+        self._load_at = 0.0
+        self._is_asleep = False
+        self._earlier_clears = 0
+        self._plugin_errors = Throttle()
         self._is_hidden = False  # until the queue is empty, as its steps may remove what is published
         self._new_ledger()
         self._described_from: object = None
-        self._described, self._ledger_counters = self._describe(), self._count()
+        self._described = self._describe()
+        self._ledger_counters = self._count()
+
+    @property
+    def ledger(self) -> BridgeLedger:
+        """For a step of `queue`. Other code uses `idle_ledger`."""
+        self.queue.require_ledger()
+        return self._ledger
+
+    @property
+    def translator(self) -> Translator[Any]:
+        self.queue.require_ledger()
+        return self._translator
+
+    @property
+    def idle_ledger(self) -> BridgeLedger | None:
+        """The ledger, or None while another thread has it or steps are waiting for it."""
+        return None if self.queue.waiting else self._ledger
 
     def restart(self, *, is_clear: bool = True) -> None:
         """Start again with an empty ledger and a new translator. `is_clear` says that the cache is empty too."""
 
         def step() -> None:
-            old = self.ledger
+            old = self._ledger
             self._earlier_clears += old.clears + is_clear
             self._new_ledger()
             self._free(old)
@@ -159,17 +130,12 @@ class BridgeWorker:
         self._run_hidden(step)
 
     def close(self) -> None:
-        self.queue.run(lambda: self._free(self.ledger))
+        self.queue.run(lambda: self._free(self._ledger))
 
     def begin_epoch(self) -> None:
-        self.epoch = self._new_epoch()
-        native = self.ledger.native
-        self._published = native.count, native.digest
+        native = self._ledger.native
+        self.stream.begin_epoch(native.count, native.digest)
         self._unsent: list[tuple[bytes, bytes]] = []  # the results of flushes in another thread
-        # Consumers apply update 1 to an empty set. If the ledger already has entries, skip that number, so
-        # that they see a gap and fetch a snapshot.
-        self.sequence = int(native.count > 0)
-        self.description: Description | None = None
 
     def set_state(self, state: State) -> None:
         self.state = state
@@ -177,7 +143,8 @@ class BridgeWorker:
 
     def set_load(self, load: EngineLoad | None, at: float) -> None:
         """Take the engine's report, which the bridge asked for at this time."""
-        self._load, self._load_at = load, at
+        self._load = load
+        self._load_at = at
         if self._is_asleep != bool(load and load.asleep):
             self._is_asleep = not self._is_asleep
             log.info("%s: the engine %s", self.identity.name, "is asleep" if self._is_asleep else "has woken")
@@ -187,7 +154,7 @@ class BridgeWorker:
 
     def _fall_asleep(self) -> None:
         self._earlier_clears += 1
-        self.ledger.lost("the engine was put to sleep, which as a rule empties its cache")
+        self._ledger.lost("the engine was put to sleep, which as a rule empties its cache")
         self._flush_if_long()
 
     def apply(self, events: Any, has_waited: bool = False) -> None:
@@ -200,13 +167,13 @@ class BridgeWorker:
             self._lose_undecodable()
             return
         try:
-            self.translator.apply(events)
+            self._translator.apply(events)
         except Exception as error:
             self.log_plugin_error("apply a batch of events", error)
             self.counters["undecodable"] += 1
             self._lose(f"the {self.profile.engine.name} plugin's translator failed on a batch of events")
         else:
-            if self.ledger.native.flush_cost >= self.queue.long_from:
+            if self._ledger.native.flush_cost >= self.queue.long_from:
                 self._flush_if_long()
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
@@ -214,7 +181,7 @@ class BridgeWorker:
 
         def step() -> None:
             try:
-                self.translator.learn(scope, adapter_id)
+                self._translator.learn(scope, adapter_id)
             except Exception as error:
                 self.log_plugin_error("learn a request's adapter and salt", error)
 
@@ -226,7 +193,7 @@ class BridgeWorker:
         def step() -> None:
             try:
                 for notice in notices:
-                    self.translator.notice(notice)
+                    self._translator.notice(notice)
             except Exception as error:
                 self.log_plugin_error("take notice of a request", error)
 
@@ -246,7 +213,8 @@ class BridgeWorker:
 
     def tick(self, now: float) -> None:
         if self._batches_at_last_tick != self.counters["batches"]:
-            self._batches_at_last_tick, self._idle_since = self.counters["batches"], now
+            self._batches_at_last_tick = self.counters["batches"]
+            self._idle_since = now
         self.counters["idle_ms"] = int(1000 * (now - self._idle_since))
 
     def lose_undecodable(self) -> None:
@@ -264,7 +232,7 @@ class BridgeWorker:
         """The cache is empty, or has nothing of this adapter."""
 
         def step() -> None:
-            ledger = self.ledger
+            ledger = self._ledger
             if adapter:
                 names = ledger.native.names
                 self.queue.visit(
@@ -280,9 +248,9 @@ class BridgeWorker:
         """Pass on the state for a checkpoint as of this call, or None if it cannot be had."""
 
         def step() -> None:
-            ledger = self.ledger
+            ledger = self._ledger
             try:
-                translator = msgspec.Raw(msgspec.msgpack.encode(self.translator.save()))
+                translator = msgspec.Raw(msgspec.msgpack.encode(self._translator.save()))
             except Exception as error:  # one engine's plugin must not stop the bridge
                 self.log_plugin_error("save its state for a checkpoint", error)
                 then(None)
@@ -306,11 +274,11 @@ class BridgeWorker:
         same_options: bool,
         then: RestoreCallback = raise_if_any,
     ) -> None:
-        """Take up the state in a checkpoint. `Feed.resume` explains `then`."""
+        """Take up the state in a checkpoint. `checkpoints.feed_state.resume` explains `then`."""
 
         def load() -> Exception | None:
             try:
-                self.ledger.restore(ledger, with_caveats=same_options)
+                self._ledger.restore(ledger, with_caveats=same_options)
             except Exception as error:
                 return error
             return None
@@ -318,7 +286,7 @@ class BridgeWorker:
         def finish(failure: Exception | None) -> None:
             try:
                 raise_if_any(failure)
-                self.translator.restore(translator)
+                self._translator.restore(translator)
             except Exception as error:
                 place = type_and_place(error)
                 self._new_ledger()  # one that is partly loaded must not be used at all
@@ -333,7 +301,7 @@ class BridgeWorker:
 
     def configure(self, profile: Profile) -> None:
         if profile.options != self.profile.options:
-            self.queue.run(lambda: self.translator.configure(profile.options))
+            self.queue.run(lambda: self._translator.configure(profile.options))
         self.profile = profile
 
     def updates(self, most_entries: int) -> list[Update]:
@@ -342,39 +310,29 @@ class BridgeWorker:
             self._flush_if_long()
         hashes = marks = b""
         if not self.queue.busy:
-            native = self.ledger.native
+            native = self._ledger.native
             hashes, marks = native.flush()
             if self._unsent:
                 hashes, marks = map(b"".join, zip(*self._unsent, (hashes, marks), strict=True))
                 self._unsent = []
-            self._published = native.count, native.digest
+            self.stream.published = native.count, native.digest
             self.counters["stored_tokens"] += len(marks.translate(None, _EVICTION_MARKS)) * native.block_size
-        description = self._describe()
-        changed = description is not self.description and description != self.description
-        if changed:
-            self._log_change(description)
-            self.description = description
-        updates, name, now = [], self.identity.name, self._clock()
-        for start in range(0, len(marks) or changed, most_entries):
-            self.sequence += 1
-            stop = start + most_entries
-            page = hashes[8 * start : 8 * stop], marks[start:stop]
-            updates.append(Update(name, self.epoch, self.sequence, *page, sent=now, lag=self.lag))
-        if changed:
-            # A consumer must stop matching before the first entry changes, and start only after the last.
-            updates[-1 if description.state == LIVE else 0].description = description
-        return updates
+        return self.stream.updates(
+            self.identity.name, hashes, marks, self._describe(), lag=self.lag, most_entries=most_entries
+        )
 
     def heartbeat(self, timeout: float) -> Heartbeat:
         """As of the last call to `updates`, so call that first."""
         if not self.queue.busy:
             self._ledger_counters = self._count()
-        count, digest = self._published
+        count, digest = self.stream.published
         return Heartbeat(
-            *(self.identity.name, self.epoch, self.sequence),
+            worker=self.identity.name,
+            epoch=self.stream.epoch,
+            sequence=self.stream.sequence,
             count=count,
             digest=pack_digest(digest),
-            description=self.description or self._describe(),
+            description=self.stream.description or self._describe(),
             timeout=timeout,
             counters=self.counters | self._ledger_counters,
             sent=self._clock(),
@@ -383,14 +341,20 @@ class BridgeWorker:
             load_at=self._load_at,
         )
 
+    def snapshot(self, then: Callable[[bytes, bytes], None]) -> None:
+        """Pass on every entry's hash and mark as of the last call to `updates`, unless the ledger is busy."""
+        if not self.queue.busy:
+            native = self._ledger.native
+            self.queue.visit(native.names, native.snapshot, lambda entries: then(*entries))
+
     def goodbye(self) -> Goodbye:
-        return Goodbye(self.identity.name, self.epoch, self.sequence)
+        return Goodbye(self.identity.name, self.stream.epoch, self.stream.sequence)
 
     def _new_ledger(self) -> None:
-        self.ledger = BridgeLedger(self._canonical, self.profile.model)
-        self.ledger.cap(self.profile.max_blocks)
+        self._ledger = BridgeLedger(self._canonical, self.profile.model)
+        self._ledger.cap(self.profile.max_blocks)
         try:
-            self.translator = self.profile.engine.translator(self.profile.options, self.ledger)
+            self._translator = self.profile.engine.translator(self.profile.options, self._ledger)
         except KvbusError:
             raise
         except Exception as error:  # its text could quote a salt from the options
@@ -419,11 +383,11 @@ class BridgeWorker:
 
     def _lose(self, reason: str) -> None:
         self.counters["losses"] += self.counters["batches"] > 0  # before that, there was nothing to lose
-        self.ledger.lost(reason)
+        self._ledger.lost(reason)
         self._flush_if_long()
 
     def _flush_if_long(self) -> None:
-        native = self.ledger.native
+        native = self._ledger.native
         if (cost := native.flush_cost) >= self.queue.long_from:
             self._is_hidden |= native.voided or self.state != LIVE
             self.queue.visit(cost, native.flush, self._keep_changes)
@@ -437,9 +401,9 @@ class BridgeWorker:
             self._unsent.append(changes)
 
     def _count(self) -> dict[str, int]:
-        return self.ledger.counters() | {
+        return self._ledger.counters() | {
             "batches": self.counters["batches"],
-            "clears": self._earlier_clears + self.ledger.clears,
+            "clears": self._earlier_clears + self._ledger.clears,
         }
 
     def _describe(self) -> Description:
@@ -450,8 +414,9 @@ class BridgeWorker:
             return replace(
                 self._described, state=state, accuracy=accuracy, drained=drained, asleep=self._is_asleep
             )
-        ledger = self.ledger
-        native, caveats = ledger.native, ledger.caveats()
+        ledger = self._ledger
+        native = ledger.native
+        caveats = ledger.caveats()
         # This runs at every flush, and nearly always nothing has changed.
         sizes = native.block_size, native.lookahead, ledger.reserve, ledger.loads_whole_prompts
         inputs = (
@@ -473,8 +438,8 @@ class BridgeWorker:
             accuracy="estimate" if self.doubts else _ACCURACY[frozenset(caveats.values())],
             block_size=native.block_size,
             lookahead=native.lookahead,
-            reserve=self.ledger.reserve,
-            whole_prompts=self.ledger.loads_whole_prompts,
+            reserve=self._ledger.reserve,
+            whole_prompts=self._ledger.loads_whole_prompts,
             reasons=(*self.doubts, *caveats),
             rank=self.identity.rank,
             headers=self.identity.headers,
@@ -482,13 +447,3 @@ class BridgeWorker:
             asleep=self._is_asleep,
         )
         return self._described
-
-    def _log_change(self, new: Description) -> None:
-        old = self.description
-        if old and (old.state, old.reasons) == (new.state, new.reasons):
-            return
-        if new.state != "live":
-            log.info("%s: %s", self.identity.name, new.state)
-        else:
-            why = f" ({'; '.join(new.reasons)})" if new.reasons else ""
-            log.info("%s: live, %s%s", self.identity.name, new.accuracy, why)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import FirstTimes
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.late_start.prompt_file import HotPrompt
 from kvbus.bridge.late_start.recognizer import KnownPrompt
 from kvbus.net.engine_http import EngineHttp, Refused

@@ -9,8 +9,9 @@ from typing import Protocol
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import BridgeWorker, Profile
+from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
 from kvbus.bridge.late_start.prompt_file import HotPrompt
 from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
@@ -37,14 +38,15 @@ class KnownPrompts:
         self._recognizers: dict[BridgeWorker, PromptRecognizer] = {}
 
     def routed(self, worker: BridgeWorker, prompt: Prompt) -> None:
-        if not worker.ledger.complete:
+        ledger = worker.idle_ledger
+        if not (ledger and ledger.complete):
             self._recognizer_of(worker).routed(prompt)
 
     def tick(self) -> None:
         for worker, recognizer in list(self._recognizers.items()):
             if self._publisher.workers.get(worker.identity.name) is not worker:
                 del self._recognizers[worker]
-            elif not worker.queue.waiting and recognizer.tick():
+            elif recognizer.tick():
                 self._publisher.changed(worker)
 
     async def tokenize_hot_prompts(self, instances: Mapping[str, RunningEngine]) -> None:

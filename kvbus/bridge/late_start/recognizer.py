@@ -104,7 +104,7 @@ class PromptRecognizer:
     def supply(self, hot: Sequence[KnownPrompt]) -> bool:
         """Take the operator's prompts for this worker. Return whether they have changed."""
         changed, self._hot = hot != self._hot, hot
-        self._worker.ledger.before_orphans(self._before_orphan)
+        self._watch_for_orphans()
         return changed
 
     def routed(self, prompt: Prompt) -> None:
@@ -115,15 +115,15 @@ class PromptRecognizer:
         self._routed_tokens += len(prompt.tokens)
         while self._routed_tokens > _ROUTED_TOKENS or len(self._routed) > _ROUTED_PROMPTS:
             self._forget_oldest()
-        self._worker.ledger.before_orphans(self._before_orphan)
+        self._watch_for_orphans()
 
     def tick(self) -> bool:
         """Go on with the parents that ran out of time. Return whether there were any."""
         while self._routed and self._routed[0].expires < self._budget.clock():
             self._forget_oldest()
-        if self._worker.queue.waiting:
+        ledger = self._worker.idle_ledger  # it is a new one after each restart of the engine
+        if not ledger:
             return False
-        ledger = self._worker.ledger  # it is a new one after each restart of the engine
         is_needed = (self._hot or self._routed) and not ledger.complete
         ledger.before_orphans(self._before_orphan if is_needed else None)
         if not is_needed:
@@ -132,6 +132,9 @@ class PromptRecognizer:
         while self._waiting and self._recognize(self._waiting[-1]):
             self._waiting.pop()
         return had_work
+
+    def _watch_for_orphans(self) -> None:
+        self._worker.queue.run(lambda: self._worker.ledger.before_orphans(self._before_orphan))
 
     def _forget_oldest(self) -> None:
         self._routed_tokens -= len(self._routed.popleft().known.prompt.tokens)

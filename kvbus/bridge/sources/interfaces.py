@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources.evidence import Evidence
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Source

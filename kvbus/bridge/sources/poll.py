@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.poll_pacing import PollPacer
 from kvbus.net.addresses import without_login

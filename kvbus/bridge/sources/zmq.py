@@ -11,9 +11,9 @@ from typing import Any
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.lag import LagMeter
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.events.sequencer import REPLAY_TIMEOUT
-from kvbus.bridge.events.worker import Profile, RankIdentity
 from kvbus.bridge.sources.evidence import Evidence
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.zmq_replay import ReplayClient

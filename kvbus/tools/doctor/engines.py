@@ -16,7 +16,7 @@ from kvbus.bridge.engines import discovery
 from kvbus.bridge.engines.endpoint_claims import EndpointClaims
 from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
 from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, Source

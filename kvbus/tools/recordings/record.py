@@ -18,7 +18,7 @@ from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines import discovery
-from kvbus.bridge.events.worker import Profile
+from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.net.engine_http import open_session

@@ -4,7 +4,7 @@ from kvbus.base import settings
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.worker import Profile, RankIdentity
+from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.plugin.ledger import SPARE_NAMES
 from kvbus.tools.pipeline import Pipeline
 from kvbus_vllm import Options
