@@ -147,7 +147,7 @@ def main() -> None:
     prompts, sizes = [chunks for chunks in requests(arguments.trace) if chunks], SIZES
     if arguments.stand_in:
         sys.path.append("tests")
-        sys.modules["cupy"] = importlib.import_module("support.stand_in").StandIn()
+        sys.modules["cupy"] = importlib.import_module("support.cupy_stand_in").StandIn()
         prompts, sizes = prompts[:256], SIZES[:4]
     on_device = DeviceIndex(canonical_hash(), open_gpu("cuda"), MAX_MEMORY)
     cupy = sys.modules["cupy"]

@@ -5,7 +5,6 @@ import itertools
 import json
 import random
 import zlib
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 
 from benchmarks.events import VLLM, Layout, batch
+from kvbus.sim.cache import PrefixCache
 
 CHUNK = 512  # tokens for each id of a trace
 BLOCK = VLLM.block_size
@@ -50,26 +50,27 @@ def tokens_of(chunks: list[int]) -> list[int]:
 
 
 class Fleet:
+    """A simulated engine's cache for each worker. To save time, a whole chunk is one block of it."""
+
     def __init__(self, workers: int, block_size: int = BLOCK) -> None:
-        self.caches: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(workers)]
-        self._capacity = FLEET_BLOCKS * block_size // CHUNK // workers
+        self.caches = [PrefixCache(FLEET_BLOCKS * block_size // CHUNK // workers) for _ in range(workers)]
 
     def cached(self, worker: int, chunks: list[int]) -> int:
         """How many leading chunks the worker holds."""
-        return len(list(itertools.takewhile(self.caches[worker].__contains__, chunks)))
+        return self.caches[worker].held(tuple(chunks), len(chunks))
 
     def serve(self, prompts: list[list[int]]) -> Iterator[Frame]:
         for number, chunks in enumerate(prompts):
             worker = number % len(self.caches)
-            held, hit = self.caches[worker], self.cached(worker, chunks)
-            for chunk in reversed(chunks):  # so that a parent is younger than its children
-                held[chunk] = None
-                held.move_to_end(chunk)
-            for start in range(hit, len(chunks), _CHUNKS_IN_A_FRAME):
-                stored = chunks[start : start + _CHUNKS_IN_A_FRAME]
-                excess = min(len(held) - self._capacity, len(stored))
-                removed = [held.popitem(last=False)[0] for _ in range(excess)]
-                yield Frame(worker, chunks[start - 1] if start else None, stored, removed)
+            held = self.caches[worker]
+            keys = tuple(chunks)
+            hit = self.cached(worker, chunks)
+            held.take(keys, 0, hit, private=0)
+            for start in range(hit, len(keys), _CHUNKS_IN_A_FRAME):
+                stop = min(start + _CHUNKS_IN_A_FRAME, len(keys))
+                _, removed = held.take(keys, start, stop, private=0)
+                yield Frame(worker, chunks[start - 1] if start else None, chunks[start:stop], removed)
+            held.release(keys, len(keys), private=0, whole=0)
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Load:
 
     @property
     def held(self) -> int:
-        return sum(map(len, self.fleet.caches)) * self.blocks_in_chunk
+        return sum(1 for cache in self.fleet.caches for _ in cache) * self.blocks_in_chunk
 
     @cached_property
     def payloads(self) -> list[bytes]:

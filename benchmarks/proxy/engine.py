@@ -1,103 +1,65 @@
-"""Two stand-ins for vLLM that cost little CPU. Each word of a chat is a token, and no cache is kept.
+"""Two simulated vLLM servers. Each word is a token, and no cache is kept, so their event sockets are silent.
 
 A request's `user` field gives the seconds between its chunks, and `max_tokens` their number.
 """
 
-import asyncio
-import json
 import zlib
 from functools import cache
-from itertools import count
 
-import httptools
-import msgspec
-import uvloop
-import zmq
+from aiohttp import web
+
+from kvbus.plugin import Body
+from kvbus.sim.fleet import serve_until_signalled
+from kvbus.sim.model import SimulatedModel
+from kvbus.sim.publisher import EventPublisher
+from kvbus.sim.rank import Rank
+from kvbus.sim.server import EngineServer
+from kvbus.sim.spec import EngineSpec, Timing
+from kvbus.sim.wall_clock import WallClock
 
 MODEL = "m"
 PORTS = (8101, 8102)
 EVENT_PORTS = (8201, 8202)
 
-_CARD = {"id": MODEL, "object": "model", "owned_by": "vllm", "root": MODEL}
-_PAGES = {
-    b"/health": {},
-    b"/version": {"version": "0.30.0"},
-    b"/v1/models": {"object": "list", "data": [_CARD]},
-}
-_STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-_RENDERED = b'{"request_id":"r","model":"m","sampling_params":{},"features":null,"token_ids":[%b,%d,%b]}'
-_chats = count()
-
-
-def _event(data):
-    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
-
-
-_CHOICE = {"index": 0, "delta": {"content": " word"}, "finish_reason": None}
-_CHUNK = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": MODEL, "choices": [_CHOICE]}
-_WORD, _DONE = _event(json.dumps(_CHUNK).encode()), _event(b"[DONE]") + b"0\r\n\r\n"
-
 
 @cache
-def _ids(seed, length):
-    return ",".join(str((seed + 7919 * at) % 100_000) for at in range(length)).encode()
+def _token(word: str) -> int:
+    return zlib.crc32(word.encode()) % 100_000
 
 
-def _render(chat):
-    """Chats with one system prompt share its tokens, and differ from the next token on."""
-    system, user = (message["content"] for message in chat["messages"])
-    shared = _ids(zlib.crc32(system[:200].encode()), system.count(" ") + 1)
-    return _RENDERED % (shared, next(_chats) % 100_000, _ids(0, user.count(" ")))
+class _WordTokenizer:
+    def encode(self, text: str) -> list[int]:
+        return list(map(_token, text.split()))
+
+    def encode_chat(self, chat: Body) -> list[int]:
+        return self.encode(" ".join(message["content"] for message in chat["messages"]))
 
 
-class _Server(asyncio.Protocol):
-    def connection_made(self, transport):
-        self._transport, self._parser = transport, httptools.HttpRequestParser(self)
-
-    def data_received(self, data):
-        self._parser.feed_data(data)
-
-    def on_message_begin(self):
-        self._path, self._parts = b"", []
-
-    def on_url(self, part):
-        self._path += part
-
-    def on_body(self, part):
-        self._parts.append(part)
-
-    def on_message_complete(self):
-        if self._path == b"/v1/chat/completions":
-            chat = msgspec.json.decode(b"".join(self._parts))
-            self._transport.write(_STREAM_HEAD)
-            self._after(float(chat["user"]), chat.get("max_tokens") or chat["max_completion_tokens"])
-        elif self._path == b"/v1/chat/completions/render":
-            self._answer(b"200 OK", _render(msgspec.json.decode(b"".join(self._parts))))
-        else:
-            page = _PAGES.get(self._path)
-            self._answer(b"404 Not Found" if page is None else b"200 OK", json.dumps(page).encode())
-
-    def _answer(self, status, body):
-        head = b"HTTP/1.1 %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-        self._transport.writelines((head % (status, len(body)), body))
-
-    def _after(self, pace, left):
-        asyncio.get_running_loop().call_later(pace, self._send_word, pace, left)
-
-    def _send_word(self, pace, left):
-        if not self._transport.is_closing():
-            self._transport.write(_WORD if left > 1 else _WORD + _DONE)
-            if left > 1:
-                self._after(pace, left - 1)
+class _PacedServer(EngineServer):
+    def choose_rank(self, http: web.Request, body: Body) -> Rank:
+        """Give each stream a scheduler of its own, or all would get their chunks at the same moments."""
+        pace_ms = float(body["user"]) * 1000
+        timing = Timing(
+            prefill_ms=pace_ms,
+            prefill_token_ms=0,
+            prefill_square_ms=0,
+            decode_ms=pace_ms,
+            decode_context_ms=0,
+        )
+        return Rank(WallClock(), self.model.engine, timing, publish=lambda events: None)
 
 
-async def _serve():
-    events = zmq.Context.instance().socket(zmq.PUB)  # the routers connect to it, and it stays silent
-    for port, event_port in zip(PORTS, EVENT_PORTS, strict=True):
-        events.bind(f"tcp://127.0.0.1:{event_port}")
-        await asyncio.get_running_loop().create_server(_Server, "127.0.0.1", port, backlog=4096)
-    await asyncio.Future()
+def _server(port: int, event_port: int) -> EngineServer:
+    model = SimulatedModel(
+        name=MODEL,
+        engine=EngineSpec(batch_tokens=1 << 20),
+        tokenizer=_WordTokenizer(),
+        answer_tokens=1 << 20,
+        prefix_caching=False,
+    )
+    publisher = EventPublisher(events=f"tcp://127.0.0.1:{event_port}", replay="tcp://127.0.0.1:*")
+    return _PacedServer("vllm", model, port=port, publishers=[publisher])
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve())
+    serve_until_signalled(list(map(_server, PORTS, EVENT_PORTS)))

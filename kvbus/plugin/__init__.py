@@ -23,6 +23,7 @@ from kvbus.plugin.engine import (
 )
 from kvbus.plugin.gauges import read_gauges
 from kvbus.plugin.hand_off import HandOff, PrefillWorker
+from kvbus.plugin.imitation import BlocksEvicted, BlocksStored, CacheEvent, Imitation, RankState, ServerState
 from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 from kvbus.plugin.packed_hashes import unpack_hashes
@@ -30,7 +31,10 @@ from kvbus.plugin.packed_hashes import unpack_hashes
 __all__ = [
     "Batch",
     "Block",
+    "BlocksEvicted",
+    "BlocksStored",
     "Body",
+    "CacheEvent",
     "Deployment",
     "Dialect",
     "Engine",
@@ -39,6 +43,7 @@ __all__ = [
     "HandOff",
     "HitRules",
     "Http",
+    "Imitation",
     "KvbusError",
     "Ledger",
     "LiveWorker",
@@ -51,10 +56,12 @@ __all__ = [
     "PollWait",
     "PrefillWorker",
     "Prompt",
+    "RankState",
     "RecordingHeader",
     "RefusedError",
     "Role",
     "Scope",
+    "ServerState",
     "Source",
     "Tier",
     "Tokens",

@@ -12,6 +12,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import Media
 from kvbus.base.terms import EngineLoad, Role
 from kvbus.plugin.dialect import Dialect
+from kvbus.plugin.imitation import Imitation
 from kvbus.plugin.ledger import Ledger, NativeHash, Orphan, Scope
 from kvbus.plugin.measuring import LiveWorker, Measurement
 
@@ -259,6 +260,7 @@ class Engine(ABC, Generic[Options]):
         options: A `msgspec.Struct` class with the keys of `[worker.options]`. Each needs a default.
         gap_cause: The likely cause of lost events, which is shown in the worker's status.
         dialect: How the router's proxy talks to this engine over HTTP.
+        imitation: How kvbus's simulated engine passes for this one, if it can.
         checkpoint_ignores: The options that may change without making a checkpoint's blocks unusable. The
             translator must apply them again in `restore`. List every option that a later version of a plugin
             adds, so that the earlier version's checkpoints stay usable.
@@ -268,6 +270,7 @@ class Engine(ABC, Generic[Options]):
     options: type[Options]
     gap_cause: ClassVar[str] = "the engine dropped them, and replay is off or no longer has them"
     dialect: ClassVar[Dialect] = Dialect()
+    imitation: ClassVar[Imitation | None] = None
     checkpoint_ignores: ClassVar[frozenset[str]] = frozenset()
 
     @abstractmethod

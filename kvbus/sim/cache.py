@@ -33,6 +33,11 @@ class PrefixCache:
         self._runs: dict[int, _BlockRun] = {}  # by first key
         self._idle: OrderedDict[_BlockRun, None] = OrderedDict()  # unused runs, in order of eviction
 
+    def __iter__(self) -> Iterator[int]:
+        """Yield the key of each cached block."""
+        for run in self._runs.values():
+            yield from run.keys
+
     def held(self, keys: Keys, stop: int) -> int:
         """Return how many leading blocks of keys[:stop] are cached."""
         return sum(size for _, size in self._walk(keys, 0, stop))

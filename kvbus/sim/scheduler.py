@@ -116,6 +116,7 @@ class Scheduler(Generic[RequestT]):
         self._cache = PrefixCache(blocks)
         self._waiting: deque[ScheduledSequence[RequestT]] = deque()
         self._running: list[ScheduledSequence[RequestT]] = []
+        self._aborted: list[ScheduledSequence[RequestT]] = []
         self._step: _Step[RequestT] | None = None
         self._awake = False
 
@@ -137,6 +138,11 @@ class Scheduler(Generic[RequestT]):
         sequence.computed = sequence.shared = sequence.private = 0
         self._wake()
 
+    def abort(self, sequence: ScheduledSequence[RequestT]) -> None:
+        """Drop a sequence that has not finished, and free its blocks, when the step under way has ended."""
+        self._aborted.append(sequence)
+        self._wake()
+
     def load(self) -> EngineLoad:
         used = 1 - self._cache.room / self._capacity
         return EngineLoad(len(self._running), len(self._waiting), used, self._capacity * self._block)
@@ -156,6 +162,8 @@ class Scheduler(Generic[RequestT]):
     def _start(self) -> None:
         if self.stopped:
             return
+        while self._aborted:
+            self._drop(self._aborted.pop())
         batch, preempted = self._schedule()
         if not batch:
             self._awake = False
@@ -181,6 +189,13 @@ class Scheduler(Generic[RequestT]):
                 step.passes = max(self._passes_to(step, self._until_ms) - 1, 1)
         self._step = step
         self._clock.at(self._end_ms(step, step.passes), self._end, step)
+
+    def _drop(self, sequence: ScheduledSequence[RequestT]) -> None:
+        if sequence in self._running:
+            self._running.remove(sequence)
+        elif sequence in self._waiting:  # it is in neither if its last step has just finished it
+            self._waiting.remove(sequence)
+        self.free(sequence)
 
     def _end_ms(self, step: _Step[RequestT], passes: int) -> float:
         return step.start_ms + step.prefill_ms + self._timing.decode(step.decoding, step.context, passes)

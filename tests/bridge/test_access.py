@@ -11,7 +11,7 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from support.certificates import self_signed
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
 
@@ -115,7 +115,7 @@ def test_an_engine_behind_tls_and_an_api_key(engine, processes, tmp_path, certif
     tls.load_cert_chain(*certificate)
     (tmp_path / "api-key").write_text("hunter2\n")
     (tmp_path / "secret").write_text("pepper\n")
-    with HttpEngine({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="hunter2", tls=tls) as server:
+    with CannedServer({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="hunter2", tls=tls) as server:
         table, bus = worker(engine, replay=True, url=server.url, model=None), free_endpoint()
         processes.bridge(free_endpoint(), table).wait_for_log("give its CA as `ca_file`")
         table["ca_file"] = certificate[0]
@@ -131,7 +131,7 @@ def test_an_engine_behind_tls_and_an_api_key(engine, processes, tmp_path, certif
 @pytest.mark.parametrize("in_config", [True, False])
 def test_a_rotated_api_key_is_taken_up(engine, processes, tmp_path, in_config):
     (path := tmp_path / "api-key").write_text("old\n")
-    with HttpEngine({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="new") as server:
+    with CannedServer({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="new") as server:
         table = worker(engine, url=server.url, model=None, api_key_file=str(path) if in_config else None)
         env = {} if in_config else {"KVBUS_API_KEY_FILE": str(path)}
         bridge = processes.bridge(free_endpoint(), table, env=env)

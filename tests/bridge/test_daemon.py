@@ -10,7 +10,7 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import caught_up, listening, until, while_live
 from kvbus.tools.recordings.format import Probe, Recording
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
 from support.vllm import END, RECORDINGS, A, B, C, batch, removed, stored, worker
 
@@ -98,7 +98,7 @@ def test_kind_15_a_url_is_enough_and_each_rank_is_a_worker(processes):
         "/kv_event_sources": {str(rank): {"endpoint": f"tcp://*:{port + rank}"} for rank in (0, 1)},
     }
     with (
-        HttpEngine(routes) as server,
+        CannedServer(routes) as server,
         ZmqEngine(f"tcp://127.0.0.1:{port}") as zero,
         ZmqEngine(f"tcp://127.0.0.1:{port + 1}") as one,
         kvbus.connect(bus) as index,

@@ -14,7 +14,7 @@ from harness.waiting import caught_up, until, until_async
 from kvbus.bridge.config import load
 from kvbus.bridge.daemon import Bridge
 from kvbus.net import dns
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
 from support.vllm import END, A, B, batch, stored, worker
 
@@ -70,14 +70,14 @@ def test_an_engine_that_is_loading_is_waited_for_and_a_broken_one_spoils_no_othe
     def routes(**source):
         return {"/v1/models": {"data": [{"id": MODEL}]}, "/kv_event_sources": {"0": source}}
 
-    with ZmqEngine() as engine, HttpEngine(routes(endpoint="tcp://*:1", replay_endpoint="5558")) as broken:
+    with ZmqEngine() as engine, CannedServer(routes(endpoint="tcp://*:1", replay_endpoint="5558")) as broken:
         bridge = processes.start(
             "bridge", f"vllm=http://127.0.0.1:{port}", f"vllm={broken.url}", "--bus", bus
         )
         bridge.wait_for_log("cannot reach")
         bridge.wait_for_log("endpoints that cannot be used")
         with (
-            HttpEngine(routes(endpoint=engine.events.replace("127.0.0.1", "*")), port),
+            CannedServer(routes(endpoint=engine.events.replace("127.0.0.1", "*")), port),
             kvbus.connect(bus) as index,
         ):
             caught_up(index, f"127.0.0.1:{port}", 0)
@@ -107,7 +107,7 @@ def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path):
 
     with ExitStack() as stack:
         for ip in ("127.0.0.2", "127.0.0.3"):
-            stack.enter_context(HttpEngine(routes, port, ip))
+            stack.enter_context(CannedServer(routes, port, ip))
             sockets = (f"tcp://{ip}:{port + 1}", f"tcp://{ip}:{port + 2}")
             stack.enter_context(ZmqEngine(*sockets, history=[batch(stored([1], A))]))
         asyncio.run(scenario(stack.enter_context(kvbus.connect(bus))))

@@ -50,7 +50,7 @@ def test_a_request_that_the_engine_cannot_tokenize_is_left_out_with_a_warning(pr
     path = tmp_path / "hot.jsonl"
     path.write_text(f'"{SYSTEM}"\n[1, 2, 3]\n')
     with StandIn() as engine:
-        del engine.routes["/tokenize"]
+        engine.tokenize = None
         bridge = processes.start("bridge", engine.argument, "--bus", free_endpoint(), "--prompts", path)
         bridge.wait_for_log("1 hot prompts are known")
     assert ("line 1 is left out" in bridge.log, "timetable" in bridge.log) == (True, False)

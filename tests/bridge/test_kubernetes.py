@@ -21,7 +21,8 @@ from kvbus.net.engine_http import open_session
 from kvbus.tools.pipeline import Pipeline
 from support.kubernetes import TOKEN, KubernetesServer, pod, pool
 from support.rig import MODEL
-from support.serving import Router, Server, finish
+from support.router import Router, finish
+from support.serving import Server
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.plugin import Scope
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 
 TOKEN, SALT = "918273645", "tenant-a"
 PLUGIN = f"""
@@ -146,7 +146,7 @@ def test_the_doctor_and_the_recorder_give_the_place(plugin, tmp_path):
 
 @pytest.mark.parametrize(("broken", "kind"), [("lookup", "KeyError"), ("", "RuntimeError")])
 def test_a_failure_of_engine_discovery(plugin, processes, broken, kind):
-    with HttpEngine({}) as server:
+    with CannedServer({}) as server:
         worker = {"engine": "buggy", "url": server.url, "options": {"broken": broken}}
         bridge = processes.bridge(free_endpoint(), worker, env=plugin.env)
         bridge.wait_for_log(f"{kind} at {plugin.place('discover')} in discover")

@@ -13,7 +13,7 @@ from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import caught_up, until
 from kvbus.bridge.checkpoints import file_format
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
 from support.vllm import END, A, B, C, batch, removed, stored, worker
 
@@ -56,7 +56,7 @@ def test_an_engine_that_comes_back_with_another_model_is_not_claimed_under_the_o
         "/v1/models": {"data": [{"id": MODEL}]},
         "/kv_event_sources": {"0": {"endpoint": events.replace("127.0.0.1", "*")}},
     }
-    with HttpEngine(routes) as server, kvbus.connect(bus) as index:
+    with CannedServer(routes) as server, kvbus.connect(bus) as index:
         with ZmqEngine(events) as old:
             processes.bridge(bus, {"name": "w", "engine": "vllm", "url": server.url})
             old.wait_for_subscriber()

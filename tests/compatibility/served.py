@@ -8,7 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.ports import free_ports
 from harness.processes import toml
 from harness.waiting import PATIENCE, until
-from support.serving import Router, Server
+from support.router import Router
+from support.serving import Server
 
 # The bridge has no document that lists its routes.
 _BRIDGE_ROUTES = ("/health", "/ready", "/metrics")

@@ -16,7 +16,7 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import PATIENCE, caught_up, until
 from support import sglang, trtllm
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.vllm import END, A, B, C, batch, stored
 
 
@@ -64,7 +64,7 @@ def test_a_released_zmq_config_means_the_same(release, processes):
             "/version": {"version": "0.35.0"},
             "/kv_event_sources": {"0": source},
         }
-        server = enter(HttpEngine(routes, api_key="a key", tls=tls))
+        server = enter(CannedServer(routes, api_key="a key", tls=tls))
         # Both ranks spoke before the bridge started, so only replay can give their blocks.
         enter(ZmqEngine(ports[0], ports[2], history=[batch(stored([1, 2, 3], A + B + C))]))
         enter(ZmqEngine(ports[1], ports[3], history=[batch(["BlockStored", [1], None, A, 16, 3], rank=1)]))

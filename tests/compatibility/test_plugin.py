@@ -9,7 +9,8 @@ from packaging.requirements import Requirement
 
 from harness.processes import kvbus
 from harness.waiting import until
-from support.serving import Router, Server
+from support.router import Router
+from support.serving import Server
 
 MODEL, PROMPT = "org/model", "a prompt that is long enough to fill just three blocks"
 PREDICTION = "X-Kvbus-Predicted-Tokens"

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 import kvbus
 from compatibility.folders import read
 from harness.waiting import caught_up, until
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 
 
 def traffic_of(release):
@@ -32,7 +32,7 @@ class StandIn:
         self.sent = 0
         if self.polled:
             queue = deque()
-            server = stack.enter_context(HttpEngine({"/events": lambda: queue.popleft() if queue else []}))
+            server = stack.enter_context(CannedServer({"/events": lambda: queue.popleft() if queue else []}))
             self.table["events"], self._send = f"{server.url}/events", queue.append
         else:
             history = [b64decode(step["message"]) for step in self.before if resumed and "message" in step]

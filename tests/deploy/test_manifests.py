@@ -18,8 +18,8 @@ import yaml
 import kvbus
 from harness.ports import free_endpoint, free_ports
 from harness.waiting import until
+from support.engine_urls import engine_url
 from support.manual import ROOT
-from support.stand_ins import engine_url
 
 DEPLOY = ROOT / "deploy"
 COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support.stand_ins import TOY
+from support.engine_urls import TOY
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import pytest
 import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import until
-from support.stand_ins import TOY, engine_url
+from support.engine_urls import TOY, engine_url
 
 
 def failures():

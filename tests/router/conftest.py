@@ -4,7 +4,8 @@ import pytest
 
 from support.api_server import ApiServer
 from support.certificates import self_signed
-from support.serving import Router, Server
+from support.router import Router
+from support.serving import Server
 
 
 @pytest.fixture

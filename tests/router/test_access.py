@@ -9,7 +9,7 @@ from aiohttp import web
 
 from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus, toml
-from support.serving import Router
+from support.router import Router
 
 
 def test_with_curve_it_starts_only_once_its_own_key_is_admitted(front, server, tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from harness.waiting import until
 from support.api_server import chat_of
 from support.rig import MODEL
-from support.serving import Router, tokenize
+from support.router import Router
+from support.serving import tokenize
 from support.vllm import batch, stored
 
 TEXT = "a turn that is long enough to fill several blocks of sixteen"

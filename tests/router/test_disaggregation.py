@@ -13,7 +13,7 @@ from harness.waiting import PATIENCE, until
 from support.disaggregated import Fabric, Sglang, Trtllm, Vllm
 from support.doctoring import doctor
 from support.rig import MODEL
-from support.serving import Router, finish
+from support.router import Router, finish
 
 _prompts = count()
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}

@@ -10,7 +10,8 @@ import pytest
 from harness.processes import toml
 from harness.waiting import until
 from support.rig import MODEL
-from support.serving import Router, tokenize
+from support.router import Router
+from support.serving import tokenize
 
 SQL = {"lora_name": "sql", "lora_int_id": 7, "lora_path": "/adapters/sql"}
 

@@ -10,7 +10,7 @@ from harness.ports import free_endpoint
 from harness.processes import toml
 from harness.waiting import PATIENCE, listening, until
 from support.rig import MODEL
-from support.serving import Router, finish
+from support.router import Router, finish
 
 STREAM = {"model": MODEL, "prompt": "hi", "stream": True}
 

@@ -9,7 +9,8 @@ from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from support.rig import MODEL
-from support.serving import Router, finish, tokenize
+from support.router import Router, finish
+from support.serving import tokenize
 from support.vllm import CLEARED, batch
 
 

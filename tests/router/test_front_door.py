@@ -22,7 +22,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.router.server.cors import Cors
 from kvbus.router.service import exposure
 from support.rig import MODEL
-from support.serving import Router
+from support.router import Router
 
 ALERTS = Path(__file__).parents[2] / "deploy/prometheus/alerts.yml"
 TEXT = "a private prompt that is long enough to fill some blocks"

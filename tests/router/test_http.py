@@ -14,7 +14,8 @@ from aiohttp import web
 from harness.processes import Processes
 from harness.waiting import PATIENCE, until
 from support.rig import MODEL
-from support.serving import Router, Server
+from support.router import Router
+from support.serving import Server
 
 BODY = json.dumps({"model": MODEL, "prompt": [1, 2]}).encode()
 STREAM = json.dumps({"model": MODEL, "prompt": [1, 2], "stream": True}).encode()

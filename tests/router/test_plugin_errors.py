@@ -1,7 +1,7 @@
 """A plugin's exception may quote a salt, so only its type and place may be seen."""
 
 from harness.waiting import until
-from support.serving import Router
+from support.router import Router
 
 SALT = "hush-hush"
 PLUGIN = """

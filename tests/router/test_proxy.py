@@ -7,7 +7,8 @@ from tokenizers import Tokenizer, models
 from harness.processes import toml
 from support.engines import ZmqEngine
 from support.rig import MODEL
-from support.serving import Router, tokenize
+from support.router import Router
+from support.serving import tokenize
 from support.vllm import batch, stored, worker
 
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
@@ -118,7 +119,7 @@ def test_drift_is_put_down_to_the_template_or_to_the_index(front, server):
     router.complete(TEXT)
     router.process.wait_for_log("the engine's prompt has 62 tokens and the router's has 63")
     engine.tokenize = tokenize
-    engine.caches[0].clear()
+    engine.empty_caches_silently()
     router.complete(TEXT)
     router.process.wait_for_log(
         "48 cached tokens were predicted and 0 reported: the prompts are of one length"

@@ -12,7 +12,7 @@ from harness.processes import kvbus as command
 from harness.waiting import caught_up, until
 from support.engines import ZmqEngine
 from support.rig import MODEL
-from support.serving import Router
+from support.router import Router
 from support.vllm import END, A, B, C, batch, removed, stored, worker
 
 IMAGE = {"extra_keys": [[["cat", 3]]]}

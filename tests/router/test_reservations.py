@@ -1,6 +1,7 @@
 from harness.waiting import until
 from support.rig import MODEL
-from support.serving import Router, finish, tokenize
+from support.router import Router, finish
+from support.serving import tokenize
 from support.vllm import worker
 
 BODY = {"prompt": "x" * 100}

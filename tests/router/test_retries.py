@@ -4,7 +4,7 @@ import json
 
 from harness.waiting import until
 from support.rig import MODEL
-from support.serving import finish
+from support.router import finish
 
 TEXT = "a prompt that is long enough to fill several blocks of sixteen"
 
@@ -74,10 +74,10 @@ def test_a_worker_whose_events_have_stopped_is_avoided_while_another_is_live(fro
 
 
 def test_a_rank_is_named_globally_once_the_engine_has_refused_its_local_number(front, server):
-    engine = server(ranks=2)
+    engine = server(ranks=2, prefix_caching=False)
     sources, answer = engine.routes["/kv_event_sources"](), engine._answer
     engine.routes["/kv_event_sources"] = {rank + 2: source for rank, source in sources.items()}
-    engine.cache = lambda *_: 0
+    engine.simulated.choose_rank = lambda *_: engine.simulated.ranks[0]
 
     def as_the_rust_front_end(request, body):
         engine.fault = None if request.headers["X-data-parallel-rank"] in ("2", "3") else 400

@@ -1,9 +1,9 @@
-"""A small paged prefix cache that speaks as vLLM does: one hash chain, duplicate copies, oldest evicted first."""
+"""The simulated engine's cache and vLLM's events, a request at a time, for tests that keep their own clock."""
 
-from collections import Counter, deque
-
+from kvbus.sim.cache import PrefixCache
 from support.vllm import CLEARED, removed, stored
 
+_MOST_DUPLICATES = 4
 BLOCK = 4
 
 
@@ -17,33 +17,40 @@ def prompts(count, depth, rng):
 
 
 class CacheEngine:
+    """As vLLM does, it computes a request's last block even if it has it, and then holds that block twice."""
+
     def __init__(self, capacity):
-        self._capacity, self._copies, self._queue = capacity, Counter(), deque()
+        self._capacity = capacity
+        self.clear()
 
     def cached(self, prompt):
         chain = _chain(prompt)
-        return BLOCK * next((n for n, block in enumerate(chain) if not self._copies[block]), len(chain))
+        return BLOCK * self._cache.held(chain, len(chain))
 
     def serve(self, prompt, blocks):
-        """The events of a request for the prompt's first `blocks` blocks. Its last is always computed."""
+        """The events of a request for the prompt's first `blocks` blocks."""
         chain = _chain(prompt)[:blocks]
-        hit = min(self.cached(prompt) // BLOCK, blocks - 1)
-        for block in chain[:hit]:
-            self._queue.remove(block)
-        evicted = [self._queue.popleft() for _ in range(len(self._queue) + blocks - self._capacity)]
-        self._copies.subtract(evicted)
-        self._copies.update(chain[hit:])
-        self._queue.extend(reversed(chain))
-        store = stored(
-            chain[hit:], prompt[hit * BLOCK : blocks * BLOCK], chain[hit - 1] if hit else None, BLOCK
-        )
-        return [*map(removed, evicted), store]
+        hit, evicted = self._cache.take(chain, 0, blocks, private=0)
+        self._cache.release(chain, blocks, private=0, whole=0)
+        # A second copy goes with the first, or earlier to make room for another.
+        evicted += [block for block in self._duplicates if block in evicted]
+        self._duplicates = [block for block in self._duplicates if block not in evicted]
+        if hit == blocks:
+            hit -= 1
+            self._duplicates.append(chain[-1])
+        if len(self._duplicates) > _MOST_DUPLICATES:
+            evicted.append(self._duplicates.pop(0))
+        parent = chain[hit - 1] if hit else None
+        return [
+            *map(removed, evicted),
+            stored(chain[hit:], prompt[hit * BLOCK : blocks * BLOCK], parent, BLOCK),
+        ]
 
     def clear(self):
-        self._copies.clear()
-        self._queue.clear()
+        self._cache = PrefixCache(self._capacity)
+        self._duplicates = []
         return [CLEARED]
 
 
 def _chain(prompt):
-    return [hash(tuple(prompt[:end])) for end in range(BLOCK, len(prompt), BLOCK)]
+    return tuple(hash(tuple(prompt[:end])) for end in range(BLOCK, len(prompt), BLOCK))

@@ -9,8 +9,10 @@ from itertools import count
 from aiohttp import web
 
 from harness.waiting import PATIENCE
+from kvbus.sim.answers import ANSWERS
+from kvbus.sim.tokenizer import prompt_tokens
 from support.rig import MODEL
-from support.serving import Server, tokenize
+from support.serving import Server
 
 _numbers = count()
 
@@ -55,14 +57,17 @@ class _Worker(Server):
         finally:
             self.open_requests -= 1
 
+    def _tokens(self, request, body):
+        return prompt_tokens(self.model.tokenizer, ANSWERS[request.path].api, body)
+
     async def _prefill(self, request, body, key, answer_with):
         await self._suffer(request, "")
         if isinstance(self.fault, int):
             return web.Response(status=self.fault, text="the prefill worker's own words")
         if body.get("stream") or "stream_options" in body:
             raise web.HTTPBadRequest
-        tokens = tokenize(body)
-        cached = self.cache(tokens, body, int(request.headers.get("X-data-parallel-rank", 0)))
+        tokens = self._tokens(request, body)
+        cached = await self._compute(body | {"prompt": tokens}, self.simulated.choose_rank(request, body))
         self.fabric.pin(key, tokens)
         self.on_prefill()
         usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": cached}}
@@ -82,30 +87,22 @@ class Vllm(_Worker):
     def argument(self):
         return f"vllm={self.url},role={self.role},kv_lease_duration={self.fabric.lease_seconds}"
 
-    async def _other(self, request):
-        return await (self._complete if request.path == "/v1/responses" else super()._other)(request)
-
-    async def _respond(self, request, body, given):
+    async def _after_chunk(self, request, chunk):
         """A stream of the Responses API opens before the engine's core has the request."""
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(
-            b"event: response.created\ndata: {}\n\nevent: response.in_progress\ndata: {}\n\n"
-        )
+        if not chunk.startswith(b"event: response.created"):
+            return await super()._after_chunk(request, chunk)
         await self._suffer(request, "_after_opening")
-        if given:
-            self.fabric.pull(given["id"], tokenize(body))
-        await response.write(b'event: response.output_text.delta\ndata: {"delta": "one two"}\n\n')
-        return response
+        body = await request.json()
+        if given := body.get("kv_transfer_params"):
+            self.fabric.pull(given["id"], self._tokens(request, body))
+        return None
 
     async def _answer(self, request, body):
         given = body.get("kv_transfer_params") or {}
-        if "input" in body:
-            body |= {"prompt": body["input"], "max_tokens": body.get("max_output_tokens")}
-            if body.get("stream"):
-                return await self._respond(request, body, given)
+        if "input" in body and body.get("stream"):
+            return await super()._answer(request, body)
         if given.get("do_remote_decode"):
-            if body["max_tokens"] != 1:
+            if body["max_output_tokens" if "input" in body else "max_tokens"] != 1:
                 raise web.HTTPBadRequest
 
             async def answer_with(_):
@@ -115,8 +112,9 @@ class Vllm(_Worker):
         if given:
             await self._suffer(request, "")
             if not isinstance(self.fault, int):
-                self.fabric.pull(given["id"], tokenize(body))
-                self.cache(tokenize(body), body, 0)  # so that it reports the whole prompt as a hit
+                self.fabric.pull(given["id"], tokens := self._tokens(request, body))
+                # So that it reports the whole prompt as a hit.
+                await self._compute(body | {"prompt": tokens}, self.simulated.ranks[0])
         return await super()._answer(request, body)
 
 
@@ -131,13 +129,10 @@ class Sglang(_Worker):
             "disaggregation_mode": role,
             "disaggregation_bootstrap_port": 9123,
         }
-        super().__init__(fabric, role, routes={"/server_info": info})
+        super().__init__(fabric, role, routes={"/server_info": info}, prefix_caching=False)
         events = {"publisher": "zmq", "endpoint": self.ranks[0].events.replace("127.0.0.1", "*")}
         info |= {"kv_events_config": events, "disable_radix_cache": role == "decode"}
         self.argument = f"sglang={self.url}"
-
-    def cache(self, *_):
-        return 0
 
     async def _answer(self, request, body):
         if (body.get("bootstrap_host"), body.get("bootstrap_port")) != ("127.0.0.1", 9123):
@@ -155,7 +150,7 @@ class Sglang(_Worker):
         if not isinstance(self.fault, int):
             while room not in self.fabric.pinned:
                 await asyncio.sleep(0.001)
-            self.fabric.pull(room, tokenize(body))
+            self.fabric.pull(room, self._tokens(request, body))
         return await super()._answer(request, body)
 
 

@@ -1,73 +1,60 @@
-"""A stand-in engine that serves prompts and can be set up wrongly, and `kvbus doctor` run in this process."""
+"""`kvbus doctor` run in this process, and a test server that can be set up wrongly for it."""
 
 import json
-import threading
-from contextlib import ExitStack
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from aiohttp import web
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from harness.processes import toml
 from kvbus.cli import app
-from support.cache_engine import BLOCK, CacheEngine
-from support.engines import ZmqEngine
-from support.rig import MODEL
-from support.vllm import batch
+from kvbus.sim.tokenizer import ByteTokenizer
+from support.serving import ROOMY, Server
 
 START = [1, 2, 3]  # what its chat template puts before a message
 
 
-class StandIn(ExitStack):
-    """It speaks as vLLM does. `report` turns its true hit into the figure that it gives."""
+class _ShortTemplate(ByteTokenizer):
+    def encode_chat(self, chat):
+        return START + self.encode(chat["messages"][0]["content"])
+
+
+class StandIn(Server):
+    """Its blocks are of 4 tokens. `report` turns its true hit into the figure that it gives.
+
+    Attributes:
+        zmq: Its sockets.
+        source: What it says about them, which a test may change.
+    """
 
     def __init__(self, *, events=True, publishes=True, caches=True, report=int, **sockets):
-        super().__init__()
-        self.zmq = self.enter_context(ZmqEngine(**sockets))
-        self.cache, self._lock = CacheEngine(100_000), threading.Lock()
-        self._publishes, self._caches, self._report = publishes, caches, report
-        endpoint = self.zmq.events if sockets.get("connect") else self.zmq.events.replace("127.0.0.1", "*")
-        self.source = {
-            "enable_kv_cache_events": events,
-            "endpoint": endpoint,
-            "replay_endpoint": self.zmq.replay,
-            "topic": sockets.get("topic", b"").decode(),
-        }
-        self.routes = routes = {
-            "/v1/models": lambda _: {"data": [{"id": MODEL}, {"id": "sql", "parent": MODEL}]},
-            "/version": lambda _: {"version": "0.35.0"},
-            "/kv_event_sources": lambda _: {"0": self.source},
-            "/tokenize": lambda body: {"tokens": START + list(body["messages"][0]["content"].encode())},
-            "/v1/completions": lambda body: {"usage": self.serve(body["prompt"])},
-        }
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(handler):
-                body = handler.rfile.read(int(handler.headers["Content-Length"] or 0))
-                route = routes.get(handler.path)
-                answer = route and route(json.loads(body or "{}"))
-                handler.send_response(200 if route else 404)
-                handler.end_headers()
-                handler.wfile.write(json.dumps(answer).encode())
-
-            do_POST = do_GET
-
-            def log_message(*_):
-                pass
-
-        server = self.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        self.callback(server.shutdown)
-        self.name = f"127.0.0.1:{server.server_port}"
-        self.url = f"http://{self.name}"
+        super().__init__(
+            adapters=["sql"],
+            sockets=sockets,
+            engine=replace(ROOMY, block_size=4),
+            tokenizer=_ShortTemplate(),
+            prefix_caching=caches,
+        )
         self.argument = f"vllm={self.url}"
+        self.events_on = events
+        self.zmq = self.ranks[0]
+        self.source = self._sources()[0] | {"topic": sockets.get("topic", b"").decode()}
+        self.routes["/kv_event_sources"] = {"0": self.source}
+        self._report = report
+        if sockets.get("connect"):
+            self.source["endpoint"] = self.zmq.events
+        if not publishes:
+            self.zmq.publish = lambda payload: None
 
     def serve(self, prompt):
-        with self._lock:
-            cached = self._report(self.cache.cached(prompt))
-            events = self.cache.serve(prompt, (len(prompt) - 1) // BLOCK) if self._caches else None
-            if events and self._publishes:
-                self.zmq.publish(batch(*events))
-        return {"prompt_tokens_details": None if cached is None else {"cached_tokens": cached}}
+        return self.cache(prompt, {}, 0)
+
+    async def _answer(self, request, body):
+        response = await super()._answer(request, body)
+        answer = json.loads(response.body)
+        cached = self._report(answer["usage"]["prompt_tokens_details"]["cached_tokens"])
+        answer["usage"]["prompt_tokens_details"] = None if cached is None else {"cached_tokens": cached}
+        return web.json_response(answer)
 
 
 class Report(dict):

@@ -1,45 +1,27 @@
-"""Stand-ins for an engine's sockets and HTTP server."""
+"""An engine's sockets and HTTP server, which give out whatever a test puts in."""
 
-import json
+import asyncio
 import threading
-from collections import deque
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import zmq
+from aiohttp import web
 
-from harness.ports import free_endpoint
+from harness.ports import free_endpoint, free_ports
 from harness.waiting import PATIENCE
+from kvbus.sim.publisher import EventPublisher
 
 
-class ZmqEngine:
-    """Publishes numbered payloads, and replays the last `keep` of them."""
+class ZmqEngine(EventPublisher):
+    """The simulated engine's sockets, open, with faults and with a list of the replay `requests`."""
 
-    def __init__(
-        self,
-        events=None,
-        replay=None,
-        *,
-        keep=10_000,
-        topic=b"",
-        replay_topic=True,
-        connect=False,
-        history=(),
-    ):
-        self.events, self.replay = events or free_endpoint(), replay or free_endpoint()
-        self.sequence, self.requests = 0, []
-        self._topic, self._replay_topic, self._kept = topic, replay_topic, deque(maxlen=keep)
+    def __init__(self, events=None, replay=None, *, replay_topic=True, connect=False, history=(), **options):
+        super().__init__(events or free_endpoint(), replay or free_endpoint(), **options)
+        self.requests = []
+        self._replay_topic = replay_topic
+        self._connects = connect
         for payload in history:  # from before anything could connect
             self.publish(payload, lose=True)
-        self._context = zmq.Context()
-        self._context.linger = 0
-        self._publisher = self._context.socket(zmq.XPUB)
-        self._publisher.sndhwm, self._publisher.xpub_verbose = 0, 1
-        (self._publisher.connect if connect else self._publisher.bind)(self.events)
-        router = self._context.socket(zmq.ROUTER)
-        router.sndhwm = 0
-        router.bind(self.replay)
-        self._thread = threading.Thread(target=self._serve_replay, args=(router,), daemon=True)
-        self._thread.start()
+        self.open()
 
     def wait_for_subscriber(self):
         while True:
@@ -48,30 +30,18 @@ class ZmqEngine:
                 return
 
     def publish(self, payload, *, lose=False):
-        number = self.sequence.to_bytes(8)
-        self.sequence += 1
-        if not lose:
-            self.send([self._topic, number, payload])
-        self._kept.append((number, payload))
+        (self._keep if lose else super().publish)(payload)
 
-    def send(self, frames):
-        self._publisher.send_multipart(frames)
+    def _open_publisher(self):
+        socket = self._context.socket(zmq.XPUB)
+        socket.sndhwm = 0
+        socket.xpub_verbose = 1
+        (socket.connect if self._connects else socket.bind)(self.events)
+        return socket
 
-    def _serve_replay(self, router):
-        topic = [self._topic] if self._replay_topic else []
-        try:
-            while True:
-                client, _, start = router.recv_multipart()
-                self.requests.append(int.from_bytes(start))
-                kept = [batch for batch in self._kept.copy() if batch[0] >= start]
-                for number, payload in (*kept, (b"\xff" * 8, b"")):
-                    router.send_multipart([client, b"", *topic, number, payload])
-        except zmq.ContextTerminated:
-            router.close()
-
-    def close(self):
-        self._publisher.close()
-        self._context.term()
+    def _replayed(self, start):
+        self.requests.append(int.from_bytes(start))
+        return [frames if self._replay_topic else frames[1:] for frames in super()._replayed(start)]
 
     def __enter__(self):
         return self
@@ -80,37 +50,60 @@ class ZmqEngine:
         self.close()
 
 
-class HttpEngine:
-    """Answers each path in `routes`: bytes or text as they are, anything else as JSON, or by a function."""
+class CannedServer:
+    """Answers each path in `routes`: bytes or text as they are, anything else as JSON, or by a function.
 
-    def __init__(self, routes, port=0, host="127.0.0.1", api_key=None, tls=None):
-        self.routes, self.api_key = routes, api_key
+    It runs on an event loop in a thread of its own.
+    """
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(handler):
-                body = self.routes.get(handler.path)
-                body = body() if callable(body) else body
-                refused = self.api_key and handler.headers["Authorization"] != f"Bearer {self.api_key}"
-                handler.send_response(401 if refused else 404 if body is None else 200)
-                handler.end_headers()
-                body = body if isinstance(body, str | bytes) else json.dumps(body)
-                handler.wfile.write(body.encode() if isinstance(body, str) else body)
-
-            do_POST = do_GET
-
-            def log_message(*_):
-                pass
-
-        self._server = ThreadingHTTPServer((host, port), Handler)
-        if tls:
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.name = f"{host}:{self._server.server_port}"
+    def __init__(self, routes, port=None, host="127.0.0.1", api_key=None, tls=None):
+        self.routes = routes
+        self.api_key = api_key
+        self.port = port or free_ports(1)
+        self.name = f"{host}:{self.port}"
         self.url = f"{'https' if tls else 'http'}://{self.name}"
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._call(self._start(host, tls))
+
+    def stop(self):
+        """As on SIGTERM: it stops listening, and finishes what it has."""
+        if self._thread.is_alive():
+            self._call(self._runner.cleanup())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
+
+    async def _start(self, host, tls):
+        @web.middleware
+        async def intercept(request, handler):
+            if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
+                raise web.HTTPUnauthorized
+            return await self._handle(request)
+
+        app = self._application()
+        app.middlewares.append(intercept)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, self.port, ssl_context=tls).start()
+
+    def _application(self):
+        return web.Application()
+
+    async def _handle(self, request):
+        found = self.routes.get(request.path_qs)
+        if callable(found):
+            found = await asyncio.to_thread(found)  # a test's function may block
+        if isinstance(found, str | bytes):
+            return web.Response(body=found)
+        return web.json_response(found, status=404 if found is None else 200)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
+        self.stop()

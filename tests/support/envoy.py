@@ -10,7 +10,7 @@ from harness import ROOT
 from harness.ports import free_ports
 from harness.processes import Process
 from harness.waiting import PATIENCE, until
-from support.serving import Router
+from support.router import Router
 
 PROGRAM = ROOT / "build/envoy/envoy"
 DESTINATION = "x-gateway-destination-endpoint"

@@ -17,8 +17,8 @@ from kvbus.consumer.view import View
 from kvbus.native import _native
 from kvbus.stream import codec
 from kvbus.stream.messages import Description, Update
+from support.cupy_stand_in import StandIn
 from support.models import FIRST
-from support.stand_in import StandIn
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 

@@ -7,7 +7,7 @@ from harness.ports import free_endpoint, free_ports
 from harness.waiting import PATIENCE, START_PATIENCE, until
 from kvbus.router.picker.messages import PROCESSOR_SERVICE, BodyMode, ProcessingRequest, ProcessingResponse
 from support.envoy import DESTINATION
-from support.serving import Router
+from support.router import Router
 
 
 class Picker(Router):

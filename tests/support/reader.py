@@ -16,10 +16,10 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import Processes, kvbus, toml
 from harness.waiting import listening, until
 from kvbus.cli import app
+from support.engine_urls import engine_url, vllm
 from support.manual import ROOT
 from support.rig import MODEL
-from support.serving import Router
-from support.stand_ins import engine_url, vllm
+from support.router import Router
 
 COMMANDS = typer.main.get_command(app).commands
 _URL = re.compile(r"\b(https?|tcp|nats)://[^/\s\"']+")

@@ -1,30 +1,31 @@
-"""A stand-in for an OpenAI server with a prefix cache and vLLM's events, and the real router before it."""
+"""The simulated engine as vLLM, with faults that a test can set and a record of what it was sent."""
 
 import asyncio
-import http.client
 import json
-import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from aiohttp import web
-from prometheus_client.parser import text_string_to_metric_families
 
-from harness.ports import free_endpoint, free_ports
-from harness.waiting import PATIENCE, START_PATIENCE, listening, until
-from support.engines import ZmqEngine
+from harness.ports import free_endpoint
+from kvbus.sim.answers import ANSWERS
+from kvbus.sim.model import SimulatedModel
+from kvbus.sim.server import EngineServer
+from kvbus.sim.spec import EngineSpec, Timing
+from kvbus.sim.tokenizer import ByteTokenizer, prompt_tokens
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
-from support.vllm import batch, stored
 
 BLOCK = 16
+# A prompt is prefilled in one step, and so gives one batch of events. A short request takes about 2 ms.
+ROOMY = EngineSpec(block_size=BLOCK, blocks=1 << 20, batch_tokens=1 << 24)
+QUICK = Timing(prefill_ms=1, prefill_token_ms=1e-4, prefill_square_ms=0, decode_ms=1, decode_context_ms=0)
 
 
-def tokenize(body):
-    """A token for each byte of the prompt."""
-    if "messages" in body:
-        turns = "".join(f"<{turn['role']}>{turn['content']}" for turn in body["messages"])
-        return list(f"{json.dumps(body.get('tools'))}{turns}<assistant>".encode())
-    return list(body["prompt"].encode()) if isinstance(body["prompt"], str) else body["prompt"]
+def tokenize(body, tokenizer=None):
+    """The tokens of a chat or of a completion."""
+    return prompt_tokens(tokenizer or ByteTokenizer(), "chat" if "messages" in body else "completions", body)
 
 
 class Seen(NamedTuple):
@@ -36,71 +37,95 @@ class Seen(NamedTuple):
         return json.loads(self.raw)
 
 
-class Server:
-    """`fault` is None, an HTTP status, "hold", "hang_up", or "hold" or "hang_up" followed by "_midway"."""
+class _Interruptible(EngineServer):
+    """Its `after_chunk(request, chunk)` is awaited after each chunk of a stream but the last."""
 
-    def __init__(self, model=MODEL, adapters=(), ranks=1, routes=None, address=None):
-        self._host, self.port = address or ("127.0.0.1", free_ports(1))
-        self.name, self.url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.port}"
-        self.fault, self.tokenize, self.events_on, self.api_key = None, tokenize, True, None
-        self.seen, self.tokenized, self.cancelled = [], [], 0
-        endpoints = (free_endpoint().replace("127.0.0.1", self._host) for _ in range(2 * ranks))
-        self.ranks = [ZmqEngine(next(endpoints), next(endpoints)) for _ in range(ranks)]
-        self.caches = [set() for _ in range(ranks)]
-        self._adapters = adapters
-        cards = [{"id": model}, *({"id": name, "parent": model} for name in adapters)]
-        self.routes = {"/v1/models": {"data": cards}, "/version": {"version": "0.35.0"}} | (routes or {})
-        self.routes.setdefault("/kv_event_sources", self._sources)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self._call(self._start())
+    async def send(self, http, response, chunk):
+        await super().send(http, response, chunk)
+        await self.after_chunk(http, chunk)
+
+
+class Server(CannedServer):
+    """Its answer is "one two". `settings` are those of a SimulatedModel, and `sockets` those of a ZmqEngine.
+
+    Attributes:
+        fault: None, an HTTP status, "hold", "hang_up", or "hold" or "hang_up" followed by "_midway".
+        tokenize: What /tokenize does: a function from a body to its tokens, "hold", or None if it is off.
+        routes: The engine's pages, which a test may replace or delete. /metrics is there only with `gauges`,
+            because a load that was sampled during one request would sway the routing of the next.
+        ranks: Each rank's ZmqEngine.
+        adapters: A list that a test may change, as an operator would load and unload them.
+        seen: The requests for inference. Of those, `cancelled` counts the ones whose connection was closed.
+        tokenized: The requests to /tokenize.
+    """
+
+    def __init__(
+        self,
+        model=MODEL,
+        adapters=(),
+        ranks=1,
+        routes=None,
+        address=None,
+        gauges=False,
+        sockets=None,
+        **settings,
+    ):
+        host, port = address or ("127.0.0.1", None)
+        self.adapters = list(adapters)
+        self.model = SimulatedModel(
+            name=model,
+            adapters=self.adapters,
+            always_reports_usage=True,
+            **{"engine": ROOMY, "timing": QUICK, "answer_tokens": 2} | settings,
+        )
+        self.fault = None
+        self.tokenize = partial(tokenize, tokenizer=self.model.tokenizer)
+        self.events_on = True
+        self.seen = []
+        self.tokenized = []
+        self.cancelled = 0
+        endpoints = (free_endpoint().replace("127.0.0.1", host) for _ in range(2 * ranks))
+        self.ranks = [ZmqEngine(next(endpoints), next(endpoints), **sockets or {}) for _ in range(ranks)]
+        self.simulated = _Interruptible("vllm", self.model, publishers=self.ranks)
+        self.simulated.after_chunk = self._after_chunk
+        pages = {path: partial(self.simulated.page, path) for path in self.simulated.imitation.pages}
+        pages["/kv_event_sources"] = self._sources
+        if not gauges:
+            del pages["/metrics"]
+        super().__init__(pages | (routes or {}), port, host)
 
     def stop(self):
-        """As on SIGTERM: it stops listening, and finishes what it has."""
-        if self._thread.is_alive():
-            self._call(self._runner.cleanup())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
-            for rank in self.ranks:
-                rank.close()
+        super().stop()
+        for rank in self.ranks:
+            rank.close()
 
-    def _call(self, coroutine):
-        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
+    def cache(self, tokens, body, rank):
+        """Serve these tokens with the body's model and salt, unseen, and return the cached tokens."""
+        return self._call(self._compute(body | {"prompt": tokens}, self.simulated.ranks[rank]))
 
-    async def _start(self):
-        @web.middleware
-        async def check_key(request, handler):
-            if self.api_key and request.headers.get("Authorization") != f"Bearer {self.api_key}":
-                raise web.HTTPUnauthorized
-            return await handler(request)
+    def empty_caches_silently(self):
+        async def restart():
+            self.simulated.start_ranks()
 
-        app = web.Application(client_max_size=1 << 26, middlewares=[check_key])
-        app.router.add_post("/v1/{_:(chat/)?}completions", self._complete)
-        app.router.add_post("/tokenize", self._tokenize)
-        app.router.add_route("*", "/{_:.*}", self._other)
-        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, self._host, self.port).start()
+        self._call(restart())
+
+    async def _compute(self, body, rank):
+        request = self.model.read("completions", body)
+        await self.simulated.compute(rank, request)
+        return request.cached_tokens
+
+    def _application(self):
+        self.simulated.start_ranks()
+        return self.simulated.application()
 
     def _sources(self):
-        on = {"enable_kv_cache_events": self.events_on}
-        return {
-            number: on
-            | {
-                "endpoint": rank.events.replace(self._host, "*"),
-                "replay_endpoint": rank.replay and rank.replay.replace("0.0.0.0", "*"),
-            }
-            for number, rank in enumerate(self.ranks)
-        }
+        sources = self.simulated.page("/kv_event_sources")
+        return {rank: each | {"enable_kv_cache_events": self.events_on} for rank, each in sources.items()}
 
-    async def _other(self, request):
-        found = self.routes.get(request.path)
-        found = found() if callable(found) else found
-        if isinstance(found, bytes):
-            return web.Response(body=found)
-        return web.json_response(found, status=404 if found is None else 200)
+    async def _handle(self, request):
+        if request.method == "POST" and request.path in ANSWERS:
+            return await self._complete(request)
+        return await (self._tokenize if request.path == "/tokenize" else super()._handle)(request)
 
     async def _tokenize(self, request):
         self.tokenized.append(Seen(await request.read(), request.headers))
@@ -118,117 +143,23 @@ class Server:
             self.cancelled += 1
             raise
 
-    async def _suffer(self, request, when):
-        while self.fault == f"hold{when}":
-            await asyncio.sleep(0.001)
-        if self.fault == f"hang_up{when}":
-            request.transport.close()
-            await asyncio.Event().wait()
-
     async def _answer(self, request, body):
         await self._suffer(request, "")
         if isinstance(self.fault, int):
             return web.Response(
                 status=self.fault, text="the engine's own words", headers={"Retry-After": "7"}
             )
-        tokens, chat = tokenize(body), "messages" in body
-        cached = self.cache(tokens, body, int(request.headers.get("X-data-parallel-rank", 0)))
-        usage = {"prompt_tokens": len(tokens), "prompt_tokens_details": {"cached_tokens": cached}}
-        head = {"id": "1", "created": 0, "model": body["model"]}
+        return await self.simulated.respond(request, body, self._plan_answer(request.path, body))
 
-        def choices(text, key):
-            return {"choices": [{"index": 0, **({key: {"content": text}} if chat else {"text": text})}]}
+    def _plan_answer(self, path, body):
+        return self.simulated.plan_answer(path, body)
 
-        if not body.get("stream"):
-            return web.json_response(head | choices("one two", "message") | {"usage": usage})
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        for part in (choices("one", "delta"), choices(" two", "delta"), {"choices": [], "usage": usage}):
-            await response.write(f"data: {json.dumps(head | part)}\n\n".encode())
-            await self._suffer(request, "_midway")
-        await response.write(b"data: [DONE]\n\n")
-        return response
+    async def _after_chunk(self, request, chunk):
+        await self._suffer(request, "_midway")
 
-    def cache(self, tokens, body, rank):
-        adapter, salt = body["model"] if body["model"] in self._adapters else None, body.get("cache_salt")
-        ends = range(BLOCK, len(tokens) + 1, BLOCK)
-        names = [hash((adapter, salt, *tokens[:end])) % 2**63 for end in ends]
-        held = sum(name in self.caches[rank] for name in names)
-        if new := names[held:]:
-            keys = [[adapter] if adapter else [] for _ in new]
-            keys[0] += [salt] if salt and not held else []
-            event = stored(new, tokens[held * BLOCK : ends[-1]], names[held - 1] if held else None)
-            event |= {"lora_name": adapter, "extra_keys": [each or None for each in keys]}
-            self.caches[rank].update(new)
-            self.ranks[rank].publish(batch(event, rank=rank))
-        return min(held, (len(tokens) - 1) // BLOCK) * BLOCK
-
-
-class Reply(NamedTuple):
-    status: int
-    headers: http.client.HTTPMessage
-    raw: bytes
-
-    @property
-    def json(self):
-        return json.loads(self.raw)
-
-
-class Router:
-    def __init__(self, processes, *arguments, bus=None, env=None):
-        self.port, self.bus, self.headers = free_ports(1), bus or free_endpoint(), {}
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.process = processes.start("router", "--bus", self.bus, "--port", self.port, *arguments, env=env)
-        until(lambda: listening(self.port) or self.process.poll() is not None, timeout=START_PATIENCE)
-        assert self.process.poll() is None, self.process.log
-
-    def send(self, method, path, body=None, **headers):
-        """Gives the connection, with the request sent."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(method, path, data, {"Content-Type": "application/json"} | self.headers | headers)
-        return connection
-
-    def call(self, method, path, body=None, **headers):
-        return finish(self.send(method, path, body, **headers))
-
-    def get(self, path):
-        return self.call("GET", path)
-
-    def post(self, path, **body):
-        return self.call("POST", path, body)
-
-    def complete(self, prompt="a prompt that is long enough to fill some blocks", **fields):
-        return self.post("/v1/completions", **{"model": MODEL, "prompt": prompt} | fields)
-
-    def workers(self):
-        return self.get("/workers").json
-
-    def wait_for(self, count, state="live"):
-        until(lambda: sum(each["state"] == state for each in self.workers().values()) == count, self.workers)
-        return self
-
-    def booked(self):
-        return sum(each["load"]["requests"] for each in self.workers().values())
-
-    def wait_until_cached(self, body, **scope):
-        tokens = tokenize(body)
-        whole = (len(tokens) - 1) // BLOCK * BLOCK
-        ask = {"model": MODEL, "token_ids": tokens} | scope
-        until(lambda: any(each["tokens"] == whole for each in self.post("/match", **ask).json.values()))
-
-    def metric(self, name, **labels):
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(self.get("/metrics").raw.decode())
-            for sample in family.samples
-            if sample.name == f"kvbus_router_{name}" and labels.items() <= sample.labels.items()
-        )
-
-
-def finish(connection):
-    try:
-        response = connection.getresponse()
-        return Reply(response.status, response.headers, response.read())
-    finally:
-        connection.close()
+    async def _suffer(self, request, when):
+        while self.fault == f"hold{when}":
+            await asyncio.sleep(0.001)
+        if self.fault == f"hang_up{when}":
+            request.transport.close()
+            await asyncio.Event().wait()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvbus_trtllm import v1_hash, v2_hash
 from kvbus_trtllm.salts import salt_id
-from support.engines import HttpEngine
+from support.engines import CannedServer
 from support.rig import MODEL, Rig
 
 _PLUGIN = Path(__file__).parents[2] / "plugins/trtllm"
@@ -102,10 +102,10 @@ class Trtllm(Rig):
         self.pipeline.settle()
 
 
-class TrtllmServer(HttpEngine):
+class TrtllmServer(CannedServer):
     """Each poll drains its queue."""
 
-    def __init__(self, manager=V1, *, models=True, port=0):
+    def __init__(self, manager=V1, *, models=True, port=None):
         self.ids, self._queue = Numbering(), []
         routes = {
             "/server_info": {"kv_cache_hash_algo": manager.algo, "tokens_per_block": manager.size},

@@ -17,7 +17,7 @@ from support.api_server import ApiServer
 from support.envoy import DESTINATION, Envoy, config
 from support.picker import Picker
 from support.rig import MODEL
-from support.serving import finish
+from support.router import finish
 
 TEXT = "a prompt that is long enough to fill several blocks of sixteen"
 DUPLEX = "FULL_DUPLEX_STREAMED"

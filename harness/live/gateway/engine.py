@@ -1,19 +1,14 @@
 """The stand-in engine as a Pod's program, with streams that last long enough to be cut."""
 
-import asyncio
 import signal
 
+from msgspec.structs import replace
+
 from harness.traffic import MODEL
-from support.serving import Server
-
-
-class SlowServer(Server):
-    async def _suffer(self, request, when):
-        await asyncio.sleep(0.2 if when == "_midway" else 0)
-
+from support.serving import QUICK, Server
 
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    server = SlowServer(model=MODEL, routes={"/health": {}}, address=("0.0.0.0", 8000))
+    server = Server(MODEL, address=("0.0.0.0", 8000), answer_tokens=3, timing=replace(QUICK, decode_ms=300))
     signal.sigwait([signal.SIGTERM])
     server.stop()

@@ -11,7 +11,7 @@ from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.sglang import Sglang as SglangRig
 from support.sglang import hashes, report, server_info, stored
 from support.vllm import CLEARED, batch
@@ -27,7 +27,7 @@ def discover(routes, **options):
         async with open_session() as session:
             return await Sglang().discover(EngineHttp(session, url), Options(**options))
 
-    with HttpEngine(routes) as running:
+    with CannedServer(routes) as running:
         return asyncio.run(ask(running.url))
 
 
@@ -167,6 +167,6 @@ def test_a_url_is_enough_and_the_taps_reports_survive_replay(processes, replay_t
             "bind": True,
             "replay_endpoint": engine.replay,
         }
-        with HttpEngine(server(config)) as http, kvbus.connect(bus) as index:
+        with CannedServer(server(config)) as http, kvbus.connect(bus) as index:
             processes.start("bridge", f"sglang={http.url}", "--bus", bus)
             assert until(lambda: index.match(prompt, model="m")) == {http.name: 48}

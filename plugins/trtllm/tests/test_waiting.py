@@ -51,7 +51,6 @@ def test_doctor_says_what_polling_costs_without_polling(version, warns):
 def test_doctor_does_not_call_a_waiting_engine_of_uncertain_release_unreachable():
     done = threading.Event()
     with TrtllmServer() as server:
-        server._server.handle_error = lambda *_: None  # the doctor hangs up before the answer
         server.routes["/version"] = {"version": "1.3.0rc1"}
         server.routes["/kv_cache_events"] = lambda: done.wait(PATIENCE) and []
         report = doctor(f"trtllm={server.url}", "--poll", wait=3)

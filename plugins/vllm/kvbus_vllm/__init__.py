@@ -20,6 +20,7 @@ from kvbus.plugin import (
 )
 from kvbus_vllm import discovery, events, load, measuring, native_hash
 from kvbus_vllm.dialect import VllmDialect
+from kvbus_vllm.imitation import VllmImitation
 from kvbus_vllm.options import Options
 from kvbus_vllm.translator import VllmTranslator
 
@@ -28,6 +29,7 @@ class Vllm(Engine[Options]):
     name = "vllm"
     options = Options
     dialect = VllmDialect()
+    imitation = VllmImitation()
     checkpoint_ignores = frozenset(
         {"minimum_hit", "salts", "adapter_paths", "speculative", "kv_lease_duration"}
     )

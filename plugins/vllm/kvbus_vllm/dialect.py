@@ -13,7 +13,7 @@ _CHAT = (
     "reasoning_effort",  # gpt-oss reads it only here, and not among the template's arguments
 )
 _OTHER_PROMPT = ("prompt_embeds", "truncate_prompt_tokens")
-_RENDER_ROUTES = {
+RENDER_ROUTES = {
     "chat": "/v1/chat/completions/render",
     "responses": "/v1/responses/render",
     "messages": "/v1/messages/render",
@@ -21,6 +21,7 @@ _RENDER_ROUTES = {
 _BILLING_LINE = "x-anthropic-billing-header"  # Claude Code starts with one, which changes with each request
 _MISTRAL_ID_LENGTH = 9
 
+RANK_HEADER = "X-data-parallel-rank"
 FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announce the blocks that it hits
 
 
@@ -29,7 +30,7 @@ class VllmDialect(Dialect):
     routes = (
         *("/rerank", "/v2/rerank", "/score", "/classify", "/pooling", "/v2/embed", "/generative_scoring"),
         *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat", "/invocations"),
-        *("/v1/completions/render", *_RENDER_ROUTES.values()),
+        *("/v1/completions/render", *RENDER_ROUTES.values()),
         *("/v1/completions/derender", "/v1/chat/completions/derender"),
     )
     lists_adapters = True
@@ -40,10 +41,10 @@ class VllmDialect(Dialect):
 
     def other_rank_headers(self, rank: int) -> Mapping[str, str]:
         # Discovery counts a node's ranks from 0, as the Python front end does. The Rust one takes global ranks.
-        return {"X-data-parallel-rank": str(rank)}
+        return {RANK_HEADER: str(rank)}
 
     def render(self, body: Body) -> str | None:
-        return _RENDER_ROUTES.get(api_of(body))
+        return RENDER_ROUTES.get(api_of(body))
 
     def rendered(self, answer: Any) -> tuple[Any, Sequence[Media]] | None:
         if not isinstance(answer, dict) or "token_ids" not in answer:

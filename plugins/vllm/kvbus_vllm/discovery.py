@@ -10,6 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, offset_port, reachable
+from kvbus_vllm.dialect import RANK_HEADER
 from kvbus_vllm.options import Options
 
 _HTTP_PORT = 8000
@@ -43,7 +44,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
 
     on = {rank: c for rank, c in sorted(configs.items()) if c.get("enable_kv_cache_events", True)}
     sources = [
-        _source(http.url, rank, config, {"X-data-parallel-rank": str(local)} if len(on) > 1 else {})
+        _source(http.url, rank, config, {RANK_HEADER: str(local)} if len(on) > 1 else {})
         for local, (rank, config) in enumerate(on.items())
         if config.get("publisher", "zmq") == "zmq"
     ]

@@ -5,21 +5,23 @@ from typing import Any
 
 from kvbus.plugin import EngineLoad, Http, read_gauges
 
-_RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
-_KV_USED = "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"  # the second is its earlier name
-_CACHE, _SLEEP = "vllm:cache_config_info", "vllm:engine_sleep_state"
+RUNNING = "vllm:num_requests_running"
+WAITING = "vllm:num_requests_waiting"
+KV_USED = "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"  # the second is its earlier name
+CACHE = "vllm:cache_config_info"
+_SLEEP = "vllm:engine_sleep_state"
 
 
 async def read(http: Http) -> dict[int, EngineLoad]:
     ranks: defaultdict[int, dict[str, Any]] = defaultdict(dict)
     metrics = await http.text("/metrics") or ""
-    for name, labels, value in read_gauges(metrics, _RUNNING, _WAITING, *_KV_USED, _CACHE, _SLEEP):
+    for name, labels, value in read_gauges(metrics, RUNNING, WAITING, *KV_USED, CACHE, _SLEEP):
         fields = ranks[int(labels.get("engine") or 0)]
-        if name in (_RUNNING, _WAITING):
-            fields["running" if name == _RUNNING else "waiting"] = int(value)
-        elif name in _KV_USED:
+        if name in (RUNNING, WAITING):
+            fields["running" if name == RUNNING else "waiting"] = int(value)
+        elif name in KV_USED:
             fields["kv_used"] = min(max(value, 0.0), 1.0)
-        elif name == _CACHE:
+        elif name == CACHE:
             fields["capacity_tokens"] = _capacity(labels)
         elif labels.get("sleep_state") == "awake":
             fields["asleep"] = not value

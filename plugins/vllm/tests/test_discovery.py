@@ -6,7 +6,7 @@ from harness.ports import free_endpoint
 from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus_vllm import Options, Vllm
-from support.engines import HttpEngine
+from support.engines import CannedServer
 
 SERVER = {"/v1/models": {"data": [{"id": "m"}]}, "/version": {"version": "0.30.0"}}
 RUNNING = 'vllm:num_requests_running{engine="%d",model_name="m"} 0.0\n'
@@ -17,7 +17,7 @@ def discover(routes):
         async with open_session() as session:
             return await Vllm().discover(EngineHttp(session, url), Options())
 
-    with HttpEngine(routes) as server:
+    with CannedServer(routes) as server:
         return asyncio.run(ask(server.url))
 
 
@@ -56,7 +56,7 @@ def test_another_kind_of_server_is_named_as_such():
 
 
 def test_with_events_off_the_bridge_gives_the_flag_and_waits(processes):
-    with HttpEngine(SERVER | {"/kv_event_sources": {}}) as server:
+    with CannedServer(SERVER | {"/kv_event_sources": {}}) as server:
         bridge = processes.start("bridge", f"vllm={server.url}", "--bus", free_endpoint())
         bridge.wait_for_log("start it with --kv-events-config")
         server.routes["/kv_event_sources"] = {"0": {"endpoint": free_endpoint()}}

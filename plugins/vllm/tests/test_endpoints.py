@@ -127,7 +127,7 @@ def test_the_doctor_sees_a_shared_or_assumed_endpoint(servers, monkeypatch):
 @pytest.fixture
 def two_ranks():
     with StandIn() as server, StandIn() as other_rank:
-        server.routes["/kv_event_sources"] = lambda _: {"0": server.source, "1": other_rank.source}
+        server.routes["/kv_event_sources"] = {"0": server.source, "1": other_rank.source}
         yield server
 
 
@@ -145,7 +145,7 @@ def test_the_port_of_one_rank_does_not_make_the_whole_server_exact(two_ranks):
 
 @pytest.mark.parametrize("code", ["unreachable", "no_replay"])
 def test_the_advice_for_wrong_ports_covers_every_rank(two_ranks, code, tmp_path):
-    reported = two_ranks.routes["/kv_event_sources"](None).values()
+    reported = two_ranks.routes["/kv_event_sources"].values()
     right = [each["endpoint"].replace("*", "127.0.0.1") for each in reported]
     events = right if code == "no_replay" else [free_endpoint(), free_endpoint()]
     worker = {"engine": "vllm", "url": two_ranks.url, "events": events}

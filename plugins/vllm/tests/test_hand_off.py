@@ -9,7 +9,7 @@ from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, PrefillWorker
 from kvbus.plugin.dialect import ApiBody
 from kvbus_vllm import Options, Vllm
-from support.engines import HttpEngine
+from support.engines import CannedServer
 
 HAND_OFF, WORKER = Vllm.dialect.hand_off, PrefillWorker("http://p", None, {})
 
@@ -81,6 +81,6 @@ def test_the_role_and_the_lease_are_discovered(connector, kv_role, expected):
         async with open_session() as session:
             return await Vllm().discover(EngineHttp(session, url), Options())
 
-    with HttpEngine(routes) as server:
+    with CannedServer(routes) as server:
         found = asyncio.run(ask(server.url))
     assert (found.role, found.options.kv_lease_duration) == expected

@@ -8,11 +8,11 @@ import pytest
 import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import caught_up
+from support.cupy_stand_in import CUDARuntimeError, StandIn
 from support.engines import ZmqEngine
 from support.indexes import Fleet, cupy_for, device_index, flat
 from support.indexes import cupy as cupy
 from support.rig import MODEL
-from support.stand_in import CUDARuntimeError, StandIn
 from support.vllm import END, A, B, batch, stored, worker
 
 TRUNK = list(range(5000))

@@ -8,7 +8,7 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus
 from support import sglang, trtllm, vllm
 from support.doctoring import START, StandIn, config, doctor
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.rig import MODEL
 
 BRIEF = 1
@@ -146,7 +146,7 @@ def test_a_window_model_with_no_tap(tapped):
             "/server_info": {"version": "1.0.1", "kv_events_config": published | {"bind": True}} | pools,
             "/model_info": {"model_path": MODEL, "architectures": ["GptOssForCausalLM"]},
         }
-        with HttpEngine(routes) as engine:
+        with CannedServer(routes) as engine:
             report = doctor(f"sglang={engine.url}")
     assert report.warnings == (set() if tapped else {"inexact"})
     assert tapped or (
@@ -218,7 +218,7 @@ def test_a_prompt_without_its_template(tmp_path):
         bare, edited, right = ask(list(text.encode())), ask([*whole[:9], 0, *whole[10:]]), ask(whole)
         alone = doctor(engine.argument, "--request", request)
         salted = doctor(engine.argument, "--tokens", whole, "--salt", "s")
-        del engine.routes["/tokenize"]
+        engine.tokenize = None
         assert ask(whole).faults == {"cannot_tokenize"}
     assert (bare.faults, bare.warnings) == ({"prompt_differs"}, {"nothing_matches"})
     assert "first differ at token 9, in block 2" in edited["prompt_differs"]["text"]

@@ -30,6 +30,7 @@ def test_record_has_the_past_and_the_present_once_each(processes, tmp_path):
         until(lambda: path.read_text().count("\n") == 3)
         recorder.terminate()
         assert recorder.wait(30) == 0
+        cached = engine.serve(prompt)
     assert "will hold prompt tokens" in recorder.log
     assert path.stat().st_mode & 0o077 == 0
     assert [int.from_bytes(message.frames[1]) for message in Recording.open(path)] == [0, 1]
@@ -38,7 +39,7 @@ def test_record_has_the_past_and_the_present_once_each(processes, tmp_path):
     with path.open("a") as file:
         file.write(probe_line(prompt))
     report = json.loads(kvbus("verify", path, "--json").stdout)
-    assert (report["answers"], report["accuracy"]) == ([engine.cache.cached(prompt)], "exact")
+    assert (report["answers"], report["accuracy"]) == ([cached], "exact")
 
 
 def test_record_takes_the_whole_replay_however_short_its_time(tmp_path):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from harness.ports import free_ports
 from harness.waiting import listening, until
-from support.engines import HttpEngine, ZmqEngine
+from support.engines import CannedServer, ZmqEngine
 from support.manual import ROOT
 from support.rig import MODEL
 from support.serving import Server
@@ -17,13 +17,8 @@ from support.trtllm import V1, TrtllmServer
 TOY = ROOT / "examples/toy-plugin"
 
 
-@contextmanager
 def vllm():
-    server = Server(adapters=("sql", "sql-lora"))
-    try:
-        yield server
-    finally:
-        server.stop()
+    return Server(adapters=("sql", "sql-lora"))
 
 
 @contextmanager
@@ -37,7 +32,7 @@ def engine_url(kind):
             events = {"publisher": "zmq", "endpoint": sockets.events, "replay_endpoint": sockets.replay}
             settings = json.dumps(events).replace("127.0.0.1", "*")
             info = server_info(served_model_name=MODEL, kv_events_config=settings)
-            with HttpEngine({"/server_info": info}) as server:
+            with CannedServer({"/server_info": info}) as server:
                 yield server.url
     elif kind == "trtllm":
         with TrtllmServer() as server:
