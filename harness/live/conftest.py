@@ -3,7 +3,7 @@ import pytest
 from harness.network import require_isolation
 from harness.processes import Processes, unwind_on_sigterm
 
-pytest.register_assert_rewrite("harness.live")
+pytest.register_assert_rewrite("harness.live.clients", "harness.live.disaggregated.checks")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,6 +8,7 @@ from harness.comparison import Comparison
 from harness.processes import kvbus
 from harness.router import ROUTER, start_router, workers
 from harness.traffic import MODEL, Prompt, words
+from harness.waiting import until
 
 ROLES = ("prefill", "decode", "aggregated")
 APIS = ("completions", "chat/completions", "responses", "messages")
@@ -35,7 +36,7 @@ def route_to_pair(processes, servers, *flags):
     """The arguments name no role, so the engines have to."""
     arguments = [server.argument for server in pair(servers)]
     start_router(processes, *arguments, "--tokenize-timeout", 20, *flags, serving=2)
-    assert sorted(each["role"] for each in workers().values()) == ["decode", "prefill"]
+    until(lambda: sorted(each["role"] for each in workers().values()) == ["decode", "prefill"], workers, 120)
 
 
 def check_text(servers, api, body):
