@@ -26,9 +26,9 @@ from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.responder import BridgeResponder
 from kvbus.bridge.routes import serve_routes
 from kvbus.net import addresses
-from kvbus.net.engine_http import open_session
 from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
+from kvbus.upstream.engine_http import open_http_client
 
 log = logging.getLogger("kvbus")
 
@@ -78,8 +78,8 @@ class Bridge:
             self._bus = bus.serve(config.bus, self._responder, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
-            session = await stack.enter_async_context(open_session())
-            resources = BridgeResources(self.publisher, session, checkpoints, config.load_interval)
+            http = stack.enter_context(open_http_client())
+            resources = BridgeResources(self.publisher, http, checkpoints, config.load_interval)
             fleet = Reconciler(fleet_discovery(config), resources)
             stack.callback(fleet.close)
             self.instances = fleet.instances

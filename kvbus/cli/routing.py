@@ -51,6 +51,10 @@ class RoutingOptions:
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Append each request's hashes, for `kvbus replay`.")
     ] = None
+    access_log: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Log each request to an engine's route here; - is standard output."),
+    ] = None
     seed: Annotated[int | None, Option(metavar="NUMBER", help="Makes selection repeatable.")] = None
     tokenizer: Annotated[
         list[str] | None,
@@ -93,7 +97,6 @@ class RoutingOptions:
         *,
         api_keys: Path | None = None,
         origins: list[str] | None = None,
-        access_log: str | None = None,
     ) -> "RoutingConfig":
         """Read the files and the environment. The keywords are flags that only `kvbus router` has."""
         import time
@@ -101,18 +104,16 @@ class RoutingOptions:
         from kvbus.base.text import key_from_environment
         from kvbus.bridge.config import load
         from kvbus.cli.process import bus_access, bus_address, hash_secret
-        from kvbus.router.core import local_tokenizer
-        from kvbus.router.core.own_bridge import NoBridge
-        from kvbus.router.core.router import CoreSettings
-        from kvbus.router.core.tokenizing import TokenizerSettings
-        from kvbus.router.core.trace_file import TraceFile
+        from kvbus.http.server.body_budget import BodyBudget
+        from kvbus.router.core import CoreSettings
         from kvbus.router.embedded_bridge import EmbeddedBridge
         from kvbus.router.lifecycle import RoutingConfig
-        from kvbus.router.server.access_log import AccessLog
+        from kvbus.router.observers.access_log import AccessLog
+        from kvbus.router.observers.trace_file import TraceFile
         from kvbus.router.server.app import ServerSettings
-        from kvbus.router.server.bodies import BodyBudget, parse_size
         from kvbus.router.server.cors import Cors
         from kvbus.router.server.credentials import ClientKeys, Credentials
+        from kvbus.upstream.tokenizer import local
 
         buses = [bus_address(text) for text in self.bus or ()]
         bridge = None
@@ -127,21 +128,21 @@ class RoutingOptions:
         server = ServerSettings(
             credentials=Credentials(token.encode(), ClientKeys(api_keys) if api_keys else None),
             cors=Cors(origins or ["*"]),
-            max_body=parse_size("--max-body", self.max_body),
-            bodies=BodyBudget(parse_size("--max-in-flight", self.max_in_flight)),
-            access_log=AccessLog(access_log) if access_log else None,
+            max_body=_size("--max-body", self.max_body),
+            bodies=BodyBudget(_size("--max-in-flight", self.max_in_flight)),
         )
         core = CoreSettings(
             selector=_selector(self.policy, self.settings or [], self.seed),
-            tokenizer=TokenizerSettings(
-                self.tokenize_timeout, local_tokenizer.load(self.tokenizer or ()), self.prefer_local
-            ),
-            bridge=bridge or NoBridge(),
+            tokenize_timeout=self.tokenize_timeout,
+            local_tokenizers=local.load(self.tokenizer or ()),
+            prefer_local=self.prefer_local,
+            bridge=bridge,
             secret=bridge.secret if bridge else hash_secret(),
             read_engine_key=lambda: key_from_environment("KVBUS_API_KEY"),
             checks_client_keys=api_keys is not None,
             session_header=self.session_header,
             trace=TraceFile(self.trace) if self.trace else None,
+            access_log=AccessLog(self.access_log) if self.access_log else None,
         )
         return RoutingConfig(
             buses=buses or [DEFAULT_ADDRESS],
@@ -197,3 +198,12 @@ def _selector(policy: str, pairs: list[str], seed: int | None) -> "Selector":
         given[key] = value
     settings = convert({key: value for key, value in given.items() if key not in options}, Settings, "--set")
     return Selector(make_policy(policy, {key: given[key] for key in given if key in options}), settings, seed)
+
+
+def _size(flag: str, text: str) -> int:
+    """Read a number of bytes, which may have a unit. A bad one is a KvbusError that names the `flag`."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmg])(i?))?b?", text.strip().lower())
+    size = found and float(found[1]) * (1024 if found[3] else 1000) ** " kmg".index(found[2] or " ")
+    if not size or size < 1:
+        raise KvbusError(f"{flag} {text!r} is not a size; write it like 128MiB, or in bytes")
+    return int(size)

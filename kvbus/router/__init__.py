@@ -1,5 +1,5 @@
-"""`kvbus router`: the consumer as an HTTP service, and a proxy in front of the fleet. See docs/router.md.
+"""`kvbus router`, `kvbus picker` and `kvbus.Router`. Start reading at `director.Director.route`.
 
-`core` decides where a request goes. `proxy`, `api` and `picker` are its front ends, `server` has the HTTP that they
-share, and `client` talks to the engines. `service` and `picker_service` put them together, on `lifecycle`.
+A front end (`proxy`, `picker`, `api` or `library`) makes a `context.RequestContext`. The director takes it through
+the `stages`, and returns a `lease`. What became of the request goes to the `observers` as a `record`.
 """

@@ -16,11 +16,12 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.engines.instance import Instance
 from kvbus.bridge.metrics import BridgeMetrics
+from kvbus.http.client.pool import Tls
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable
 from kvbus.plugin import Prompt, Scope
-from kvbus.router.client.pool import Tls
 from kvbus.stream.messages import Description
+from kvbus.upstream.client import ApiKey
 
 _SCOPES_PER_SECOND = 256
 _LONGEST_NAME = 1024  # characters in an adapter's name or a salt
@@ -69,12 +70,10 @@ class EmbeddedBridge(Collector):
                 return Tls(_tls_context(instance.config.ca_file), instance.config.dns_name)
         return Tls()
 
-    def api_key(self, url: str) -> str:
-        return instance.http.api_key if (instance := self._instance_at(url)) else ""
-
-    def reread_api_key(self, url: str) -> None:
-        if instance := self._instance_at(url):
-            instance.http.reread_key()
+    def api_key(self, url: str) -> ApiKey | None:
+        instance = self._instance_at(url)
+        key = instance.http.client.key_of(url) if instance else None
+        return key if key and key.value else None
 
     def collect(self) -> Iterator[Metric]:
         """The bridge's metrics, for the router's own /metrics."""

@@ -4,6 +4,8 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Collection, Iterable, Mapping
 from contextlib import suppress
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -12,16 +14,19 @@ from multidict import CIMultiDict
 from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.consumer.index import open_index
+from kvbus.http.errors import RequestError, UnreadableRequest
 from kvbus.net.access import Access
-from kvbus.router.core import lease as core
-from kvbus.router.core import local_tokenizer
-from kvbus.router.core.errors import RouterError
-from kvbus.router.core.outcomes import Outcome, outcome_of
-from kvbus.router.core.router import CoreSettings, RouterCore
-from kvbus.router.core.tokenizing import TokenizerSettings
-from kvbus.router.server.headers import for_engine
-from kvbus.router.server.refusals import status_of
+from kvbus.router.context import RequestContext
+from kvbus.router.core import CoreSettings, RouterCore
+from kvbus.router.director import Director
+from kvbus.router.frontend.headers import ID_HEADER, for_engine
+from kvbus.router.frontend.refusals import CLIENT_LEFT
+from kvbus.router.lease import Lease as HeldLease
+from kvbus.router.observers.access_log import AccessLog
+from kvbus.router.observers.trace_file import TraceFile
 from kvbus.selection import Selector
+from kvbus.upstream.responses import Outcome, outcome_of
+from kvbus.upstream.tokenizer import local
 
 
 class Refused(KvbusError):
@@ -48,20 +53,25 @@ class Lease:
         prefill_url: With `sidecars`, the URL of any prefill worker that is booked with this decode worker.
     """
 
-    def __init__(self, held: core.Lease) -> None:
-        self.worker, self.url, self.predicted_tokens = held.worker, held.url, held.predicted_tokens
+    def __init__(self, held: HeldLease, director: Director) -> None:
+        self.worker = held.worker.name
+        self.url = held.worker.url
         self.headers: Mapping[str, str] = held.headers
         self.body = b"".join(held.body)
-        self.prefill_url = held.prefill.url if held.prefill else None
-        self._held, self._was_retried = held, False
-        self._outcome: Outcome = "abandoned"
-        self._if_dropped = weakref.finalize(self, _end_soon, asyncio.get_running_loop(), held)
+        self.predicted_tokens = held.predicted_tokens
+        self.prefill_url = held.prefill.worker.url if held.prefill else None
+        self._held = held
+        self._director = director
+        self._is_streamed = held.request.body.is_streamed
+        self._status = 0
+        self._was_retried = False
+        self._if_dropped = weakref.finalize(self, _end_soon, asyncio.get_running_loop(), held, director)
 
     def responded(self, status: int = 200) -> None:
         """Say that the engine has answered with this HTTP `status`. Below 400, it is taken to cache the prompt."""
-        self._outcome = outcome_of(status)
+        self._status = status
         if status < 400:
-            self._held.accept(streamed=self._held.is_streamed)
+            self._held.accept(streamed=self._is_streamed)
 
     def received(self, chunk: bytes) -> None:
         """Pass on a `chunk` of the response's body. The first one ends the prefill that is booked."""
@@ -69,8 +79,8 @@ class Lease:
 
     def end(self) -> None:
         """End the booking. Only the first call counts."""
-        self._if_dropped.detach()
-        self._held.end(self._outcome)
+        if self._if_dropped.detach():
+            _end(self._held, self._director, self._status)
 
     async def retry(self, *, unreachable: bool = False) -> "Lease":
         """End this lease, and return one on another worker, after a refusal that `responded` has been told of.
@@ -84,10 +94,12 @@ class Lease:
         if self._was_retried:
             raise RuntimeError("this lease has been retried already; retry the one that that gave")
         self._was_retried = True
-        if unreachable:
-            self._outcome = "unreachable"
-        self.end()
-        return await _leased(self._held.retry())
+        if not self._if_dropped.detach():
+            self._held.request.start_new_record()
+        self._held.end("unreachable" if unreachable else _outcome(self._status))
+        return await _leased(
+            self._director.retry(self._held), self._held.request, self._director, self._status
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -111,9 +123,12 @@ class Router:
         tokenize_timeout: The seconds after which a request is routed by load only.
         sidecars: Whether decode workers have a sidecar that runs a hand-off, if it is given `Lease.prefill_url`.
             Otherwise a request goes only to a worker that can serve it alone.
+        access_log: A file that gets a line of JSON for each request, or "-" for standard output.
+        trace: A file to which each request's hashes are appended, for `kvbus replay`.
 
     Attributes:
         index: The `Index` that it routes by.
+        metrics: A `prometheus_client.CollectorRegistry` with the metrics of `kvbus router`.
     """
 
     def __init__(
@@ -127,20 +142,25 @@ class Router:
         tokenizers: str | Iterable[str] = (),
         tokenize_timeout: float = 2.0,
         sidecars: bool = False,
+        access_log: str | PathLike[str] | None = None,
+        trace: str | PathLike[str] | None = None,
     ) -> None:
         if not tokenize_timeout > 0:
             raise ValueError("tokenize_timeout is in seconds, and must be positive")
-        local = local_tokenizer.load([tokenizers] if isinstance(tokenizers, str) else tokenizers)
         settings = CoreSettings(
             selector=selector or Selector(),
-            tokenizer=TokenizerSettings(tokenize_timeout, local),
+            tokenize_timeout=tokenize_timeout,
+            local_tokenizers=local.load([tokenizers] if isinstance(tokenizers, str) else tokenizers),
             secret=secret.encode() if isinstance(secret, str) else secret,
             read_engine_key=lambda: api_key,
             checks_client_keys=bool(api_key),
             splits_requests=sidecars,
+            trace=TraceFile(Path(trace)) if trace else None,
+            access_log=AccessLog(fspath(access_log)) if access_log else None,
         )
         self.index, follower = open_index(address, secret=secret, access=access)
-        self._core, self._replaces_keys = RouterCore(self.index, follower, settings), bool(api_key)
+        self._core = RouterCore(self.index, follower, settings)
+        self.metrics = self._core.metrics.registry
         self._running: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -178,37 +198,70 @@ class Router:
         """
         if not self._running or self._running.done():
             raise RuntimeError("the Router is not running; use it in `async with`")
+        core = self._core
         given = CIMultiDict(headers or {})
-        given.setdefault("Content-Type", "application/json")
-        try:
-            if isinstance(body, Mapping):
-                body, given["Content-Type"] = msgspec.json.encode(body), "application/json"
-            elif isinstance(body, str):
-                body = body.encode()
-        except (TypeError, UnicodeError) as error:
-            cause = f"the body cannot be written as JSON ({type(error).__name__})"
-            raise Refused(f"{cause}; give only plain values and valid text", 400) from None
-        among = [among] if isinstance(among, str) else among
-        passed = for_engine(given, "1.1", without_keys=self._replaces_keys)
-        urls = None if among is None else {url.rstrip("/").removesuffix("/v1") for url in among}
-        if not self._core.fleet.workers:  # the index may have become ready since the fleet last looked
-            self._core.current_fleet()
-        allowed = None if urls is None else lambda worker: worker.url in urls
-        return await _leased(self._core.lease(path, passed, body, allowed=allowed))
+        if request_id := core.request_id(given):
+            given[ID_HEADER] = request_id
+        if isinstance(body, Mapping) or "Content-Type" not in given:
+            given["Content-Type"] = "application/json"
+        request = RequestContext(
+            route=path if path in core.paths else "other",  # a metric's label must not be a client's text
+            id=request_id,
+            headers=for_engine(given, "1.1", without_keys=core.settings.checks_client_keys),
+        )
+        if among is not None:
+            urls = {
+                url.rstrip("/").removesuffix("/v1") for url in ([among] if isinstance(among, str) else among)
+            }
+            request.allows = lambda worker: worker.url in urls
+        return await _leased(self._route(request, body), request, core.director)
+
+    async def _route(self, request: RequestContext, body: bytes | str | Mapping[str, Any]) -> HeldLease:
+        core = self._core
+        request.raw_body = _encode(body)
+        if not core.fleet.workers:  # the index may have become ready since the fleet last looked
+            core.tracker.sync()
+        return await core.director.route(request)
 
     async def _run(self) -> None:
         async with self._core:
             await asyncio.Event().wait()
 
 
-async def _leased(leasing: Awaitable[core.Lease]) -> Lease:
+def _encode(body: bytes | str | Mapping[str, Any]) -> bytes:
     try:
-        return Lease(await leasing)
-    except RouterError as error:
-        raise Refused(str(error), status_of(error)) from None
+        if isinstance(body, Mapping):
+            return msgspec.json.encode(body)
+        return body.encode() if isinstance(body, str) else body
+    except (TypeError, UnicodeError) as error:
+        cause = f"the body cannot be written as JSON ({type(error).__name__})"
+        raise UnreadableRequest(f"{cause}; give only plain values and valid text") from None
 
 
-def _end_soon(loop: asyncio.AbstractEventLoop, held: core.Lease) -> None:
+async def _leased(
+    leasing: Awaitable[HeldLease], request: RequestContext, director: Director, refusal: int = 0
+) -> Lease:
+    """If there is no lease, the request has ended. `refusal` is any engine's status, which its client then gets."""
+    try:
+        return Lease(await leasing, director)
+    except RequestError as error:
+        director.finish(request, refusal or error.status)
+        raise Refused(str(error), error.status) from None
+    except asyncio.CancelledError:
+        director.finish(request, CLIENT_LEFT)
+        raise
+
+
+def _outcome(status: int) -> Outcome:
+    return outcome_of(status) if status else "abandoned"
+
+
+def _end(held: HeldLease, director: Director, status: int) -> None:
+    held.end(_outcome(status))
+    director.finish(held.request, status or CLIENT_LEFT)
+
+
+def _end_soon(loop: asyncio.AbstractEventLoop, held: HeldLease, director: Director) -> None:
     """A booking never expires, so a forgotten one would weigh on its worker for good. Any thread may collect it."""
     with suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(held.end, "abandoned")
+        loop.call_soon_threadsafe(_end, held, director, 0)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from kvbus.consumer.index import open_index
 from kvbus.net.access import Access
-from kvbus.router.core.router import CoreSettings, RouterCore
+from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.embedded_bridge import EmbeddedBridge
 from kvbus.router.server.app import App, ServerSettings
 
@@ -49,8 +49,6 @@ async def run(config: RoutingConfig, open_ports: OpenPorts) -> None:
         # Whatever is entered before the ports goes on while their last requests finish.
         background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]
         stack.push_async_callback(_cancel, background)
-        if config.server.access_log:
-            stack.callback(config.server.access_log.close)
         core = await stack.enter_async_context(RouterCore(index, follower, config.core))
         apps = await open_ports(core, stack)
         if config.bridge:

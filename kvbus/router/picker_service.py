@@ -5,10 +5,11 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from kvbus.http.server.listener import Listener
 from kvbus.net import addresses
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
-from kvbus.router.core.router import RouterCore
+from kvbus.router.core import RouterCore
 from kvbus.router.picker.certificate import KeyPair
 from kvbus.router.picker.health import HealthService
 from kvbus.router.picker.picking import Picker
@@ -16,7 +17,6 @@ from kvbus.router.picker.port import open_port
 from kvbus.router.picker.processor import processor_handler
 from kvbus.router.server import openapi
 from kvbus.router.server.app import App
-from kvbus.router.server.listener import Listener
 
 log = logging.getLogger("kvbus")
 
@@ -47,12 +47,19 @@ async def run(config: PickerConfig) -> None:
 async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack) -> list[App]:
     """The gateway's port opens last and closes first, so that probes and scrapes work while it drains."""
     host, settings = config.host, config.routing.server
-    picker, health = Picker(core, config.routing.client_routes, config.fallbacks), HealthService(core)
+    picker = Picker(
+        core,
+        client_routes=config.routing.client_routes,
+        fallbacks=config.fallbacks,
+        bodies=settings.bodies,
+        max_body=settings.max_body,
+    )
+    health = HealthService(core)
     stack.callback(picker.directory.close)
 
     # A cluster opens this port to its scraper, so it has no route that changes anything.
     routes = [route for route in OperationRoutes(core).routes if route.method == "GET"]
-    app = App([*routes, openapi.route_for(routes)], settings, core.metrics)
+    app = App([*routes, openapi.route_for(routes)], settings, core)
     metrics = Listener(
         app, host, config.metrics_port, tls=None, patience=_SIDE_PATIENCE, flags="--host or --metrics-port"
     )
@@ -67,7 +74,7 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
     )
     stack.push_async_callback(probes.stop, _SIDE_GRACE)
     gateways = await open_port(
-        [processor_handler(picker, settings), health.handler],
+        [processor_handler(picker), health.handler],
         host,
         config.port,
         tls=config.tls,
@@ -83,7 +90,10 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
 
     log.info(
         "listening for gateways on port %d (%s), for gRPC probes on port %d, and on %s for metrics",
-        *(config.port, "TLS" if config.tls else "plaintext", config.health_port, metrics.url),
+        config.port,
+        "TLS" if config.tls else "plaintext",
+        config.health_port,
+        metrics.url,
     )
     if not (settings.credentials.token or addresses.is_loopback(metrics.url)):
         log.warning("anyone who reaches %s can list the workers; set KVBUS_ROUTER_TOKEN", metrics.url)

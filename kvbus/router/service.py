@@ -8,16 +8,17 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from kvbus.http.server.listener import Listener
 from kvbus.net import addresses
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
-from kvbus.router.core.router import RouterCore
+from kvbus.router.core import RouterCore
+from kvbus.router.frontend import engine_routes
 from kvbus.router.proxy.routes import ProxyRoutes
-from kvbus.router.server import engine_routes, openapi
+from kvbus.router.server import openapi
 from kvbus.router.server.app import App
-from kvbus.router.server.listener import Listener
 from kvbus.router.server.routes import Route
 
 log = logging.getLogger("kvbus")
@@ -59,7 +60,7 @@ async def _listen(config: RouterConfig, core: RouterCore, stack: AsyncExitStack)
         ]
     patience = min(config.timeout, _LONGEST_CLIENT_SILENCE)
     for address, served, flags in ports:
-        apps.append(app := App(served, server, core.metrics))
+        apps.append(app := App(served, server, core))
         listeners.append(listener := Listener(app, *address, tls=config.tls, patience=patience, flags=flags))
         log.info(
             "listening on %s%s", listener.url, " for operators" if address is config.admin_address else ""
@@ -78,7 +79,7 @@ def exposure(urls: Sequence[str], token: bytes) -> str | None:
 
 
 def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:
-    proxy = ProxyRoutes(core, config.timeout, checks_client_keys=config.routing.core.checks_client_keys)
+    proxy = ProxyRoutes(core, config.timeout)
     routes = [
         *QueryRoutes(core).routes,
         *ReservationRoutes(core).routes,

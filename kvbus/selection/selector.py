@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from bisect import insort
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from kvbus.selection.chooser import Chooser
 from kvbus.selection.conversations import Conversations, Visit
 from kvbus.selection.disaggregation import decode_holder, prompt_worker
 from kvbus.selection.policy import Kv, Policy
+from kvbus.selection.queue import Job, Waiter, WaitingQueue, can_serve
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
 
 
@@ -54,6 +54,7 @@ class Selector:
         self.policy = policy or Kv()
         self.settings = settings or Settings()
         self.expired = 0
+        self.queue = WaitingQueue()
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
         self._changed: dict[str, None] = {}  # the workers whose bookings have changed
@@ -64,8 +65,6 @@ class Selector:
         # Each kind has one lifetime, so insertion order is also the order of expiry.
         self._reservations: OrderedDict[str, _Reservation] = OrderedDict()
         self._guesses: OrderedDict[str, _Reservation] = OrderedDict()
-        self._waiting: dict[str, Request] = {}
-        self._queue: list[tuple[float, str]] = []  # each waiting request's priority and id, next first
         self._unseen_prefills: list[tuple[float, str]] = []  # a heap of when each is assumed to end
         self._space = CacheSpace(self.settings.cache_tokens)
         self._conversations = Conversations(
@@ -117,7 +116,7 @@ class Selector:
 
     def changed_loads(self, now: float) -> dict[str, Load]:
         """As `loads`, but only for the workers whose bookings have changed since the last call."""
-        self._expire(now)
+        self.expire(now)
         changed = {name: self._load_of(name, now) for name in self._changed if name in self._workers}
         for name, prefix in self._unshared:
             if load := changed.get(name):
@@ -162,17 +161,17 @@ class Selector:
 
     def loads(self, now: float) -> dict[str, Load]:
         """Return each worker's booked load at the time `now`, by name."""
-        self._expire(now)
+        self.expire(now)
         return {name: self._load_of(name, now) for name in self._workers}
 
     @property
     def waiting(self) -> int:
         """How many requests are in the queue."""
-        return len(self._waiting)
+        return len(self.queue)
 
     def __contains__(self, request: str) -> bool:
         """Whether this id is reserved or waiting."""
-        return request in self._reservations or request in self._waiting
+        return request in self._reservations or self.queue.find(request) is not None
 
     def select(self, request: Request, now: float) -> Choice:
         """Choose a worker for `request`, without booking any load.
@@ -180,7 +179,7 @@ class Selector:
         Raises:
             NoWorker: No worker can take the request.
         """
-        self._expire(now)
+        self.expire(now)
         choice = self._chooser.choose(self.policy, request, self._eligible(request), now).choice
         self._chooser.note_chosen(choice.worker)
         return choice
@@ -191,7 +190,7 @@ class Selector:
         It has most of the prompt, with the rest within `Settings.decode_tail_tokens`. It is not busy, and is not
         loaded much more than the others. Nothing is booked: reserve it with `Request.whole_on_decode`.
         """
-        self._expire(now)
+        self.expire(now)
         free = self._not_busy(self._able(replace(request, role="decode")), now)
         return decode_holder(self._chooser, self.policy, request, free, self.settings, now)
 
@@ -204,7 +203,7 @@ class Selector:
         Raises:
             NoWorker: Neither an aggregated worker nor a pair can take the request.
         """
-        self._expire(now)
+        self.expire(now)
         able = {
             role: self._able(replace(request, role=role, whole_on_decode=False)) for role in get_args(Role)
         }
@@ -257,21 +256,35 @@ class Selector:
             QueueFull: It would have to wait, and the queue is full.
             KvbusError: The request's id is already reserved or waiting.
         """
-        self._check_new(request, now)
-        eligible = self._eligible(request)
         if self.settings.queue == "none":
-            return self._book(request, eligible, now)
-        free = self._not_busy(eligible, now)
-        if free and not any(self._can_serve(w, other) for other in self._waiting.values() for w in free):
-            return self._book(request, free, now)
-        if len(self._waiting) >= self.settings.queue_limit:
-            raise QueueFull(f"every worker is busy and {len(self._waiting)} requests wait; try again later")
-        work = 0.0
-        if self.settings.queue == "least_work":
-            work = request.tokens - self._chooser.most_cached(self.policy, request, eligible, now)
-        self._waiting[request.id] = request
-        insort(self._queue, (work, request.id), key=lambda place: place[0])
-        return None
+            return self.reserve(request, now)
+        self._check_new(request, now)
+        room = self.take_turn(Waiter(Job(request)), now)
+        return self._book(request, room, now) if room else None
+
+    def take_turn(self, waiter: Waiter, now: float) -> list[Worker]:
+        """Return the workers on which the waiter's job may be booked now. If there are none, it is in the queue."""
+        self.expire(now)
+        job = waiter.job
+        serving = self._serving()
+        if room := self.queue.room_for(waiter, self._not_busy(serving, now)):
+            self.queue.discard(waiter)
+        elif not self.queue.has(waiter):
+            if not (able := job.usable(serving)):
+                raise _no_worker(job.request)
+            if len(self.queue) >= self.settings.queue_limit:
+                raise QueueFull(f"every worker is busy and {len(self.queue)} requests wait; try again later")
+            if self.settings.queue == "least_work":
+                waiter.order = job.request.tokens - self._chooser.most_cached(
+                    self.policy, job.request, able, now
+                )
+            self.queue.add(waiter)
+        return room
+
+    def first_with_room(self, now: float) -> Waiter | None:
+        """Return the waiter whose turn it is, if there is room for any."""
+        self.expire(now)
+        return self.queue.first_with_room(self._not_busy(self._serving(), now)) if self.queue else None
 
     def admit(self, now: float, rematch: Callable[[Request], Matches] | None = None) -> list[Choice]:
         """Reserve workers for the waiting requests that now have room, and return the choices.
@@ -282,17 +295,15 @@ class Selector:
             now: The time.
             rematch: Returns a request's present matches, since caches change while it waits.
         """
-        self._expire(now)
+        self.expire(now)
         choices = []
-        serving = (worker for worker in self._workers.values() if not self._is_drained(worker))
-        free = self._not_busy(serving, now) if self._waiting else []
-        for place in list(self._queue) if free else ():
-            request = self._waiting[place[1]]
-            if able := [worker for worker in free if self._can_serve(worker, request)]:
+        free = self._not_busy(self._serving(), now) if self.queue else []
+        for waiter in list(self.queue) if free else ():
+            if room := waiter.job.usable(free):
+                request = waiter.job.request
                 fresh = replace(request, matches=rematch(request)) if rematch else request
-                choices.append(self._book(fresh, able, now))
-                self._queue.remove(place)
-                del self._waiting[request.id]
+                choices.append(self._book(fresh, room, now))
+                self.queue.discard(waiter)
                 if not (free := self._not_busy(free, now)):
                     break
         return choices
@@ -308,7 +319,7 @@ class Selector:
 
     def renew(self, request: str, now: float) -> bool:
         """Restart the lifetime of the reservation with this id. Return False if there is none."""
-        self._expire(now)
+        self.expire(now)
         if reservation := self._reservations.pop(request, None):
             self._reservations[request] = reservation._replace(until=now + self.settings.reservation_seconds)
         return reservation is not None
@@ -322,11 +333,14 @@ class Selector:
             failed: Whether it failed, in which case its prompt is no longer assumed to be cached on the
                 worker.
         """
-        self._expire(now)
+        self.expire(now)
         if failed:
             self._forget_guess(request)
-        if self._waiting.pop(request, None):
-            self._queue = [place for place in self._queue if place[1] != request]
+        if waiter := self.queue.find(request):
+            self.queue.discard(waiter)
+            waiter.was_released = True
+            if waiter.wake:
+                waiter.wake()
             return True
         if reservation := self._reservations.pop(request, None):
             reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
@@ -342,11 +356,12 @@ class Selector:
         )
 
     def _check_new(self, request: Request, now: float) -> None:
-        self._expire(now)
+        self.expire(now)
         if request.id in self:
             raise KvbusError(f"the request id {request.id!r} is in use; release it, or give another")
 
-    def _expire(self, now: float) -> None:
+    def expire(self, now: float) -> None:
+        """End whatever has run out by `now`. Every method that is given the time does so first."""
         while self._reservations and next(iter(self._reservations.values())).until <= now:
             request, reservation = self._reservations.popitem(last=False)
             reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
@@ -365,18 +380,21 @@ class Selector:
     def _is_drained(self, worker: Worker) -> bool:
         return worker.name in self._draining or worker.instance in self._draining
 
-    def _can_serve(self, worker: Worker, request: Request) -> bool:
-        allowed = request.allowed is None or worker.name in request.allowed
-        has_role = worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
-        return allowed and has_role and not self._is_drained(worker)
+    def _serving(self) -> list[Worker]:
+        workers = self._workers.values()
+        return (
+            [worker for worker in workers if not self._is_drained(worker)]
+            if self._draining
+            else list(workers)
+        )
 
     def _able(self, request: Request) -> list[Worker]:
-        return [worker for worker in self._workers.values() if self._can_serve(worker, request)]
+        return [worker for worker in self._serving() if can_serve(worker, request)]
 
     def _eligible(self, request: Request) -> list[Worker]:
         if eligible := self._able(request):
             return eligible
-        raise NoWorker(f"no {request.role} worker can take the request; add one, or stop draining one")
+        raise _no_worker(request)
 
     def _not_busy(self, workers: Iterable[Worker], now: float) -> list[Worker]:
         settings = self.settings
@@ -415,3 +433,7 @@ class Selector:
             self._guesses[request.id] = reservation._replace(until=now + settings.guess_seconds)
             bookings.guesses.add(hashes)
         return choice
+
+
+def _no_worker(request: Request) -> NoWorker:
+    return NoWorker(f"no {request.role} worker can take the request; add one, or stop draining one")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import web
@@ -14,9 +15,10 @@ from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
 from kvbus.bridge.late_start.prompt_file import MOST_PROMPTS, HotPrompt, read_prompts
-from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import Prompt
 from kvbus.plugin.registry import installed
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 from kvbus_vllm import Options, Vllm
 from support.doctoring import START, StandIn
 from support.rig import MODEL
@@ -69,8 +71,11 @@ def known_to_each(lines, *answers, engine="vllm"):
 
         app = web.Application()
         app.router.add_post("/tokenize", tokenize)
-        async with TestServer(app) as server, open_session() as session:
-            http = EngineHttp(session, "" if replies is None else f"http://{server.host}:{server.port}")
+        async with TestServer(app) as server, AsyncExitStack() as stack:
+            client = stack.enter_context(open_http_client())
+            http = EngineHttp(
+                EngineClient(client), "" if replies is None else f"http://{server.host}:{server.port}"
+            )
             found = await hot.for_engine(Profile(f"w{number}", plugin, plugin.options(), MODEL), http)
         return [(list(each.prompt.tokens), each.prompt.adapter) for each in found]
 

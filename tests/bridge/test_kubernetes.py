@@ -17,8 +17,8 @@ from kvbus.bridge.config import load
 from kvbus.bridge.engines.instance import BridgeResources
 from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
 from kvbus.bridge.fleet.reconciler import Reconciler
-from kvbus.net.engine_http import open_session
 from kvbus.tools.pipeline import Pipeline
+from kvbus.upstream.engine_http import open_http_client
 from support.kubernetes import TOKEN, KubernetesServer, pod, pool
 from support.rig import MODEL
 from support.router import Router, finish
@@ -182,8 +182,8 @@ def test_engines_stay_until_an_edited_table_has_been_listed():
     async def check():
         kept, edited = load(None, ["vllm=http://127.0.0.1:1", "vllm=http://127.0.0.1:2"]).instances
         discovery = SimpleNamespace(complete=True, wanted=lambda: [kept, edited])
-        async with open_session() as session:
-            reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, session, None, 0))
+        with open_http_client() as http:
+            reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, http, None, 0))
             counts = []
             for discovery.complete in (True, False, True):
                 reconciler.start()

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from harness.waiting import until_async
+from kvbus.http.server.messages import Response
 from kvbus.net import dns
 from kvbus.router.picker import reading, replies
 from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
 from kvbus.router.picker.directory import Directory
 from kvbus.router.picker.messages import BodyMode, ProcessingRequest
-from kvbus.router.server.messages import Response
 
 
 def test_envoys_request_is_read():

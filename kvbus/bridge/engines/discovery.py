@@ -6,26 +6,29 @@ Finding which engines there are is fleet discovery, in `kvbus.bridge.fleet`.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import aiohttp
-
 from kvbus.base.errors import KvbusError
+from kvbus.base.text import read_key
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
+from kvbus.http.client.pool import HttpClient, Tls
+from kvbus.net.access import tls_context
 from kvbus.net.addresses import without_login
-from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Deployment, PollSource, Source
+from kvbus.upstream.client import ApiKey, EngineClient
+from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")
 
 
-def http_of(config: InstanceConfig, session: aiohttp.ClientSession) -> EngineHttp:
-    return EngineHttp(
-        session, config.url or "", config.api_key, config.ca_file, config.dns_name, config.api_key_file
-    )
+def http_of(config: InstanceConfig, http: HttpClient) -> EngineHttp:
+    read_again = partial(read_key, "api_key_file", config.api_key_file) if config.api_key_file else None
+    tls = Tls(tls_context(config.ca_file), config.dns_name)
+    return EngineHttp(EngineClient(http, ApiKey(config.api_key, read_again), tls), config.url or "")
 
 
 async def discover(

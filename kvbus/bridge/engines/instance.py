@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import aiohttp
-
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.checkpoints.store import CheckpointStore
@@ -24,6 +22,7 @@ from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.bridge.sources import transport_of
 from kvbus.bridge.sources.interfaces import SourceReader
+from kvbus.http.client.pool import HttpClient
 from kvbus.net.addresses import without_login
 from kvbus.plugin import Deployment, Prompt, Source
 
@@ -39,7 +38,7 @@ class BridgeResources:
     """What all the instances of a bridge use."""
 
     publisher: Publisher
-    session: aiohttp.ClientSession
+    http: HttpClient
     checkpoints: CheckpointStore | None
     load_interval: float
     claims: EndpointClaims = field(default_factory=EndpointClaims)
@@ -55,7 +54,7 @@ class Instance:
     def __init__(self, config: InstanceConfig, resources: BridgeResources) -> None:
         self.config = config
         self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
-        self.http = http_of(config, resources.session)
+        self.http = http_of(config, resources.http)
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self.profile: Profile | None = None  # known once the model is, even if the engine has no events

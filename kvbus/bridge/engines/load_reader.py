@@ -12,7 +12,7 @@ from kvbus.base.terms import EngineLoad
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.events.worker import BridgeWorker
-from kvbus.net.engine_http import EngineHttp
+from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")
 

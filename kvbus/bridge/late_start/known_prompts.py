@@ -15,8 +15,8 @@ from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
 from kvbus.bridge.late_start.prompt_file import HotPrompt
 from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
-from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Prompt
+from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")
 

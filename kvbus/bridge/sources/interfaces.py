@@ -9,8 +9,8 @@ from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.sources.evidence import Evidence
-from kvbus.net.engine_http import EngineHttp
 from kvbus.plugin import Source
+from kvbus.upstream.engine_http import EngineHttp
 
 SourceKind = TypeVar("SourceKind", bound=Source)
 

@@ -13,8 +13,8 @@ from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.poll_pacing import PollPacer
 from kvbus.net.addresses import without_login
-from kvbus.net.engine_http import TIMEOUT, EngineHttp
 from kvbus.plugin import PollSource
+from kvbus.upstream.engine_http import TIMEOUT, EngineHttp
 
 log = logging.getLogger("kvbus")
 

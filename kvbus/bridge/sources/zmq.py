@@ -18,10 +18,10 @@ from kvbus.bridge.sources.evidence import Evidence
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.zmq_replay import ReplayClient
 from kvbus.net.addresses import is_loopback, zmq_endpoint
-from kvbus.net.engine_http import EngineHttp
 from kvbus.net.zmq_peers import publisher_listens_at
 from kvbus.net.zmq_sockets import Subscriber
 from kvbus.plugin import ZmqSource
+from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")
 

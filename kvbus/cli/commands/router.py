@@ -28,9 +28,6 @@ def run(
         list[str] | None, Option(metavar="ORIGIN", help="Allow only these web origins. [default: *]")
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
-    access_log: Annotated[
-        str | None, Option(metavar="FILE", help="Log each proxied request here; - is standard output.")
-    ] = None,
 ) -> None:
     """Answer queries over HTTP, and proxy OpenAI and Anthropic requests to the best worker.
 
@@ -38,14 +35,14 @@ def run(
     """
 
     from kvbus.cli.process import serve
+    from kvbus.http.server.listener import server_tls
     from kvbus.router import service
-    from kvbus.router.server.listener import server_tls
 
     check_seconds("--timeout", timeout)
     if admin_host and not admin_port:
         raise KvbusError("--admin-host moves no route without a port; give --admin-port NUMBER")
     router = service.RouterConfig(
-        routing=shared.assemble("router", api_keys=api_keys, origins=cors_origin, access_log=access_log),
+        routing=shared.assemble("router", api_keys=api_keys, origins=cors_origin),
         address=(shared.host, port),
         admin_address=(admin_host or "127.0.0.1", admin_port) if admin_port else None,
         tls=server_tls(shared.tls_cert, shared.tls_key) if shared.tls_cert else None,

@@ -2,15 +2,18 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from random import Random
 
 from kvbus.replay.fleet.autoscaler import Autoscaler
 from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.pool import Pool
-from kvbus.replay.fleet.request import SimulatedRequest, SimulatedSequence, SimulatedWorker
+from kvbus.replay.fleet.request import SimulatedRequest
+from kvbus.replay.fleet.routers import Routers
 from kvbus.replay.spec import Spec
 from kvbus.replay.trace import Trace, TraceRequest
-from kvbus.selection import Choice, Policy
+from kvbus.selection import Policy
+from kvbus.selection.dispatcher import Booking
 from kvbus.sim.clock import Clock
 
 MOST_RETRIES = 3
@@ -33,12 +36,28 @@ class Simulation:
         self._at_concurrency_limit = False
         self._random = Random(f"restarts {spec.seed}")
         index = SimulatedIndex(spec, self.clock)
-        self.pools = [Pool(spec, role, policy, self.clock, index) for role in spec.pools]
-        for pool in self.pools:
-            pool.on_placed = self._on_decode_worker if pool.role == "decode" else self._begin
-            pool.on_refused = lambda request: self._end(request, "refused")
-            pool.finished = self.pools[1].submit if pool.role == "prefill" else self._complete
-            if spec.scaler:
+        self._routers = Routers(
+            spec,
+            policy,
+            self.clock,
+            index,
+            on_booked=self._begin,
+            on_refused=partial(self._end, outcome="refused"),
+        )
+        complete = partial(self._end, outcome="completed")
+        self.pools = [
+            Pool(
+                spec,
+                role,
+                self.clock,
+                index,
+                self._routers,
+                finished=self._hand_off if role == "prefill" else complete,
+            )
+            for role in spec.pools
+        ]
+        if spec.scaler:
+            for pool in self.pools:
                 Autoscaler(pool, spec.scaler)
         self._plan_restart()
         self.clock.at(0, self._arrive)
@@ -91,42 +110,52 @@ class Simulation:
                 self._end(request, "too_long")
 
     def _submit(self, request: SimulatedRequest) -> None:
-        request.skipped_hand_off = len(self.pools) > 1 and self.pools[1].submit_if_held(request)
-        if not request.skipped_hand_off:
-            self.pools[0].submit(request)
+        for pool in self.pools:  # while it waits in a router, it waits for a worker of each
+            pool.enter(request)
+        self._routers.submit(request)
 
-    def _begin(
-        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: SimulatedSequence
-    ) -> None:
-        request = sequence.request
+    def _begin(self, request: SimulatedRequest, booking: Booking) -> None:
+        """Start the request where its prompt is computed."""
+        first, last = self.pools[0], self.pools[-1]
+        choice = booking.prefill or booking.choice
+        request.skipped_hand_off = last.role == "decode" and not booking.prefill
+        if booking.prefill:
+            last.leave(request)
+            request.decode_worker = last.place(request, booking.choice.worker, received=True).worker
+            placed = first.place(request, choice.worker)
+        else:
+            placed = last.place(request, choice.worker)
+            if request.skipped_hand_off:
+                first.leave(request)
+                request.decode_worker = placed.worker
         if not request.choice:
-            request.choice, request.worker, request.routed_ms = choice, worker, self.clock.now
-        engine.add(sequence)
+            request.choice = choice
+            request.worker = placed.worker
+            request.routed_ms = self.clock.now
+        placed.engine.add(placed.sequence)
 
-    def _on_decode_worker(
-        self, choice: Choice, worker: str, engine: SimulatedWorker, sequence: SimulatedSequence
-    ) -> None:
-        request, attempt = sequence.request, sequence.request.retries
-        request.decode_worker = worker
-        if not sequence.received:
-            self._begin(choice, worker, engine, sequence)
+    def _hand_off(self, request: SimulatedRequest) -> None:
+        prefill_pool, decode_pool = self.pools
+        placed = decode_pool.placed[request.id]
+        if placed.engine.stopped:  # since the request was booked there
+            self._retry([request])
             return
 
         def arrive() -> None:
-            if request.retries == attempt:
-                self.pools[0].release(request)
-                self.pools[0].admit()
-                engine.add(sequence)
+            if decode_pool.placed.get(request.id) is placed:
+                prefill_pool.release(request)
+                placed.engine.add(placed.sequence)
 
+        decode_pool.enter(request)
         self.clock.after(self.spec.transfer.ms(request.entry.prompt), arrive)
 
-    def _complete(self, request: SimulatedRequest) -> None:
-        self._end(request, "completed")
+    def _release(self, request: SimulatedRequest, *, failed: bool) -> None:
+        self._routers.release(request, failed=failed)
+        for pool in self.pools:
+            pool.release(request)
 
     def _end(self, request: SimulatedRequest, outcome: str) -> None:
-        for pool in self.pools:
-            pool.release(request, failed=outcome != "completed")
-            pool.admit()
+        self._release(request, failed=outcome != "completed")
         request.outcome, request.content, request.keys = outcome, (), ()
         self._ended += 1
         for entry in self._next_turns.pop(request.entry, ()):
@@ -147,17 +176,18 @@ class Simulation:
             return
         self.restarts += 1
         home, instance = self._random.choice(up)
-        requests = list(instance.requests.values())
+        # A request that is only booked on a decode worker finds out when its prefill ends.
+        requests = [request for request in instance.requests.values() if request.id in home.requests]
         home.stop(instance)
         self.clock.after(self.spec.faults.restart_down_s * 1000, home.start, instance)
+        self._retry(requests)
+
+    def _retry(self, requests: list[SimulatedRequest]) -> None:
         for request in requests:
             request.retries += 1
-            for pool in self.pools:
-                pool.release(request, failed=True)
+            self._release(request, failed=True)
         for request in requests:  # a retry keeps the tokens that it has already generated
             if request.retries > MOST_RETRIES:
                 self._end(request, "failed")
             else:
                 self._submit(request)
-        for pool in self.pools:
-            pool.admit()

@@ -7,46 +7,47 @@ import msgspec
 from multidict import CIMultiDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvbus.router.api.shapes import BookedLoad, Drain, Status, WorkerReport
-from kvbus.router.core.fleet import FleetWorker
-from kvbus.router.core.router import RouterCore
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import Route, json_response, read_json
+from kvbus.http.server.messages import Response, json_response
+from kvbus.router.api.shapes import Drain, Load, Status, Worker
+from kvbus.router.core import RouterCore
+from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.server.routes import Call, Route, read_json
 
 
 class OperationRoutes:
     def __init__(self, core: RouterCore) -> None:
         self._core = core
         self.routes = [
-            Route("GET", "/workers", self.workers, gives=dict[str, WorkerReport]),
-            Route("POST", "/drain", self.drain, Drain, dict[str, WorkerReport]),
+            Route("GET", "/workers", self.workers, gives=dict[str, Worker]),
+            Route("POST", "/drain", self.drain, Drain, dict[str, Worker]),
             Route("GET", "/health", self.health, gives=Status, audience="anyone"),
             Route("GET", "/ready", self.ready, gives=Status, audience="anyone"),
             Route("GET", "/metrics", self.metrics),
         ]
 
-    async def workers(self, request: Request) -> Response:
+    async def workers(self, call: Call) -> Response:
         """Every worker's status and load, by name."""
-        return self._reports(self._core.current_fleet().workers.values())
+        return self._reports(self._core.tracker.current().workers.values())
 
-    async def drain(self, request: Request) -> Response:
+    async def drain(self, call: Call) -> Response:
         """Send a worker no new requests, or with `drained` false, send them again."""
-        asked = read_json(request, Drain)
-        workers = self._core.current_fleet().named(asked.worker)
-        self._core.dispatcher.drain(workers, asked.drained)
+        asked = read_json(call, Drain)
+        workers = self._core.tracker.current().named(asked.worker)
+        for worker in workers:
+            worker.is_drained_here = asked.drained
         return self._reports(workers)
 
-    async def health(self, request: Request) -> Response:
+    async def health(self, call: Call) -> Response:
         """200 while the process runs, and so does the thread that keeps its index up to date."""
         self._core.check_health()
         return json_response(Status())
 
-    async def ready(self, request: Request) -> Response:
+    async def ready(self, call: Call) -> Response:
         """200 once the first snapshots are loaded, while a worker is usable and the router is not stopping."""
         self._core.check_ready()
         return json_response(Status())
 
-    async def metrics(self, request: Request) -> Response:
+    async def metrics(self, call: Call) -> Response:
         """The router's metrics, in Prometheus's text format."""
         text = generate_latest(self._core.metrics.registry)
         return Response(200, text, CIMultiDict({"Content-Type": CONTENT_TYPE_LATEST}))
@@ -60,13 +61,11 @@ class OperationRoutes:
                 "adapters": worker.adapters,
                 "headers": worker.headers,
                 "healthy": worker.healthy,
-                "drained": self._core.dispatcher.is_drained(worker),
+                "drained": worker.is_drained,
                 "asleep": worker.asleep,
                 "engine_load": worker.load and worker.load[0],
-                "load": msgspec.convert(loads[worker.name], BookedLoad, from_attributes=True),
+                "load": msgspec.convert(loads[worker.name], Load, from_attributes=True),
                 "counters": statuses[worker.name].counters if worker.name in statuses else {},
             }
-            reports[worker.name] = WorkerReport(
-                **{name: fields[name] for name in WorkerReport.__struct_fields__}
-            )
+            reports[worker.name] = Worker(**{name: fields[name] for name in Worker.__struct_fields__})
         return json_response(reports)

@@ -1,9 +1,10 @@
 """Checks the prompt in a query, which is given either as token ids or as canonical hashes."""
 
 from kvbus.base.hashing import Media
+from kvbus.consumer.prompts import HashPrompt, TokenPrompt
+from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.router.api.shapes import Query
-from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
-from kvbus.router.core.prompts import HashPrompt, TokenPrompt, check_scope
+from kvbus.upstream.request_body import check_scope
 
 FOREIGN_HASHES = (
     "Dynamo's block hashes cannot be matched, as kvbus hashes each whole prefix together with its model. "

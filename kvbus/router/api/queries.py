@@ -1,13 +1,13 @@
 """The routes that ask the index about a prompt."""
 
 from kvbus.consumer.answers import Explanation
+from kvbus.consumer.prompts import HashPrompt, TokenPrompt
+from kvbus.http.errors import InvalidRequest, UnreadableRequest
+from kvbus.http.server.messages import Response, json_response
 from kvbus.router.api.prompts import FOREIGN_HASHES, prompt_of
-from kvbus.router.api.shapes import InstanceScores, Match, Query, Scores, StrictQuery
-from kvbus.router.core.errors import InvalidRequest, UnreadableRequest
-from kvbus.router.core.prompts import HashPrompt, TokenPrompt
-from kvbus.router.core.router import RouterCore
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import Route, json_response, read_json
+from kvbus.router.api.shapes import InstanceScores, Match, Prompt, Query, Scores
+from kvbus.router.core import RouterCore
+from kvbus.router.server.routes import Call, Route, read_json
 
 
 class QueryRoutes:
@@ -16,16 +16,16 @@ class QueryRoutes:
         self.routes = [
             Route("POST", "/query", self.query, Query, Scores),
             Route("POST", "/query_by_hash", self.query_by_hash, status=400),
-            Route("POST", "/match", self.match, StrictQuery, dict[str, Match]),
-            Route("POST", "/explain", self.explain, StrictQuery, dict[str, Explanation]),
+            Route("POST", "/match", self.match, Prompt, dict[str, Match]),
+            Route("POST", "/explain", self.explain, Prompt, dict[str, Explanation]),
         ]
 
-    async def query(self, request: Request) -> Response:
+    async def query(self, call: Call) -> Response:
         """Cached tokens by instance and rank, as Dynamo's indexer gives them. The last token counts."""
-        prompt = self._prompt_of_known_model(read_json(request, Query))
+        prompt = self._prompt_of_known_model(read_json(call, Query))
         answer = Scores()
         for name, (gpu, cpu, disk, remote) in prompt.match(self._index, reserve=False).items():
-            if not (worker := self._core.description(name)):
+            if not (worker := self._core.tracker.description(name)):
                 continue
             key = (worker.instance or name) if worker.instance_id is None else str(worker.instance_id)
             if best := answer.instances.get(key):
@@ -38,29 +38,29 @@ class QueryRoutes:
                 answer.scores[key] = best.dp
         return json_response(answer)
 
-    async def query_by_hash(self, request: Request) -> Response:
+    async def query_by_hash(self, call: Call) -> Response:
         """Always refused: Dynamo's block hashes are not canonical hashes."""
         raise UnreadableRequest(FOREIGN_HASHES)
 
-    async def match(self, request: Request) -> Response:
+    async def match(self, call: Call) -> Response:
         """The tokens that each worker would reuse. Workers with none are left out."""
-        prompt = self._prompt_of_known_model(read_json(request, StrictQuery))
+        prompt = self._prompt_of_known_model(read_json(call, Prompt))
         return json_response(
             {
                 name: Match(tiers.remote, *tiers, worker.accuracy)
                 for name, tiers in prompt.match(self._index).items()
-                if (worker := self._core.description(name))
+                if (worker := self._core.tracker.description(name))
             }
         )
 
-    async def explain(self, request: Request) -> Response:
+    async def explain(self, call: Call) -> Response:
         """For every worker, how far the prompt matches and why it goes no further."""
-        prompt = self._prompt_of_known_model(read_json(request, StrictQuery))
+        prompt = self._prompt_of_known_model(read_json(call, Prompt))
         if not isinstance(prompt, TokenPrompt):
             raise InvalidRequest("/explain needs `token_ids`; /match takes `hashes`")
         return json_response(self._index.explain(*prompt))
 
     def _prompt_of_known_model(self, query: Query) -> TokenPrompt | HashPrompt:
         prompt = prompt_of(query)
-        self._core.check_model(prompt.model)
+        self._core.tracker.serving(prompt.model)
         return prompt

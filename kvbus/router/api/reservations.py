@@ -2,19 +2,19 @@
 
 from uuid import uuid4
 
+from kvbus.http.errors import NotFound
+from kvbus.http.server.messages import Response, json_response
 from kvbus.router.api.prompts import prompt_of
 from kvbus.router.api.shapes import Reserve, Select, Selection, Status
-from kvbus.router.core.dispatch import RoutingJob
-from kvbus.router.core.errors import NotFound
-from kvbus.router.core.router import RouterCore
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import Route, json_response, read_json
+from kvbus.router.context import RequestContext, Reservation
+from kvbus.router.core import RouterCore
+from kvbus.router.server.routes import Call, Route, read_json
 from kvbus.selection import Choice
 
 
 class ReservationRoutes:
     def __init__(self, core: RouterCore) -> None:
-        self._core, self._dispatcher = core, core.dispatcher
+        self._core = core
         self.routes = [
             Route("POST", "/select", self.select, Select, Selection),
             Route("POST", "/reservations", self.reserve, Reserve, Selection, 201),
@@ -22,37 +22,40 @@ class ReservationRoutes:
             Route("DELETE", "/reservations/{id}", self.release, gives=Status),
         ]
 
-    async def select(self, request: Request) -> Response:
+    async def select(self, call: Call) -> Response:
         """Choose a worker, and book nothing."""
-        job = await self._job(read_json(request, Select), "")
-        return json_response(self._selection(self._dispatcher.select(job)))
+        choice = await self._core.director.select(_context(call, read_json(call, Select), booking_id=""))
+        return json_response(self._selection(choice))
 
-    async def reserve(self, request: Request) -> Response:
+    async def reserve(self, call: Call) -> Response:
         """Choose a worker and book the load, until it is released or expires."""
-        asked = read_json(request, Reserve)
-        job = await self._job(asked, asked.id or uuid4().hex)
-        if asked.worker is not None and asked.worker not in self._core.fleet.workers:
-            raise NotFound(f"there is no `worker` {asked.worker!r:.200}; GET /workers lists them")
-        choice = await self._dispatcher.reserve(job, asked.worker)
-        return json_response(self._selection(choice), 201)
+        asked = read_json(call, Reserve)
+        context = _context(call, asked, booking_id=asked.id or uuid4().hex, worker=asked.worker)
+        return json_response(self._selection(await self._core.director.reserve(context)), 201)
 
-    async def prefill_complete(self, request: Request) -> Response:
+    async def prefill_complete(self, call: Call) -> Response:
         """The first token has come. Each call also starts the reservation's lifetime again."""
-        return _confirm(self._dispatcher.prefill_complete(request.parameters["id"]))
+        return _confirm(self._core.dispatcher.prefill_complete(call.request.parameters["id"]))
 
-    async def release(self, request: Request) -> Response:
+    async def release(self, call: Call) -> Response:
         """The request has ended."""
-        return _confirm(self._dispatcher.release(request.parameters["id"]))
-
-    async def _job(self, asked: Select, request_id: str) -> RoutingJob:
-        return await self._core.job_for_prompt(request_id, prompt_of(asked), asked.lora_name, asked.role)
+        return _confirm(self._core.dispatcher.release(call.request.parameters["id"]))
 
     def _selection(self, choice: Choice) -> Selection:
         worker = self._core.fleet.workers[choice.worker]
-        figures = choice.cached_tokens, choice.prefill_tokens
         return Selection(
-            choice.worker, worker.description.url, dict(worker.headers), *figures, choice.request or None
+            worker=choice.worker,
+            url=worker.description.url,
+            headers=dict(worker.headers),
+            cached_tokens=choice.cached_tokens,
+            prefill_tokens=choice.prefill_tokens,
+            id=choice.request or None,
         )
+
+
+def _context(call: Call, asked: Select, *, booking_id: str, worker: str | None = None) -> RequestContext:
+    reservation = Reservation(prompt_of(asked), asked.lora_name, asked.role, worker)
+    return RequestContext(route=call.request.path, booking_id=booking_id, reservation=reservation)
 
 
 def _confirm(known: bool) -> Response:

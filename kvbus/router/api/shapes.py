@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from kvbus.base.terms import EngineLoad, Role
-from kvbus.router.core.parsing import U32
+from kvbus.upstream.parsing import U32
 
 
 def _about(text: str, **limits: Any) -> Meta:
@@ -36,11 +36,11 @@ class Query(Struct, kw_only=True):
     block_hashes: Annotated[Any, _about("Dynamo's hashes, which are refused.")] = None
 
 
-class StrictQuery(Query, kw_only=True, forbid_unknown_fields=True):
+class Prompt(Query, kw_only=True, forbid_unknown_fields=True):
     """A model, and either `token_ids`, or `hashes` with `block_size`. Unknown fields are refused."""
 
 
-class Select(StrictQuery, kw_only=True):
+class Select(Prompt, kw_only=True):
     role: Role = "aggregated"
 
 
@@ -92,7 +92,7 @@ class Selection(Struct, omit_defaults=True):
     id: Annotated[str | None, _about("Of the reservation.")] = None
 
 
-class BookedLoad(Struct):
+class Load(Struct):
     """What this router has booked on the worker."""
 
     requests: int
@@ -100,14 +100,14 @@ class BookedLoad(Struct):
     decode_tokens: int
 
 
-class WorkerReport(Struct, kw_only=True):
+class Worker(Struct, kw_only=True):
     """A worker's status, with its health and its load as this router sees them."""
 
     state: Annotated[str, _about("As in the library, or `unheard` while no bridge reports the worker.")]
     healthy: bool
     drained: bool
     asleep: bool
-    load: BookedLoad
+    load: Load
     engine_load: Annotated[
         EngineLoad | None, _about("What the engine last reported, of all who send it requests.")
     ]

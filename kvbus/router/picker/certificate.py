@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kvbus.router.server.listener import server_tls
+from kvbus.http.server.listener import server_tls
 
 
 class KeyPair(NamedTuple):

@@ -7,23 +7,22 @@ from collections.abc import Iterable
 from multidict import CIMultiDict
 
 from kvbus.base.throttle import Throttle
-from kvbus.router.core.errors import RouterError, UnreadableRequest
-from kvbus.router.core.lease import Lease
-from kvbus.router.core.outcomes import outcome_of
-from kvbus.router.picker import reading, replies
-from kvbus.router.picker.messages import BodyMode, Message
-from kvbus.router.picker.picking import GatewayRequest, Picker
-from kvbus.router.picker.reading import WrongSetup
-from kvbus.router.server.app import ServerSettings
-from kvbus.router.server.headers import (
+from kvbus.http.errors import RequestError, UnreadableRequest
+from kvbus.http.server.messages import Response
+from kvbus.router.frontend.headers import (
+    ID_HEADER,
     PREDICTION_HEADER,
     PREFILL_WORKER_HEADER,
     WORKER_HEADER,
     naming_workers,
 )
-from kvbus.router.server.messages import Response
-from kvbus.router.server.refusals import CLIENT_LEFT, response_to
-from kvbus.router.server.routes import without_patterns
+from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
+from kvbus.router.lease import Lease
+from kvbus.router.picker import reading, replies
+from kvbus.router.picker.messages import BodyMode, Message
+from kvbus.router.picker.picking import GatewayRequest, Picker
+from kvbus.router.picker.reading import WrongSetup
+from kvbus.upstream.responses import outcome_of
 
 log = logging.getLogger("kvbus")
 
@@ -39,8 +38,10 @@ class Conversation:
         is_over: Whether the picker has answered the client itself, after which the gateway sends nothing more.
     """
 
-    def __init__(self, picker: Picker, settings: ServerSettings) -> None:
-        self._picker, self._bodies, self._max_body = picker, settings.bodies, settings.max_body
+    def __init__(self, picker: Picker) -> None:
+        self._picker = picker
+        self._bodies = picker.bodies
+        self._max_body = picker.max_body
         self._started, self.is_over = time.perf_counter(), False
         self._request = GatewayRequest(CIMultiDict(), None)
         self._modes = reading.Modes(BodyMode.NONE, BodyMode.NONE)
@@ -84,8 +85,8 @@ class Conversation:
         self._modes = reading.modes_of(message)
         reading.check_setup(message, self._modes)
         reading.check_headers(headers)
-        request.sees_response = self._modes.response in _AS_IT_COMES
-        self._picker.admit(request)
+        context = self._picker.admit(request)
+        context.sees_response = self._modes.response in _AS_IT_COMES
         if (length := headers.get("Content-Length", "")).isdecimal():
             self._bodies.check(0, int(length[:20]), self._max_body)
         if message.request_headers.end_of_stream:
@@ -128,16 +129,15 @@ class Conversation:
         self._status = int(status) if len(status) == 3 and status.isdecimal() else 502
         try:
             self._lease = self._lease and self._picker.follow(self._lease, reading.served_by(message))
-        except (
-            RouterError
-        ):  # the booking could not move, which is no reason to keep the client from its answer
+        except RequestError:
+            # The booking could not move, which is no reason to keep the client from its answer.
             self._lease = None
         self._request.drop_body()
-        added: dict[str, str] = {}
+        added = self._id_header()
         if lease := self._lease:
             if self._status < 400:
                 lease.accept(streamed=headers.get("Content-Type", "").startswith("text/event-stream"))
-            added = naming_workers(lease)
+            added |= naming_workers(lease)
             if lease.predicted_tokens is not None:
                 added[PREDICTION_HEADER] = str(lease.predicted_tokens)
         if message.response_headers.end_of_stream:
@@ -158,14 +158,22 @@ class Conversation:
     def _answer(self, response: Response) -> Message:
         self._end(is_whole=False, status=response.status)
         self.is_over = True
+        response.headers.update(self._id_header())
         return replies.immediate(response)
+
+    def _id_header(self) -> dict[str, str]:
+        context = self._request.context
+        return {ID_HEADER: context.id} if context and context.id else {}
 
     def _end(self, *, is_whole: bool = True, status: int = 0) -> None:
         if self._has_ended:
             return
-        self._has_ended, route = True, self._request.route
+        self._has_ended = True
         if self._lease:
             self._lease.end(outcome_of(self._status) if is_whole and self._status else "abandoned")
-        name = without_patterns(route.path) if route else "other"
-        series = self._picker.request_seconds(name, status or self._status or CLIENT_LEFT)
-        series.observe(time.perf_counter() - self._started)
+        core = self._picker.core
+        status = status or self._status or CLIENT_LEFT
+        if self._request.context:
+            core.director.finish(self._request.context, status)
+        else:
+            core.metrics.request_seconds("other", status).observe(time.perf_counter() - self._started)

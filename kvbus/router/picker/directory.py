@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from kvbus.base.throttle import Throttle
 from kvbus.net import dns
 from kvbus.net.addresses import without_login
-from kvbus.router.core.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet, FleetWorker
 from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
 
 log = logging.getLogger("kvbus")

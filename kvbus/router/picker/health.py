@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from kvbus.router.core.errors import Unavailable
-from kvbus.router.core.router import RouterCore
+from kvbus.http.errors import Unavailable
+from kvbus.router.core import RouterCore
 from kvbus.router.picker.messages import (
     HEALTH_SERVICE,
     PROCESSOR_SERVICE,

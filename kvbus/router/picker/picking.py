@@ -1,28 +1,28 @@
-"""Leases a worker from the core for a gateway's request, and words the lease as the gateway needs it."""
+"""Leases a worker from the director for a gateway's request, and words the lease as the gateway needs it."""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Sequence
 from urllib.parse import unquote, urlsplit
 
 from multidict import CIMultiDict
 from prometheus_client import Counter
 
-from kvbus.router.core.errors import NotFound, Unavailable
-from kvbus.router.core.fleet import FleetWorker
-from kvbus.router.core.lease import Lease
-from kvbus.router.core.plugin_guards import routing_headers
-from kvbus.router.core.router import RouterCore
+from kvbus.http.errors import NotFound, Unavailable, WrongMethod
+from kvbus.http.server.body_budget import BodyBudget
+from kvbus.http.server.messages import HeldRequest, Response
+from kvbus.http.server.paths import PathTable, without_patterns
+from kvbus.router.context import RequestContext
+from kvbus.router.core import RouterCore
+from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.frontend import engine_routes
+from kvbus.router.frontend.engine_routes import EngineRoute
+from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine
+from kvbus.router.lease import Lease
 from kvbus.router.picker.addresses import Endpoint, Subset
 from kvbus.router.picker.directory import Directory
 from kvbus.router.picker.reading import DESTINATION
 from kvbus.router.picker.replies import Pick
-from kvbus.router.server import engine_routes
-from kvbus.router.server.engine_routes import EngineRoute
-from kvbus.router.server.headers import WORKER_HEADER, for_engine
-from kvbus.router.server.messages import HeldRequest, Response
-from kvbus.router.server.refusals import WrongMethod
-from kvbus.router.server.routes import TOKEN_HEADER, PathTable
+from kvbus.upstream.plugin_calls import routing_headers
 
 PREFILL_HEADER = "x-prefiller-host-port"
 
@@ -39,15 +39,26 @@ class GatewayRequest(HeldRequest):
         super().__init__(CIMultiDict([pair for pair in headers.items() if not pair[0].startswith(":")]))
         self.subset = subset
         self.route: EngineRoute | None = None
-        self.parameters: Mapping[str, str] = {}
-        self.sees_response = False  # whether the gateway will send the response's body as it comes
+        self.context: RequestContext | None = None  # once it has a route
 
 
 class Picker:
     """What all the requests share. `fallbacks` is the most endpoints to give after the first."""
 
-    def __init__(self, core: RouterCore, client_routes: Sequence[str], fallbacks: int) -> None:
-        self._core, self._fallbacks, self.directory = core, fallbacks, Directory(core.fleet)
+    def __init__(
+        self,
+        core: RouterCore,
+        *,
+        client_routes: Sequence[str],
+        fallbacks: int,
+        bodies: BodyBudget,
+        max_body: int,
+    ) -> None:
+        self.core = core
+        self.bodies = bodies
+        self.max_body = max_body
+        self.directory = Directory(core.fleet)
+        self._fallbacks = fallbacks
         routes = engine_routes.standard(core.paths)
         routes += engine_routes.listed("--client-route", client_routes, [route.path for route in routes])
         by_path: dict[str, dict[str, EngineRoute]] = {}
@@ -59,7 +70,6 @@ class Picker:
         self._paths = PathTable(by_path)
         self._listed_models: object = None  # `Fleet.models` when `_own_headers` was made
         self._own_headers: set[str] = set()
-        self.request_seconds = cache(core.metrics.seconds.labels)
         self._served_elsewhere = Counter(
             "kvbus_picker_served_elsewhere",
             "Requests that the gateway sent to another endpoint than the picked one.",
@@ -67,8 +77,8 @@ class Picker:
             registry=core.metrics.registry,
         )
 
-    def admit(self, request: GatewayRequest) -> None:
-        """Find the request's route, or raise a RouterError.
+    def admit(self, request: GatewayRequest) -> RequestContext:
+        """Find the request's route and give it a context, or raise a RequestError.
 
         The gateway sends the path on as the client wrote it, so it is matched with no escapes undone.
         """
@@ -80,10 +90,15 @@ class Picker:
         request.route = methods.get(request.method)
         if not request.route:
             raise WrongMethod(f"this path does not take that method; use {' or '.join(sorted(methods))}")
+        if request_id := self.core.request_id(request.headers):
+            request.headers[ID_HEADER] = request_id
+        route = without_patterns(request.route.path)
+        request.context = RequestContext(method=request.method, route=route, id=request_id)
+        return request.context
 
     def forbidden_headers(self, request: GatewayRequest) -> set[str]:
         """The names of the client's headers that must not get past the gateway."""
-        fleet = self._core.fleet
+        fleet = self.core.fleet
         if self._listed_models is not fleet.models:
             self._listed_models = fleet.models
             ranks = (name for worker in fleet.workers.values() for name in worker.description.headers)
@@ -94,7 +109,8 @@ class Picker:
     async def lease(self, request: GatewayRequest) -> Lease | Response:
         """Book a worker for an admitted request whose body is whole, or answer it for the whole fleet."""
         assert request.route
-        core, kind = self._core, request.route.kind
+        assert request.context
+        core, kind, context = self.core, request.route.kind, request.context
         headers = for_engine(request.headers, "1.1", without_keys=False)
         for name in self.forbidden_headers(request):
             headers.popall(name, None)
@@ -102,30 +118,25 @@ class Picker:
             asked = unquote(request.parameters["name"]) if kind == "model" else None
             return engine_routes.models_response(await core.model_cards(headers), asked)
 
-        def allowed(worker: FleetWorker) -> bool:
-            return self.directory.endpoint(worker, request.subset) is not None
-
+        engine_routes.fill_context(context, kind, request, headers)
+        subset = request.subset
+        context.allows = lambda worker: self.directory.endpoint(worker, subset) is not None
         await self.directory.catch_up()
-        if kind == "inference":
-            return await core.lease(
-                request.path, headers, request.body, allowed=allowed, sees_response=request.sees_response
-            )
-        if kind == "stored":
-            return await core.lease_stored(request.parameters["id"], headers, request.body, allowed=allowed)
-        worker = unquote(request.headers.get(WORKER_HEADER, ""))
-        return await core.lease_listed(headers, request.body, worker, allowed=allowed)
+        return await core.director.route(context)
 
     def pick(self, request: GatewayRequest, lease: Lease) -> Pick:
-        worker = lease.booking.worker
+        worker = lease.worker
         if not (first := self.directory.endpoint(worker, request.subset)):
             raise Unavailable(f"{worker.name} has just lost its address; try again")
-        others = lease.alternatives(self._fallbacks) if self._fallbacks else ()
+        others = self._fallbacks_for(lease) if self._fallbacks else ()
         endpoints = [first, *(self.directory.endpoint(other, request.subset) for other in others)]
         headers = {name.lower(): value for name, value in worker.headers.items()}
-        if prefill := lease.prefill:
+        if lease.request.id:
+            headers[ID_HEADER.lower()] = lease.request.id
+        if prefill := lease.request.prefill_leg:
             # The sidecar that connects there can look a name up itself.
-            found = self.directory.endpoint(prefill.booking.worker)
-            headers[PREFILL_HEADER] = str(found or urlsplit(prefill.url).netloc.rpartition("@")[2])
+            found = self.directory.endpoint(prefill.worker)
+            headers[PREFILL_HEADER] = str(found or urlsplit(prefill.worker.url).netloc.rpartition("@")[2])
         removed = self.forbidden_headers(request) - {DESTINATION, *headers}
         is_body_changed = len(lease.body) != 1 or lease.body[0] is not request.body
         if "Content-Encoding" in request.headers and request.body:  # it has been decompressed
@@ -137,13 +148,21 @@ class Picker:
 
     def follow(self, lease: Lease, served: Endpoint | None) -> Lease | None:
         """The lease on the worker that really served. If that is none of the fleet's, the booking ends."""
-        picked = lease.booking.worker
+        picked = lease.worker
         if not served or self.directory.is_at(picked, served):
             return lease
-        there = [w for w in self._core.fleet.workers.values() if self.directory.is_at(w, served)]
+        there = [w for w in self.core.fleet.workers.values() if self.directory.is_at(w, served)]
         self._served_elsewhere.labels("known" if there else "unknown").inc()
         if not there:
             lease.end("abandoned")
             return None
         # The request still had the picked worker's rank header, so the rank that answers to it has served.
-        return lease.move_to(next((w for w in there if w.headers == picked.headers), there[0]))
+        return self.core.director.move(
+            lease, next((w for w in there if w.headers == picked.headers), there[0])
+        )
+
+    def _fallbacks_for(self, lease: Lease) -> list[FleetWorker]:
+        """Other engines that could be sent the very same request, least loaded first."""
+        loads = self.core.dispatcher.loads()
+        alike = self.core.candidates.alike(lease.request, lease.worker)
+        return sorted(alike, key=lambda worker: loads[worker.name].requests)[: self._fallbacks]

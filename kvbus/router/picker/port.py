@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import grpc
 
 from kvbus.base.errors import KvbusError
+from kvbus.http.server.listener import bind
 from kvbus.router.picker.certificate import KeyPair
-from kvbus.router.server.listener import bind
 
 _LARGEST_MESSAGE = 2**31 - 1  # that gRPC allows
 _BURST = 100_000  # streams that may arrive before the event loop takes them up; gRPC refuses any more

@@ -8,12 +8,11 @@ from google.protobuf.message import DecodeError
 from kvbus.router.picker.conversation import Conversation
 from kvbus.router.picker.messages import PROCESSOR_SERVICE, ProcessingRequest
 from kvbus.router.picker.picking import Picker
-from kvbus.router.server.app import ServerSettings
 
 
-def processor_handler(picker: Picker, settings: ServerSettings) -> grpc.GenericRpcHandler:
+def processor_handler(picker: Picker) -> grpc.GenericRpcHandler:
     async def process(_: object, context: Any) -> None:
-        conversation = Conversation(picker, settings)
+        conversation = Conversation(picker)
         try:
             # The gateway has to be the one that ends the stream. If the picker does, Envoy loses response chunks.
             while not conversation.is_over and (data := await context.read()) is not grpc.aio.EOF:

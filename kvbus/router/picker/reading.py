@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from multidict import CIMultiDict
 
-from kvbus.router.core.errors import RouterError, UnreadableRequest
+from kvbus.http.errors import RequestError, UnreadableRequest
 from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
 from kvbus.router.picker.messages import BodyMode, Message
 
@@ -14,7 +14,7 @@ DESTINATION, LB_NAMESPACE = "x-gateway-destination-endpoint", "envoy.lb"
 _LINE_BREAK = re.compile(r"[\r\n\0]")
 
 
-class WrongSetup(RouterError):
+class WrongSetup(RequestError):
     """The gateway calls the picker in a way in which no request can be routed."""
 
 

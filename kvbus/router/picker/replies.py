@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kvbus.router.client.exchange import Payload
+from kvbus.http.client.exchange import Payload
+from kvbus.http.server.messages import Response
 from kvbus.router.picker.messages import OVERWRITE_IF_EXISTS_OR_ADD, Message, ProcessingResponse
 from kvbus.router.picker.reading import DESTINATION, LB_NAMESPACE
-from kvbus.router.server.messages import Response
 
 _PIECE = 62_000  # bytes of a body in one message, since some gateways take no message of over 64 KiB
 
@@ -83,5 +83,5 @@ def immediate(response: Response) -> Message:
 def _mutate(mutation: Message, headers: Mapping[str, str], removed: Iterable[str]) -> None:
     for name, value in headers.items():
         header = mutation.set_headers.add(append_action=OVERWRITE_IF_EXISTS_OR_ADD).header
-        header.key, header.raw_value = name.lower().encode(), value.encode()
+        header.key, header.raw_value = name.lower().encode(), value.encode("latin-1", "replace")
     mutation.remove_headers.extend(name.encode("latin-1") for name in removed)

@@ -2,50 +2,49 @@
 
 from contextlib import suppress
 
-from kvbus.router.client.exchange import EngineFailure, Exchange
-from kvbus.router.client.pool import OutOfSockets
-from kvbus.router.core.engines import Engines
-from kvbus.router.core.errors import Overloaded, RouterError
-from kvbus.router.core.lease import Lease
-from kvbus.router.core.outcomes import outcome_of
-from kvbus.router.proxy.hand_off import HandOffExchange, NoDecode
-from kvbus.router.server import headers
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import error_response
+from kvbus.http.client.exchange import Exchange, NoResponse
+from kvbus.http.client.pool import OutOfSockets
+from kvbus.http.errors import Overloaded, RequestError
+from kvbus.http.server.messages import Request, Response
+from kvbus.router.context import RequestContext
+from kvbus.router.director import Director
+from kvbus.router.frontend import headers
+from kvbus.router.frontend.refusals import error_response
+from kvbus.router.lease import Lease
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.hand_off import BadPrefillAnswer, HandOffExchange, LateHandOff, PrefillAnswered
+from kvbus.upstream.responses import outcome_of
 
-# After these, the core may offer another try, so the response is held back until it has decided.
+# After these, the director may offer another try, so the response is held back until it has decided.
 _REFUSALS = (400, 404, 429, 502, 503)
 _LARGEST_REFUSAL = 1 << 20
 
 
 class Relay:
-    """Sends a leased request to its worker, and to the others that the core offers if it is refused."""
+    """Sends a request to the worker that the director leases, and to the others that it offers if that one refuses."""
 
-    def __init__(self, engines: Engines, timeout: float) -> None:
+    def __init__(self, director: Director, engines: EngineClient, timeout: float) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
-        self._engines, self._timeout = engines, timeout
+        self._director = director
+        self._engines = engines
+        self._timeout = timeout
 
-    async def forward(self, request: Request, lease: Lease) -> Response | None:
+    async def forward(self, request: Request, context: RequestContext) -> Response | None:
         """Return the response for the client, or None once it has been streamed.
 
         Cancelling this closes the connection to the engine, which makes it abort the request.
         """
         answer: Response | None = None
-        request.logged = lease.figures
+        lease = await self._director.route(context)
         while True:
             with lease:
                 try:
-                    if not (refusal := await self._send(request, lease)):
-                        return None
-                except NoDecode as instead:
-                    if request.status:
-                        request.cut_off()
-                        return None
-                    if (refusal := instead.response).status < 400:
+                    refusal = await self._send(request, lease)
+                    if not refusal or refusal.status < 400:
                         return refusal
                 except OutOfSockets:
                     raise Overloaded("the router has no socket to spare; try again shortly") from None
-                except EngineFailure as failure:
+                except NoResponse as failure:
                     lease.end(failure.fault, advice=failure.advice)
                     if request.status:
                         request.cut_off()
@@ -57,35 +56,53 @@ class Relay:
             if refusal and not (answer and answer.status == refusal.status == 400):
                 answer = refusal
             try:
-                lease = await lease.retry()
-            except RouterError:
+                lease = await self._director.retry(lease)
+            except RequestError:
                 if answer:
                     return answer
                 raise
 
     async def _send(self, request: Request, lease: Lease) -> Response | None:
-        """Stream the worker's response to the client, unless it is a refusal: that is returned."""
+        """Stream the worker's response to the client, or return the one that stands in for it, such as a refusal."""
         if lease.prefill:
-            legs = HandOffExchange(self._engines, self._timeout, request, lease)
-            async with legs.at_once() if lease.prefill.at_once else legs.in_turn() as exchange:
-                refusal = await _pass_on(request, lease, exchange)
-        else:
-            sending = self._engines.send(
-                lease.url, request.method, headers.target(request), lease.headers, lease.body, self._timeout
-            )
-            with await sending as exchange:
-                refusal = await _pass_on(request, lease, exchange)
-        lease.end(outcome_of(exchange.status))
-        return refusal
+            return await self._send_split(request, lease)
+        target = headers.target(request)
+        with await self._engines.send(
+            lease.worker.url, request.method, target, lease.headers, lease.body, self._timeout
+        ) as exchange:
+            return await _pass_on(request, lease, exchange)
+
+    async def _send_split(self, request: Request, lease: Lease) -> Response | None:
+        assert lease.prefill
+        hand_off = HandOffExchange(
+            self._engines,
+            lease.request.body,
+            target=headers.target(request),
+            prefill=lease.prefill,
+            decode_worker=lease.worker,
+            decode_headers=lease.headers,
+            timeout=self._timeout,
+        )
+        try:
+            async with hand_off.run() as exchange:
+                return await _pass_on(request, lease, exchange)
+        except PrefillAnswered as answer:
+            return Response(answer.status, answer.body, headers.for_client(answer.headers, lease))
+        except (LateHandOff, BadPrefillAnswer) as error:
+            if isinstance(error, LateHandOff):
+                lease.end("late")
+            return _error_naming_workers(request, lease, error.status, str(error))
 
 
 async def _pass_on(request: Request, lease: Lease, exchange: Exchange) -> Response | None:
-    status, passed = exchange.status, headers.for_client(exchange.headers, lease)
+    status = exchange.status
+    passed = headers.for_client(exchange.headers, lease)
     if status in _REFUSALS:
         body: bytearray | None = bytearray()
-        with suppress(EngineFailure):  # the status has said all that matters
+        with suppress(NoResponse):  # the status has said all that matters
             body = await exchange.read(_LARGEST_REFUSAL)
         if body is not None:
+            lease.end(outcome_of(status))
             return Response(status, body, passed)
     if status < 400:
         lease.accept(streamed=passed.get("Content-Type", "").startswith("text/event-stream"))
@@ -95,12 +112,17 @@ async def _pass_on(request: Request, lease: Lease, exchange: Exchange) -> Respon
     else:
         await exchange.relay(request.write, lease.received, framed=False)
         request.write(b"")
+    lease.end(outcome_of(status))
     return None
 
 
-def _failure_response(request: Request, lease: Lease, failure: EngineFailure) -> Response:
+def _failure_response(request: Request, lease: Lease, failure: NoResponse) -> Response:
     status, what = (504, "gave no answer in time") if failure.fault == "stalled" else (502, "hung up")
     message = f"{lease.deciding_worker.name} {what}; it may have had the request"
+    return _error_naming_workers(request, lease, status, message)
+
+
+def _error_naming_workers(request: Request, lease: Lease, status: int, message: str) -> Response:
     response = error_response(request.path, status, message, proxied=True)
     response.headers.update(headers.naming_workers(lease))
     return response

@@ -1,18 +1,18 @@
-"""The engines' routes: lease a worker from the core and relay the request to it, or list the models."""
+"""The engines' routes: relay a request to a worker, or list the models."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
-from urllib.parse import unquote
 
 from multidict import CIMultiDict
 
-from kvbus.router.core.errors import InvalidRequest
-from kvbus.router.core.router import RouterCore
+from kvbus.http.errors import InvalidRequest
+from kvbus.http.server.messages import Response
+from kvbus.router.context import Kind
+from kvbus.router.core import RouterCore
+from kvbus.router.frontend import engine_routes, headers
+from kvbus.router.frontend.engine_routes import EngineRoute, models_response
 from kvbus.router.proxy.relay import Relay
-from kvbus.router.server import engine_routes, headers
-from kvbus.router.server.engine_routes import EngineRoute, Kind, models_response
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import Handler, Route
+from kvbus.router.server.routes import Call, Handler, Route
 
 _JSON = dict[str, Any]
 
@@ -20,9 +20,10 @@ _JSON = dict[str, Any]
 class ProxyRoutes:
     """`routes` are those that every router has. `listed` gives those that the operator adds."""
 
-    def __init__(self, core: RouterCore, timeout: float, *, checks_client_keys: bool) -> None:
+    def __init__(self, core: RouterCore, timeout: float) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
-        self._core, self._relay, self._without_keys = core, Relay(core.engines, timeout), checks_client_keys
+        self._core = core
+        self._relay = Relay(core.director, core.engines, timeout)
         handlers: dict[Kind, Handler] = {
             "inference": self.forward,
             "stored": self.stored,
@@ -38,45 +39,46 @@ class ProxyRoutes:
             return [_route(each, self.passed) for each in routes]
         return [_route(each, self.administered)._replace(audience="operators") for each in routes]
 
-    async def forward(self, request: Request) -> Response | None:
+    async def forward(self, call: Call) -> Response | None:
         """The engines' route, served by the best worker."""
-        return await self._relay.forward(
-            request, await self._core.lease(request.path, self._headers(request), request.body)
-        )
+        return await self._relay_as("inference", call)
 
-    async def stored(self, request: Request) -> Response | None:
+    async def stored(self, call: Call) -> Response | None:
         """The engines' route, served by the worker that has this response."""
-        lease = await self._core.lease_stored(request.parameters["id"], self._headers(request), request.body)
-        return await self._relay.forward(request, lease)
+        return await self._relay_as("stored", call)
 
-    async def passed(self, request: Request) -> Response | None:
+    async def passed(self, call: Call) -> Response | None:
         """The engines' route, served by the worker in X-Kvbus-Worker, or else by any."""
-        worker = unquote(request.headers.get(headers.WORKER_HEADER, ""))
-        return await self._relay.forward(
-            request, await self._core.lease_listed(self._headers(request), request.body, worker)
-        )
+        return await self._relay_as("passed", call)
 
-    async def administered(self, request: Request) -> Response | None:
+    async def administered(self, call: Call) -> Response | None:
         """The engines' administrative route, served by the worker in X-Kvbus-Worker."""
         # Putting whichever engine is least loaded to sleep is never what an operator means.
-        urls = {worker.url for worker in self._core.current_fleet().workers.values()}
-        if len(urls) > 1 and not request.headers.get(headers.WORKER_HEADER):
+        urls = {worker.url for worker in self._core.tracker.current().workers.values()}
+        if len(urls) > 1 and not call.request.headers.get(headers.WORKER_HEADER):
             raise InvalidRequest(
                 f"there are several engines; name one in the header {headers.WORKER_HEADER}, from GET /workers"
             )
-        return await self.passed(request)
+        return await self.passed(call)
 
-    async def models(self, request: Request) -> Response:
+    async def models(self, call: Call) -> Response:
         """The fleet's models and adapters, with the fields that the engines give them."""
-        return models_response(await self._core.model_cards(self._headers(request)))
+        return models_response(await self._core.model_cards(self._headers_for_engine(call)))
 
-    async def model(self, request: Request) -> Response:
+    async def model(self, call: Call) -> Response:
         """One model or adapter."""
-        cards = await self._core.model_cards(self._headers(request))
-        return models_response(cards, request.parameters["name"])
+        cards = await self._core.model_cards(self._headers_for_engine(call))
+        return models_response(cards, call.request.parameters["name"])
 
-    def _headers(self, request: Request) -> CIMultiDict[str]:
-        return headers.for_engine(request.headers, request.version, without_keys=self._without_keys)
+    def _relay_as(self, kind: Kind, call: Call) -> Awaitable[Response | None]:
+        request, context = call.request, call.context
+        assert context
+        engine_routes.fill_context(context, kind, request, self._headers_for_engine(call))
+        return self._relay.forward(request, context)
+
+    def _headers_for_engine(self, call: Call) -> CIMultiDict[str]:
+        without_keys = self._core.settings.checks_client_keys
+        return headers.for_engine(call.request.headers, call.request.version, without_keys=without_keys)
 
 
 def _route(route: EngineRoute, handler: Handler) -> Route:

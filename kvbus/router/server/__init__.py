@@ -1,1 +1,1 @@
-"""The HTTP server that the front ends share: routes, JSON bodies, errors and the OpenAPI document."""
+"""The router's HTTP ports: who may use a route, JSON bodies and the OpenAPI document."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from time import perf_counter
 
-from kvbus.router.core import errors
-from kvbus.router.core.metrics import RouterMetrics
-from kvbus.router.server.access_log import AccessLog
-from kvbus.router.server.bodies import BodyBudget
+from kvbus.http.errors import NotFound, RequestError, UnreadableRequest, WrongMethod
+from kvbus.http.server.body_budget import BodyBudget
+from kvbus.http.server.connection import Answer
+from kvbus.http.server.messages import Request, Response
+from kvbus.http.server.paths import PathTable, without_patterns
+from kvbus.router.context import RequestContext
+from kvbus.router.core import RouterCore
+from kvbus.router.frontend.headers import ID_HEADER
+from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
 from kvbus.router.server.cors import Cors
 from kvbus.router.server.credentials import Credentials
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.refusals import CLIENT_LEFT, WrongMethod, response_to
-from kvbus.router.server.routes import PathTable, Route, without_patterns
+from kvbus.router.server.routes import Call, Route
 
 _LARGEST_OWN_BODY = 32 << 20  # on the router's own routes; a million token ids take at most 12 MB
 
@@ -26,29 +29,16 @@ class ServerSettings:
     cors: Cors
     max_body: int  # bytes
     bodies: BodyBudget
-    access_log: AccessLog | None = None
-
-
-@dataclass(slots=True)
-class Call:
-    """A request with what its headers have decided."""
-
-    request: Request
-    route: Route | None = None
-    body_limit: int = 0
-    refusal: errors.RouterError | None = None
 
 
 class App:
-    """The routes of one port.
+    """The routes of one port, as a `kvbus.http` application."""
 
-    Attributes:
-        closing: Whether the router is about to stop, so that clients should not reuse their connections.
-    """
-
-    def __init__(self, routes: Sequence[Route], settings: ServerSettings, metrics: RouterMetrics) -> None:
-        self.bodies, self.closing = settings.bodies, False
-        self._settings, self._series = settings, cache(metrics.seconds.labels)
+    def __init__(self, routes: Sequence[Route], settings: ServerSettings, core: RouterCore) -> None:
+        self.bodies = settings.bodies
+        self.closing = False
+        self._settings = settings
+        self._core = core
         by_path: dict[str, dict[str, Route]] = {}
         for route in routes:
             methods = by_path.setdefault(route.path, {})
@@ -60,61 +50,69 @@ class App:
                 methods["OPTIONS"] = Route("OPTIONS", path, _preflight, audience="anyone")
         self._paths = PathTable(by_path)
 
-    def admit(self, request: Request) -> Call:
+    def admit(self, request: Request) -> Answer:
         """Judge a request by its headers, so that a refused one does not get its body into memory."""
         settings, headers = self._settings, request.headers
         methods, request.parameters = self._paths.find(request.path)
-        call = Call(request, route := methods.get(request.method))
+        route = methods.get(request.method)
         if "Origin" in headers and "OPTIONS" in methods:
             request.added_headers = settings.cors.headers(headers)
-        if settings.access_log and route and route.proxied:
-            settings.access_log.begin(request)
+        context = self._context_for(request, route) if route and route.proxied else None
         try:
-            settings.credentials.check(route, headers)
+            client = settings.credentials.check(route, headers)
+            if context:
+                context.client = client
             if not methods:
-                raise errors.NotFound("this port has no such route; the operator's /openapi.json lists them")
+                raise NotFound("this port has no such route; the operator's /openapi.json lists them")
             if not route:
                 request.added_headers["Allow"] = ",".join(sorted(methods))
                 raise WrongMethod(
                     "this path does not take that method; see the Allow header, or /openapi.json"
                 )
             if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":
-                raise errors.UnreadableRequest(
+                raise UnreadableRequest(
                     "the only Transfer-Encoding that the router reads is chunked; compress with Content-Encoding"
                 )
-            call.body_limit = (
+            request.body_limit = (
                 settings.max_body if route.proxied else min(settings.max_body, _LARGEST_OWN_BODY)
             )
-            self.bodies.check(0, int(headers.get("Content-Length", 0)), call.body_limit)
-        except errors.RouterError as error:
-            call.refusal = error
-        return call
+            self.bodies.check(0, int(headers.get("Content-Length", 0)), request.body_limit)
+        except RequestError as error:
+            request.refusal = error
+        return partial(self._serve, route, Call(request, context))
 
-    async def serve(self, call: Call) -> None:
-        """Answer an admitted request. It is cancelled if the client leaves."""
-        request, route = call.request, call.route
+    def _context_for(self, request: Request, route: Route) -> RequestContext:
+        if request_id := self._core.request_id(request.headers):  # the engine and the client both get it too
+            request.added_headers[ID_HEADER] = request.headers[ID_HEADER] = request_id
+        return RequestContext(
+            method=request.method, route=without_patterns(route.path), id=request_id, started=request.started
+        )
+
+    async def _serve(self, route: Route | None, call: Call) -> None:
+        request = call.request
         request.keep_alive &= not self.closing
         try:
-            if (response := await self._answer(call)) and not request.transport.is_closing():
+            if (response := await self._answer(route, call)) and not request.transport.is_closing():
                 request.respond(response)
         finally:
-            seconds, status = perf_counter() - request.started, request.status or CLIENT_LEFT
-            name = without_patterns(route.path) if route else "other"
-            self._series(name, status).observe(seconds)
-            if self._settings.access_log and route and route.proxied:
-                self._settings.access_log.add(request, name, status, seconds)
+            status = request.status or CLIENT_LEFT
+            if call.context:
+                self._core.director.finish(call.context, status)
+            else:
+                name = without_patterns(route.path) if route else "other"
+                self._core.metrics.request_seconds(name, status).observe(perf_counter() - request.started)
 
-    async def _answer(self, call: Call) -> Response | None:
-        request, route = call.request, call.route
-        proxied = bool(route and route.proxied)
-        if call.refusal:
-            response = response_to(call.refusal, request.path, proxied=proxied)
+    async def _answer(self, route: Route | None, call: Call) -> Response | None:
+        request = call.request
+        proxied = call.context is not None
+        if request.refusal:
+            response = response_to(request.refusal, request.path, proxied=proxied)
         else:
             assert route
             try:
                 if "Content-Encoding" in request.headers and request.body:
-                    await self.bodies.decompress(request, call.body_limit)
-                return await route.handler(request)
+                    await self.bodies.decompress(request, request.body_limit)
+                return await route.handler(call)
             except Exception as error:
                 response = response_to(error, request.path, proxied=proxied)
         if request.status:  # it is too late for another response
@@ -123,6 +121,6 @@ class App:
         return response
 
 
-async def _preflight(request: Request) -> Response:
+async def _preflight(call: Call) -> Response:
     """A browser sends this with no key. All that it needs is in the headers that `admit` has added."""
     return Response(200)

@@ -11,17 +11,13 @@ from pathlib import Path
 from kvbus.base.errors import KvbusError
 from kvbus.base.text import read_text
 from kvbus.base.throttle import Throttle
-from kvbus.router.core.errors import RouterError
-from kvbus.router.server.routes import TOKEN_HEADER, Route
+from kvbus.http.errors import Unauthorized
+from kvbus.router.frontend.headers import TOKEN_HEADER
+from kvbus.router.server.routes import Route
 
 log = logging.getLogger("kvbus")
 
-KEY_HEADERS = ("Authorization", "X-Api-Key")  # those of OpenAI's and of Anthropic's clients
 _REREAD_SECONDS = 1.0
-
-
-class Unauthorized(RouterError):
-    """The request lacks the token or a key."""
 
 
 class ClientKeys:
@@ -31,7 +27,8 @@ class ClientKeys:
         self._path, self._warnings = path, Throttle()
         self._digests, self._read_at = self._read(), time.monotonic()
 
-    def __contains__(self, key: str) -> bool:
+    def identify(self, key: str) -> bytes | None:
+        """The key's digest, which stands for its client, or None if the file does not have it."""
         if (now := time.monotonic()) > self._read_at + _REREAD_SECONDS:
             self._read_at = now
             try:
@@ -40,7 +37,8 @@ class ClientKeys:
                 if self._warnings.allows("read", now):
                     log.warning("%s. The earlier keys still hold", error)
         # Digests are compared, so the time that a lookup takes tells nothing about a key.
-        return hashlib.sha256(key.encode("latin-1")).digest() in self._digests
+        digest = hashlib.sha256(key.encode("latin-1")).digest()
+        return digest if digest in self._digests else None
 
     def _read(self) -> set[bytes]:
         lines = [line.strip() for line in read_text(self._path, setting="--api-keys").splitlines()]
@@ -62,19 +60,22 @@ class Credentials:
     def __init__(self, token: bytes, keys: ClientKeys | None) -> None:
         self.token, self.keys = token, keys
 
-    def check(self, route: Route | None, headers: Mapping[str, str]) -> None:
-        """Raise Unauthorized unless these headers may use the route, or may learn that there is none."""
+    def check(self, route: Route | None, headers: Mapping[str, str]) -> bytes | None:
+        """Raise Unauthorized unless these headers may use the route, or may learn that there is none.
+
+        Return the client's identity, if it was a key that let it in.
+        """
         audience = route.audience if route else "clients" if self.keys else "operators"
         if audience == "anyone":
-            return
+            return None
         if self.token and hmac.compare_digest(headers.get(TOKEN_HEADER, "").encode("latin-1"), self.token):
-            return
+            return None
         if audience == "clients" and self.keys:
             scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-            given = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", ""))
-            if not any(key in self.keys for key in given):
-                raise Unauthorized(
-                    "the API key is missing or wrong; send it as a bearer token, or in X-Api-Key"
-                )
-        elif self.token:
+            for key in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")):
+                if client := self.keys.identify(key):
+                    return client
+            raise Unauthorized("the API key is missing or wrong; send it as a bearer token, or in X-Api-Key")
+        if self.token:
             raise Unauthorized(f"send the router's token in the header {TOKEN_HEADER}")
+        return None

@@ -1,6 +1,5 @@
 """The OpenAPI document, from the routes and their msgspec types."""
 
-import json
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -8,17 +7,17 @@ from typing import Any
 
 import msgspec
 
-from kvbus.router.server.messages import Request, Response
-from kvbus.router.server.routes import TOKEN_HEADER, Failure, Route, json_response, without_patterns
-
-# Generated clients name their classes after the schemas, so these keep their published names.
-_PUBLISHED_NAMES = {"BookedLoad": "Load", "StrictQuery": "Prompt", "WorkerReport": "Worker"}
+from kvbus.http.server.messages import Response, json_response
+from kvbus.http.server.paths import without_patterns
+from kvbus.router.frontend.headers import TOKEN_HEADER
+from kvbus.router.frontend.refusals import Failure
+from kvbus.router.server.routes import Call, Route
 
 
 def route_for(routes: Sequence[Route]) -> Route:
     """The route that serves the document for these routes and for itself."""
 
-    async def describe(request: Request) -> Response:
+    async def describe(call: Call) -> Response:
         """This document."""
         return json_response(_document([*routes, own]))
 
@@ -51,7 +50,7 @@ def _document(routes: Sequence[Route]) -> dict[str, Any]:
         elif route.audience == "clients":
             operation["security"] = [{}, {"token": []}, {"key": []}]
         paths.setdefault(path, {})[route.method.lower()] = operation
-    whole = {
+    return {
         "openapi": "3.1.0",
         "info": {"title": "kvbus router", "version": version("kvbus")},
         "paths": paths,
@@ -64,5 +63,3 @@ def _document(routes: Sequence[Route]) -> dict[str, Any]:
             },
         },
     }
-    text = re.sub("|".join(_PUBLISHED_NAMES), lambda name: _PUBLISHED_NAMES[name[0]], json.dumps(whole))
-    return dict(json.loads(text))

@@ -8,8 +8,6 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-import aiohttp
-
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines import discovery
@@ -18,12 +16,13 @@ from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoint
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
-from kvbus.net.engine_http import EngineHttp
+from kvbus.http.client.pool import HttpClient
 from kvbus.plugin import Deployment, Source
 from kvbus.tools.doctor import wiring
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.workers import about_worker
 from kvbus.tools.pipeline import Pipeline
+from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus.doctor")
 
@@ -121,7 +120,7 @@ class ExaminedSource:
 
 async def open_engines(
     configs: Iterable[InstanceConfig],
-    session: aiohttp.ClientSession,
+    client: HttpClient,
     pipeline: Pipeline,
     *,
     poll: bool,
@@ -131,7 +130,7 @@ async def open_engines(
     claims, findings = EndpointClaims(), []
 
     async def discover(config: InstanceConfig) -> _Discovered | None:
-        http, endpoints = discovery.http_of(config, session), EngineEndpoints(config, claims)
+        http, endpoints = discovery.http_of(config, client), EngineEndpoints(config, claims)
         try:
             found = await discovery.discover(config, http)
         except KvbusError as error:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from kvbus.base.terms import LIVE
 from kvbus.base.text import key_from_environment
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
+from kvbus.bridge.engines.discovery import http_of
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.consumer.index import connect
 from kvbus.consumer.view import View
 from kvbus.net import access
 from kvbus.net.addresses import without_login
-from kvbus.net.engine_http import open_session
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.engines import open_engines
 from kvbus.tools.doctor.findings import Finding
@@ -23,6 +23,8 @@ from kvbus.tools.doctor.prompts import about_prompt
 from kvbus.tools.doctor.requests import WorkerClient
 from kvbus.tools.doctor.workers import about_model, about_worker
 from kvbus.tools.pipeline import Pipeline
+from kvbus.upstream.client import ApiKey, EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 
 _POLL_INTERVAL = 0.02
 
@@ -44,10 +46,10 @@ async def examine_engines(bridge: BridgeConfig, options: DoctorOptions) -> list[
     findings, configs = await _resolve(bridge)
     pipeline = Pipeline()
     async with AsyncExitStack() as stack:
-        session = await stack.enter_async_context(open_session())
+        http = stack.enter_context(open_http_client())
         stack.callback(asyncio.create_task(_keep_settled(pipeline)).cancel)
         found, sources = await open_engines(
-            configs.values(), session, pipeline, poll=options.poll, wait=options.wait
+            configs.values(), http, pipeline, poll=options.poll, wait=options.wait
         )
         findings += found
         for source in sources:
@@ -58,9 +60,8 @@ async def examine_engines(bridge: BridgeConfig, options: DoctorOptions) -> list[
         clients = {}
         for name, status in pipeline.view.workers().items():
             config = configs[status.instance]
-            clients[name] = WorkerClient(
-                session, status, config.url or status.url, config.api_key, config.ca_file, config.dns_name
-            )
+            engine = EngineHttp(http_of(config, http).client, config.url or status.url or "")
+            clients[name] = WorkerClient.of(name, status, engine)
         answers, probed = await _run_requested_checks(pipeline.view, clients, options)
         pipeline.settle()
         matched = {answer.subject for answer in answers if answer.code == "probe"}
@@ -74,7 +75,9 @@ async def examine_bus(
     """Connect to a bus as a consumer, and report on the workers that running bridges publish there."""
     subject = without_login(address)
     api_key = key_from_environment("KVBUS_API_KEY")
-    async with connect(address, secret=secret, access=keys) as index, open_session() as session:
+    async with AsyncExitStack() as stack:
+        index = await stack.enter_async_context(connect(address, secret=secret, access=keys))
+        engines = EngineClient(stack.enter_context(open_http_client()), ApiKey(api_key))
 
         def wrong_secret() -> bool:
             return any(status.state == "wrong_secret" for status in index.workers().values())
@@ -96,7 +99,8 @@ async def examine_bus(
             return [Finding("fault", subject, "no_workers", "no bridge publishes a worker here", fix)]
 
         clients = {
-            name: WorkerClient(session, each, each.url, api_key) for name, each in index.workers().items()
+            name: WorkerClient.of(name, each, EngineHttp(engines, each.url or ""))
+            for name, each in index.workers().items()
         }
         answers, probed = await _run_requested_checks(index, clients, options)
 

@@ -4,13 +4,19 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
+from typing import NamedTuple
+
+from multidict import CIMultiDict
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.tracebacks import type_and_place
-from kvbus.plugin import Body, HandOff, PrefillWorker
+from kvbus.http.client.exchange import NoResponse
 from kvbus.tools.doctor.findings import Finding
-from kvbus.tools.doctor.requests import COMPLETIONS, WorkerClient, new_tokens
+from kvbus.tools.doctor.requests import COMPLETIONS, TIMEOUT, WorkerClient, new_tokens
+from kvbus.upstream.client import read_whole
+from kvbus.upstream.engine_http import explain
+from kvbus.upstream.hand_off import HandOffExchange, PrefillAnswered, PrefillLeg
+from kvbus.upstream.parsing import Bytes
+from kvbus.upstream.request_body import hand_off_for
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 136, 2
 _CHECK_TRANSFER = (
@@ -25,18 +31,18 @@ class _PairedClient(WorkerClient):
     partner: WorkerClient
 
     async def cached_tokens(self, tokens: Sequence[int]) -> int | None:
-        prefilled, _ = await _exchange(self, self.partner, tokens)
-        return self.cached_tokens_in(prefilled)
+        result = await _exchange(self, self.partner, tokens)
+        return self.cached_tokens_in(result.prefill_answer, self.completion(tokens))
 
 
 def clients_to_probe(clients: Mapping[str, WorkerClient]) -> dict[str, WorkerClient]:
     """The clients with which each worker's cache can be probed. A worker that needs a partner may have none."""
     usable = {}
     for name, client in clients.items():
-        hand_off, role = client.dialect.hand_off, client.status.role
-        if role == "aggregated" or not hand_off or hand_off.decodes_alone(COMPLETIONS, client.completion(())):
+        hand_off = hand_off_for(client.worker)
+        if not hand_off or hand_off.decodes_alone(COMPLETIONS, client.completion(()).fields):
             usable[name] = client
-        elif role == "prefill" and (partners := _names(clients, _kind(client), "decode")):
+        elif client.worker.role == "prefill" and (partners := _names(clients, client.worker.kind, "decode")):
             usable[name] = _PairedClient(**vars(client), partner=clients[partners[0]])
     return usable
 
@@ -44,7 +50,7 @@ def clients_to_probe(clients: Mapping[str, WorkerClient]) -> dict[str, WorkerCli
 async def try_hand_offs(clients: Mapping[str, WorkerClient]) -> list[Finding]:
     """Try one hand-off for each pair, with as few pairs as take in every prefill and decode worker."""
     findings = []
-    for kind in sorted(set(map(_kind, clients.values()))):
+    for kind in sorted({client.worker.kind for client in clients.values()}):
         prefill, decode = (_names(clients, kind, role) for role in ("prefill", "decode"))
         if prefill and decode:
             pairs = islice(zip(cycle(prefill), cycle(decode)), max(len(prefill), len(decode)))
@@ -59,11 +65,11 @@ async def try_hand_offs(clients: Mapping[str, WorkerClient]) -> list[Finding]:
 
 async def _try_hand_off(name: str, partner: str, clients: Mapping[str, WorkerClient]) -> Finding:
     try:
-        _, decoded = await _exchange(clients[name], clients[partner], new_tokens(_PROMPT_TOKENS))
+        result = await _exchange(clients[name], clients[partner], new_tokens(_PROMPT_TOKENS))
     except KvbusError as error:
         cause = str(error).partition("; ")[0]
         return Finding("fault", name, "hand_off", f"a hand-off to {partner} failed: {cause}", _CHECK_TRANSFER)
-    if decoded is None:
+    if not result.was_decoded:
         text = "its prefill was already the whole answer, so nothing was handed off"
         return Finding("warning", name, "hand_off", text, "probe again")
     return Finding(
@@ -71,48 +77,49 @@ async def _try_hand_off(name: str, partner: str, clients: Mapping[str, WorkerCli
     )
 
 
-async def _exchange(prefill: WorkerClient, decode: WorkerClient, tokens: Sequence[int]) -> tuple[Any, Any]:
-    """Return both workers' answers. The second is None if the first left nothing to decode."""
-    hand_off, status = prefill.dialect.hand_off, prefill.status
-    if not hand_off:
-        raise KvbusError(f"the {status.engine} plugin is not installed here, or knows no hand-off")
-    worker = PrefillWorker(status.url or "", status.rank if status.headers else None, status.hand_off)
-    body = prefill.completion(tokens, _OUTPUT_TOKENS)
+class _Result(NamedTuple):
+    prefill_answer: Bytes
+    was_decoded: bool  # False if the prefill left nothing to decode
+
+
+async def _exchange(prefill: WorkerClient, decode: WorkerClient, tokens: Sequence[int]) -> _Result:
+    prefill.check_url()
+    decode.check_url()
+    if not hand_off_for(prefill.worker):
+        raise KvbusError(f"the {prefill.worker.engine} plugin is not installed here, or knows no hand-off")
+    answer: asyncio.Future[Bytes] = asyncio.get_running_loop().create_future()
+    leg = PrefillLeg(
+        prefill.worker, _headers(prefill), on_end=lambda _, body, advice: answer.set_result(body)
+    )
+    hand_off = HandOffExchange(
+        prefill.http.client,
+        prefill.completion(tokens, _OUTPUT_TOKENS),
+        target=COMPLETIONS,
+        prefill=leg,
+        decode_worker=decode.worker,
+        decode_headers=_headers(decode),
+        timeout=TIMEOUT,
+    )
     try:
-        changes = hand_off.prefill(body, worker)
-        prefilling = asyncio.create_task(prefill.post(COMPLETIONS, _changed(body, changes)))
-        if not hand_off.at_once:
-            if hand_off.finished(body, answer := await prefilling) is not None:
-                return answer, None
-            return answer, await _decode(hand_off, decode, tokens, changes, answer)
-        decoding = asyncio.create_task(_decode(hand_off, decode, tokens, changes, None))
-        try:
-            return await asyncio.gather(prefilling, decoding)
-        finally:  # if one has failed, the other would wait for minutes
-            prefilling.cancel()
-            decoding.cancel()
-    except (LookupError, TypeError, AttributeError) as error:
-        raise KvbusError(
-            f"the prefill worker's answer is not as expected ({type_and_place(error)})"
-        ) from None
-
-
-async def _decode(
-    hand_off: HandOff, client: WorkerClient, tokens: Sequence[int], prefill: Body, answer: Any
-) -> Any:
-    body = client.completion(tokens, _OUTPUT_TOKENS)
-    if (changes := hand_off.decode(body, prefill, answer)) is None:
+        async with hand_off.run() as exchange:
+            status, _ = await read_whole(exchange)
+    except PrefillAnswered as last:
+        prefill.http.check_status(prefill.http.url + COMPLETIONS, last.status)
+        return _Result(answer.result(), was_decoded=False)
+    except NoResponse as failure:
+        raise explain((prefill if leg.ends_request else decode).http.url, failure) from None
+    decode.http.check_status(decode.http.url + COMPLETIONS, status)
+    if not leg.has_hand_off:
         raise KvbusError("the prefill worker's answer has no hand-off in it")
-    return await client.post(COMPLETIONS, _changed(body, changes), hand_off.decode_headers(changes))
+    return _Result(await answer, was_decoded=True)
 
 
-def _changed(body: Body, changes: Body) -> Body:
-    return {field: value for field, value in {**body, **changes}.items() if value is not None}
-
-
-def _kind(client: WorkerClient) -> tuple[str, str]:
-    return client.status.engine, client.status.model
+def _headers(client: WorkerClient) -> CIMultiDict[str]:
+    headers = {**client.worker.headers, "Content-Type": "application/json"}
+    return client.http.client.client_headers(client.http.url, headers)
 
 
 def _names(clients: Mapping[str, WorkerClient], kind: tuple[str, str], role: str) -> list[str]:
-    return sorted(name for name, each in clients.items() if each.status.role == role and _kind(each) == kind)
+    return sorted(
+        name for name, each in clients.items() if each.status.role == role and each.worker.kind == kind
+    )

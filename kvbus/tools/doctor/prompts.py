@@ -14,6 +14,7 @@ from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.requests import WorkerClient
 from kvbus.tools.doctor.workers import models_of
+from kvbus.upstream.tokenizer.saved_requests import CannotTokenize, possible_prompts
 
 _SUBJECT = "the prompt"
 _USE_ENGINE_TOKENS = "give `match` the engine's own token ids, with its chat template, start token and tools"
@@ -24,8 +25,10 @@ def read_request(path: Path) -> Body:
         body = msgspec.json.decode(read_text(path))
     except (ValueError, RecursionError):
         body = None
-    if not isinstance(body, dict) or body.keys().isdisjoint(("messages", "prompt")):
-        raise KvbusError(f"{path}: is not a request; give one JSON object, with `messages` or `prompt`")
+    if not isinstance(body, dict) or body.keys().isdisjoint(("messages", "prompt", "input")):
+        raise KvbusError(
+            f"{path}: is not a request; give one JSON object, with `messages`, `prompt` or `input`"
+        )
     return body
 
 
@@ -41,17 +44,44 @@ async def about_prompt(
             continue
         asked = prompt
         if request:
-            client = live[next((name for name in names if live[name].url), names[0])]
+            client = live[next((name for name in names if live[name].http.url), names[0])]
             try:
-                theirs = await client.tokenize(request)
+                theirs = await _prompt_of(request, client, view, prompt)
             except KvbusError as error:
                 findings.append(Finding.from_message("fault", _SUBJECT, "cannot_tokenize", error))
                 continue
             if prompt.tokens:
-                findings.append(compare(prompt.tokens, theirs, client.status.block_size))
-            asked = replace(prompt, tokens=prompt.tokens or theirs)
+                findings.append(compare(prompt.tokens, theirs.tokens, client.status.block_size))
+            asked = replace(theirs, tokens=prompt.tokens or theirs.tokens)
         findings += _explain(view, names, served_model, asked)
     return findings
+
+
+async def _prompt_of(request: Body, client: WorkerClient, view: View, given: Prompt) -> Prompt:
+    """The prompt that a router would look up for this request. A scope that the user has `given` comes first."""
+    worker = client.worker
+    if not isinstance(name := request.get("model"), str) or not worker.serves(name):
+        request = {**request, "model": worker.model}
+    try:
+        found = await possible_prompts(request, worker, client.http)
+    except CannotTokenize as error:
+        raise KvbusError(
+            f"the request cannot be tokenized, as {error}; check it, or give --tokens alone"
+        ) from None
+    prompts = [
+        Prompt(each.tokens, given.adapter or each.adapter, given.salt or each.salt, given.media or each.media)
+        for each in found
+    ]
+
+    def evidence(prompt: Prompt) -> tuple[int, bool]:
+        matches = view.match(prompt.tokens, worker.model, prompt.adapter, prompt.salt, prompt.media)
+        return max(matches.values(), default=0), list(prompt.tokens) == list(given.tokens)
+
+    # A router learns from responses whether the engine adds start tokens. Here the caches have to show it.
+    try:
+        return max(prompts, key=evidence)
+    except ValueError as error:
+        raise KvbusError(str(error)) from None
 
 
 def compare(ours: Sequence[int], theirs: Sequence[int], block_size: int) -> Finding:

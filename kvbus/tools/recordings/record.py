@@ -21,8 +21,8 @@ from kvbus.bridge.engines import discovery
 from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
-from kvbus.net.engine_http import open_session
 from kvbus.tools.recordings.format import Header, RecordedMessage
+from kvbus.upstream.engine_http import open_http_client
 
 log = logging.getLogger("kvbus")
 
@@ -51,8 +51,8 @@ async def record(
 
     `poll` allows reading a source that a running bridge may need. The file is valid however this ends.
     """
-    async with open_session() as session:
-        http = discovery.http_of(config, session)
+    with open_http_client() as client:
+        http = discovery.http_of(config, client)
         found = await discovery.discover(config, http)
         sources = {source.rank: source for source in discovery.sources_of(config, found)}
         if not sources:

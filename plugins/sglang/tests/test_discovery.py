@@ -7,8 +7,9 @@ import pytest
 import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import until
-from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options
 from support.engines import CannedServer, ZmqEngine
@@ -24,8 +25,8 @@ def server(config, **settings):
 
 def discover(routes, **options):
     async def ask(url):
-        async with open_session() as session:
-            return await Sglang().discover(EngineHttp(session, url), Options(**options))
+        with open_http_client() as client:
+            return await Sglang().discover(EngineHttp(EngineClient(client), url), Options(**options))
 
     with CannedServer(routes) as running:
         return asyncio.run(ask(running.url))

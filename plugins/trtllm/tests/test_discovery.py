@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from kvbus.net.engine_http import EngineHttp, open_session
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 from kvbus_trtllm import Options, Trtllm
 from kvbus_trtllm.releases import BLOCKS, GATHERS
 from support.rig import MODEL
@@ -11,8 +12,8 @@ from support.trtllm import V2, TrtllmServer
 
 def discover(server, **options):
     async def ask():
-        async with open_session() as session:
-            return await Trtllm().discover(EngineHttp(session, server.url), Options(**options))
+        with open_http_client() as client:
+            return await Trtllm().discover(EngineHttp(EngineClient(client), server.url), Options(**options))
 
     return asyncio.run(ask())
 

@@ -3,8 +3,9 @@ import asyncio
 import pytest
 
 from harness.ports import free_endpoint
-from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, ZmqSource
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 from kvbus_vllm import Options, Vllm
 from support.engines import CannedServer
 
@@ -14,8 +15,8 @@ RUNNING = 'vllm:num_requests_running{engine="%d",model_name="m"} 0.0\n'
 
 def discover(routes):
     async def ask(url):
-        async with open_session() as session:
-            return await Vllm().discover(EngineHttp(session, url), Options())
+        with open_http_client() as client:
+            return await Vllm().discover(EngineHttp(EngineClient(client), url), Options())
 
     with CannedServer(routes) as server:
         return asyncio.run(ask(server.url))

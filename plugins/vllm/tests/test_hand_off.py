@@ -5,9 +5,10 @@ import asyncio
 import msgspec
 import pytest
 
-from kvbus.net.engine_http import EngineHttp, open_session
 from kvbus.plugin import KvbusError, PrefillWorker
 from kvbus.plugin.dialect import ApiBody
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.engine_http import EngineHttp, open_http_client
 from kvbus_vllm import Options, Vllm
 from support.engines import CannedServer
 
@@ -78,8 +79,8 @@ def test_the_role_and_the_lease_are_discovered(connector, kv_role, expected):
     }
 
     async def ask(url):
-        async with open_session() as session:
-            return await Vllm().discover(EngineHttp(session, url), Options())
+        with open_http_client() as client:
+            return await Vllm().discover(EngineHttp(EngineClient(client), url), Options())
 
     with CannedServer(routes) as server:
         found = asyncio.run(ask(server.url))

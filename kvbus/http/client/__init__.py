@@ -1,0 +1,1 @@
+"""The client. Start reading at `pool.HttpClient`."""

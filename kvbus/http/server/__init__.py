@@ -1,0 +1,1 @@
+"""The server. A `listener.Listener` accepts clients, and an `Application` answers their requests."""

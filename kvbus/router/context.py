@@ -1,0 +1,164 @@
+"""The one object that follows a request from the door to its end."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Literal, NamedTuple, TypeAlias
+
+from kvbus.base.terms import Role
+from kvbus.consumer.prompts import HashPrompt, TokenPrompt
+from kvbus.http.client.exchange import Payload
+from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.rank_headers import RankTrial
+from kvbus.router.record import Prediction, RequestRecord, TracedPrompt
+from kvbus.selection.queue import Job
+from kvbus.upstream.apis import LISTED
+from kvbus.upstream.parsing import Bytes
+from kvbus.upstream.request_body import RequestBody
+from kvbus.upstream.responses import Outcome
+from kvbus.upstream.tokenizer.routes import Tokens
+from kvbus.upstream.tokenizer.tokenizer import Reason
+
+Kind: TypeAlias = Literal[
+    "inference",  # served by the best worker
+    "stored",  # served by the worker that has the response
+    "passed",  # served by any worker, with the body as it is
+    "models",  # this and the next are answered for the whole fleet
+    "model",
+]
+
+_numbers = itertools.count()
+_NO_BODY = RequestBody(LISTED)
+
+
+class Reservation(NamedTuple):
+    """What a caller asks for that tokenizes and forwards its request itself."""
+
+    prompt: TokenPrompt | HashPrompt
+    adapter: str | None
+    role: Role
+    worker: str | None = None  # to book in place of a choice
+
+
+@dataclass(slots=True, kw_only=True)
+class Leg:
+    """One worker's booked part in a request."""
+
+    booking_id: str
+    worker: FleetWorker
+    headers: Mapping[str, str]  # to send it
+    predicted_tokens: int | None  # None if the prompt could not be tokenized
+    prediction: Prediction | None
+    why_alone: str | None = None  # why a decode worker has no prefill worker
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class RequestContext:
+    """Each part of the router fills in its own fields, and reads only those above them."""
+
+    # The front end gives these.
+    method: str = "POST"
+    route: str  # its path as metrics show it, with only the names of any parameters
+    id: str = ""  # the client's X-Request-Id, or a new one, if there is an access log
+    client: bytes | None = None  # the digest of its API key, if the router checks keys
+    started: float = field(default_factory=perf_counter)
+    kind: Kind = "inference"
+    headers: Mapping[str, str] = field(default_factory=dict)  # those that an engine may see
+    raw_body: Bytes = b""
+    response_id: str | None = None  # of the stored response that it is about
+    worker_name: str | None = None  # the worker that a "passed" request names
+    reservation: Reservation | None = None  # in place of a body
+    allows: Callable[[FleetWorker], bool] | None = None  # it does not limit the choice of a prefill worker
+    sees_response: bool = True  # if not, the end of the prefill is estimated
+    booking_id: str = field(
+        default_factory=lambda: f"#{next(_numbers)}"
+    )  # no reservation can have such an id
+
+    # Intake.
+    body: RequestBody = _NO_BODY
+    only_worker: FleetWorker | None = None  # if no other can serve it
+    goes_by_cache: bool = False
+    session: int | None = None  # a number, so that a client's long name for it takes no more room
+
+    # Tokenizing.
+    tokens: dict[str, Tokens] = field(default_factory=dict)  # by kind of engine
+    untokenized: list[tuple[str, Reason]] = field(default_factory=list)
+    tokenize_seconds: float | None = None
+    fleet_model: str | None = None
+    hashes: Sequence[int] = ()  # this and the next are for `kvbus.selection.Request`
+    turns: Sequence[bytes] = ()
+
+    # Admission.
+    job: Job | None = None
+
+    # Placement. `tries` counts the times that it has been placed.
+    leg: Leg | None = None
+    prefill_leg: Leg | None = None
+    payload: Payload = ()  # the body for the worker of `leg`
+    tries: int = 0
+    traced_prompt: TracedPrompt | None = None
+
+    # The lease.
+    outcome: Outcome | None = None
+    was_streamed: bool = False
+    first_token_seconds: float | None = None
+    prompt_tokens: int | None = None
+    reported_tokens: int | None = None
+    output_tokens: int | None = None
+
+    # Retries. Another try starts again at admission, with these.
+    tried_urls: set[str] = field(default_factory=set)
+    was_refused: bool = False
+    late_hand_offs: int = 0
+    rank_trial: RankTrial | None = None
+    retries: list[str] = field(default_factory=list)
+
+    def prompt_for(self, engine: str) -> TokenPrompt | None:
+        """The prompt as this kind of engine will have it, if that is known."""
+        if not (tokens := self.tokens.get(engine)):
+            return None
+        body = self.body
+        return TokenPrompt(tokens.ids, body.model or "", body.adapter, body.salt, tokens.media)
+
+    def forget_prompt(self) -> None:
+        """Free all that grows with the prompt, once the request cannot be sent again."""
+        self.body.forget_prompt()
+        self.tokens = {}
+        self.payload = self.hashes = self.turns = ()
+        self.job = None
+
+    def start_new_record(self) -> None:
+        """For a request that goes on after its record was made, so that nothing is counted twice."""
+        self.tokenize_seconds = None
+        self.untokenized = []
+        self.retries = []
+
+    def record(self, status: int) -> RequestRecord:
+        leg = self.leg
+        prompt_leg = self.prefill_leg or leg
+        return RequestRecord(
+            id=self.id,
+            client=self.client,
+            method=self.method,
+            route=self.route,
+            status=status,
+            seconds=perf_counter() - self.started,
+            model=self.body.model if leg else None,
+            fleet_model=self.fleet_model,
+            adapter=self.body.adapter if leg else None,
+            worker=leg.worker.name if leg else None,
+            prefill_worker=self.prefill_leg.worker.name if self.prefill_leg else None,
+            outcome=self.outcome,
+            was_streamed=self.was_streamed,
+            prompt_tokens=self.prompt_tokens,
+            predicted_tokens=prompt_leg.predicted_tokens if prompt_leg else None,
+            reported_tokens=self.reported_tokens,
+            output_tokens=self.output_tokens,
+            tries=self.tries,
+            retries=self.retries,
+            untokenized=self.untokenized,
+            tokenize_seconds=self.tokenize_seconds,
+            first_token_seconds=self.first_token_seconds,
+            traced_prompt=self.traced_prompt,
+        )

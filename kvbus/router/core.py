@@ -1,0 +1,202 @@
+"""Puts the director, its stages and its observers together, and follows the fleet in the background."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Self
+from uuid import uuid4
+
+from kvbus.consumer.follower import Follower
+from kvbus.consumer.index import Index
+from kvbus.http.client.pool import HttpClient
+from kvbus.http.errors import Unavailable
+from kvbus.http.pacing import Pacer
+from kvbus.router.director import Director
+from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.fleet.engines import FleetEngines
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.listings import Card, ModelListings
+from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.stored_responses import StoredResponses
+from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.lease import LeaseServices
+from kvbus.router.observers.access_log import AccessLog
+from kvbus.router.observers.health import WorkerHealth
+from kvbus.router.observers.metrics import RouterMetrics
+from kvbus.router.observers.predictions import PredictionCheck
+from kvbus.router.observers.trace_file import TraceFile
+from kvbus.router.stages.admission import Admission
+from kvbus.router.stages.intake import Intake
+from kvbus.router.stages.placement import Placement
+from kvbus.router.stages.retries import Retries
+from kvbus.router.stages.tokenizing import Tokenizing
+from kvbus.selection import Selector
+from kvbus.selection.dispatcher import Dispatcher
+from kvbus.upstream.offload import Offloader
+from kvbus.upstream.plugin_calls import guard_policy
+from kvbus.upstream.tokenizer.local import LocalTokenizer
+from kvbus.upstream.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoreSettings:
+    """What a core needs besides its index."""
+
+    selector: Selector
+    tokenize_timeout: float  # seconds, after which a request is routed by load
+    local_tokenizers: Mapping[str, LocalTokenizer] = field(default_factory=dict)
+    prefer_local: bool = False  # whether to try those before asking an engine
+    bridge: OwnBridge | None = None
+    secret: bytes = field(default=b"", repr=False)  # of the canonical hash
+    read_engine_key: Callable[[], str] = str  # for engines whose key the bridge does not have
+    checks_client_keys: bool = False  # if so, an engine is sent its own key with each request
+    clock: Callable[[], float] = time.monotonic
+    splits_requests: bool = True  # False if the front end can have no hand-off run
+    session_header: str | None = None  # in which clients name their conversations
+    trace: TraceFile | None = None
+    access_log: AccessLog | None = None
+
+
+class RouterCore:
+    """What every front end shares. It runs on one event loop, and only within `async with`.
+
+    Attributes:
+        engines: Sends requests to engines, for a front end that forwards them itself.
+        stopping: Set this when the process is about to end, so that `check_ready` fails.
+    """
+
+    def __init__(self, index: Index, follower: Follower, settings: CoreSettings) -> None:
+        bridge, clock, selector = settings.bridge, settings.clock, settings.selector
+        selector.policy = guard_policy(selector.policy)
+        self.index = index
+        self.settings = settings
+        self.stopping = False
+        self._follower = follower
+        self._http = HttpClient()
+        self._offloader = Offloader()
+        self._exit_stack = AsyncExitStack()
+        self.fleet = Fleet()
+        self.dispatcher = Dispatcher(selector, clock, follower)
+        self.engines = FleetEngines(
+            self._http,
+            self.fleet,
+            bridge,
+            read_key=settings.read_engine_key,
+            replaces_keys=settings.checks_client_keys,
+            clock=clock,
+        )
+        self.tracker = FleetTracker(
+            index,
+            follower,
+            self.fleet,
+            dispatcher=self.dispatcher,
+            bridge=bridge,
+            engines=self.engines,
+            clock=clock,
+        )
+        self.candidates = Candidates(
+            fleet=self.fleet,
+            index=index,
+            clock=clock,
+            hash_tokens=selector.settings.hash_tokens,
+            secret=settings.secret,
+            splits_requests=settings.splits_requests,
+        )
+        self.metrics = RouterMetrics(index, self.fleet, self.dispatcher)
+        self._listings = ModelListings(self.fleet, self.engines, bridge)
+        self.director = self._make_director(settings)
+        self.paths = self.director.intake.paths
+
+    def _make_director(self, settings: CoreSettings) -> Director:
+        candidates, clock, trace = self.candidates, settings.clock, settings.trace
+        pacer = Pacer()
+        stored = StoredResponses(self.fleet, self.engines)
+        tokenizer = Tokenizer(
+            self.engines, self._offloader, settings.local_tokenizers, prefer_local=settings.prefer_local
+        )
+        leg_observers = [
+            WorkerHealth(self.fleet, clock).observe,
+            PredictionCheck(self.metrics, clock).observe,
+            self.metrics.observe_leg,
+        ]
+        return Director(
+            intake=Intake(
+                tracker=self.tracker,
+                candidates=candidates,
+                listings=self._listings,
+                stored=stored,
+                offloader=self._offloader,
+                pacer=pacer,
+                bridge=settings.bridge,
+                session_header=settings.session_header,
+            ),
+            tokenizing=Tokenizing(
+                tokenizer=tokenizer,
+                timeout=settings.tokenize_timeout,
+                candidates=candidates,
+                pacer=pacer,
+                clock=clock,
+            ),
+            admission=Admission(candidates=candidates, dispatcher=self.dispatcher),
+            placement=Placement(
+                fleet=self.fleet,
+                candidates=candidates,
+                dispatcher=self.dispatcher,
+                engines=self.engines,
+                bridge=settings.bridge,
+                hash_for_trace=trace.hash_prompt if trace else None,
+            ),
+            retries=Retries(
+                candidates=candidates, listings=self._listings, dispatcher=self.dispatcher, clock=clock
+            ),
+            services=LeaseServices(
+                fleet=self.fleet, dispatcher=self.dispatcher, stored=stored, observers=leg_observers
+            ),
+            observers=[each.observe for each in (self.metrics, settings.access_log, trace) if each],
+        )
+
+    async def __aenter__(self) -> Self:
+        self.tracker.sync()
+        for resource in (self.settings.access_log, self.settings.trace, self._http, self._offloader):
+            if resource:
+                self._exit_stack.callback(resource.close)
+        # A task group ends the body of the `async with` if one of its tasks fails.
+        tasks = await self._exit_stack.enter_async_context(asyncio.TaskGroup())
+        for work in (self.tracker.keep_in_sync(), self.tracker.check_health(), self._listings.run()):
+            self._exit_stack.callback(tasks.create_task(work).cancel)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # The body's exception is kept from the task group, which would wrap it in an exception group.
+        await self._exit_stack.aclose()
+
+    def request_id(self, headers: Mapping[str, str]) -> str:
+        """The id of a request with these headers, or "" if there is no access log that would need one."""
+        return (headers.get("X-Request-Id") or uuid4().hex) if self.settings.access_log else ""
+
+    async def model_cards(self, headers: Mapping[str, str]) -> dict[str, Card]:
+        """The fleet's models and adapters by name, each with the fields that its engines give it."""
+        self.tracker.sync()
+        return await self._listings.cards(headers)
+
+    def check_health(self) -> None:
+        """Raise Unavailable if only a restart can mend this router."""
+        if self._follower.abandoned:
+            raise Unavailable("the thread that keeps the index up to date has died; restart the router")
+
+    def check_started(self) -> None:
+        """Raise Unavailable unless the index has loaded, and the router is not stopping."""
+        self.check_health()
+        self.tracker.sync()
+        if self.stopping:
+            raise Unavailable("the router is stopping; use another")
+        if not self.tracker.loaded:
+            raise Unavailable("the index is not loaded yet; check the bridge and the bus address")
+
+    def check_ready(self) -> None:
+        """As `check_started`, and also unless some worker is healthy and not drained."""
+        self.check_started()
+        if not any(worker.is_usable for worker in self.fleet.workers.values()):
+            raise Unavailable("no worker is usable; see GET /workers")

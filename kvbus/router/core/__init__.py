@@ -1,1 +1,0 @@
-"""The router without its HTTP server. Start reading at `router.RouterCore`."""

@@ -1,0 +1,1 @@
+"""Works out which workers may take a request now. No I/O."""

@@ -1,0 +1,199 @@
+"""Describes a request to the selector: which workers may take it now, and how much of it each has cached."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvbus.base.terms import TierMatch
+from kvbus.consumer.prompts import HashPrompt, TokenPrompt
+from kvbus.consumer.view import View
+from kvbus.http.errors import NotFound, RequestError, Unavailable
+from kvbus.router.context import RequestContext, Reservation
+from kvbus.router.eligibility.roles import Roles, sort_by_role
+from kvbus.router.fleet.fleet import Fleet, FleetWorker, without_frozen
+from kvbus.selection import Request
+from kvbus.selection.queue import Job, Pair
+from kvbus.upstream.plugin_calls import own_routes
+from kvbus.upstream.request_body import RequestBody
+
+_BYTES_PER_TOKEN = 4  # to estimate the load of a prompt that was not tokenized
+_MOST_ESTIMATED = 32_768  # tokens; most of a larger body is images or audio
+_MOST_LATE = 2  # hand-offs that come too late, after which the request is not split again
+_MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known to be unhealthy are not tried
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidates:
+    """It reads the fleet and the index as they are at each call. If no worker will do, it raises a RequestError."""
+
+    fleet: Fleet
+    index: View
+    clock: Callable[[], float]
+    hash_tokens: int  # as in the selector's settings
+    secret: bytes = field(repr=False)  # of the canonical hash
+    splits_requests: bool  # False if the front end can have no hand-off run
+    engines_by_path: dict[str, set[str]] = field(default_factory=own_routes)
+
+    def job_for(self, request: RequestContext, *, with_matches: bool = True) -> Job:
+        """Every way in which the fleet could serve the request now."""
+        if request.reservation:
+            return Job(self._describe_reservation(request.booking_id, request.reservation, with_matches))
+        if request.only_worker or not self.fleet.is_disaggregated:
+            return Job(self.describe(request, self.workers(request), with_matches))
+        roles = self._roles(request)
+        if not roles.prefill:
+            return Job(self.describe(request, [*roles.aggregated, *roles.alone], with_matches))
+        pairs = [
+            Pair(_names(roles.prefill, kind), _names(roles.decode, kind))
+            for kind in dict.fromkeys(worker.kind for worker in roles.prefill)
+        ]
+        return Job(self.describe(request, roles.aggregated, with_matches), pairs, _names(roles.alone))
+
+    def workers(self, request: RequestContext) -> Sequence[FleetWorker]:
+        """The workers of any role among which to choose now."""
+        if request.only_worker:
+            return [request.only_worker]
+        if not self.fleet.is_disaggregated:
+            return self._worth_trying(request, self._serving(request))
+        roles = self._roles(request)
+        return list(dict.fromkeys([*roles.aggregated, *roles.alone, *roles.prefill, *roles.decode]))
+
+    def alike(self, request: RequestContext, chosen: FleetWorker) -> list[FleetWorker]:
+        """The workers of other engines that could be sent the very same request as this one. There may be none."""
+
+        def shape(worker: FleetWorker) -> object:
+            return worker.kind, worker.role, worker.headers, worker.aliases
+
+        try:
+            return [w for w in self.workers(request) if w.url != chosen.url and shape(w) == shape(chosen)]
+        except RequestError:
+            return []
+
+    def capable(self, body: RequestBody) -> Sequence[FleetWorker]:
+        """The workers that could take part in a request with this body, whatever their health."""
+        fleet = self.fleet
+        workers = list(fleet.workers.values()) if body.model is None else fleet.serving(body.model)
+        if not (capable := [worker for worker in workers or fleet.serving("") if worker.url]):
+            raise Unavailable("the proxy needs a worker with a `url`, and this model has none")
+        if body.adapter and not (capable := list(filter(body.can_be_sent_to, capable))):
+            listed = ", ".join(sorted({name for worker in workers for name in worker.adapters})[:50])
+            raise NotFound(
+                f"no worker can be sent the adapter {body.adapter!r:.200} (listed: {listed or 'none'}); load "
+                "it, name it in the engine's own way, and install the engine's plugin beside the router",
+            )
+        if engines := self.engines_by_path.get(body.path):
+            return [worker for worker in capable if worker.engine in engines] or capable
+        return capable
+
+    def with_adapter_of(self, reservation: Reservation) -> list[FleetWorker]:
+        """The model's workers that may have its adapter. Those of an engine with no URL were never discovered."""
+        adapter = reservation.adapter
+        workers = self.fleet.serving(reservation.prompt.model)
+        return [worker for worker in workers if not adapter or adapter in worker.adapters or not worker.url]
+
+    def describe(
+        self, request: RequestContext, workers: Sequence[FleetWorker] = (), with_matches: bool = True
+    ) -> Request:
+        """The request as one of these workers would serve it whole."""
+        body = request.body
+        estimate = min(len(body.raw) // _BYTES_PER_TOKEN, _MOST_ESTIMATED)
+        return Request(
+            request.booking_id,
+            tokens=max((len(tokens.ids) for tokens in request.tokens.values()), default=estimate),
+            matches=self._matches(request) if with_matches else {},
+            hashes=request.hashes,
+            allowed=_names(workers),
+            turns=request.turns,
+            session=request.session,
+            streamed=request.sees_response and (body.is_streamed or not body.api.by_cache),
+            whole_on_decode=True,
+        )
+
+    def prefix_hashes(self, prompt: TokenPrompt | HashPrompt) -> Sequence[int]:
+        """The hashes by which the selector sees that requests in flight share a prefix."""
+        return prompt.hashes(self.hash_tokens, self.fleet.serving(prompt.model)[0].model, self.secret)
+
+    def _describe_reservation(self, booking_id: str, reservation: Reservation, with_matches: bool) -> Request:
+        if not (capable := self.with_adapter_of(reservation)):
+            raise NotFound(f"no worker has the `lora_name` {reservation.adapter!r:.200}; see GET /workers")
+        allowed = _names(without_frozen([w for w in capable if w.role == reservation.role and w.is_usable]))
+        if (named := reservation.worker) is not None:
+            if named not in allowed:
+                raise Unavailable(f"the worker {named!r} is unknown, draining or not allowed; select another")
+            allowed = {named}
+        prompt = reservation.prompt
+        return Request(
+            booking_id,
+            tokens=prompt.length,
+            matches=prompt.match(self.index) if with_matches else {},
+            hashes=self.prefix_hashes(prompt) if with_matches else (),
+            allowed=allowed,
+            role=reservation.role,
+        )
+
+    def _matches(self, request: RequestContext) -> dict[str, TierMatch]:
+        # Engines may tokenize one request differently, so each worker is matched on its engine's tokens.
+        fleet = self.fleet
+        known = fleet.workers
+        matches: dict[str, TierMatch] = {}
+        for engine in request.tokens:
+            prompt = request.prompt_for(engine)
+            assert prompt
+            found = prompt.match(self.index)
+            for worker in fleet.models.get(prompt.model, ()) if fleet.adapters and not prompt.adapter else ():
+                if adapter := request.body.adapter_on(worker):
+                    found.pop(worker.name, None)
+                    if own := prompt._replace(adapter=adapter).match(self.index).get(worker.name):
+                        found[worker.name] = own
+            matches |= {
+                name: tiers for name, tiers in found.items() if name in known and known[name].engine == engine
+            }
+        return matches
+
+    def _roles(self, request: RequestContext) -> Roles:
+        return sort_by_role(
+            request.body,
+            capable=self.capable(request.body),
+            serving=self._serving(request),
+            best_of=partial(self._worth_trying, request),
+            may_split=self.splits_requests and request.late_hand_offs < _MOST_LATE,
+        )
+
+    def _serving(self, request: RequestContext) -> list[FleetWorker]:
+        """The workers that take requests, whatever their health."""
+        capable = self.capable(request.body)
+        if allows := request.allows:
+            destinations = [worker for worker in capable if worker.role != "prefill"]
+            capable = [worker for worker in capable if worker.role == "prefill" or allows(worker)]
+            if destinations and not any(map(allows, destinations)):
+                raise Unavailable(
+                    "no worker of this model is among the endpoints that are allowed; see GET /workers"
+                )
+        return [worker for worker in capable if worker.takes_requests]
+
+    def _worth_trying(self, request: RequestContext, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
+        """The best of the workers whose engine this request has not tried.
+
+        Busy and unhealthy workers are a last resort, since what is known of them may be out of date. They are
+        none for a request that an engine has refused, because that refusal is an answer for the client.
+        """
+        tried = request.tried_urls
+        now = self.clock()
+        healthy = without_frozen([worker for worker in workers if worker.healthy])
+        untried = [worker for worker in healthy if worker.url not in tried] if tried else healthy
+        if free := [worker for worker in untried if worker.busy_until <= now]:
+            return free
+        if not untried and len(tried) < _MOST_TRIES_WHILE_UNHEALTHY:
+            untried = [worker for worker in workers if worker.url not in tried]
+        if request.was_refused or not untried:
+            why = (
+                "has refused the request or is busy"
+                if request.was_refused
+                else "is drained, asleep or unreachable"
+            )
+            raise Unavailable(f"every worker for this model {why}; see GET /workers")
+        return untried
+
+
+def _names(workers: Sequence[FleetWorker], kind: tuple[str, str] | None = None) -> set[str]:
+    return {worker.name for worker in workers if kind is None or worker.kind == kind}

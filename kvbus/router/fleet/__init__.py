@@ -1,0 +1,1 @@
+"""What the router knows about its workers, and how that is kept up to date."""

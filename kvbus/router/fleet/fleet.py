@@ -1,0 +1,256 @@
+"""The workers that requests may go to, and whether each is healthy. It does no I/O and is given the time.
+
+The index forgets a worker as soon as its bridge goes quiet. The fleet keeps it for longer, because an engine
+can still serve requests while its bridge is down.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Final, Self
+
+from kvbus.base.terms import LIVE, EngineLoad
+from kvbus.consumer.follower import KnownWorker
+from kvbus.http.errors import NotFound, Unavailable
+from kvbus.stream.messages import Description
+from kvbus.upstream.worker import EngineWorker
+
+UNHEARD: Final = "unheard"  # the state of a worker that no bridge reports
+
+_REMOVED_AFTER = 5.0  # seconds for which its bridge reports other workers, but not this one
+_FORGOTTEN_AFTER = 60.0  # seconds without hearing from its bridge or its engine
+_MOST_FAILURES = 3  # in a row, after which a worker rests
+_REST_SECONDS = 5.0  # before each probe of a resting worker
+_BUSY_SECONDS = 1.0  # for which a worker that has refused a request as too busy comes last
+_OUT_OF_TOUCH = (UNHEARD, "connecting", "down")  # states after which the engine may be another process
+
+
+@dataclass(eq=False, kw_only=True)
+class FleetWorker(EngineWorker):
+    """What the router knows about one worker, apart from its cache and its bookings.
+
+    Its `adapters` and `headers` start as the description has them, and follow what the router learns from the engine.
+    """
+
+    description: Description
+    bridge: str
+    alive_at: float  # when its bridge last reported it, or its engine last answered
+    left_out_since: float | None = None  # since when its bridge has reported only other workers
+    life: int = 0  # rises whenever its engine may have become another process
+    reachable: bool = True
+    failures: int = 0  # requests in a row
+    probe_at: float | None = None  # set while it rests: when the router will next try a request of its own
+    busy_until: float = 0.0
+    is_drained_here: bool = False  # at this router alone
+    counters: Mapping[str, int] = field(default_factory=dict)
+    load: tuple[EngineLoad, float] | None = None  # the engine's report, and when it was true
+
+    @classmethod
+    def first_heard(cls, name: str, known: KnownWorker, now: float) -> Self:
+        described = known.description
+        worker = cls(
+            name=name,
+            url=described.url or "",
+            engine=described.engine,
+            model=described.model,
+            adapters=described.adapters,
+            headers=described.headers,
+            state=known.state,
+            description=described,
+            bridge=known.bridge,
+            alive_at=now,
+        )
+        worker.describe(described)
+        return worker
+
+    def describe(self, described: Description) -> None:
+        """Take a new description from its bridge."""
+        if described.adapters != self.description.adapters:
+            self.adapters = described.adapters
+        if described.headers != self.description.headers:
+            self.headers = described.headers
+        self.description = described
+        self.url = described.url or ""
+        self.engine = described.engine
+        self.model = described.model
+        self.aliases = described.aliases
+        self.role = described.role
+        self.rank = described.rank
+        self.hand_off = described.hand_off
+
+    def start_new_life(self) -> None:
+        """Forget all that was learned from its engine's earlier process."""
+        self.life += 1
+        self.reachable = True
+        self.failures = 0
+        self.probe_at = None
+        self.no_render_until = {}
+
+    @property
+    def instance(self) -> str:
+        return self.description.instance or self.name
+
+    @property
+    def asleep(self) -> bool:
+        # With no bridge, nothing would tell of its waking.
+        return self.description.asleep and self.state != UNHEARD
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether it is drained at this router, or for all routers at its bridge."""
+        return self.is_drained_here or self.description.drained
+
+    @property
+    def healthy(self) -> bool:
+        # Without a URL the router cannot ask the engine, so it has only the state from the bridge.
+        return self.reachable and self.probe_at is None if self.url else self.state != "down"
+
+    @property
+    def takes_requests(self) -> bool:
+        return not (self.asleep or self.is_drained)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.healthy and self.takes_requests
+
+
+class Fleet:
+    """The known workers by name and by model, with their health. `sync` keeps it up to date."""
+
+    def __init__(self) -> None:
+        self.workers: dict[str, FleetWorker] = {}
+        self.models: dict[str, list[FleetWorker]] = {}  # by a model's name or alias; replaced on any change
+        self.adapters: dict[str, str] = {}  # the model of each listed adapter
+        self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
+
+    def sync(self, known: Mapping[str, KnownWorker], now: float, running: Iterable[str] = ()) -> list[str]:
+        """Take in the workers that the bridges report now, and return the names of those now forgotten.
+
+        `running` names bridges that are known to run even if they report no worker.
+        """
+        changed = False
+        for name, heard in known.items():
+            described = heard.description
+            if not (worker := self.workers.get(name)):
+                worker = self.workers[name] = FleetWorker.first_heard(name, heard, now)
+                changed = True
+            is_back = worker.state in _OUT_OF_TOUCH and heard.state not in _OUT_OF_TOUCH
+            if is_back or described.url != worker.description.url:
+                worker.start_new_life()
+            if described is not worker.description:
+                changed = changed or described != worker.description
+                worker.describe(described)
+            changed = changed or worker.state != heard.state
+            worker.state = heard.state
+            worker.bridge = heard.bridge
+            worker.counters = heard.counters
+            worker.load = heard.load
+            worker.alive_at = now
+            worker.left_out_since = None
+
+        bridges = {*running, *(each.bridge for each in known.values())}
+        forgotten = []
+        for name in self.workers.keys() - known.keys():
+            worker = self.workers[name]
+            changed = changed or worker.state != UNHEARD
+            worker.state = UNHEARD
+            worker.load = None
+            if worker.bridge not in bridges:
+                worker.left_out_since = None
+            elif worker.left_out_since is None:
+                worker.left_out_since = now
+            removed = worker.left_out_since is not None and now - worker.left_out_since > _REMOVED_AFTER
+            if removed or now - worker.alive_at > _FORGOTTEN_AFTER:
+                forgotten.append(self.workers.pop(name).name)
+        if changed or forgotten:
+            self._list_models()
+        return forgotten
+
+    def serving(self, model: str) -> Sequence[FleetWorker]:
+        """The workers of a model, by its name or an alias. There is at least one."""
+        if workers := self.models.get(model):
+            return workers
+        if not self.workers:
+            raise Unavailable("no worker is known; check the bridge and the bus address")
+        known = ", ".join(sorted(self.models)[:50])
+        raise NotFound(f"no worker serves the model {model!r:.200}; the models are: {known}")
+
+    def only_model(self) -> str | None:
+        """The fleet's model, if all workers have the same."""
+        models = {worker.model for worker in self.workers.values()}
+        return models.pop() if len(models) == 1 else None
+
+    def at(self, url: str) -> list[FleetWorker]:
+        """Every rank of the engine at this URL."""
+        return [worker for worker in self.workers.values() if worker.url == url]
+
+    def set_adapters(self, url: str, adapters: tuple[str, ...]) -> bool:
+        """Take an engine's own list of its adapters, which its bridge may not have yet. Return if it is news."""
+        changed = [worker for worker in self.at(url) if set(worker.adapters) != set(adapters)]
+        for worker in changed:
+            worker.adapters = adapters
+        if changed:
+            self._list_models()
+        return bool(changed)
+
+    def named(self, name: str) -> list[FleetWorker]:
+        """The worker of this name, or every rank of the instance of this name."""
+        workers = [worker for worker in self.workers.values() if name in (worker.name, worker.instance)]
+        if not workers:
+            raise NotFound(f"there is no worker or instance {name!r:.200}; GET /workers lists them")
+        return workers
+
+    def urls_to_check(self) -> set[str]:
+        """The engines that need a health check. One whose events are live and that answers needs none."""
+        return {w.url for w in self.workers.values() if w.url and (w.state != LIVE or not w.reachable)}
+
+    def workers_to_probe(self, now: float) -> list[FleetWorker]:
+        """The resting workers that have rested long enough to be sent a request of the router's own."""
+        return [w for w in self.workers.values() if w.probe_at is not None and now >= w.probe_at]
+
+    def set_reachable(self, url: str, reachable: bool, now: float) -> None:
+        """Record the result of a health check, or of an attempt to connect, for every rank of an engine."""
+        for worker in self.at(url):
+            worker.reachable = reachable
+            if reachable:
+                worker.alive_at = now
+
+    def record_success(self, worker: FleetWorker) -> None:
+        worker.failures, worker.probe_at = 0, None
+
+    def record_failure(self, worker: FleetWorker, now: float) -> None:
+        """Count a failed request. An engine that fails at once has no load, so it would attract them all."""
+        worker.failures += 1
+        if worker.failures >= _MOST_FAILURES:
+            worker.probe_at = now + _REST_SECONDS
+
+    def record_busy(self, worker: FleetWorker, now: float) -> None:
+        """A busy worker stays healthy. It only yields to the others for a moment."""
+        worker.busy_until = now + _BUSY_SECONDS
+
+    def _list_models(self) -> None:
+        by_model: dict[str, list[FleetWorker]] = {}
+        models_by_name: dict[str, dict[str, None]] = {}  # two models may share an alias
+        self.adapters = {}
+        self.is_disaggregated = any(w.role != "aggregated" for w in self.workers.values())
+        for _, worker in sorted(self.workers.items()):
+            description = worker.description
+            by_model.setdefault(description.model, []).append(worker)
+            for name in (description.model, *description.aliases):
+                models_by_name.setdefault(name, {})[description.model] = None
+            for adapter in worker.adapters:
+                self.adapters.setdefault(adapter, description.model)
+        self.models = {
+            name: [worker for model in models for worker in by_model[model]]
+            for name, models in models_by_name.items()
+        }
+
+
+def without_frozen(workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
+    """Leave out the workers whose events have stopped, unless no other is live.
+
+    An engine's core publishes the events and its HTTP server is another process, which goes on answering
+    health checks and taking requests when the core is frozen.
+    """
+    if any(worker.state == LIVE for worker in workers):
+        return [worker for worker in workers if worker.state != "down"]
+    return workers

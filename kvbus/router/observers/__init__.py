@@ -1,0 +1,1 @@
+"""Each of these learns something from the records of ended requests."""

@@ -1,0 +1,85 @@
+"""Writes a line of JSON for each request to one of the engines' routes. It holds no prompt, salt or key."""
+
+import json
+import logging
+import queue
+import sys
+import threading
+import time
+from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
+from typing import Any
+
+from kvbus.base.errors import KvbusError
+from kvbus.base.throttle import Throttle
+from kvbus.router.record import RequestRecord
+
+log = logging.getLogger("kvbus")
+
+_FIELDS = (
+    "method",
+    "route",
+    "status",
+    "seconds",
+    "model",
+    "adapter",
+    "worker",
+    "prefill_worker",
+    "tries",
+    "outcome",
+    "prompt_tokens",
+    "predicted_tokens",
+    "reported_tokens",
+    "tokenize_seconds",
+    "first_token_seconds",
+)
+_LONGEST_ID = 128
+_MOST_QUEUED = 20_000  # lines
+
+
+class AccessLog:
+    """A thread does the writing, so that a slow disk or a full pipe loses lines and does not stop requests."""
+
+    def __init__(self, path: str) -> None:
+        """`path` is a file, which is opened again when it has been rotated, or "-" for standard output."""
+        try:
+            self._handler = logging.StreamHandler(sys.stdout) if path == "-" else WatchedFileHandler(path)
+        except OSError as error:
+            raise KvbusError(
+                f"cannot write the access log to {path} ({error.strerror}); give another file"
+            ) from None
+        self._handler.handleError = lambda _: self._warn("cannot be written")  # type: ignore[method-assign,assignment]
+        self._lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        self._warnings = Throttle()
+        self._writer = threading.Thread(target=self._write, name="kvbus access log", daemon=True)
+        self._writer.start()
+
+    def observe(self, record: RequestRecord) -> None:
+        if self._lines.qsize() >= _MOST_QUEUED:
+            self._warn("is too slow")
+            return
+        line: dict[str, Any] = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "id": record.id[:_LONGEST_ID],
+        }
+        for name in _FIELDS:
+            value = getattr(record, name)
+            line[name] = round(value, 6) if isinstance(value, float) else value
+        self._lines.put(line)
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._writer.join(timeout=2)
+        if not self._writer.is_alive():
+            self._handler.close()
+
+    def _write(self) -> None:
+        while line := self._lines.get():
+            try:
+                self._handler.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
+            except OSError:  # a rotated file could not be opened again
+                self._warn("cannot be written")
+
+    def _warn(self, cause: str) -> None:
+        if self._warnings.allows(cause, time.monotonic()):
+            log.warning("the access log %s, so lines are being lost; check its disk or its reader", cause)

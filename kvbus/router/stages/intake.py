@@ -1,0 +1,92 @@
+"""Reads a request: its API, model, adapter, salt and session, and whether only one worker can serve it."""
+
+from dataclasses import dataclass, field
+
+from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
+from kvbus.http.pacing import Pacer
+from kvbus.plugin import Scope
+from kvbus.router.context import RequestContext
+from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.fleet.listings import ModelListings
+from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.stored_responses import StoredResponses
+from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
+from kvbus.upstream.offload import Offloader
+from kvbus.upstream.plugin_calls import own_routes
+from kvbus.upstream.request_body import RequestBody
+
+
+@dataclass(frozen=True, kw_only=True)
+class Intake:
+    tracker: FleetTracker
+    candidates: Candidates
+    listings: ModelListings
+    stored: StoredResponses
+    offloader: Offloader
+    pacer: Pacer
+    bridge: OwnBridge | None
+    session_header: str | None  # in which clients name their conversations
+    paths: list[str] = field(default_factory=lambda: list(APIS | own_routes()))  # of inference requests
+
+    async def read(self, request: RequestContext) -> None:
+        if request.kind == "inference":
+            await self._read_inference(request)
+        else:
+            await self._read_as_it_is(request)
+        if (only := request.only_worker) and request.allows and not request.allows(only):
+            raise Unavailable(f"only {only.name} can serve this request, and it is not among those allowed")
+
+    async def read_reservation(self, request: RequestContext) -> None:
+        assert request.reservation
+        self.tracker.serving(request.reservation.prompt.model)
+        if not self.candidates.with_adapter_of(request.reservation):
+            await self.listings.refresh({})
+        if (name := request.reservation.worker) is not None and name not in self.tracker.fleet.workers:
+            raise NotFound(f"there is no `worker` {name!r:.200}; GET /workers lists them")
+
+    async def _read_inference(self, request: RequestContext) -> None:
+        if request.route not in self.paths:
+            raise NotFound(f"this path is not routed; use one of: {', '.join(self.paths)}")
+        body = request.body = RequestBody(APIS.get(request.route, BY_LOAD), request.raw_body, request.route)
+        request.raw_body = b""
+        # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
+        await self.pacer.wait()
+        await self._read_body(request)
+        if self.bridge and (body.salt or body.adapter):
+            self.bridge.learn(Scope(body.adapter, body.salt), body.adapter_id)
+        if earlier := body.api.follows(body.fields):
+            request.only_worker = await self.stored.holder(earlier, request.headers)
+        request.goes_by_cache = body.api.by_cache and not earlier  # only the engine has a stored prompt
+        if self.session_header and body.api.by_cache and (name := request.headers.get(self.session_header)):
+            request.session = hash((name, body.model, body.adapter, body.salt))
+
+    async def _read_as_it_is(self, request: RequestContext) -> None:
+        """If no worker has the stored response that it is about, any worker can say so in its own words."""
+        request.body = RequestBody(LISTED, request.raw_body)
+        request.raw_body = b""
+        if request.response_id:
+            request.only_worker = await self.stored.holder(request.response_id, request.headers)
+        elif request.worker_name:
+            request.only_worker = self.tracker.current().named(request.worker_name)[0]
+        if not request.only_worker:
+            await self._read_body(request)
+
+    async def _read_body(self, request: RequestContext) -> None:
+        body = request.body
+        await body.read(request.headers.get("Content-Type", ""), self.offloader)
+        self._resolve(body)
+        if body.adapter or body.model not in self.tracker.fleet.models:
+            try:
+                self.candidates.capable(body)
+            except NotFound:  # the name may be that of an adapter that was loaded a moment ago
+                await self.listings.refresh(request.headers)
+                self._resolve(body)
+                self.candidates.capable(body)
+
+    def _resolve(self, body: RequestBody) -> None:
+        fleet = self.tracker.fleet
+        body.resolve(fleet.models, fleet.adapters)
+        body.model = body.model or fleet.only_model()
+        if body.model is None and fleet.workers and body.api is not LISTED:
+            raise InvalidRequest("`model` is missing, and there are several; GET /v1/models lists them")

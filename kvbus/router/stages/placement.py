@@ -1,0 +1,147 @@
+"""Books the best worker or pair for an admitted request, and works out what to send there and what to expect."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from multidict import CIMultiDict
+
+from kvbus.consumer.prompts import TokenPrompt
+from kvbus.http.errors import Unavailable
+from kvbus.plugin import Prompt
+from kvbus.router.context import Leg, RequestContext
+from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.record import Prediction, TracedPrompt
+from kvbus.selection import Choice, NoWorker
+from kvbus.selection.dispatcher import Booking, Dispatcher, decode_leg_of, prefill_leg_of
+from kvbus.upstream.client import EngineClient
+from kvbus.upstream.plugin_calls import PluginFailed
+from kvbus.upstream.request_body import hand_off_for
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """The methods that book for a lease set the request's `leg` and `prefill_leg`. If they fail, nothing is booked."""
+
+    fleet: Fleet
+    candidates: Candidates
+    dispatcher: Dispatcher
+    engines: EngineClient
+    bridge: OwnBridge | None
+    hash_for_trace: Callable[[TokenPrompt, str], TracedPrompt] | None
+
+    def choose(self, request: RequestContext) -> None:
+        assert request.job
+        if request.only_worker:
+            booking = Booking(self._book_on(request, request.only_worker, is_split=False))
+        else:
+            try:
+                booking = self.dispatcher.book(request.job)
+            except NoWorker as error:
+                raise Unavailable(str(error)) from None
+        self._make_legs(request, booking)
+
+    def repeat(self, request: RequestContext) -> None:
+        """Book the workers of the last try again, even if they are busy or drained."""
+        assert request.leg
+        prefill = request.prefill_leg
+        choice = self._book_on(request, request.leg.worker, is_split=prefill is not None)
+        try:
+            prefill_choice = self._book_on(request, prefill.worker, is_split=True) if prefill else None
+        except BaseException:
+            self.dispatcher.release(choice.request, failed=True)
+            raise
+        self._make_legs(request, Booking(choice, prefill_choice))
+
+    def move(self, request: RequestContext, worker: FleetWorker) -> None:
+        """Book this worker in place of the last one. Any prefill leg stays as it is."""
+        prefill = request.prefill_leg
+        choice = self._book_on(request, worker, is_split=prefill is not None)
+        self._make_legs(request, Booking(choice), kept_prefill=prefill)
+
+    def reserve(self, request: RequestContext) -> Choice:
+        assert request.job
+        try:
+            return self.dispatcher.book(request.job, expires=True).choice
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+
+    def select(self, request: RequestContext) -> Choice:
+        try:
+            return self.dispatcher.select(self.candidates.job_for(request))
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+
+    def _book_on(self, request: RequestContext, worker: FleetWorker, *, is_split: bool) -> Choice:
+        asked = self.candidates.describe(request)
+        if worker.role == "prefill":
+            asked = prefill_leg_of(asked)
+        elif is_split:
+            asked = decode_leg_of(asked)
+        try:
+            return self.dispatcher.book_on(worker.name, asked)
+        except NoWorker as error:
+            raise Unavailable(str(error)) from None
+
+    def _make_legs(self, request: RequestContext, booking: Booking, kept_prefill: Leg | None = None) -> None:
+        try:
+            prefill = self._leg(request, booking.prefill) if booking.prefill else kept_prefill
+            leg = self._leg(request, booking.choice)
+            payload = request.body.for_worker(leg.worker)
+            if leg.worker.role == "decode" and not prefill and request.body.api.by_cache:
+                leg.why_alone = "cached" if booking.skips_hand_off else _why_no_pair(request, leg.worker)
+        except BaseException:
+            for choice in filter(None, (booking.choice, booking.prefill)):
+                self.dispatcher.release(choice.request, failed=True)
+            raise
+        request.leg = leg
+        request.prefill_leg = prefill
+        request.payload = payload
+        request.tries += 1
+        if request.body.api.by_cache:
+            request.fleet_model = leg.worker.model
+        if self.hash_for_trace and (prompt := _whole_prompt(request, leg.worker)):
+            request.traced_prompt = self.hash_for_trace(prompt, leg.worker.model)
+
+    def _leg(self, request: RequestContext, choice: Choice) -> Leg:
+        body = request.body
+        worker = self.fleet.workers[choice.worker]
+        dialect = body.dialect(worker.engine)
+        tokens = request.tokens.get(worker.engine)
+        if self.bridge:
+            is_text = not body.facts.has_media
+            told = Prompt(tokens.ids, body.adapter_on(worker), body.salt) if tokens and is_text else None
+            self.bridge.routed(worker.name, told, dialect.notices(body.fields))
+        prediction = None
+        with suppress(PluginFailed):
+            if tokens and _whole_prompt(request, worker) and dialect.reports_hit(body.fields):
+                prediction = Prediction(len(tokens.ids), choice.cached_tokens, tokens.guesses)
+        return Leg(
+            booking_id=choice.request,
+            worker=worker,
+            headers=self._headers_for(request, worker),
+            predicted_tokens=choice.cached_tokens if tokens else None,
+            prediction=prediction,
+        )
+
+    def _headers_for(self, request: RequestContext, worker: FleetWorker) -> CIMultiDict[str]:
+        headers = self.engines.client_headers(worker.url, request.headers)
+        if hand_off := hand_off_for(worker):
+            for name in hand_off.headers:
+                headers.popall(name, None)
+        trial = request.rank_trial
+        headers.update(trial.headers if trial and trial.worker is worker else worker.headers)
+        return headers
+
+
+def _whole_prompt(request: RequestContext, worker: FleetWorker) -> TokenPrompt | None:
+    """Without its images' hashes, the router's match stops at the first one and the engine's does not."""
+    prompt = request.prompt_for(worker.engine)
+    return prompt if prompt and (prompt.media or not request.body.facts.has_media) else None
+
+
+def _why_no_pair(request: RequestContext, worker: FleetWorker) -> str:
+    can_split = not request.only_worker and request.body.splits_on(worker)
+    return "no_usable_pair" if can_split else "cannot_split"

@@ -1,0 +1,69 @@
+"""Gets a request's token ids within a deadline, once for each kind of engine that might serve it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from kvbus.base.throttle import Throttle
+from kvbus.http.pacing import Pacer
+from kvbus.router.context import RequestContext
+from kvbus.router.eligibility.candidates import Candidates
+from kvbus.upstream.tokenizer.tokenizer import Reason, Tokenizer
+
+log = logging.getLogger("kvbus")
+
+_REMEDIES: dict[Reason, str] = {
+    "no_route": "the engine has no route for it; give a --tokenizer that can render it",
+    "timeout": "it took too long; raise --tokenize-timeout",
+    "failed": "the tokenizer refused it, or could not be reached",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenizing:
+    tokenizer: Tokenizer
+    timeout: float  # seconds, after which a request is routed by load
+    candidates: Candidates
+    pacer: Pacer
+    clock: Callable[[], float]
+    warnings: Throttle = field(default_factory=Throttle)
+
+    async def tokenize(self, request: RequestContext) -> None:
+        if request.goes_by_cache:
+            await self._get_tokens(request)
+            await self.pacer.wait()  # an engine's answers come in bursts too
+            self._describe_prefixes(request)
+        request.body.forget_parsed_prompt()
+
+    async def _get_tokens(self, request: RequestContext) -> None:
+        workers = self.candidates.workers(request)
+        started = perf_counter()
+        found = await self.tokenizer.tokens_by_engine(request.body, workers, request.headers, self.timeout)
+        request.tokenize_seconds = perf_counter() - started
+        request.fleet_model = workers[0].model
+        for engine, tokens in found.items():
+            if isinstance(tokens, str):
+                request.untokenized.append((engine, tokens))
+                self._warn(engine, tokens)
+            else:
+                request.tokens[engine] = tokens
+
+    def _describe_prefixes(self, request: RequestContext) -> None:
+        """Give the selector the means to see that requests share a prefix, where the index cannot show that yet."""
+        has_media = request.body.facts.has_media
+        engine = max(request.tokens, key=lambda name: len(request.tokens[name].ids), default="")
+        longest = request.prompt_for(engine)
+        # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
+        if longest and (longest.media or not has_media):
+            request.hashes = self.candidates.prefix_hashes(longest)
+        if not request.hashes and (has_media or not longest):
+            request.turns = request.body.turn_digests()
+
+    def _warn(self, engine: str, reason: Reason) -> None:
+        if reason in _REMEDIES and self.warnings.allows((engine, reason), self.clock()):
+            log.warning(
+                "a request could not be tokenized for %s, so it is routed by load only, without the cache: %s",
+                engine,
+                _REMEDIES[reason],
+            )

@@ -1,0 +1,106 @@
+"""The queue in which requests wait while every worker that could serve them is busy."""
+
+from bisect import insort
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvbus.selection.terms import Request, Worker
+
+
+class Pair(NamedTuple):
+    """The names of some prefill workers, and of the decode workers that can read their blocks."""
+
+    prefill: Collection[str]
+    decode: Collection[str]
+
+
+class Job(NamedTuple):
+    """A request, with every way in which the fleet could serve it.
+
+    Attributes:
+        request: Its `role` and `allowed` say which workers could serve it whole.
+        pairs: The workers between which it could be split.
+        decode_alone: Decode workers that could serve it whole in place of a pair, if they have its prompt cached.
+    """
+
+    request: Request
+    pairs: Sequence[Pair] = ()
+    decode_alone: Collection[str] = ()
+
+    def usable(self, workers: Sequence[Worker]) -> list[Worker]:
+        """Those of the workers that could serve it, alone or with another of them."""
+        usable = [worker for worker in workers if can_serve(worker, self.request)]
+        for pair in self.pairs:
+            prefill = [worker for worker in workers if worker.name in pair.prefill]
+            decode = [worker for worker in workers if worker.name in pair.decode]
+            if prefill and decode:
+                usable += prefill + decode
+        return usable
+
+
+def can_serve(worker: Worker, request: Request) -> bool:
+    is_allowed = request.allowed is None or worker.name in request.allowed
+    return is_allowed and (
+        worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
+    )
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """A job's place in the queue.
+
+    Attributes:
+        job: Its owner replaces this as the fleet changes.
+        wake: Tells its owner to try again soon, and must return at once.
+        order: The lowest is served first, and of equal ones the earliest.
+        was_released: Whether somebody has ended the request while it waited.
+    """
+
+    job: Job
+    wake: Callable[[], object] | None = None
+    order: float = 0.0
+    was_released: bool = False
+
+
+class WaitingQueue:
+    """The waiters in the order in which they will be served. One holds up only those that want its workers."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str, Waiter] = {}
+        self._in_order: list[Waiter] = []
+
+    def __len__(self) -> int:
+        return len(self._in_order)
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return iter(self._in_order)
+
+    def find(self, request: str) -> Waiter | None:
+        return self._by_id.get(request)
+
+    def has(self, waiter: Waiter) -> bool:
+        return self._by_id.get(waiter.job.request.id) is waiter
+
+    def add(self, waiter: Waiter) -> None:
+        self._by_id[waiter.job.request.id] = waiter
+        insort(self._in_order, waiter, key=lambda each: each.order)
+
+    def discard(self, waiter: Waiter) -> None:
+        if self.has(waiter):
+            del self._by_id[waiter.job.request.id]
+            self._in_order.remove(waiter)
+
+    def room_for(self, waiter: Waiter, free: Sequence[Worker]) -> list[Worker]:
+        """The `free` workers that this waiter may take now. There are none if one ahead of it could take any."""
+        if not (usable := waiter.job.usable(free)):
+            return []
+        for ahead in self._in_order:
+            if ahead is waiter:
+                break
+            if (wanted := ahead.job.usable(free)) and not set(wanted).isdisjoint(usable):
+                return []
+        return usable
+
+    def first_with_room(self, free: Sequence[Worker]) -> Waiter | None:
+        return next((waiter for waiter in self._in_order if waiter.job.usable(free)), None) if free else None

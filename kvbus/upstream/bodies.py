@@ -1,0 +1,103 @@
+"""Reads a request's body, and changes single fields of it without touching the rest. No I/O.
+
+The functions here may run in another process, so their results are small whatever the body's size.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from email.parser import BytesHeaderParser
+from email.utils import collapse_rfc2231_value
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvbus.http.client.exchange import Payload
+from kvbus.http.errors import InvalidRequest, UnreadableRequest
+from kvbus.plugin import Body
+from kvbus.upstream.apis import Api
+from kvbus.upstream.parsing import Bytes, parse_json
+from kvbus.upstream.turns import turn_digests
+
+LARGE_FIELD = 64 << 10  # bytes; a larger field is not kept parsed
+
+_MOST_FIELDS = 1000
+_MOST_PARSED = 256 << 10  # bytes of all the fields that are kept parsed
+_LONGEST_PART_HEAD = 8 << 10
+
+
+class PromptFacts(NamedTuple):
+    """What can be said of a prompt without an engine."""
+
+    token_ids: Sequence[int] | None = None  # if the client gave them
+    is_single: bool = True
+    has_media: bool = False
+    turns: Sequence[bytes] = ()  # only for a body that is too large to keep parsed
+
+
+def facts_of(api: Api, body: Body) -> PromptFacts:
+    return PromptFacts(api.token_ids(body), api.single_prompt(body) is not None, api.has_media(body))
+
+
+def survey(api: Api, raw: Bytes) -> tuple[PromptFacts, dict[str, slice]]:
+    """The facts of a JSON body's prompt, and where in `raw` each field's value is."""
+    places, at = {}, 0
+    for name, value in split_fields(raw).items():
+        # Equal bytes at an earlier place would do just as well. A repeated name is out of order.
+        at = found if (found := raw.find(value, at)) >= 0 else raw.find(value)
+        places[name] = slice(at, at + len(value))
+    if not api.by_cache:
+        return PromptFacts(), places
+    facts = facts_of(api, body := parse_json(raw, dict[str, Any]))
+    return facts._replace(turns=() if facts.token_ids else turn_digests(body)), places
+
+
+def split_fields(raw: Bytes) -> dict[str, msgspec.Raw]:
+    fields = parse_json(raw, dict[str, msgspec.Raw])
+    if len(fields) > _MOST_FIELDS or sum(map(len, fields)) > _MOST_PARSED:
+        raise InvalidRequest(f"the body has over {_MOST_FIELDS} fields, or very long names for them")
+    return fields
+
+
+def outline(fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
+    """The body with its small fields parsed. The others stay as the client's bytes, which are not copied."""
+    body: dict[str, Any] = dict(fields)
+    room = _MOST_PARSED
+    for name in sorted(fields, key=lambda name: len(fields[name])):
+        if len(fields[name]) > min(room, LARGE_FIELD):
+            break
+        room -= len(fields[name])
+        body[name] = parse_json(bytes(fields[name]), object)
+    return body
+
+
+def with_fields(fields: dict[str, msgspec.Raw], changed: Body, removed: Collection[str]) -> Payload:
+    """A JSON body with some fields set or removed. Every other field keeps the client's own bytes."""
+    pieces: list[bytes | memoryview] = []
+    for name, value in ({k: v for k, v in fields.items() if k not in removed} | dict(changed)).items():
+        text = memoryview(value) if isinstance(value, msgspec.Raw) else msgspec.json.encode(value)
+        pieces += (b"," if pieces else b"{") + msgspec.json.encode(name) + b":", text
+    return [*pieces, b"}"] if pieces else [b"{}"]
+
+
+def find_form_field(raw: Bytes, content_type: str, name: str) -> slice | None:
+    """Where the value of a field is in a multipart form, such as the one that carries an audio file."""
+    for head, value in _form_parts(raw, content_type):
+        given = BytesHeaderParser().parsebytes(head).get_param("name", "", "Content-Disposition")
+        if collapse_rfc2231_value(given) == name:
+            return value
+    return None
+
+
+def _form_parts(raw: Bytes, content_type: str) -> Iterator[tuple[bytes, slice]]:
+    boundary = (
+        BytesHeaderParser().parsebytes(b"Content-Type: " + content_type.encode("latin-1")).get_boundary()
+    )
+    delimiter = b"\r\n--" + (boundary or "").encode(errors="surrogateescape")
+    if not boundary or (at := raw.find(delimiter[2:])) < 0:
+        raise UnreadableRequest("the form does not have the boundary that its Content-Type names")
+    at += len(delimiter) - 2
+    for _ in range(_MOST_FIELDS):
+        body_at, stop = raw.find(b"\r\n\r\n", at, at + _LONGEST_PART_HEAD), raw.find(delimiter, at)
+        if raw.startswith(b"--", at) or not 0 <= body_at <= stop:
+            return
+        yield bytes(raw[at:body_at]).lstrip(), slice(min(body_at + 4, stop), stop)
+        at = stop + len(delimiter)

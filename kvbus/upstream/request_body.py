@@ -1,0 +1,211 @@
+"""A request's body: what it asks for, and how it must be worded for each worker."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+
+from kvbus.base.hashing import check_lengths
+from kvbus.http.client.exchange import Payload
+from kvbus.http.errors import InvalidRequest, Unavailable, UnreadableRequest
+from kvbus.plugin import Body
+from kvbus.upstream import bodies
+from kvbus.upstream.apis import APIS, LISTED, Api, likely_path
+from kvbus.upstream.bodies import PromptFacts
+from kvbus.upstream.offload import LARGE, Offloader
+from kvbus.upstream.parsing import Bytes, parse_json, without_bom
+from kvbus.upstream.plugin_calls import (
+    GuardedDialect,
+    GuardedHandOff,
+    adapter_fields,
+    dialect_of,
+    hand_off_of,
+)
+from kvbus.upstream.turns import turn_digests
+from kvbus.upstream.worker import EngineWorker, split_model_name
+
+
+class RequestBody:
+    """Call `read` and then `resolve` before asking about workers.
+
+    Attributes:
+        fields: The parsed body. Unless `is_parsed`, its large fields are the client's bytes as `msgspec.Raw`.
+        model: The model that it asks for, or None if it names none.
+    """
+
+    def __init__(self, api: Api, raw: Bytes = b"", path: str = "") -> None:
+        self.api = api
+        self.raw = raw
+        self.path = path
+        self.fields = api.for_dialect({})
+        self.facts = PromptFacts()
+        self.is_parsed = True
+        self.model: str | None = None
+        self.adapter: str | None = None
+        self.adapter_id: int | None = None
+        self.salt: str | None = None
+        self._raw_fields: dict[str, msgspec.Raw] | None = None
+        self._model_in_form: slice | None = None
+        self._splits: dict[str, bool] = {}  # by engine
+        self._decodes_alone: dict[str, bool] = {}
+
+    @classmethod
+    def from_json(cls, fields: Body, worker: EngineWorker) -> Self:
+        """A request that came with no path, read and resolved as a router with only this worker would."""
+        path = likely_path(fields)
+        body = cls(APIS[path], msgspec.json.encode(fields), path)
+        body._take_parsed(fields)
+        body.resolve(*worker.known_names)
+        body.model = body.model or worker.model
+        return body
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.fields.get("stream") is True
+
+    async def read(self, content_type: str, offloader: Offloader) -> None:
+        if not self.api.by_cache and content_type.lower().startswith("multipart/"):
+            place = await offloader.run(
+                len(self.raw), bodies.find_form_field, self.raw, content_type, "model"
+            )
+            if place and place.stop - place.start <= bodies.LARGE_FIELD:
+                self._model_in_form = place
+                self.fields = self.api.for_dialect({"model": self.raw[place].decode(errors="replace")})
+        elif self.api is LISTED:
+            with suppress(UnreadableRequest, InvalidRequest):
+                await self._read_json(offloader)
+        else:
+            self.raw = without_bom(self.raw)
+            await self._read_json(offloader)
+
+    def resolve(self, models: Collection[str], adapters: Mapping[str, str]) -> None:
+        """Work out the model, adapter and salt. The arguments are those of `split_model_name`."""
+        for field in ("model", "cache_salt"):
+            if not isinstance(self.fields.get(field), str | None):
+                raise InvalidRequest(f"`{field}` must be a string, of at most 64 KiB")
+        self.salt = self.fields.get("cache_salt") or None
+        named = self.fields.get("model")
+        self.model, self.adapter = split_model_name(named, models, adapters) if named else (None, None)
+        for field, dialect in adapter_fields(self.api.name).items():
+            if self.fields.get(field) is not None:
+                self._read_adapter(field, dialect)
+        check_scope(self.model or "", self.adapter, self.salt)
+
+    def turn_digests(self) -> Sequence[bytes]:
+        """Call this before `forget_parsed_prompt`."""
+        return turn_digests(self.fields) if self.is_parsed else self.facts.turns
+
+    def forget_parsed_prompt(self) -> None:
+        """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""
+        is_json = self._model_in_form is None and self.fields
+        if self.is_parsed and len(self.raw) > bodies.LARGE_FIELD and is_json:
+            self._take_outline(bodies.split_fields(self.raw))
+
+    def forget_prompt(self) -> None:
+        """Keep only the API, model and adapter, so that a long response does not hold the prompt in memory."""
+        self.raw = b""
+        self.fields = self.api.for_dialect({})
+        self.facts = PromptFacts()
+        self._raw_fields = self.salt = None
+
+    def dialect(self, engine: str) -> GuardedDialect:
+        return dialect_of(engine, self.api.name)
+
+    def can_be_sent_to(self, worker: EngineWorker) -> bool:
+        """Whether this worker of the model can be asked for the adapter, if there is one."""
+        return not self.adapter or self._model_fields(worker) is not None
+
+    def splits_on(self, worker: EngineWorker) -> bool:
+        """Whether this is a prefill or decode worker that can take its leg of the request."""
+        is_batch = self.api.by_cache and not (self.facts.is_single or self.facts.token_ids)
+        if self.api is LISTED or is_batch or not (hand_off := hand_off_for(worker)):
+            return False
+        if worker.engine not in self._splits:
+            self._splits[worker.engine] = hand_off.splits(self.path, self.fields)
+        return self._splits[worker.engine]
+
+    def decodes_alone_on(self, worker: EngineWorker) -> bool:
+        """Whether this is a decode worker that can serve the whole request."""
+        if worker.role != "decode" or not (hand_off := hand_off_for(worker)):
+            return False
+        if worker.engine not in self._decodes_alone:
+            self._decodes_alone[worker.engine] = hand_off.decodes_alone(self.path, self.fields)
+        return self._decodes_alone[worker.engine]
+
+    def adapter_on(self, worker: EngineWorker) -> str | None:
+        """The adapter that this worker would use. An adapter with the model's own name may take its place."""
+        if (
+            self.adapter
+            or not worker.adapters
+            or (name := worker.served_name(self.model)) not in worker.adapters
+        ):
+            return self.adapter
+        as_adapter = self.dialect(worker.engine).spell(self.fields, name, name, worker.adapters)
+        return name if as_adapter == self._model_fields(worker) else None
+
+    def for_worker(self, worker: EngineWorker, changes: Body | None = None) -> Payload:
+        """The body, with the model and adapter as this worker's engine names them, and a hand-off's `changes`."""
+        wanted = self._model_fields(worker)
+        if wanted is None:  # the adapter was unloaded while the request waited
+            raise Unavailable(f"{worker.name} no longer has the adapter; try again")
+        unwanted: list[str] = []
+        # Many of the other routes have no `model`, and some engines refuse a field that they do not know.
+        if self.api is LISTED or not (self.api.by_cache or self.fields.get("model") or self.adapter):
+            wanted = {}
+        else:
+            unwanted += [f for f in adapter_fields(self.api.name) if f in self.fields and f not in wanted]
+        if hand_off := hand_off_for(worker):
+            changes = {**hand_off.cleared(self.fields), **(changes or {})}
+            wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
+            unwanted += [field for field, value in changes.items() if value is None]
+        if not unwanted and all(self.fields.get(field) == value for field, value in wanted.items()):
+            return [self.raw]
+        if place := self._model_in_form:
+            raw = memoryview(self.raw)
+            return [raw[: place.start], str(wanted["model"]).encode(), raw[place.stop :]]
+        return bodies.with_fields(self._raw_fields or bodies.split_fields(self.raw), wanted, unwanted)
+
+    async def _read_json(self, offloader: Offloader) -> None:
+        if len(self.raw) <= LARGE:
+            self._take_parsed(parse_json(self.raw, dict[str, Any]))
+        else:
+            self.facts, places = await offloader.run(len(self.raw), bodies.survey, self.api, self.raw)
+            self._take_outline({name: msgspec.Raw(memoryview(self.raw)[at]) for name, at in places.items()})
+
+    def _take_parsed(self, fields: Body) -> None:
+        self.fields = self.api.for_dialect(fields)
+        self.facts = bodies.facts_of(self.api, fields)
+
+    def _take_outline(self, raw_fields: dict[str, msgspec.Raw]) -> None:
+        self._raw_fields = raw_fields
+        self.fields = self.api.for_dialect(bodies.outline(raw_fields))
+        self.is_parsed = False
+
+    def _model_fields(self, worker: EngineWorker) -> Body | None:
+        """The fields that ask this worker for the model and adapter, or None if it cannot serve them."""
+        if self.api is LISTED:
+            return {} if not self.adapter or self.adapter in worker.adapters else None
+        model = worker.served_name(self.model)
+        return self.dialect(worker.engine).spell(self.fields, model, self.adapter, worker.adapters)
+
+    def _read_adapter(self, field: str, dialect: GuardedDialect) -> None:
+        name, number = dialect.adapter(self.fields[field])
+        if self.adapter not in (None, name):
+            raise InvalidRequest(f"`{field}` names a second adapter; name one")
+        self.adapter = name
+        if number is not None:
+            self.adapter_id = number
+
+
+def hand_off_for(worker: EngineWorker) -> GuardedHandOff | None:
+    """The hand-off in which this worker takes part, if it is a prefill or decode worker."""
+    return None if worker.role == "aggregated" else hand_off_of(worker.engine)
+
+
+def check_scope(model: str, adapter: str | None, salt: str | None) -> None:
+    """Refuse a name or a salt that is too long to hash."""
+    try:
+        check_lengths(model, adapter, salt)
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None

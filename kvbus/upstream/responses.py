@@ -1,0 +1,66 @@
+"""What a worker's response says about the request: how it ended, and its usage. No I/O."""
+
+from typing import Literal, TypeAlias, TypeGuard
+
+Outcome: TypeAlias = Literal[
+    "answered",  # the engine's whole response arrived
+    "rejected",  # the engine answered that the request is wrong
+    "not_found",  # the engine answered that it has no such model or route
+    "busy",  # the engine answered that it has no room
+    "gateway_error",  # a proxy before the engine answered that it could not reach it
+    "error",  # the engine answered that it had failed
+    "unreachable",  # no connection could be made, so the engine certainly does not have the request
+    "stalled",  # the engine was silent for too long
+    "broke",  # the engine hung up
+    "abandoned",  # the client left, or stopped reading
+    "late",  # a decode worker did not take its request while the prefill worker still kept the blocks
+]
+
+OUTCOME_FOR_WORKER: dict[Outcome, Outcome] = {
+    "rejected": "answered",
+    "not_found": "answered",
+    "gateway_error": "error",
+}
+"""The outcomes that say the same about a worker as another one does."""
+
+_KEPT_AT_START = 2 << 10
+_KEPT_OF_A_STREAM = 2 << 10
+_KEPT_OF_A_WHOLE = 16 << 10
+_BY_STATUS: dict[int, Outcome] = {
+    404: "not_found",
+    429: "busy",
+    501: "rejected",  # it says only that this engine lacks the route
+    502: "gateway_error",
+    503: "busy",
+}
+
+
+def outcome_of(status: int) -> Outcome:
+    """How a request ended, if the whole of a response with this status arrived."""
+    return _BY_STATUS.get(status) or ("answered" if status < 400 else "rejected" if status < 500 else "error")
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    """Whether a figure in a response is a usable number of tokens."""
+    return type(value) is int and 0 <= value < 2**32
+
+
+class ResponseEnds:
+    """Keeps the first and last bytes of a response as it passes, because engines put its id and usage there."""
+
+    __slots__ = ("_kept", "end", "start")
+
+    def __init__(self, streamed: bool) -> None:
+        self.start, self.end = b"", bytearray()
+        self._kept = _KEPT_OF_A_STREAM if streamed else _KEPT_OF_A_WHOLE
+
+    def add(self, chunk: bytes) -> None:
+        end = self.end
+        if len(end) > 2 * self._kept:
+            del end[: -self._kept]
+        end += chunk[-_KEPT_OF_A_WHOLE:]
+
+    def add_to_start(self, chunk: bytes) -> bool:
+        """Return whether there is room for more."""
+        self.start += chunk[: _KEPT_AT_START - len(self.start)]
+        return len(self.start) < _KEPT_AT_START

@@ -1,0 +1,74 @@
+from collections import deque
+from types import SimpleNamespace
+
+from kvbus.consumer.follower import KnownWorker
+from kvbus.router.fleet.engines import FleetEngines
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.selection import Selector
+from kvbus.selection.dispatcher import Dispatcher
+from kvbus.stream.messages import Description
+from kvbus.upstream.worker import split_model_name
+
+
+def heard(name, bridge="one", model="m", state="live", **fields):
+    fixed = {"engine": "e", "fingerprint": "", "accuracy": "exact", "block_size": 16}
+    return {
+        name: KnownWorker(Description(model=model, state=state, url=name, **fixed, **fields), state, bridge)
+    }
+
+
+def test_a_worker_outlives_its_bridge_while_its_engine_answers():
+    fleet, other = Fleet(), heard("c", bridge="two")
+    fleet.sync(heard("a") | heard("b") | other, 0)
+    assert (fleet.sync(other, 1), fleet.urls_to_check()) == ([], {"a", "b"})
+    fleet.set_reachable("a", True, 50)
+    fleet.set_reachable("b", False, 50)
+    assert fleet.sync(other, 100) == ["b"]
+    assert [worker.name for worker in fleet.serving("m")] == ["a", "c"]
+
+
+def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
+    fleet = Fleet()
+    fleet.sync(heard("a") | heard("b"), 0)
+    assert [fleet.sync(heard("a"), now) for now in (1, 2, 7)] == [[], [], ["b"]]
+
+
+def test_a_failing_worker_rests_until_a_probe_succeeds_whatever_its_health_check_says():
+    fleet = Fleet()
+    fleet.sync(heard("a"), 0)
+    worker = fleet.workers["a"]
+    for _ in range(3):
+        assert worker.healthy
+        fleet.record_failure(worker, 0)
+    fleet.set_reachable("a", True, 9)
+    assert (worker.healthy, fleet.workers_to_probe(1), fleet.workers_to_probe(5)) == (False, [], [worker])
+    fleet.record_success(worker)
+    assert (worker.healthy, fleet.workers_to_probe(9)) == (True, [])
+
+
+def test_a_model_may_have_colons_of_its_own():
+    fleet = Fleet()
+    fleet.sync(heard("a", model="s3://m", aliases=("s3://m:8b",), adapters=("sql",)), 0)
+    names = ("s3://m:8b", "s3://m:8b:sql", "sql", "other:sql")
+    expected = [("s3://m:8b", None), ("s3://m:8b", "sql"), ("s3://m", "sql"), ("other:sql", None)]
+    assert [split_model_name(name, fleet.models, fleet.adapters) for name in names] == expected
+
+
+def test_a_router_announces_itself_through_a_bridge_that_runs():
+    known, sent = heard("a") | heard("b", bridge="two"), []
+    follower = SimpleNamespace(
+        known_workers=lambda: dict(known),
+        heard_bookings=deque(),
+        send_bookings=lambda _, loads: sent.append(loads),
+    )
+    fleet = Fleet()
+    fleet.sync(known, 0)
+    del known["a"]
+    engines = FleetEngines(None, fleet, None, read_key=str, replaces_keys=False, clock=float)
+    dispatcher = Dispatcher(Selector(), float, follower)
+    index = SimpleNamespace(ready=True)
+    FleetTracker(
+        index, follower, fleet, dispatcher=dispatcher, bridge=None, engines=engines, clock=float
+    ).sync()
+    assert sent == [{"b": (0, 0, 0, ())}]
