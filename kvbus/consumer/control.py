@@ -38,20 +38,6 @@ class _HeartbeatListener:
     def gone(self, peer: Peer) -> None:
         pass
 
-    def outcome(self, before: Heartbeat) -> Outcome | None:
-        """How the command that followed this heartbeat went, once that is known."""
-        name = before.worker
-        if _is_from_old_bridge(before) and self.latest[name][1].counters.get("resets") != before.counters.get(
-            "resets"
-        ):
-            return Outcome(name, before.epoch, before.sequence)
-        return self.outcomes.get(name)
-
-
-def _is_from_old_bridge(beat: Heartbeat) -> bool:
-    """A bridge of release 0.1 sends no times or outcomes, and has no separate way in for operators."""
-    return beat.sent is None
-
 
 async def reset(address: str, access: Access, worker: str, adapter: str | None) -> list[Outcome]:
     """Ask a bridge to clear one worker, or every rank of an instance, and return how each went.
@@ -73,10 +59,6 @@ async def drain(address: str, access: Access, worker: str, *, drained: bool) -> 
     """As `reset`, but ask the bridge to mark the workers as drained, or as no longer so."""
 
     def message(beat: Heartbeat) -> Drain:
-        if _is_from_old_bridge(beat):
-            raise KvbusError(
-                f"the bridge of {beat.worker} cannot drain; upgrade it, or use each router's /drain"
-            )
         return Drain(beat.worker, beat.epoch, beat.sequence, drained)
 
     return [outcome for _, outcome in await _command(address, access, worker, message)]
@@ -99,14 +81,10 @@ async def _command(
             raise KvbusError(f"no worker is named {worker!r}; {remedy}")
         asked = [listener.latest[name] for name in names]
         for peer, beat in asked:
-            request = codec.encode_one(message(beat))
-            if _is_from_old_bridge(beat):
-                peer.ask(request)
-            else:
-                transport.command(peer, request)
+            transport.command(peer, codec.encode_one(message(beat)))
 
         def unanswered() -> str | None:
-            if all(listener.outcome(beat) for _, beat in asked):
+            if all(name in listener.outcomes for name in names):
                 return None
             if problem := transport.waiting_for():  # the bus has refused the request, or has broken
                 raise KvbusError(problem)
@@ -114,7 +92,7 @@ async def _command(
 
         blocks = sum(beat.counters.get("names", 0) for _, beat in asked)
         await _wait_until_solved(unanswered, _TIMEOUT + blocks / _BLOCKS_PER_SECOND)
-        return [(beat, outcome) for _, beat in asked if (outcome := listener.outcome(beat))]
+        return [(beat, listener.outcomes[beat.worker]) for _, beat in asked]
     finally:
         await transport.close()
 

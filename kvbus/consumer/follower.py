@@ -22,7 +22,8 @@ These invariants hold:
   with the same secret. Its entries are then those that the bridge had published as of the replica's sequence
   number, unless they are damaged, which the next heartbeat's digest reveals.
 - They are also no more than three seconds older than the engine's cache, beyond the wait for a heartbeat.
-  bridge_clock.py explains how that is known. A bridge of release 0.1 sends no times, and is believed.
+  bridge_clock.py explains how that is known. The times are optional in the stream, and a message with none is
+  believed.
 - When `receive` returns, the replicas together are within the memory budget. The largest are shed first.
 - If `tick` has not run for two seconds, the follower is `stalled`, and `Index` gives no matches. The next
   tick hides every worker that has entries until it has a new snapshot, as the payloads that queued up are

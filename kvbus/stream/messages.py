@@ -32,10 +32,7 @@ Digest = Annotated[bytes, _about("A checksum of all entries, in any order, as 8 
 
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Sent = Annotated[
-    Seconds | None,
-    _about(
-        "When this was true at the bridge, in seconds by a steady clock of its own. Older bridges omit it."
-    ),
+    Seconds | None, _about("When this was true at the bridge, in seconds by a steady clock of its own.")
 ]
 Lag = Annotated[Seconds, _about("The seconds by which the bridge was then behind the engine.")]
 Nonce = Annotated[Count, _about("Chosen by the consumer, to tell which ping a pong answers.")]

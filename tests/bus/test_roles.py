@@ -51,7 +51,7 @@ class Listener:
 
 
 async def reset_as_a_consumer(address, access):
-    """Release 0.1 asks in this way, on the consumers' subject."""
+    """`kvbus reset` uses the operators' subject, but the specification allows the consumers' too."""
     return await ask_as_a_consumer(address, access, Reset("w", 0, 0, wants_outcome=True))
 
 

@@ -1,4 +1,5 @@
-"""What each release promised, held against today's code. CONTRIBUTING.md says how to add a release.
+"""Programs that were written to each release's docs, run on today's code. If one fails, change the code."""
 
-Nothing here imports a private module of kvbus, so these tests need no edit when one moves.
-"""
+from pathlib import Path
+
+RELEASES = Path(__file__).with_name("releases")

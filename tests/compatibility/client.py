@@ -1,15 +1,17 @@
-"""Runs a release's client program in a process of its own, and checks what it says."""
+"""Runs the first release's client program in a process of its own, and checks what it says."""
 
 import json
 import subprocess
+import sys
 from types import SimpleNamespace
 
+from compatibility import RELEASES
 from harness.waiting import PATIENCE
 
 
 class Client:
-    def __init__(self, python, release, bus):
-        command = [python, release / "client.py", bus]
+    def __init__(self, bus):
+        command = [sys.executable, RELEASES / "5c3beaf/client.py", bus]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def ask(self, question, **arguments):

@@ -1,14 +1,29 @@
-"""The made-up engine for which the plugin of 455d372 was written. Its tokens are a prompt's bytes.
+"""The made-up engine for which the plugin of 455d372 was written, and a router before a fleet of them.
 
-It uses nothing of kvbus, so that it can also be run beside the release's own code.
+The engine's tokens are a prompt's bytes. It uses nothing of kvbus, so the release's own code can run beside it.
 """
 
 import itertools
 import json
 import threading
 from collections import deque
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import Request, urlopen
 
+from compatibility import RELEASES
+from harness.ports import free_ports
+from harness.waiting import PATIENCE
+
+PROGRAMS = RELEASES / "455d372/programs"
+# The dist-info folder among the programs shows the plugins' entry points.
+ENVIRONMENT = {"PYTHONPATH": str(PROGRAMS), "KVBUS_ROUTER_TOKEN": "sesame"}
+ENGINES = (
+    ("a", "org/model", "aggregated"),
+    ("b", "org/model", "aggregated"),
+    ("p", "org/split", "prefill"),
+    ("d", "org/split", "decode"),
+)
 _BLOCK = 16
 
 
@@ -88,3 +103,34 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@contextmanager
+def fleet():
+    """Gives a router's argument for each of `ENGINES`."""
+    with ExitStack() as stack:
+        engines = [stack.enter_context(Keepsake(*engine)) for engine in ENGINES]
+        yield [f"keepsake={engine.url},name={engine.name}" for engine in engines]
+
+
+class Router:
+    def __init__(self, processes, bus, *flags):
+        port = free_ports(1)
+        self.bus = bus
+        self.url = f"http://127.0.0.1:{port}"
+        self.access_log = processes.folder / f"{port}.jsonl"
+        flags += ("--access-log", self.access_log, "--tokenize-timeout", PATIENCE)
+        process = processes.start("router", "--bus", bus, "--port", port, *flags, env=ENVIRONMENT)
+        process.wait_until(lambda: self.get("/metrics").count('state="live"') == len(ENGINES))
+
+    def get(self, path):
+        with urlopen(
+            Request(self.url + path, headers={"X-Kvbus-Token": "sesame"}), timeout=PATIENCE
+        ) as reply:
+            return reply.read().decode()
+
+    def post(self, path, headers=None, **body):
+        """Gives the response's headers and JSON."""
+        headers = {"X-Kvbus-Token": "sesame", "Content-Type": "application/json"} | (headers or {})
+        with urlopen(Request(self.url + path, json.dumps(body).encode(), headers), timeout=PATIENCE) as reply:
+            return reply.headers, json.load(reply)

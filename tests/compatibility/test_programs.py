@@ -4,62 +4,26 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+import tomllib
 from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 import pytest
+from stored_data.folders import HOME
 
-from compatibility.folders import HOME
-from compatibility.keepsake import Keepsake
-from harness.ports import free_endpoint, free_ports
+from compatibility import RELEASES
+from compatibility.keepsake import ENVIRONMENT, PROGRAMS, Router, fleet
+from harness.ports import free_endpoint
 from harness.processes import Processes, kvbus
-from harness.waiting import PATIENCE, until
+from harness.waiting import until
 
-RELEASE = HOME / "455d372"
-PROGRAMS = RELEASE / "programs"
-# The dist-info folder among the programs shows the plugins' entry points.
-ENVIRONMENT = {"PYTHONPATH": str(PROGRAMS), "KVBUS_ROUTER_TOKEN": "sesame"}
-ENGINES = (
-    ("a", "org/model", "aggregated"),
-    ("b", "org/model", "aggregated"),
-    ("p", "org/split", "prefill"),
-    ("d", "org/split", "decode"),
-)
 PREDICTION = "X-Kvbus-Predicted-Tokens"
-
-
-class Router:
-    def __init__(self, processes, bus, *flags):
-        port = free_ports(1)
-        self.bus = bus
-        self.url = f"http://127.0.0.1:{port}"
-        self.access_log = processes.folder / f"{port}.jsonl"
-        flags += ("--access-log", self.access_log, "--tokenize-timeout", PATIENCE)
-        process = processes.start("router", "--bus", bus, "--port", port, *flags, env=ENVIRONMENT)
-        process.wait_until(lambda: self.get("/metrics").count('state="live"') == len(ENGINES))
-
-    def get(self, path):
-        with urlopen(
-            Request(self.url + path, headers={"X-Kvbus-Token": "sesame"}), timeout=PATIENCE
-        ) as reply:
-            return reply.read().decode()
-
-    def post(self, path, headers=None, **body):
-        """Gives the response's headers and JSON."""
-        headers = {"X-Kvbus-Token": "sesame", "Content-Type": "application/json"} | (headers or {})
-        with urlopen(Request(self.url + path, json.dumps(body).encode(), headers), timeout=PATIENCE) as reply:
-            return reply.headers, json.load(reply)
 
 
 @pytest.fixture(scope="module")
 def router(tmp_path_factory):
     """A router with its own bridge, before the Keepsake fleet."""
-    with ExitStack() as stack:
-        engines = [stack.enter_context(Keepsake(*engine)) for engine in ENGINES]
-        processes = stack.enter_context(Processes(tmp_path_factory.mktemp("fleet")))
-        arguments = [f"keepsake={engine.url},name={engine.name}" for engine in engines]
-        yield Router(processes, free_endpoint(), *arguments, "--api-keys", RELEASE / "api-keys")
+    with fleet() as engines, Processes(tmp_path_factory.mktemp("fleet")) as processes:
+        yield Router(processes, free_endpoint(), *engines, "--api-keys", HOME / "455d372/api-keys")
 
 
 def run(program, *arguments):
@@ -81,6 +45,13 @@ def test_a_program_on_the_selector_queues_and_books():
 
 def test_a_client_uses_the_http_routes_with_the_keys_of_a_released_file(router):
     assert run("http_client.py", router.url, router.access_log) == 0
+
+
+def test_the_router_and_its_bridge_have_the_documented_metrics(router):
+    documented = tomllib.loads((RELEASES / "455d372/documented.toml").read_text())["metrics"]
+    page = router.get("/metrics")
+    names = [f"{prefix}_{name}" for prefix, names in documented.items() for name in names.split()]
+    assert [name for name in names if f"# TYPE {name} " not in page] == []
 
 
 @pytest.mark.parametrize(

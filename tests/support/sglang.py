@@ -46,7 +46,10 @@ def report(window=32, page=16, **fields):
 
 
 def pool_report(*pools, window=0, page=16, **fields):
-    """The tap's report with recurrent state or HiCache. Each of `pools` has a `kind`, and its changes."""
+    """The tap's report with recurrent state or HiCache. Each of `pools` has a `kind`, and its changes.
+
+    It has an `off` too, as the reports in recordings do.
+    """
     return report(window, page, pools=pools, off="upgrade the bridge's kvbus-sglang", **fields)
 
 

@@ -32,7 +32,7 @@ class Report(msgspec.Struct, gc=False):
     # If the tap writes the engine's events too, this has each scoped prompt's first page, adapter and salt.
     scopes: list[tuple[int, str | None, str | None]] | None = None
     keyed: bool = False  # a prompt was stored under an `extra_key` that its events hide
-    # With recurrent state or HiCache, this replaces `live` and `dead`, and `off` is only for older bridges.
+    # With recurrent state or HiCache, this replaces `live` and `dead`, and an `off` beside it means nothing.
     pools: list[PoolChanges] | None = None
     off: str | None = None  # why the tap has stopped
 

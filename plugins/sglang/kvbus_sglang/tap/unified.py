@@ -12,9 +12,6 @@ from kvbus_sglang.tap.early_events import EarlyEvents
 from kvbus_sglang.tap.node_hashes import NodeHashes
 from kvbus_sglang.tap.pools import PoolWatcher, StateWatcher, WindowWatcher
 
-# The first release of the bridge knows only window KV on the device. It shows this instead of claiming too much.
-_FOR_OLD_BRIDGES = "upgrade the bridge's kvbus-sglang"
-
 
 class UnifiedTap(Tap):
     """Reports the window KV and the recurrent state of a UnifiedRadixCache, on the device and on the host."""
@@ -109,7 +106,7 @@ class UnifiedTap(Tap):
                 changed = changed or any(changes)
                 pool = {"kind": watcher.kind, "live": live, "dead": dead}
                 pools.append(pool | {"host_live": host_live, "host_dead": host_dead} if tiered else pool)
-            report = {"off": _FOR_OLD_BRIDGES, "window": self.window, "page": self.page, "pools": pools}
+            report = {"window": self.window, "page": self.page, "pools": pools}
         if self._keyed:
             report["keyed"] = True
         return report, changed

@@ -1,0 +1,59 @@
+"""Today's bridge takes up the checkpoints that a release's bridge wrote.
+
+Replay has only the last batch that was saved. That proves the same engine life, but cannot rebuild the cache,
+so the blocks come from the checkpoint or not at all.
+"""
+
+import shutil
+from base64 import b64decode
+
+import pytest
+
+import kvbus
+from harness.ports import free_endpoint
+from harness.waiting import caught_up
+from stored_data.folders import FIRST, HOME, RELEASES, read
+from stored_data.resuming import resume
+from stored_data.traffic import all_traffic, probes_in
+from support.engines import ZmqEngine
+
+LOST = "{} lost its checkpoint's blocks. If its plugin has a new option, see the checkpoint's options digest"
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_released_checkpoint_brings_the_answers_back(release, processes, tmp_path):
+    traffic = all_traffic()
+    released = read(FIRST / "resumed.json")  # what the first release made of its own checkpoints
+    folder = shutil.copytree(release / "checkpoints", tmp_path / "checkpoints")
+    today = resume(processes, traffic, folder)
+
+    assert list(folder.glob("*.unusable")) == []
+    for name, each in traffic.items():
+        now, then = today[name], released[name]
+        truth = [probe["cached_tokens"] for probe in probes_in(each["steps"][each["cut"] :])]
+        if each["polled"]:
+            # With no replay only the blocks' names survive, and prefixes come back as requests extend them.
+            bounds = zip(then["later"], now["later"], truth, strict=True)
+            assert all(least <= answer <= most for least, answer, most in bounds), LOST.format(name)
+        else:
+            assert now["earlier"] == then["earlier"], LOST.format(name)
+            assert now["later"] == truth, name
+        assert now["accuracy"] in (then["accuracy"], "exact"), name
+
+
+def test_a_released_checkpoint_keeps_a_drain_and_a_reset(processes, tmp_path):
+    """The options have changed, so the bridge replays the engine's whole life, and must do the reset again."""
+    traffic = all_traffic()["vllm-scopes"]
+    steps = traffic["steps"][: traffic["cut"]]
+    history = [b64decode(step["message"]) for step in steps if "message" in step]
+    folder = shutil.copytree(HOME / "455d372/drained_and_reset", tmp_path / "checkpoints")
+    bus = free_endpoint()
+    with ZmqEngine(history=history) as engine, kvbus.connect(bus) as index:
+        table = {"name": "vllm-scopes", "engine": "vllm", "model": traffic["model"]}
+        table |= {"events": engine.events, "replay": engine.replay, "options": {"chunk_size": 8192}}
+        processes.bridge(bus, table, checkpoint=str(folder))
+        assert caught_up(index, "vllm-scopes", len(history)).drained
+        prompts = [
+            (probe["tokens"], traffic["model"], probe["adapter"], probe["salt"]) for probe in probes_in(steps)
+        ]
+        assert [prompt for prompt in prompts if index.match(*prompt)] == []
