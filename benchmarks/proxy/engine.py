@@ -4,7 +4,9 @@ A request's `user` field gives the seconds between its chunks, and `max_tokens` 
 """
 
 import zlib
+from collections.abc import Iterator
 from functools import cache
+from itertools import cycle
 
 from aiohttp import web
 
@@ -21,6 +23,9 @@ MODEL = "m"
 PORTS = (8101, 8102)
 EVENT_PORTS = (8201, 8202)
 
+_LANES = 64  # more than the streams at a time whose CPU cost is measured
+_UNLIMITED = EngineSpec(blocks=1 << 30, max_sequences=1 << 20, batch_tokens=1 << 30)
+
 
 @cache
 def _token(word: str) -> int:
@@ -35,24 +40,24 @@ class _WordTokenizer:
         return self.encode(" ".join(message["content"] for message in chat["messages"]))
 
 
+@cache
+def _lanes(pace_ms: float) -> Iterator[Rank]:
+    """Schedulers that take the streams of this pace in turn. With one, all would get their chunks together."""
+    timing = Timing(
+        prefill_ms=pace_ms, prefill_token_ms=0, prefill_square_ms=0, decode_ms=pace_ms, decode_context_ms=0
+    )
+    return cycle([Rank(WallClock(), _UNLIMITED, timing, publish=lambda events: None) for _ in range(_LANES)])
+
+
 class _PacedServer(EngineServer):
     def choose_rank(self, http: web.Request, body: Body) -> Rank:
-        """Give each stream a scheduler of its own, or all would get their chunks at the same moments."""
-        pace_ms = float(body["user"]) * 1000
-        timing = Timing(
-            prefill_ms=pace_ms,
-            prefill_token_ms=0,
-            prefill_square_ms=0,
-            decode_ms=pace_ms,
-            decode_context_ms=0,
-        )
-        return Rank(WallClock(), self.model.engine, timing, publish=lambda events: None)
+        return next(_lanes(float(body["user"]) * 1000))
 
 
 def _server(port: int, event_port: int) -> EngineServer:
     model = SimulatedModel(
         name=MODEL,
-        engine=EngineSpec(batch_tokens=1 << 20),
+        engine=_UNLIMITED,
         tokenizer=_WordTokenizer(),
         answer_tokens=1 << 20,
         prefix_caching=False,
