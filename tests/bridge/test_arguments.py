@@ -23,7 +23,7 @@ def instance(argument):
         ),
     ],
 )
-def test_endpoints(settings, endpoints):
+def test_ports_and_lists_give_each_ranks_endpoints(settings, endpoints):
     sources = instance(f"vllm=http://gpu:8001,{settings}").sources
     assert [(s.rank, s.events, s.replay) for s in sources] == [
         (rank, f"tcp://{events}", f"tcp://{replay}") for rank, (events, replay) in enumerate(endpoints)
@@ -65,6 +65,6 @@ def test_a_comma_inside_a_url_stays_there(url):
         ("name=a,name=b", "`name`"),
     ],
 )
-def test_bad_settings(settings, words):
+def test_a_bad_setting_is_refused_with_its_cause(settings, words):
     with pytest.raises(KvbusError, match=words):
         instance(f"vllm=http://gpu:8001,{settings}")

@@ -47,7 +47,7 @@ def test_an_early_and_a_late_consumer_give_the_engines_answers(name, bus_address
             assert caught_up(late, "w", engine.sequence).accuracy == "exact"
 
 
-def test_kind_4_a_late_joiner_gets_what_left_the_replay_window_long_ago(bus_address, processes):
+def test_a_late_joiner_gets_what_left_the_replay_window_long_ago(bus_address, processes):
     with ZmqEngine(keep=1) as engine, kvbus.connect(bus_address) as old:
         processes.bridge(bus_address, worker(engine, replay=True))
         engine.wait_for_subscriber()
@@ -90,7 +90,7 @@ def test_the_bridge_binds_for_an_engine_that_connects_and_keeps_to_its_topic(pro
         assert (index.match(A + END, model=MODEL), index.match(B + END, model=MODEL)) == ({"w": 16}, {})
 
 
-def test_kind_15_a_url_is_enough_and_each_rank_is_a_worker(processes):
+def test_a_url_is_enough_and_each_rank_is_a_worker(processes):
     bus, port = free_endpoint(), free_ports()
     routes = {
         "/v1/models": {"data": [{"id": MODEL}, {"id": "alias"}, {"id": "sql", "parent": MODEL}]},

@@ -31,7 +31,7 @@ def scrape(port):
     return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
 
 
-def test_routes_and_json_logs(processes):
+def test_the_metrics_and_the_json_logs_describe_each_worker(processes):
     port, name = free_ports(), 'w"\n'
     with StandIn() as engine, StandIn(events=False) as off:
         engine.zmq.publish(vllm.batch(vllm.stored([1, 2], vllm.A + vllm.B)), lose=True)

@@ -50,7 +50,7 @@ def test_help_imports_nothing_heavy(words):
     }
 
 
-def test_version():
+def test_version_prints_that_of_the_package():
     assert kvbus("--version").stdout == f"kvbus {version('kvbus')}\n"
 
 
@@ -79,6 +79,6 @@ def test_the_bridges_config_is_not_every_commands(command, takes_it):
     assert (taken("KVBUS_CONFIG"), taken(f"KVBUS_{command.upper()}_CONFIG")) == (takes_it, True)
 
 
-def test_completion():
+def test_the_shell_can_complete_a_flag():
     asking = {"_KVBUS_COMPLETE": "complete_bash", "COMP_WORDS": "kvbus doctor --pr", "COMP_CWORD": "2"}
     assert kvbus(env=os.environ | asking).stdout.split() == ["--probe"]

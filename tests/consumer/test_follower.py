@@ -160,7 +160,7 @@ def test_consumers_that_see_one_gap_ask_at_different_times_and_ever_less_often()
     assert len(first_asks) > 5
 
 
-def test_kind_16_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there_is_room(caplog):
+def test_past_its_memory_cap_a_consumer_sheds_a_whole_worker_until_there_is_room(caplog):
     wire = Wire(max_memory=5000)
     wire.engine_sends(stored(list(range(1, 101)), PROMPT[:100], block_size=1))
     assert wire.match == 100

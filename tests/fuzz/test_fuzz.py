@@ -113,7 +113,7 @@ def case(request):
     return Case(request.param)
 
 
-def test_token_parsers():
+def test_the_token_parsers_agree_with_msgspec_on_damaged_input():
     rng, parsed = Random(0), 0
     for _ in range(ROUNDS * 500):
         tokens = [rng.randrange(2 ** rng.choice([6, 15, 17, 17, 62])) for _ in range(rng.randrange(20))]
@@ -143,7 +143,7 @@ def test_token_parsers():
     assert parsed > ROUNDS
 
 
-def test_engine_events(case):
+def test_damaged_engine_events_crash_nothing(case):
     for seed in range(ROUNDS):
         rng = Random(seed)
         case.play(
@@ -151,7 +151,7 @@ def test_engine_events(case):
         )
 
 
-def test_checkpoints(case):
+def test_a_damaged_checkpoint_crashes_nothing(case):
     pipeline, feed = case.feed()
     case.play(pipeline, feed)
     body, rng = b"".join(checkpoint_of(feed)[1:]), Random(0)
@@ -166,7 +166,7 @@ def test_checkpoints(case):
         case.play(pipeline, feed)
 
 
-def test_the_stream():
+def test_damaged_payloads_and_requests_crash_nothing():
     case, rng, sent = Case(RECORDINGS[-1]), Random(0), []
     pipeline, feed = case.feed()
     for *head, payload in case.messages:

@@ -29,7 +29,7 @@ def hashes_on(path, tokens, size, secret="", model="m", adapter=None, salt=None,
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["about"])
-def test_vectors(vector, path):
+def test_the_hash_gives_the_specifications_vectors(vector, path):
     canonical = CanonicalHash(vector["secret"], path)
     assert canonical.fingerprint == vector["fingerprint"]
     assert (

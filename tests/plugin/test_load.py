@@ -52,5 +52,5 @@ trtllm_kv_cache_max_blocks{model_name="m"} 1000.0
         *((engine, {}, {}) for engine in ("vllm", "sglang", "trtllm")),
     ],
 )
-def test_the_load_by_rank(engine, pages, loads):
+def test_each_plugin_reads_its_engines_load_by_rank(engine, pages, loads):
     assert asyncio.run(installed().engine(engine).load(Pages(pages))) == loads

@@ -33,7 +33,7 @@ def test_without_the_tap_a_window_model_gives_the_upper_bound_and_says_so():
 
 
 @each_vector
-def test_native_hash(vector):
+def test_the_native_hash_equals_sglangs_own(vector):
     tokens, page, salt = vector["tokens"], vector["page_size"], vector["event"].get("cache_salt")
     digests = native_hash.digests(tokens, page, native_hash.seed(salt), paired=vector["bigram"])
     assert [digest.hex() for digest in digests] == vector["chain_sha256"]

@@ -37,7 +37,7 @@ def test_array_events_of_one_page_each_with_a_salt(page):
     assert sglang.match(PROMPT, salt="s") == 3 * page
 
 
-def test_hicache_tiers():
+def test_a_page_matches_from_whichever_hicache_tier_has_it():
     sglang = Sglang(stored(PROMPT), stored(PROMPT, medium="CPU_PINNED"), removed(*PAGES))
     assert (sglang.match(PROMPT + END), sglang.status.counters["gpu"]) == (128, 0)
     sglang.send(stored(PROMPT[:32]), removed(*PAGES, medium="CPU_PINNED"))

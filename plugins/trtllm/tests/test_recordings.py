@@ -31,12 +31,12 @@ def test_every_probe_is_exact(name):
 
 
 @pytest.mark.parametrize("vector", VECTORS["salt_ids"], ids=lambda vector: ascii(vector["salt"]))
-def test_salt_ids(vector):
+def test_each_rule_turns_a_salt_into_the_engines_id(vector):
     assert {"salt": vector["salt"]} | {rule: salt_id(vector["salt"], rule) for rule in RULES} == vector
 
 
 @pytest.mark.parametrize("vector", VECTORS["v1"], ids=named)
-def test_v1_hash(vector):
+def test_the_v1_hash_equals_the_engines_own(vector):
     if extra := vector.get("token_extra_ids"):
         chain, tokens = [0], vector["tokens"]
         for at in range(0, len(tokens), 4):
@@ -47,7 +47,7 @@ def test_v1_hash(vector):
 
 
 @pytest.mark.parametrize("vector", VECTORS["v2"], ids=named)
-def test_v2_hash(vector):
+def test_the_v2_hash_equals_the_engines_own(vector):
     root = v2_hash.root(vector["lora_id"], vector.get("salt_id"))
     keys = list(v2_hash.keys(root, vector["tokens"], vector["block_size"], vector["token_bytes"]))
     assert root.hex() == vector["root"]

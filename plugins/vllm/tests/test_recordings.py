@@ -22,7 +22,7 @@ def test_every_probe_is_exact(name):
 
 
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda v: f"{v['name']}-{v['algo']}-{v['PYTHONHASHSEED']}")
-def test_native_hash(vector):
+def test_the_native_hash_equals_vllms_own(vector):
     media = [Media(item["id"], item["offset"]) for item in vector["media"]]
     lengths = [item["length"] for item in vector["media"]]
     prompt = Prompt(vector["tokens"], vector["adapter"], vector["salt"], media, lengths)

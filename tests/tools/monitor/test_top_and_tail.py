@@ -24,7 +24,7 @@ A, B, C = vllm.A, vllm.B, vllm.C
 NAME = "[bold]w\x1b[2J"
 
 
-def test_top(processes):
+def test_top_shows_each_worker(processes):
     bus = free_endpoint()
     with ZmqEngine() as engine, library.connect(bus) as index:
         processes.bridge(bus, vllm.worker(engine, NAME), heartbeat=0.05)
@@ -85,7 +85,7 @@ def test_the_tracker_gives_rates_and_forgets_the_silent():
     assert tracker.rows(7) == []
 
 
-def test_tail(processes, bus_address):
+def test_tail_prints_the_streams_messages(processes, bus_address):
     with ZmqEngine() as engine, ZmqEngine() as other:
         tables = vllm.worker(engine, replay=True), vllm.worker(other, "other")
         processes.bridge(bus_address, *tables, heartbeat=0.05).wait_for_log("w: live")

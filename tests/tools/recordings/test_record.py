@@ -84,7 +84,7 @@ def test_a_recording_is_whole_when_the_engine_dies(processes, tmp_path):
         (["--worker", "a"], "File exists"),
     ],
 )
-def test_record_refuses(tmp_path, arguments, words):
+def test_record_refuses_bad_arguments_with_the_cause(tmp_path, arguments, words):
     path = tmp_path / "kept"
     path.write_text("mine")
     tables = [{"name": name, "engine": "vllm", "model": MODEL, "events": free_endpoint()} for name in "ab"]

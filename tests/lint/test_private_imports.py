@@ -1,4 +1,4 @@
-"""Ruff sees a private attribute that is used from outside, but not a private name that is imported."""
+"""No module imports another's private name. Ruff's rule for that skips imports within one package."""
 
 import ast
 from pathlib import Path

@@ -84,7 +84,7 @@ def test_an_annotation_narrows_the_ports(active, expected):
         ("pods:app in (a,b),!old:1,port=2", PodQuery(selector="app in (a,b),!old", ports=(1, 2))),
     ],
 )
-def test_the_short_forms(argument, query):
+def test_an_argument_can_name_a_pool_or_a_selector(argument, query):
     [entry] = load(None, [f"vllm={argument}"]).instances
     assert (entry.pods, entry.model) == (query, None)
 
@@ -111,7 +111,7 @@ def test_two_pools_may_have_the_same_event_ports():
         ("http://gpu,pods=app=llm", "`port` is missing"),
     ],
 )
-def test_bad_settings(argument, words):
+def test_a_bad_setting_is_refused_with_its_cause(argument, words):
     with pytest.raises(KvbusError, match=words):
         load(None, [f"vllm={argument}"])
 

@@ -1,4 +1,7 @@
-"""Every public class, function, method and property that is written in Python has its own docstring."""
+"""Every public class, function, method and property that is written in Python has its own docstring.
+
+Ruff's rules go by file, and cannot tell which names a package exports.
+"""
 
 import ast
 import importlib

@@ -85,7 +85,7 @@ def test_curve_admits_only_listed_consumers(engine, processes, tmp_path):
     ],
     ids=["password", "token", "nkey"],
 )
-def test_nats_logins(nats_program, engine, processes, tmp_path, authorization, login):
+def test_each_kind_of_nats_login_is_admitted(nats_program, engine, processes, tmp_path, authorization, login):
     (tmp_path / "nats.conf").write_text(f"authorization {{ {authorization} }}")
     (tmp_path / "login").write_text(login)
     with NatsServer(nats_program, "-c", tmp_path / "nats.conf") as nats:
@@ -140,7 +140,7 @@ def test_a_rotated_api_key_is_taken_up(engine, processes, tmp_path, in_config):
         bridge.wait_for_log("w: live")
 
 
-def test_kind_20_listening_beyond_loopback_brings_a_warning(engine, processes):
+def test_listening_beyond_loopback_brings_a_warning(engine, processes):
     quiet = processes.bridge(free_endpoint(), worker(engine))
     quiet.wait_for_log("w: live")
     assert "WARNING" not in quiet.log

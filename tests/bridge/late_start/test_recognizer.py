@@ -19,7 +19,7 @@ from support import trtllm
 from support.vllm import END, Vllm, removed, stored
 
 PROMPT = list(range(160))
-PLUGINS = Path(__file__).parents[2] / "plugins"
+PLUGINS = Path(__file__).parents[3] / "plugins"
 
 
 def late_start(path, knows_prompts):

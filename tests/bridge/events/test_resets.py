@@ -1,14 +1,9 @@
-"""An operator's reset stays done, or the operator is told that it may not."""
-
-import shutil
+"""An operator's reset stays done, whatever the engine replays afterwards."""
 
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint
-from harness.processes import kvbus as run_kvbus
-from harness.waiting import until
 from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
@@ -16,10 +11,8 @@ from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
 from kvbus.tools.pipeline import Pipeline
-from support.doctoring import StandIn
-from support.engines import ZmqEngine
 from support.rig import MODEL, answers_to, checkpoint_of
-from support.vllm import END, A, B, C, batch, stored, worker
+from support.vllm import END, A, B, C, batch, stored
 
 
 class Bridge:
@@ -149,38 +142,3 @@ def test_a_batch_that_the_reset_overtook_does_not_undo_it(bridge, connected):
         slow_replay_after_a_restart(bridge)
         bridge.replay()
         assert bridge.state == ((0, 0, 0), "at_least")
-
-
-def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
-    bus, other_bus, folder = free_endpoint(), free_endpoint(), tmp_path / "state"
-    with ZmqEngine(history=[batch(stored([1], A))]) as engine, kvbus.connect([bus, other_bus]) as index:
-        processes.bridge(bus, worker(engine, replay=True), checkpoint=str(folder))
-        processes.bridge(other_bus, worker(engine, "unsaved", replay=True))
-        until(lambda: len(index.match(A + END, MODEL)) == 2)
-
-        done = run_kvbus("reset", "unsaved", "--bus", other_bus)
-        assert (done.returncode, done.stdout) == (0, "unsaved: cleared\n")
-        assert "keeps no checkpoint" in done.stderr
-
-        shutil.move(folder, tmp_path / "gone")
-        done = run_kvbus("reset", "w", "--bus", bus)
-        assert (done.returncode, done.stdout) == (2, "")
-        assert "could not be written (No such file or directory)" in done.stderr
-        until(lambda: not index.match(A + END, MODEL))
-        assert index.workers()["w"].counters["resets"] == 0  # a rise would tell the operator that it worked
-
-        folder.mkdir()
-        assert run_kvbus("reset", "w", "--bus", bus).returncode == 0
-        (path,) = folder.glob("*.checkpoint")
-        assert file_format.decode(path.read_bytes()).ranks[0].resets.past
-
-
-def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(processes):
-    bus = free_endpoint()
-    with StandIn() as engine:
-        processes.start("bridge", engine.argument, "--bus", bus).wait_for_log(": live")
-        right, wrong = (
-            run_kvbus("reset", engine.name, "--adapter", name, "--bus", bus) for name in ("sql", "sqll")
-        )
-    assert (right.returncode, "does not list" in right.stderr) == (0, False)
-    assert "\nkvbus: the engine does not list the adapter 'sqll'; did you mean `sql`?" in wrong.stderr
