@@ -3,7 +3,6 @@
 import pytest
 
 from kvbus.bridge.checkpoints import feed_state, file_format
-from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
