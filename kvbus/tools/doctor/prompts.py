@@ -23,8 +23,8 @@ _USE_ENGINE_TOKENS = "give `match` the engine's own token ids, with its chat tem
 def read_request(path: Path) -> Body:
     try:
         body = msgspec.json.decode(read_text(path))
-    except (ValueError, RecursionError):
-        body = None
+    except (ValueError, RecursionError) as error:  # it gives the place of the fault, and quotes nothing
+        raise KvbusError(f"{path}: is not a request ({error}); correct its JSON") from None
     if not isinstance(body, dict) or body.keys().isdisjoint(("messages", "prompt", "input")):
         raise KvbusError(
             f"{path}: is not a request; give one JSON object, with `messages`, `prompt` or `input`"
