@@ -1,4 +1,4 @@
-"""Starts each router before the stand-in engines."""
+"""Starts each router before the simulated engines."""
 
 import sys
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def start_engines(processes):
 
 
 def engines_config():
-    """Write a bridge's config for the stand-in engines, and return its path."""
+    """Write a bridge's config for the simulated engines, and return its path."""
     tables = (
         f'[[worker]]\nengine = "vllm"\nurl = "{u}"\nevents = "{e}"\n'
         for u, e in zip(_URLS, _EVENTS, strict=True)
