@@ -1,8 +1,11 @@
 from collections import deque
 
-from kvbus.selection import Request, Selector, Worker
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbus.selection import Request, Selector, Settings, Worker
 from kvbus.selection.dispatcher import Dispatcher
-from kvbus.selection.queue import Job
+from kvbus.selection.queue import Job, Pair, Waiter
 from kvbus.stream.messages import Booked
 
 
@@ -27,3 +30,89 @@ def test_other_routers_hear_at_once_of_each_step_of_a_request():
     dispatcher.prefill_complete("r")
     dispatcher.release("r")
     assert bus.sent == [{"a": (1, 100, 100, ())}, {"a": (1, 0, 100, ())}, {"a": (0, 0, 0, ())}]
+
+
+class Clients:
+    """Drives a dispatcher as the router does: a request that is woken tries again, in a later turn."""
+
+    def __init__(self, workers, **settings):
+        self.dispatcher = Dispatcher(Selector(settings=Settings(**settings), seed=1), float, Bus())
+        self.dispatcher.set_workers(workers, announcers=[])
+        self.booked, self._woken = {}, deque()
+
+    def submit(self, job):
+        waiter = Waiter(job)
+        waiter.wake = lambda: self._woken.append(waiter)
+        self._try(waiter)
+
+    def settle(self):
+        while self._woken:
+            if self.dispatcher.selector.queue.has(waiter := self._woken.popleft()):
+                self._try(waiter)
+
+    def _try(self, waiter):
+        if job := self.dispatcher.admit(waiter):
+            self.booked[job.request.id] = self.dispatcher.book(job)
+
+
+ARRIVAL = st.tuples(st.integers(1, 500), st.sets(st.sampled_from("abc"), min_size=1))
+
+
+@given(st.sampled_from(["first_come", "least_work"]), st.lists(ARRIVAL | st.integers(0, 9), max_size=40))
+def test_waiting_requests_get_their_workers_in_the_order_of_a_plain_list(order, steps):
+    """A step is a request, with its length and its workers, or the number of an earlier one that ends."""
+    clients = Clients([Worker(name) for name in "abc"], queue=order, busy_requests=1)
+    waiting, running, arrived = [], {}, 0
+    for step in steps:
+        if isinstance(step, tuple):
+            request = Request(str(arrived), step[0], allowed=step[1])
+            arrived += 1
+            waiting.append(request)
+            clients.submit(Job(request))
+        else:
+            waiting = [each for each in waiting if each.id != str(step)]
+            running.pop(str(step), None)
+            clients.dispatcher.release(str(step))
+        clients.settle()
+        for request in sorted(waiting, key=lambda each: each.tokens if order == "least_work" else 0):
+            free = request.allowed - set(running.values())
+            assert (request.id in clients.booked) == bool(free)
+            if free:
+                running[request.id] = clients.booked[request.id].choice.worker
+                assert running[request.id] in free
+                waiting.remove(request)
+        assert clients.dispatcher.selector.waiting == len(waiting)
+
+
+def test_a_newcomer_cannot_take_the_room_of_a_request_that_has_been_woken():
+    clients = Clients([Worker("a")], queue="first_come", busy_requests=1)
+    clients.submit(Job(Request("running", 1)))
+    clients.submit(Job(Request("woken", 1)))
+    clients.dispatcher.release("running")
+    clients.submit(Job(Request("newcomer", 1)))
+    clients.settle()
+    assert list(clients.booked) == ["running", "woken"]
+
+
+def test_a_split_request_holds_neither_worker_until_both_have_room():
+    workers = [Worker("p", role="prefill"), Worker("d1", role="decode"), Worker("d2", role="decode")]
+    clients = Clients(workers, queue="first_come", busy_requests=1)
+
+    def split(name, **matches):
+        request = Request(name, 100, matches, allowed=(), whole_on_decode=True)
+        return Job(request, [Pair({"p"}, {"d1", "d2"})], decode_alone={"d1", "d2"})
+
+    clients.submit(split("first"))
+    clients.submit(split("second"))
+    first = clients.booked["first"]
+    (idle,) = {"d1", "d2"} - {first.choice.worker}
+    assert (clients.dispatcher.loads()[idle].requests, clients.dispatcher.selector.waiting) == (0, 1)
+
+    clients.submit(split("cached", **{idle: 96}))  # it needs no prefill worker
+    assert (clients.booked["cached"].choice.worker, clients.booked["cached"].skips_hand_off) == (idle, True)
+    clients.dispatcher.release(first.prefill.request)
+    clients.settle()
+    assert "second" not in clients.booked
+    clients.dispatcher.release("cached")
+    clients.settle()
+    assert (clients.booked["second"].prefill.worker, clients.booked["second"].choice.worker) == ("p", idle)

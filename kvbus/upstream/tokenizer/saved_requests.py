@@ -11,8 +11,6 @@ from kvbus.upstream.tokenizer.tokenizer import NoTokens, Tokenizer
 from kvbus.upstream.worker import EngineWorker
 
 _TIMEOUT = 30.0
-# The statuses that blame the request. Engines answer 500 when a request breaks their chat template.
-_REFUSALS = (400, 413, 422, 500)
 
 
 class CannotTokenize(KvbusError):
@@ -37,7 +35,7 @@ async def possible_prompts(request: Body, worker: EngineWorker, http: EngineHttp
         except NoTokens as error:
             if error.failure and http.url:
                 raise error.failure from None
-            if error.reason == "failed" and error.status and error.status not in _REFUSALS:
+            if error.reason == "failed" and error.status and not error.is_refusal:
                 http.check_status(http.url, error.status)
             raise CannotTokenize(_cause(error)) from None
     return [Prompt(list(each.ids), adapter, body.salt, each.media) for each in found]

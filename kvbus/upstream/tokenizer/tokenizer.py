@@ -45,6 +45,11 @@ class NoTokens(Exception):
         self.status = status
         self.failure = failure
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether an engine blames the request. They answer 500 when a request breaks their chat template."""
+        return self.status in (400, 413, 422, 500)
+
 
 @dataclass(slots=True)
 class _Job:
@@ -112,10 +117,14 @@ class Tokenizer:
         """
         job = _Job(body, {}, turn=0)
         tokens = await self._tokens(job, [worker])
-        may_have_start = any(isinstance(guess, StartTokensGuess) for guess in tokens.guesses)
-        if may_have_start and (start := await self._ask_for_start_tokens(job, [worker])):
-            return [tokens, Tokens([*start, *tokens.ids])]
-        return [tokens]
+        start: list[int] = []
+        if any(isinstance(guess, StartTokensGuess) for guess in tokens.guesses):
+            try:
+                start = await self._ask_for_start_tokens(job, [worker])
+            except NoTokens as error:
+                if not error.is_refusal:
+                    raise
+        return [tokens, Tokens([*start, *tokens.ids])] if start else [tokens]
 
     async def _tokens_or_reason(
         self, job: _Job, workers: Sequence[EngineWorker], timeout: float
@@ -196,7 +205,7 @@ class Tokenizer:
         try:
             tokens = await self._tokens_from(job, workers, call)
         except NoTokens as error:
-            if not (error.status in (400, 500) and call.possible_rewrites):
+            if not (error.is_refusal and call.possible_rewrites):
                 raise
             # The engine may refuse a chat without the change that it would make itself.
             applied ^= frozenset(call.possible_rewrites)

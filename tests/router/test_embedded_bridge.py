@@ -9,6 +9,9 @@ from aiohttp import web
 
 from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus, toml
+from harness.waiting import PATIENCE
+from kvbus.plugin import Scope
+from kvbus.router.embedded_bridge import ScopeLimiter
 from support.router import Router
 
 
@@ -67,3 +70,46 @@ def test_a_certificate_for_another_name_is_refused_and_the_log_says_so(processes
     router = Router(processes, "--config", tmp_path / "c.toml").wait_for(1)
     assert (router.complete().status, engine.seen) == (503, [])
     router.process.wait_for_log("its certificate is not trusted, or is for another name")
+
+
+TEXT = "a private prompt that is long enough to fill some blocks"
+
+
+def test_beside_a_running_bridge_it_says_to_leave_the_engines_out(processes, server):
+    engine, bus = server(), free_endpoint()
+    processes.bridge(bus, {"engine": "vllm", "url": engine.url}).wait_for_log(": live")
+    done = kvbus("router", f"vllm={engine.url}", "--bus", bus, "--port", free_ports(1))
+    assert (
+        done.returncode,
+        f"leave the engines out of this command: kvbus router --bus {bus}" in done.stderr,
+    ) == (2, True)
+
+
+def test_a_checkpoint_keeps_what_the_engine_no_longer_replays(front, server, tmp_path):
+    engine, flags = server(), ("--checkpoint", tmp_path / "state")
+    router = front([engine], *flags)
+    router.complete(TEXT)
+    router.wait_until_cached({"prompt": TEXT})
+    router.complete("another prompt that fills a block")
+    router.wait_until_cached({"prompt": "another prompt that fills a block"})
+    router.process.terminate()
+    assert router.process.wait(PATIENCE) == 0
+    engine.ranks[0]._kept.popleft()
+    front([engine], *flags).wait_until_cached({"prompt": TEXT})
+
+
+def test_a_checkpoint_needs_a_bridge_in_the_router(processes, tmp_path):
+    done = kvbus("router", "--checkpoint", tmp_path, "--bus", free_endpoint(), "--port", free_ports(1))
+    assert (done.returncode, "give ENGINE=URL or --config FILE" in done.stderr) == (2, True)
+    # That variable is for a bridge on the same machine.
+    assert Router(processes, env={"KVBUS_CHECKPOINT": str(tmp_path)}).get("/health").status == 200
+
+
+def test_scopes_are_passed_on_within_a_bound_and_again_later():
+    told, now = [], 0
+    scopes = ScopeLimiter(lambda scope, _: told.append(scope.salt), lambda: now)
+    for salt in ("x" * 2000, "0", *map(str, range(1000))):
+        scopes.learn(Scope(salt=salt), None)
+    now = 1
+    scopes.learn(Scope(salt="0"), None)
+    assert told == [*map(str, range(256)), "0"]

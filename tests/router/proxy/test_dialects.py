@@ -55,7 +55,7 @@ def test_each_engine_gets_its_own_spelling_and_only_adapters_that_it_has(process
 
 
 def test_trtllm_needs_no_list_of_the_salts_and_adapters_that_pass_through(processes, server):
-    (path,) = Path(__file__).parents[2].glob("plugins/trtllm/**/trtllm-v2-scopes.jsonl.gz")
+    (path,) = Path(__file__).parents[3].glob("plugins/trtllm/**/trtllm-v2-scopes.jsonl.gz")
     with gzip.open(path) as file:
         header, *lines = map(json.loads, file)
     last, probe = [

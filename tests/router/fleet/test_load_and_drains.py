@@ -1,4 +1,4 @@
-"""Engines' own load, sleep, drains, several routers and remembered conversations, with real processes."""
+"""Engines' own load, sleep, drains and other routers' load, with real processes."""
 
 import json
 
@@ -10,8 +10,6 @@ from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from support.rig import MODEL
 from support.router import Router, finish
-from support.serving import tokenize
-from support.vllm import CLEARED, batch
 
 
 def metrics(running=0, waiting=0, awake=1):
@@ -104,45 +102,6 @@ def test_one_rank_stays_drained_when_its_table_is_edited(processes, server):
         until(lambda: drained() == {0: (False, "prefill"), 1: (True, "prefill")}, drained)
 
 
-def test_chats_stay_under_a_system_prompt_that_the_bridge_never_saw(processes, server, tmp_path):
-    engines, bus = [server() for _ in range(3)], free_endpoint()
-    system = [{"role": "system", "content": "Be brief. " * 200}]
-    for engine in engines:
-        engine.ranks[0].replay = None  # so the bridge cannot ask for what it missed
-        engine.cache(tokenize({"messages": system}), {"model": MODEL}, 0)
-
-    def start_bridge():
-        tables = ({"engine": "vllm", "url": engine.url} for engine in engines)
-        bridge = processes.bridge(bus, *tables, heartbeat=0.05, checkpoint=str(tmp_path / "state"))
-        for engine in engines:
-            engine.ranks[0].wait_for_subscriber()
-        return bridge
-
-    def send(topic, turns):
-        messages = system + [{"role": "user", "content": f"{topic} {n} " * 80} for n in range(turns)]
-        reply = router.post("/v1/chat/completions", model=MODEL, messages=messages)
-        assert reply.headers["X-Kvbus-Predicted-Tokens"] == "0"
-        return reply.headers["X-Kvbus-Worker"]
-
-    def batches():
-        return sum(each["counters"].get("batches", 0) for each in router.workers().values())
-
-    bridge = start_bridge()
-    # With no guesses, each turn is routed as if it came long after the last.
-    router = Router(processes, "--set", "guess_seconds=0", bus=bus).wait_for(3)
-    homes = {topic: send(topic, 1) for topic in "abcde"}
-    assert len(set(homes.values())) == 3
-    assert {topic: send(topic, 2) for topic in "ecadb"} == homes
-
-    until(lambda: batches() == 10)
-    bridge.terminate()
-    bridge.wait()
-    start_bridge().wait_for_log("resuming from")
-    until(lambda: batches() == 0)
-    router.wait_for(3)
-    assert {topic: send(topic, 3) for topic in "bdace"} == homes
-
-
 def test_a_router_avoids_the_worker_that_another_has_just_loaded(processes, fleet, bus_address):
     engines, bridge = fleet
     for engine in engines:
@@ -167,44 +126,3 @@ def chat(router, topic, turns, **headers):
     reply = router.call("POST", "/v1/chat/completions", {"model": MODEL, "messages": messages}, **headers)
     assert "X-Kvbus-Predicted-Tokens" not in reply.headers
     return reply.headers["X-Kvbus-Worker"]
-
-
-def test_chats_that_cannot_be_tokenized_stay_until_the_cache_is_cleared(server, front):
-    engines = [server() for _ in range(3)]
-    for engine in engines:
-        engine.tokenize = None
-    router = front(engines, "--session-header", "X-Session")
-    homes = {topic: chat(router, topic, 1) for topic in "abcd"}
-    assert len(set(homes.values())) == 3
-    for turns in (2, 3):
-        assert {topic: chat(router, topic, turns) for topic in "dbac"} == homes
-    assert len({chat(router, f"reworded {n}", 1, **{"x-session": "s"}) for n in range(2)}) == 1
-
-    home = next(engine for engine in engines if engine.name == homes["a"])
-    until(lambda: router.workers()[home.name]["counters"].get("batches") == home.ranks[0].sequence)
-    clears = router.workers()[home.name]["counters"]["clears"]
-    home.ranks[0].publish(batch(CLEARED))
-    until(lambda: router.workers()[home.name]["counters"]["clears"] > clears)
-    # One request there outweighs a chat that is forgotten, and would not outweigh one that is remembered.
-    router.post("/reservations", id="r", model=MODEL, token_ids=[1] * 100, worker=home.name)
-    assert chat(router, "a", 4) != home.name
-
-
-def test_a_captured_trace_has_no_secrets_and_replays_to_the_same_reuse(server, front, tmp_path):
-    trace = tmp_path / "trace.jsonl"
-    router = front([server()], "--trace", trace)
-    cached = asked = 0
-    for turn in range(1, 4):
-        for salt in ("pepper", "paprika"):
-            usage = router.complete("confidential " * 9 * turn, cache_salt=salt).json["usage"]
-            cached, asked = (
-                cached + usage["prompt_tokens_details"]["cached_tokens"],
-                asked + usage["prompt_tokens"],
-            )
-    until(lambda: len(trace.read_text().splitlines()) == 6)
-    keys = {"timestamp", "input_length", "output_length", "cached_tokens", "hash_tokens", "hash_ids"}
-    assert all(json.loads(line).keys() == keys for line in trace.read_text().splitlines())
-    flags = "--workers", 1, "--block-size", 16, "--policy", "kv", "--concurrency", 1, "--json"
-    assert json.loads(run_kvbus("replay", trace, *flags).stdout)["kv"]["reuse"] == pytest.approx(
-        cached / asked, abs=1e-4
-    )

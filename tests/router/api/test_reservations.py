@@ -82,3 +82,14 @@ def test_a_disaggregated_fleet_is_chosen_from_by_role(processes, server, bus_add
     processes.bridge(bus_address, *tables)
     router = Router(processes, bus=bus_address).wait_for(2)
     assert [router.post("/select", **PROMPT, role=role).json["worker"] for role in engines] == list(engines)
+
+
+def test_a_waiting_reservation_keeps_its_id_until_it_is_released(front, server):
+    router = front([server()], "--set", "queue=first_come", "--set", "busy_requests=1")
+    router.post("/reservations", **PROMPT)
+    waiting = router.send("POST", "/reservations", PROMPT | {"id": "mine"})
+    until(lambda: router.metric("waiting") == 1)
+    assert router.post("/reservations", **PROMPT, id="mine").status == 409
+    assert router.call("DELETE", "/reservations/mine").status == 200
+    assert "released while it waited" in finish(waiting).json["error"]
+    assert (router.metric("waiting"), router.booked()) == (0, 1)

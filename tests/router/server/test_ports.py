@@ -1,0 +1,134 @@
+"""The router's ports: the operators' own, TLS, browsers, and closing."""
+
+import http.client
+import re
+import ssl
+import urllib.request
+from contextlib import closing
+from copy import copy
+
+import pytest
+from aiohttp import web
+
+from harness.ports import free_endpoint, free_ports
+from harness.processes import kvbus
+from harness.waiting import PATIENCE, listening, until
+from kvbus.base.errors import KvbusError
+from kvbus.router.server.cors import Cors
+from kvbus.router.service import exposure
+from support.router import Router
+
+
+def test_an_admin_port_takes_all_but_the_clients_routes(processes, api_server):
+    engine, port = api_server(), free_ports(1)
+    listed = "--admin-route", "/sleep", "--client-route", "/v1/novel"
+    clients = Router(processes, f"vllm={engine.url}", "--admin-port", port, *listed)
+    operators = copy(clients)
+    operators.port = port
+    until(lambda: listening(port))
+    operators.wait_for(1)
+    until(lambda: operators.get("/ready").status == 200)  # the index may load after the worker is live
+    for method, path, on_main, on_admin in (
+        *(("GET", path, 200, 200) for path in ("/health", "/ready")),
+        *(("GET", path, 404, 200) for path in ("/workers", "/metrics", "/openapi.json")),
+        *(("POST", path, 404, 422) for path in ("/drain", "/query", "/select", "/reservations")),
+        ("POST", "/sleep", 404, 200),
+        ("POST", "/v1/novel", 200, 404),
+        ("GET", "/v1/models", 200, 404),
+    ):
+        statuses = [
+            each.call(method, path, {} if method == "POST" else None).status for each in (clients, operators)
+        ]
+        assert (path, statuses) == (path, [on_main, on_admin])
+    assert "anyone who reaches" not in clients.process.log
+
+
+def test_operators_routes_beyond_loopback_with_no_token_bring_a_warning():
+    everywhere, local = "http://0.0.0.0:8090", "http://127.0.0.1:8091"
+    assert exposure([everywhere], b"").endswith(
+        "set KVBUS_ROUTER_TOKEN, or move those routes with --admin-port"
+    )
+    assert re.search(r"reaches https://\[::\]:8091 .*TOKEN$", exposure([local, "https://[::]:8091"], b""))
+    assert exposure([everywhere], b"sesame") is None
+    for urls in ([local], ["http://localhost:8090"], ["https://[::1]:8090"], [everywhere, local]):
+        assert exposure(urls, b"") is None
+
+
+def test_an_admin_host_needs_its_port():
+    done = kvbus("router", "--admin-host", "127.0.0.1", "--bus", free_endpoint(), "--port", free_ports(1))
+    assert (done.returncode, "give --admin-port" in done.stderr) == (2, True)
+
+
+def test_a_cors_origin_is_read_as_a_browser_sends_it_or_is_refused():
+    allowed = Cors(["HTTPS://App.example:443/"]).headers({"Origin": "https://app.example"})
+    assert allowed["Access-Control-Allow-Origin"] == "https://app.example"
+    for wrong in ("app.example", "https://app.example/chat", "https://*.example", "http://a,http://b"):
+        with pytest.raises(KvbusError, match="is not an origin"):
+            Cors([wrong])
+
+
+def test_tls_and_a_browsers_preflight(processes, server, certificate):
+    cert, key = certificate
+    flags = "--tls-cert", cert, "--tls-key", key, "--cors-origin", "https://app.example"
+    router = Router(processes, f"vllm={server().url}", *flags)
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}),
+        urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=cert)),
+    )
+
+    def call(method, headers, body=None):
+        url = f"https://localhost:{router.port}/v1/completions"
+        with opener.open(
+            urllib.request.Request(url, body, headers, method=method), timeout=PATIENCE
+        ) as reply:
+            return reply.headers, reply.read()
+
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    allowed, _ = call("OPTIONS", asked | {"Origin": "https://app.example"})
+    assert allowed["Access-Control-Allow-Origin"] == "https://app.example"
+    assert allowed["Access-Control-Allow-Headers"] == "authorization"
+    assert (
+        "Access-Control-Allow-Origin" not in call("OPTIONS", asked | {"Origin": "https://other.example"})[0]
+    )
+    with pytest.raises(OSError, match=r"closed|reset"):
+        router.get("/health")
+
+    def stream():
+        try:
+            return call("POST", {"Origin": "https://app.example"}, b'{"prompt": "hi", "stream": true}')
+        except urllib.request.HTTPError as error:  # until the worker is found
+            error.close()
+
+    headers, body = until(stream)
+    assert "X-Kvbus-Worker" in headers["Access-Control-Expose-Headers"]
+    assert body.endswith(b"data: [DONE]\n\n")
+
+
+def test_closing_tls_loses_nothing_and_does_not_wait_for_an_idle_client(processes, server, certificate):
+    (cert, key), engine, large = certificate, server(), bytes(8 << 20)
+
+    async def answer(request, body):
+        return web.Response(body=large)
+
+    engine._answer = answer
+    flags = "--tls-cert", cert, "--tls-key", key, "--unready", "0", "--grace", "600"
+    router, trust = Router(processes, f"vllm={engine.url}", *flags), ssl.create_default_context(cafile=cert)
+    client = http.client.HTTPSConnection("localhost", router.port, timeout=PATIENCE, context=trust)
+
+    def fetch(**headers):
+        client.request("POST", "/v1/completions", b'{"prompt": [1]}', headers)
+        return client.getresponse().read()
+
+    with closing(client):
+        until(lambda: fetch(Connection="close") == large)
+        assert fetch() == large
+        router.process.terminate()
+        assert router.process.wait(PATIENCE / 2) == 0  # TLS itself would give up after 30 s
+
+
+def test_after_sigterm_it_is_unready_but_still_serves(front, server):
+    router = front([server()], "--unready", "600")
+    router.process.terminate()
+    until(lambda: router.get("/ready").status == 503)
+    reply = router.complete()
+    assert (reply.status, reply.headers["Connection"]) == (200, "close")
