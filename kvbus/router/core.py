@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Self
-from uuid import uuid4
 
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
@@ -171,10 +170,6 @@ class RouterCore:
     async def __aexit__(self, *_: object) -> None:
         # The body's exception is kept from the task group, which would wrap it in an exception group.
         await self._exit_stack.aclose()
-
-    def request_id(self, headers: Mapping[str, str]) -> str:
-        """The id of a request with these headers, or "" if there is no access log that would need one."""
-        return (headers.get("X-Request-Id") or uuid4().hex) if self.settings.access_log else ""
 
     async def model_cards(self, headers: Mapping[str, str]) -> dict[str, Card]:
         """The fleet's models and adapters by name, each with the fields that its engines give it."""

@@ -3,7 +3,7 @@
 import errno
 import os
 import ssl
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 
@@ -19,8 +19,7 @@ from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.http.client.pool import Tls
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable
-from kvbus.plugin import Prompt, Scope
-from kvbus.stream.messages import Description
+from kvbus.plugin import Scope
 from kvbus.upstream.client import ApiKey
 
 _SCOPES_PER_SECOND = 256
@@ -37,7 +36,9 @@ class EmbeddedBridge(Collector):
         self.access = replace(config.access, curve_bridge=config.access.curve_key)
         self.secret = config.secret
         self._bridge = Bridge(config)
-        self._scopes = ScopeLimiter(self._bridge.learn, clock)
+        self.descriptions = self._bridge.descriptions
+        self.routed = self._bridge.routed
+        self.learn = ScopeLimiter(self._bridge.learn, clock).learn
 
     async def run(self) -> None:
         try:
@@ -49,15 +50,6 @@ class EmbeddedBridge(Collector):
                 f"{error}. If a bridge already runs there, leave the engines out of this command: "
                 f"kvbus {self._command} --bus {self.address}"
             ) from None
-
-    def descriptions(self) -> dict[str, Description | None]:
-        return self._bridge.descriptions()
-
-    def learn(self, scope: Scope, adapter_id: int | None) -> None:
-        self._scopes.learn(scope, adapter_id)
-
-    def routed(self, worker: str, prompt: Prompt | None, notices: Sequence[str]) -> None:
-        self._bridge.routed(worker, prompt, notices)
 
     def rediscover(self, url: str) -> None:
         if instance := self._instance_at(url):

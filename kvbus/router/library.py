@@ -19,7 +19,7 @@ from kvbus.net.access import Access
 from kvbus.router.context import RequestContext
 from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.director import Director
-from kvbus.router.frontend.headers import ID_HEADER, for_engine
+from kvbus.router.frontend.headers import for_engine, give_id
 from kvbus.router.frontend.refusals import CLIENT_LEFT
 from kvbus.router.lease import Lease as HeldLease
 from kvbus.router.observers.access_log import AccessLog
@@ -200,8 +200,7 @@ class Router:
             raise RuntimeError("the Router is not running; use it in `async with`")
         core = self._core
         given = CIMultiDict(headers or {})
-        if request_id := core.request_id(given):
-            given[ID_HEADER] = request_id
+        request_id = give_id(given) if core.settings.access_log else ""
         if isinstance(body, Mapping) or "Content-Type" not in given:
             given["Content-Type"] = "application/json"
         request = RequestContext(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote
+from uuid import uuid4
 
 from multidict import CIMultiDict
 
@@ -33,6 +34,12 @@ _NOR_KEYS = _NOT_FOR_ENGINES | _names(*KEY_HEADERS)
 # The router answers preflights, so the rule on origins has to be its own.
 _NOT_FOR_CLIENTS = _HOP_BY_HOP | _names("Access-Control-Allow-Origin", "Access-Control-Allow-Credentials")
 _NOT_FOR_CLIENTS |= _names(PREDICTION_HEADER, PREFILL_WORKER_HEADER, PREFILL_HIT_HEADER)
+
+
+def give_id(headers: CIMultiDict[str]) -> str:
+    """Give a request an id unless its client has, and return it. The engine and the client should both get it too."""
+    headers[ID_HEADER] = request_id = headers.get(ID_HEADER) or uuid4().hex
+    return request_id
 
 
 def for_engine(headers: CIMultiDict[str], version: str, *, without_keys: bool) -> CIMultiDict[str]:

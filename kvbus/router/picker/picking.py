@@ -16,7 +16,7 @@ from kvbus.router.core import RouterCore
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.frontend import engine_routes
 from kvbus.router.frontend.engine_routes import EngineRoute
-from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine
+from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine, give_id
 from kvbus.router.lease import Lease
 from kvbus.router.picker.addresses import Endpoint, Subset
 from kvbus.router.picker.directory import Directory
@@ -90,8 +90,7 @@ class Picker:
         request.route = methods.get(request.method)
         if not request.route:
             raise WrongMethod(f"this path does not take that method; use {' or '.join(sorted(methods))}")
-        if request_id := self.core.request_id(request.headers):
-            request.headers[ID_HEADER] = request_id
+        request_id = give_id(request.headers) if self.core.settings.access_log else ""
         route = without_patterns(request.route.path)
         request.context = RequestContext(method=request.method, route=route, id=request_id)
         return request.context

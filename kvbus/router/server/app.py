@@ -12,7 +12,7 @@ from kvbus.http.server.messages import Request, Response
 from kvbus.http.server.paths import PathTable, without_patterns
 from kvbus.router.context import RequestContext
 from kvbus.router.core import RouterCore
-from kvbus.router.frontend.headers import ID_HEADER
+from kvbus.router.frontend.headers import ID_HEADER, give_id
 from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
 from kvbus.router.server.cors import Cors
 from kvbus.router.server.credentials import Credentials
@@ -82,8 +82,9 @@ class App:
         return partial(self._serve, route, Call(request, context))
 
     def _context_for(self, request: Request, route: Route) -> RequestContext:
-        if request_id := self._core.request_id(request.headers):  # the engine and the client both get it too
-            request.added_headers[ID_HEADER] = request.headers[ID_HEADER] = request_id
+        request_id = ""
+        if self._core.settings.access_log:
+            request.added_headers[ID_HEADER] = request_id = give_id(request.headers)
         return RequestContext(
             method=request.method, route=without_patterns(route.path), id=request_id, started=request.started
         )
