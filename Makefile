@@ -58,4 +58,3 @@ clean: ## Remove .venv, build and dist
 	touch $@
 
 include deploy/targets.mk harness/targets.mk benchmarks/targets.mk
--include $(wildcard tests/*/*.mk)

@@ -60,7 +60,7 @@ def test_requests_are_routed_and_bookings_end(gateway, engines, wiring, request_
     envoy.complete(TEXT)
     until(lambda: envoy.complete(TEXT).headers["X-Kvbus-Predicted-Tokens"] == "48")
     reply = envoy.complete(TEXT, stream=True)
-    assert (b'"cached_tokens": 48' in reply.raw, reply.raw.endswith(b"[DONE]\n\n")) == (True, True)
+    assert (b'"cached_tokens":48' in reply.raw, reply.raw.endswith(b"[DONE]\n\n")) == (True, True)
 
     long = {"model": f"{MODEL}:sql", "prompt": "hi", "padding": "x" * 300_000}
     for body, headers in (
@@ -179,7 +179,8 @@ def test_stopping_one_of_two_pickers_fails_no_request_and_cuts_no_stream(
 ):
     bus = free_endpoint()
     processes.start("bridge", "--bus", bus, *(f"vllm={each.url}" for each in engines))
-    pickers = [Picker(processes, bus=bus).wait_for(2) for _ in range(2)]
+    logs = [tmp_path / f"access-{number}.jsonl" for number in range(2)]
+    pickers = [Picker(processes, "--access-log", log, bus=bus).wait_for(2) for log in logs]
     envoy = stack.enter_context(
         Envoy(config([p.address for p in pickers], response_body_mode=mode), tmp_path)
     )
@@ -187,7 +188,6 @@ def test_stopping_one_of_two_pickers_fails_no_request_and_cuts_no_stream(
     engines[0].fault = engines[1].fault = "hold_midway"
     streams = [envoy.send("POST", "/v1/completions", STREAM) for _ in range(4)]
     until(lambda: len(engines[0].seen + engines[1].seen) == 4)
-    assert pickers[0].metric("tokenize_seconds_count") > 0
     done, statuses = Event(), []
 
     def keep_asking():
@@ -208,3 +208,5 @@ def test_stopping_one_of_two_pickers_fails_no_request_and_cuts_no_stream(
         finally:
             done.set()
     assert ([asker.result() for asker in askers], set(statuses)) == ([None, None], {200})
+    lengths = [json.loads(line)["prompt_tokens"] for line in logs[0].read_text().splitlines()]
+    assert len(TEXT) in lengths, "the picker that was stopped had none of the streams"
