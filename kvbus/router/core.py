@@ -87,9 +87,9 @@ class RouterCore:
             clock=clock,
         )
         self.tracker = FleetTracker(
-            index,
-            follower,
-            self.fleet,
+            index=index,
+            follower=follower,
+            fleet=self.fleet,
             dispatcher=self.dispatcher,
             bridge=bridge,
             engines=self.engines,

@@ -123,18 +123,7 @@ class Lease:
         finally:
             # An engine that accepted the request will cache its prompt, however the response ended.
             self._services.dispatcher.release(self._leg.booking_id, failed=not self.is_accepted)
-        self._report(
-            LegRecord(
-                worker=self.worker,
-                outcome=outcome if decides else None,
-                advice=advice,
-                prediction=self._leg.prediction,
-                prompt_tokens=hit.prompt_tokens,
-                cached_tokens=hit.cached_tokens,
-                hand_off=self._hand_off_result(),
-                prefill_worker=prefill.worker.name if prefill else None,
-            )
-        )
+        self._report(self._leg, outcome if decides else None, advice, hit)
 
     @contextmanager
     def giving_up_worker(self) -> Iterator[None]:
@@ -195,16 +184,7 @@ class Lease:
             hit = self._take_hit(leg, api.usage(b"", answer) or {}) if api.by_cache else _Hit()
         finally:
             self._services.dispatcher.release(leg.booking_id, failed=outcome != "answered")
-        self._report(
-            LegRecord(
-                worker=leg.worker,
-                outcome=outcome,
-                advice=advice,
-                prediction=leg.prediction,
-                prompt_tokens=hit.prompt_tokens,
-                cached_tokens=hit.cached_tokens,
-            )
-        )
+        self._report(leg, outcome, advice, hit)
 
     def _hand_off_result(self) -> str | None:
         if not self.prefill:
@@ -213,6 +193,17 @@ class Lease:
             return "done" if self.prefill.has_hand_off else "not_offered"
         return self.request.outcome if self.request.outcome in ("late", "abandoned") else "failed"
 
-    def _report(self, record: LegRecord) -> None:
+    def _report(self, leg: Leg, outcome: Outcome | None, advice: str, hit: _Hit) -> None:
+        gives_response = leg is self._leg
+        record = LegRecord(
+            worker=leg.worker,
+            outcome=outcome,
+            advice=advice,
+            prediction=leg.prediction,
+            prompt_tokens=hit.prompt_tokens,
+            cached_tokens=hit.cached_tokens,
+            hand_off=self._hand_off_result() if gives_response else None,
+            prefill_worker=self.prefill.worker.name if gives_response and self.prefill else None,
+        )
         for observe in self._services.observers:
             observe(record)

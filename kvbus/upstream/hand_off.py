@@ -82,32 +82,24 @@ class _DecodeRequest(NamedTuple):
     headers: Mapping[str, str]
 
 
+@dataclass(kw_only=True)
 class HandOffExchange:
-    """One try at a request with two legs. `timeout` is the longest silence from an engine, in seconds."""
+    """One try at a request with two legs."""
 
-    def __init__(
-        self,
-        client: EngineClient,
-        body: RequestBody,
-        *,
-        target: str,
-        prefill: PrefillLeg,
-        decode_worker: EngineWorker,
-        decode_headers: Mapping[str, str],
-        timeout: float,
-    ) -> None:
-        worker = prefill.worker
+    client: EngineClient
+    body: RequestBody
+    target: str  # the path and query for both workers
+    prefill: PrefillLeg
+    decode_worker: EngineWorker
+    decode_headers: Mapping[str, str]
+    timeout: float  # the longest silence from an engine, in seconds
+
+    def __post_init__(self) -> None:
+        worker = self.prefill.worker
         if not (hand_off := hand_off_for(worker)):
             raise Unavailable(
                 f"{worker.name} is no prefill worker, or its plugin knows no hand-off; try again"
             )
-        self._client = client
-        self._body = body
-        self._target = target
-        self._prefill = prefill
-        self._decode_worker = decode_worker
-        self._decode_headers = decode_headers
-        self._timeout = timeout
         self._hand_off = hand_off
         self._for_plugin = PrefillWorker(worker.url, worker.rank if worker.headers else None, worker.hand_off)
         self._prefill_changes: Body = {}
@@ -125,7 +117,7 @@ class HandOffExchange:
     @asynccontextmanager
     async def _at_once(self) -> AsyncIterator[Exchange]:
         """Send both legs together. Until the decode worker's response begins, either's failure ends both."""
-        prefill = self._prefill
+        prefill = self.prefill
         body = self._prefill_body()
         decode = self._decode_request(None)
         prefilling = asyncio.create_task(self._run_prefill(body))
@@ -168,14 +160,14 @@ class HandOffExchange:
         checks = deque([time.monotonic()], maxlen=2)
         with _checking(lease_seconds, lambda: checks.append(time.monotonic())):
             answer = await self._run_prefill(self._prefill_body())
-        if (text := self._hand_off.finished(self._body.fields, answer)) is not None:
-            self._prefill.ends_request = True
+        if (text := self._hand_off.finished(self.body.fields, answer)) is not None:
+            self.prefill.ends_request = True
             kind = "application/json" if text.startswith("{") else "text/event-stream"
             raise PrefillAnswered(200, text.encode(), CIMultiDict({"Content-Type": kind}))
         decode = self._decode_request(answer)
         del answer
         with ExitStack() as stack:
-            if self._prefill.has_hand_off and lease_seconds:
+            if self.prefill.has_hand_off and lease_seconds:
                 exchange = await self._send_within_lease(stack, decode, lease_seconds, checks[0])
             else:
                 exchange = stack.enter_context(await self._send_decode(decode))
@@ -183,28 +175,28 @@ class HandOffExchange:
             yield exchange
 
     def _prefill_body(self) -> Payload:
-        self._prefill.was_started = True
-        self._prefill_changes = self._hand_off.prefill(self._body.fields, self._for_plugin)
-        return self._body.for_worker(self._prefill.worker, self._prefill_changes)
+        self.prefill.was_started = True
+        self._prefill_changes = self._hand_off.prefill(self.body.fields, self._for_plugin)
+        return self.body.for_worker(self.prefill.worker, self._prefill_changes)
 
     def _decode_request(self, answer: Any) -> _DecodeRequest:
         """If the prefill worker's `answer` has no hand-off, the decode worker computes the prompt itself."""
-        changes = self._hand_off.decode(self._body.fields, self._prefill_changes, answer)
-        self._prefill.has_hand_off = changes is not None
-        headers = CIMultiDict(self._decode_headers)
+        changes = self._hand_off.decode(self.body.fields, self._prefill_changes, answer)
+        self.prefill.has_hand_off = changes is not None
+        headers = CIMultiDict(self.decode_headers)
         if changes is not None:
             headers.update(self._hand_off.decode_headers(changes))
-        return _DecodeRequest(self._body.for_worker(self._decode_worker, changes), headers)
+        return _DecodeRequest(self.body.for_worker(self.decode_worker, changes), headers)
 
     async def _send_within_lease(
         self, stack: ExitStack, decode: _DecodeRequest, lease_seconds: float, prefilled_at: float
     ) -> Exchange:
         """A decode worker that pulls blocks after their lease serves, and caches, another request's."""
-        worker = self._decode_worker
+        worker = self.decode_worker
         usable = lease_seconds * _USABLE_SHARE
         # What is written to a worker that is not reading cannot be taken back, so first see that it answers.
         try:
-            await self._client.get(worker.url, "/v1/models", self._decode_headers, self._timeout)
+            await self.client.get(worker.url, "/v1/models", self.decode_headers, self.timeout)
         except NoResponse as failure:
             failure.fault = "unreachable"  # it does not have the request, so another worker may be tried
             raise
@@ -216,7 +208,7 @@ class HandOffExchange:
                     def extend() -> None:
                         # A running engine renews the lease of a request that it has. A stream's head shows that
                         # it has this one. Any other response shows nothing until it is whole.
-                        has_it = exchange or not self._body.is_streamed
+                        has_it = exchange or not self.body.is_streamed
                         if has_it and worker.state != "down" and not deadline.expired():
                             deadline.reschedule(asyncio.get_running_loop().time() + usable)
 
@@ -225,28 +217,28 @@ class HandOffExchange:
                         await self._first_token(exchange)
                         return exchange
         raise LateHandOff(
-            f"{worker.name} did not take the prompt over from {self._prefill.worker.name} in time; try again"
+            f"{worker.name} did not take the prompt over from {self.prefill.worker.name} in time; try again"
         )
 
     async def _first_token(self, exchange: Exchange) -> None:
         """Wait for the first output, or the response's end. Until then another try is still possible."""
         size = 0
-        while await exchange.read(size) is None and self._body.api.has_only_opening_events(exchange.unread):
+        while await exchange.read(size) is None and self.body.api.has_only_opening_events(exchange.unread):
             if (size := len(exchange.unread)) > _LARGEST_ANSWER:
                 break
 
     async def _send_decode(self, decode: _DecodeRequest) -> Exchange:
-        url = self._decode_worker.url
-        return await self._client.send(url, "POST", self._target, decode.headers, decode.body, self._timeout)
+        url = self.decode_worker.url
+        return await self.client.send(url, "POST", self.target, decode.headers, decode.body, self.timeout)
 
     async def _run_prefill(self, body: Payload) -> Any:
         """Return the JSON of the prefill worker's answer, if the decode leg is made from it."""
-        prefill = self._prefill
+        prefill = self.prefill
         url = prefill.worker.url
         sent = CIMultiDict(prefill.headers)
         sent.popall("Accept-Encoding", None)  # this response is read here, and not by the client
         try:
-            with await self._client.send(url, "POST", self._target, sent, body, self._timeout) as exchange:
+            with await self.client.send(url, "POST", self.target, sent, body, self.timeout) as exchange:
                 del body
                 if (answer := await exchange.read(_LARGEST_ANSWER)) is None:
                     raise NoResponse("broke", "its answer to a prefill is too large")

@@ -9,19 +9,13 @@ import msgspec
 from kvbus.base.hashing import check_lengths
 from kvbus.http.client.exchange import Payload
 from kvbus.http.errors import InvalidRequest, Unavailable, UnreadableRequest
-from kvbus.plugin import Body
+from kvbus.plugin import Body, Dialect, HandOff
 from kvbus.upstream import bodies
 from kvbus.upstream.apis import APIS, LISTED, Api, likely_path
 from kvbus.upstream.bodies import PromptFacts
 from kvbus.upstream.offload import LARGE, Offloader
 from kvbus.upstream.parsing import Bytes, parse_json, without_bom
-from kvbus.upstream.plugin_calls import (
-    GuardedDialect,
-    GuardedHandOff,
-    adapter_fields,
-    dialect_of,
-    hand_off_of,
-)
+from kvbus.upstream.plugin_calls import adapter_fields, dialect_of, hand_off_of
 from kvbus.upstream.turns import turn_digests
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
@@ -31,6 +25,7 @@ class RequestBody:
 
     Attributes:
         fields: The parsed body. Unless `is_parsed`, its large fields are the client's bytes as `msgspec.Raw`.
+            It is marked with its API, so that a plugin's `api_of` never has to guess.
         model: The model that it asks for, or None if it names none.
     """
 
@@ -109,7 +104,7 @@ class RequestBody:
         self.facts = PromptFacts()
         self._raw_fields = self.salt = None
 
-    def dialect(self, engine: str) -> GuardedDialect:
+    def dialect(self, engine: str) -> Dialect:
         return dialect_of(engine, self.api.name)
 
     def can_be_sent_to(self, worker: EngineWorker) -> bool:
@@ -189,8 +184,11 @@ class RequestBody:
         model = worker.served_name(self.model)
         return self.dialect(worker.engine).spell(self.fields, model, self.adapter, worker.adapters)
 
-    def _read_adapter(self, field: str, dialect: GuardedDialect) -> None:
-        name, number = dialect.adapter(self.fields[field])
+    def _read_adapter(self, field: str, dialect: Dialect) -> None:
+        try:
+            name, number = dialect.adapter(self.fields[field])
+        except InvalidRequest as error:
+            raise InvalidRequest(f"`{field}` {error}") from None
         if self.adapter not in (None, name):
             raise InvalidRequest(f"`{field}` names a second adapter; name one")
         self.adapter = name
@@ -198,7 +196,7 @@ class RequestBody:
             self.adapter_id = number
 
 
-def hand_off_for(worker: EngineWorker) -> GuardedHandOff | None:
+def hand_off_for(worker: EngineWorker) -> HandOff | None:
     """The hand-off in which this worker takes part, if it is a prefill or decode worker."""
     return None if worker.role == "aggregated" else hand_off_of(worker.engine)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+from kvbus.plugin import Dialect
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
-from kvbus.upstream.plugin_calls import GuardedDialect
 
 
 class RankTrial(NamedTuple):
@@ -12,10 +12,10 @@ class RankTrial(NamedTuple):
 
     worker: FleetWorker
     headers: Mapping[str, str]
-    dialect: GuardedDialect
+    dialect: Dialect
 
     @classmethod
-    def begin(cls, worker: FleetWorker, dialect: GuardedDialect) -> Self:
+    def begin(cls, worker: FleetWorker, dialect: Dialect) -> Self:
         described = worker.description.headers
         return cls(
             worker, described if worker.headers != described else _alternative(worker, dialect), dialect
@@ -28,5 +28,5 @@ class RankTrial(NamedTuple):
             rank.headers = rank.description.headers if is_described else _alternative(rank, self.dialect)
 
 
-def _alternative(worker: FleetWorker, dialect: GuardedDialect) -> Mapping[str, str]:
+def _alternative(worker: FleetWorker, dialect: Dialect) -> Mapping[str, str]:
     return dialect.other_rank_headers(worker.rank) or worker.description.headers

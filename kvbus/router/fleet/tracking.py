@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -25,36 +26,28 @@ _LOAD_TIMEOUT = 30.0
 _OWN_BRIDGE = ""  # its name in the fleet, which no bridge on a bus can have
 
 
+@dataclass(kw_only=True)
 class FleetTracker:
     """Copies the index's workers into the fleet and on to the selector, and checks the engines that are in doubt."""
 
-    def __init__(
-        self,
-        index: Index,
-        follower: Follower,
-        fleet: Fleet,
-        *,
-        dispatcher: Dispatcher,
-        bridge: OwnBridge | None,
-        engines: FleetEngines,
-        clock: Callable[[], float],
-    ) -> None:
-        self.fleet = fleet
-        self._index = index
-        self._follower = follower
-        self._dispatcher = dispatcher
-        self._bridge = bridge
-        self._engines = engines
-        self._clock = clock
+    index: Index
+    follower: Follower
+    fleet: Fleet
+    dispatcher: Dispatcher
+    bridge: OwnBridge | None
+    engines: FleetEngines
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
         self._was_ready = False
-        self._started_at = clock()
+        self._started_at = self.clock()
         self._listed_models: object = None  # `Fleet.models` when the selector was last given the workers
         self._reported: dict[str, Mapping[str, int]] = {}  # the counters last passed on, by worker
 
     @property
     def loaded(self) -> bool:
         """Whether the index has been ready, or has had long enough. One dead bridge must not stop a router."""
-        return self._was_ready or self._clock() - self._started_at > _LOAD_TIMEOUT
+        return self._was_ready or self.clock() - self._started_at > _LOAD_TIMEOUT
 
     def current(self) -> Fleet:
         """The fleet as the index has it at this moment, for an answer that must not be a sync behind."""
@@ -63,7 +56,7 @@ class FleetTracker:
 
     def description(self, worker: str) -> Description | None:
         """The worker as the index has it now. The fleet may be a moment behind."""
-        return self._follower.description(worker)
+        return self.follower.description(worker)
 
     def serving(self, model: str) -> Sequence[FleetWorker]:
         """As `Fleet.serving`, but it also finds a model that has appeared since the last sync."""
@@ -72,10 +65,10 @@ class FleetTracker:
         return self.fleet.serving(model)
 
     def sync(self) -> None:
-        self._was_ready |= self._index.ready
-        known = self._follower.known_workers()
+        self._was_ready |= self.index.ready
+        known = self.follower.known_workers()
         own = {name for name, worker in self.fleet.workers.items() if worker.bridge == _OWN_BRIDGE}
-        for name, description in self._bridge.descriptions().items() if self._bridge else ():
+        for name, description in self.bridge.descriptions().items() if self.bridge else ():
             own.add(name)
             # Even if the bus has never carried this worker, requests can be routed to it by load.
             if description and description.url and name not in known:
@@ -84,20 +77,20 @@ class FleetTracker:
         # that a worker of that bridge was removed.
         for name in own & known.keys():
             known[name] = known[name]._replace(bridge=_OWN_BRIDGE)
-        for name in self.fleet.sync(known, self._clock(), running=[_OWN_BRIDGE]):
+        for name in self.fleet.sync(known, self.clock(), running=[_OWN_BRIDGE]):
             self._reported.pop(name, None)
         if self._listed_models is not self.fleet.models:
             self._listed_models = self.fleet.models
-            self._dispatcher.set_workers(_for_selector(self.fleet), _announcers(self.fleet))
-            self._engines.forget_others()
+            self.dispatcher.set_workers(_for_selector(self.fleet), _announcers(self.fleet))
+            self.engines.forget_others()
         for worker in self.fleet.workers.values():
             if worker.counters and worker.counters is not self._reported.get(worker.name):
                 self._report(worker)
-        self._dispatcher.tick()
+        self.dispatcher.tick()
 
     def _report(self, worker: FleetWorker) -> None:
         """Give the selector what a new heartbeat says."""
-        selector, counters = self._dispatcher.selector, worker.counters
+        selector, counters = self.dispatcher.selector, worker.counters
         if counters.get("clears", 0) > self._reported.get(worker.name, counters).get("clears", 0):
             selector.forget(worker.name)
         self._reported[worker.name] = counters
@@ -117,7 +110,7 @@ class FleetTracker:
                 running = {subject: check for subject, check in running.items() if not check.done()}
                 for url in self.fleet.urls_to_check() - running.keys():
                     running[url] = checks.create_task(self._check(url))
-                for worker in set(self.fleet.workers_to_probe(self._clock())) - running.keys():
+                for worker in set(self.fleet.workers_to_probe(self.clock())) - running.keys():
                     running[worker] = checks.create_task(self._probe(worker))
                 await asyncio.sleep(_CHECK_EVERY)
 
@@ -125,22 +118,22 @@ class FleetTracker:
         # Every engine has this route, and unlike some engines' /health it generates no token.
         # A 401 also shows that the engine is up.
         try:
-            status, _ = await self._engines.get(
-                url, "/v1/models", self._engines.own_headers(url), _CHECK_TIMEOUT
+            status, _ = await self.engines.get(
+                url, "/v1/models", self.engines.own_headers(url), _CHECK_TIMEOUT
             )
             reachable = status < 500
         except OutOfSockets:
             return
         except NoResponse:
             reachable = False
-        self.fleet.set_reachable(url, reachable, self._clock())
+        self.fleet.set_reachable(url, reachable, self.clock())
 
     async def _probe(self, worker: FleetWorker) -> None:
         """Ask a resting worker for one token. Its other routes may well answer while it cannot generate."""
         body = {"model": worker.served_name(worker.model), "prompt": "ping", "max_tokens": 1}
-        headers = {**self._engines.own_headers(worker.url), **worker.headers}
+        headers = {**self.engines.own_headers(worker.url), **worker.headers}
         try:
-            status, _ = await self._engines.post(
+            status, _ = await self.engines.post(
                 worker.url, "/v1/completions", headers, [msgspec.json.encode(body)], _PROBE_TIMEOUT
             )
         except NoResponse:
@@ -149,7 +142,7 @@ class FleetTracker:
         if status < 500 or status in (501, 503):
             self.fleet.record_success(worker)
         else:
-            self.fleet.record_failure(worker, self._clock())
+            self.fleet.record_failure(worker, self.clock())
 
 
 def _for_selector(fleet: Fleet) -> list[Worker]:

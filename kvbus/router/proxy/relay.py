@@ -75,8 +75,8 @@ class Relay:
     async def _send_split(self, request: Request, lease: Lease) -> Response | None:
         assert lease.prefill
         hand_off = HandOffExchange(
-            self._engines,
-            lease.request.body,
+            client=self._engines,
+            body=lease.request.body,
             target=headers.target(request),
             prefill=lease.prefill,
             decode_worker=lease.worker,

@@ -92,8 +92,8 @@ async def _exchange(prefill: WorkerClient, decode: WorkerClient, tokens: Sequenc
         prefill.worker, _headers(prefill), on_end=lambda _, body, advice: answer.set_result(body)
     )
     hand_off = HandOffExchange(
-        prefill.http.client,
-        prefill.completion(tokens, _OUTPUT_TOKENS),
+        client=prefill.http.client,
+        body=prefill.completion(tokens, _OUTPUT_TOKENS),
         target=COMPLETIONS,
         prefill=leg,
         decode_worker=decode.worker,

@@ -12,7 +12,7 @@ from kvbus.plugin import Body, Media
 from kvbus.plugin.dialect import ApiBody
 from kvbus.upstream.apis import Api
 from kvbus.upstream.parsing import U32, Bytes, as_token_ids, parse_json, parse_with_token_ids
-from kvbus.upstream.plugin_calls import dialect_of
+from kvbus.upstream.plugin_calls import PluginFailed, dialect_of, has_own_tokens_method, report_bug
 from kvbus.upstream.tokenizer.rewrites import RewritesGuess
 from kvbus.upstream.tokenizer.start_tokens import StartTokensGuess
 
@@ -46,22 +46,25 @@ def tokenize_call(
         return None
     try:
         path, asked = route
-        asked, possible = dialect.rewrites(asked, rewrites)
-        return TokenizeCall(path, msgspec.json.encode(asked), possible)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise dialect.report_bug("tokenize", error) from None
+        possible = dialect.rewrites(asked)
+        for name in possible.keys() & rewrites:
+            asked = possible[name](asked)
+        return TokenizeCall(path, msgspec.json.encode(asked), tuple(possible))
+    except PluginFailed:
+        raise
+    except Exception as error:
+        raise report_bug(f"the {engine} plugin's `Dialect.tokenize` or its rewrites", error) from None
 
 
 def start_tokens_call(engine: str, api: Api, body: Body | Bytes, model: str) -> TokenizeCall | None:
     """What to post for the tokens that the engine may put before the body's. None if it puts none there."""
-    dialect = dialect_of(engine, api.name)
-    if (route := dialect.start_tokens(_single_prompt(api, body, model))) is None:
+    if (route := dialect_of(engine, api.name).start_tokens(_single_prompt(api, body, model))) is None:
         return None
     try:
         path, asked = route
         return TokenizeCall(path, msgspec.json.encode(asked))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise dialect.report_bug("start_tokens", error) from None
+    except Exception as error:
+        raise report_bug(f"the {engine} plugin's `Dialect.start_tokens`", error) from None
 
 
 def _single_prompt(api: Api, body: Body | Bytes, model: str) -> ApiBody:
@@ -72,7 +75,7 @@ def _single_prompt(api: Api, body: Body | Bytes, model: str) -> ApiBody:
 def read_tokenized(engine: str, api: Api, answer: Bytes) -> Tokens | None:
     """The tokens in the tokenize route's answer, or None if it has none."""
     dialect = dialect_of(engine, api.name)
-    is_default = not dialect.reads_tokens_itself  # its own method may need a real list
+    is_default = not has_own_tokens_method(engine)  # another one may need a real list
     try:
         parsed = parse_with_token_ids(answer, "tokens") if is_default else msgspec.json.decode(answer)
     except (ValueError, RecursionError):

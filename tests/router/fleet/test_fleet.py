@@ -69,6 +69,12 @@ def test_a_router_announces_itself_through_a_bridge_that_runs():
     dispatcher = Dispatcher(Selector(), float, follower)
     index = SimpleNamespace(ready=True)
     FleetTracker(
-        index, follower, fleet, dispatcher=dispatcher, bridge=None, engines=engines, clock=float
+        index=index,
+        follower=follower,
+        fleet=fleet,
+        dispatcher=dispatcher,
+        bridge=None,
+        engines=engines,
+        clock=float,
     ).sync()
     assert sent == [{"b": (0, 0, 0, ())}]
