@@ -124,6 +124,7 @@ class RequestContext:
     def forget_prompt(self) -> None:
         """Free all that grows with the prompt, once the request cannot be sent again."""
         self.body.forget_prompt()
+        self.headers = {}
         self.tokens = {}
         self.payload = self.hashes = self.turns = ()
         self.job = None

@@ -41,7 +41,8 @@ class TraceFile:
         )
 
     def observe(self, record: RequestRecord) -> None:
-        if record.traced_prompt and record.output_tokens is not None:
+        # A program may end a lease after its router has stopped.
+        if record.traced_prompt and record.output_tokens is not None and not self._file.closed:
             self.write(record.traced_prompt, record.output_tokens, record.reported_tokens)
 
     def close(self) -> None:
