@@ -376,14 +376,17 @@ class Ledger:
         if reason:
             self._history["skipped"] = reason
 
-    def caveat(self, errs: Errs, reason: str) -> None:
+    def caveat(self, errs: Errs, reason: str, *, applies: bool = True) -> None:
         """Label the worker's answers as possibly wrong, until `lift` is called with the same reason.
 
         Args:
             errs: "high" if answers may be too high, or "low" if they may be too low.
             reason: Why. It is published, so it must not contain a token or a salt.
+            applies: If false, the caveat is lifted instead.
         """
-        if len(self._caveats) < _MOST_CAVEATS or errs not in self._caveats.values():
+        if not applies:
+            self.lift(reason)
+        elif len(self._caveats) < _MOST_CAVEATS or errs not in self._caveats.values():
             self._caveats[reason] = errs
 
     def lift(self, reason: str) -> None:

@@ -5,18 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import (
-    Batch,
-    Deployment,
-    Engine,
-    EngineLoad,
-    Http,
-    KvbusError,
-    Ledger,
-    Prompt,
-    RecordingHeader,
-    hookimpl,
-)
+from kvbus.plugin import Batch, Engine, KvbusError, Prompt, RecordingHeader, hookimpl
 from kvbus_sglang import discovery, events, load, native_hash, server_info
 from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.options import Options
@@ -32,17 +21,12 @@ class Sglang(Engine[Options]):
         | {"bootstrap_host", "bootstrap_port"}
     )
 
-    async def discover(self, http: Http, options: Options) -> Deployment[Options]:
-        return await discovery.discover(http, options)
-
-    async def load(self, http: Http) -> dict[int, EngineLoad]:
-        return await load.read(http)
+    discover = staticmethod(discovery.discover)
+    load = staticmethod(load.read)
+    translator = SglangTranslator
 
     def decode(self, payload: bytes) -> tuple[Batch]:
         return (events.decode(payload),)
-
-    def translator(self, options: Options, ledger: Ledger) -> SglangTranslator:
-        return SglangTranslator(options, ledger)
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         server = header.config | {"version": header.version or None}

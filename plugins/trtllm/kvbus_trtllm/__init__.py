@@ -5,19 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import (
-    Batch,
-    Deployment,
-    Engine,
-    EngineLoad,
-    Http,
-    Ledger,
-    LiveWorker,
-    Measurement,
-    Prompt,
-    RecordingHeader,
-    hookimpl,
-)
+from kvbus.plugin import Engine, Prompt, RecordingHeader, hookimpl
 from kvbus_trtllm import backoff, discovery, events, load, native_hash
 from kvbus_trtllm.dialect import TrtllmDialect
 from kvbus_trtllm.options import Options, with_scopes_file
@@ -38,20 +26,12 @@ class Trtllm(Engine[Options]):
         "over ZMQ, the socket dropped them"
     )
 
-    async def discover(self, http: Http, options: Options) -> Deployment[Options]:
-        return await discovery.discover(http, options)
-
-    async def load(self, http: Http) -> dict[int, EngineLoad]:
-        return await load.read(http)
-
-    def decode(self, payload: bytes) -> list[Batch]:
-        return events.decode(payload)
-
-    def translator(self, options: Options, ledger: Ledger) -> TrtllmTranslator:
-        return TrtllmTranslator(options, ledger)
-
-    def reload(self, options: Options) -> Options:
-        return with_scopes_file(options)
+    discover = staticmethod(discovery.discover)
+    load = staticmethod(load.read)
+    measure = staticmethod(backoff.measure)
+    reload = staticmethod(with_scopes_file)
+    decode = staticmethod(events.decode)
+    translator = TrtllmTranslator
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         known = {
@@ -61,9 +41,6 @@ class Trtllm(Engine[Options]):
             "reuse_match_backoff": header.config.get("reuse_match_backoff") or 0,
         }
         return msgspec.convert(known, Options)
-
-    async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
-        return await backoff.measure(worker)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

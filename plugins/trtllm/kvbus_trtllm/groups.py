@@ -36,14 +36,6 @@ _MAY_BE_UNSEEN = (
 )
 
 
-def note_too_high(ledger: Ledger, reason: str, applies: bool) -> None:
-    """Add or lift a reason why answers may be too high."""
-    if applies:
-        ledger.caveat("high", reason)
-    else:
-        ledger.lift(reason)
-
-
 class _Group(msgspec.Struct):
     window: int | None
     is_v2: bool
@@ -170,10 +162,8 @@ class Groups:
         state, ledger = self._state, self._ledger
         capacity = sum(group.capacity for group in state.groups.values())
         ledger.limit(LEAK_FACTOR * (capacity if capacity > 0 else _UNKNOWN_CAPACITY))
-        if state.is_proven or state.block_size in (0, self._options.tokens_per_block):
-            ledger.lift(_SIZE_UNSURE)
-        else:
-            ledger.caveat("high", _SIZE_UNSURE)
+        is_size_known = state.is_proven or state.block_size in (0, self._options.tokens_per_block)
+        ledger.caveat("high", _SIZE_UNSURE, applies=not is_size_known)
         optional = {key for key in self._options.optional_groups if key in state.groups}
         needed = {key: group for key, group in state.groups.items() if key not in optional}
         any_stored = any(group.has_stored for group in state.groups.values())
@@ -182,14 +172,14 @@ class Groups:
             for key, group in needed.items()
             if group.hides_blocks or (group.is_v2 and any_stored and not group.has_stored)
         }
-        note_too_high(ledger, _LEFT_OUT, bool(left_out) or state.has_recurrent_window)
-        note_too_high(ledger, _MAY_BE_UNSEEN, state.missed_created and self._options.state_space_layers)
+        ledger.caveat("high", _LEFT_OUT, applies=bool(left_out) or state.has_recurrent_window)
+        ledger.caveat(
+            "high", _MAY_BE_UNSEEN, applies=state.missed_created and self._options.state_space_layers
+        )
         # The announced snapshots are real, so a rule that counts only those can only be too low.
         counts_snapshots = any(group.is_state and key not in left_out for key, group in needed.items())
-        if counts_snapshots and state.has_short_blocks and self._options.short_snapshots:
-            ledger.caveat("low", _MAY_HIDE_SNAPSHOTS)
-        else:
-            ledger.lift(_MAY_HIDE_SNAPSHOTS)
+        may_hide_some = counts_snapshots and state.has_short_blocks and self._options.short_snapshots
+        ledger.caveat("low", _MAY_HIDE_SNAPSHOTS, applies=may_hide_some)
         # A chunk of one block starts again at every block boundary, so this rule needs nothing.
         nothing = Need.since_chunk(state.block_size)
         for key, group in state.groups.items() if state.block_size else ():

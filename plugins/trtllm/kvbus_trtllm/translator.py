@@ -17,7 +17,7 @@ from kvbus_trtllm.events import (
     StreamStored,
     Updated,
 )
-from kvbus_trtllm.groups import Groups, note_too_high
+from kvbus_trtllm.groups import Groups
 from kvbus_trtllm.options import Options
 from kvbus_trtllm.scopes import Scopes
 from kvbus_trtllm.solver import FirstBlock
@@ -80,9 +80,9 @@ class TrtllmTranslator(Translator[Options]):
             self.ledger.caveat("high", _HIDES_EVICTIONS)
         options = self.options
         self.ledger.reserve = 1 + options.reuse_match_backoff
-        note_too_high(self.ledger, backoff.REASON, options.reuse_match_backoff > 0)
-        note_too_high(self.ledger, _HIDES_WINDOWS, self._is_streamed and options.sliding_windows)
-        note_too_high(self.ledger, _HIDES_STATE, self._is_streamed and options.state_space_layers)
+        self.ledger.caveat("high", backoff.REASON, applies=options.reuse_match_backoff > 0)
+        self.ledger.caveat("high", _HIDES_WINDOWS, applies=self._is_streamed and options.sliding_windows)
+        self.ledger.caveat("high", _HIDES_STATE, applies=self._is_streamed and options.state_space_layers)
 
     def _apply_polled(self, event: Event) -> None:
         if event.layer_group_id is None and (event.window_size or 0) < 0:

@@ -5,19 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import (
-    Batch,
-    Deployment,
-    Engine,
-    EngineLoad,
-    Http,
-    Ledger,
-    LiveWorker,
-    Measurement,
-    Prompt,
-    RecordingHeader,
-    hookimpl,
-)
+from kvbus.plugin import Batch, Engine, Prompt, RecordingHeader, hookimpl
 from kvbus_vllm import discovery, events, load, measuring, native_hash
 from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.imitation import VllmImitation
@@ -34,17 +22,13 @@ class Vllm(Engine[Options]):
         {"minimum_hit", "salts", "adapter_paths", "speculative", "kv_lease_duration"}
     )
 
-    async def discover(self, http: Http, options: Options) -> Deployment[Options]:
-        return await discovery.discover(http, options)
-
-    async def load(self, http: Http) -> dict[int, EngineLoad]:
-        return await load.read(http)
+    discover = staticmethod(discovery.discover)
+    load = staticmethod(load.read)
+    measure = staticmethod(measuring.measure)
+    translator = VllmTranslator
 
     def decode(self, payload: bytes) -> tuple[Batch]:
         return (events.decode(payload),)
-
-    def translator(self, options: Options, ledger: Ledger) -> VllmTranslator:
-        return VllmTranslator(options, ledger)
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         config = header.config
@@ -60,9 +44,6 @@ class Vllm(Engine[Options]):
             "hash_algo": config.get("prefix_caching_hash_algo") or "sha256",
         }
         return msgspec.convert(known, Options)
-
-    async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
-        return await measuring.measure(worker)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

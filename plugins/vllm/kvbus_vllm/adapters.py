@@ -151,7 +151,5 @@ class Adapters:
         adapter.keeps_old_names = keep_names
 
     def _label(self) -> None:
-        if any(adapter.unsure or adapter.lost_blocks for adapter in self._adapters.values()):
-            self._ledger.caveat("low", _UNSURE)
-        else:
-            self._ledger.lift(_UNSURE)
+        is_unsure = any(adapter.unsure or adapter.lost_blocks for adapter in self._adapters.values())
+        self._ledger.caveat("low", _UNSURE, applies=is_unsure)

@@ -94,10 +94,7 @@ class Groups:
             need = self._need(spec, sized) if spec.block_size else Need.unknown()
             self._ledger.group(group, spec.block_size or 1, need)
         self.specs = specs
-        if len(sized) < len(specs):
-            self._ledger.caveat("low", _NO_BLOCK_SIZE)
-        else:
-            self._ledger.lift(_NO_BLOCK_SIZE)
+        self._ledger.caveat("low", _NO_BLOCK_SIZE, applies=len(sized) < len(specs))
         self._label_unconfirmed()
 
     def _confirm_size(self, event: Stored, known: Spec | None) -> None:
@@ -117,12 +114,10 @@ class Groups:
     def _label_unconfirmed(self) -> None:
         # A lone store of one block is usually just that. It is suspect if its group's number shows that there
         # are other groups, which would have stored a whole block too, or if no model has so small a block.
-        if len(self.specs) == 1 and any(
+        is_suspect = len(self.specs) == 1 and any(
             group or self.specs[group].block_size < _SMALLEST_USUAL_BLOCK for group in self.unconfirmed
-        ):
-            self._ledger.caveat("high", _MAYBE_PARTS)
-        else:
-            self._ledger.lift(_MAYBE_PARTS)
+        )
+        self._ledger.caveat("high", _MAYBE_PARTS, applies=is_suspect)
 
     def _note_partial_entries(self) -> None:
         # vLLM lets a hit end inside a block only in a model with Mamba layers. Others announce entries in vain.

@@ -137,10 +137,8 @@ class Offload:
         """Say where a connector's rule for a hybrid model differs from the one that the ledger applies."""
         groups = self._groups
         # The connector looks each group up at that group's own block size, and may use a prompt's last chunk.
-        if self.in_use and groups.is_hybrid and (self.chunk_size or groups.hash_size != groups.block_size):
-            self._ledger.caveat("low", _BETWEEN_STEPS)
-        else:
-            self._ledger.lift(_BETWEEN_STEPS)
+        has_steps = bool(self.chunk_size) or groups.hash_size != groups.block_size
+        self._ledger.caveat("low", _BETWEEN_STEPS, applies=self.in_use and groups.is_hybrid and has_steps)
         if self.in_use and any(map(_connectors_ask_more, groups.specs.values())):
             self._ledger.caveat("high", _STRICTER)
         if self.in_use and groups.hits_inside_blocks:
@@ -158,11 +156,9 @@ class Offload:
         self._label()
 
     def _label(self) -> None:
+        is_guessed = bool(self.inferred.tokens) and not self.inferred.certain
         for errs in ("high", "low"):
-            if self.inferred.tokens and not self.inferred.certain:
-                self._ledger.caveat(errs, _GUESSED.format(errs))
-            else:
-                self._ledger.lift(_GUESSED.format(errs))
+            self._ledger.caveat(errs, _GUESSED.format(errs), applies=is_guessed)
 
 
 def _connectors_ask_more(spec: Spec) -> bool:

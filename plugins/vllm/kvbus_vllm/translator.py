@@ -379,10 +379,7 @@ class VllmTranslator(Translator[Options]):
             counts_copies=self._counts_copies,
             is_hybrid=is_hybrid,
         ):
-            if applies:
-                self.ledger.caveat(errs, reason)
-            else:
-                self.ledger.lift(reason)
+            self.ledger.caveat(errs, reason, applies=bool(applies))
 
 
 def _is_whole_full_store(event: Stored, full_size: int) -> bool:
