@@ -10,12 +10,12 @@ from itertools import cycle
 
 from aiohttp import web
 
+from kvbus.cli.process import serve
 from kvbus.plugin import Body
-from kvbus.sim.fleet import serve_until_signalled
 from kvbus.sim.model import SimulatedModel
 from kvbus.sim.publisher import EventPublisher
 from kvbus.sim.rank import Rank
-from kvbus.sim.server import EngineServer
+from kvbus.sim.server import EngineServer, serve_forever
 from kvbus.sim.spec import EngineSpec, Timing
 from kvbus.sim.wall_clock import WallClock
 
@@ -67,4 +67,4 @@ def _server(port: int, event_port: int) -> EngineServer:
 
 
 if __name__ == "__main__":
-    serve_until_signalled(list(map(_server, PORTS, EVENT_PORTS)))
+    serve(serve_forever(list(map(_server, PORTS, EVENT_PORTS))))

@@ -8,7 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
-from kvbus.net.listening import listen
+from kvbus.net.listening import serving
 
 log = logging.getLogger("kvbus")
 
@@ -34,10 +34,6 @@ async def serve_routes(
 
     app = web.Application()
     app.add_routes([web.get("/health", health), web.get("/ready", ready), web.get("/metrics", metrics)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        log.info("serving /metrics, /health and /ready on %s", await listen(runner, host, port, "--metrics"))
+    async with serving(app, host, port, "--metrics") as url:
+        log.info("serving /metrics, /health and /ready on %s", url)
         yield
-    finally:
-        await runner.cleanup()

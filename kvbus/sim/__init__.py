@@ -1,5 +1,5 @@
 """The simulated engine. Times are milliseconds.
 
 `scheduler` and `cache` model one rank. `kvbus replay` runs them on a simulated `clock`. `server` runs them on
-the wall clock, where a plugin's `Imitation` makes them pass for a real engine, and `fleet` starts such servers.
+the wall clock, where a plugin's `Imitation` makes them pass for a real engine.
 """

@@ -13,7 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvbus.base.errors import KvbusError
-from kvbus.net.listening import listen
+from kvbus.net.listening import serving
 from kvbus.plugin import Body, CacheEvent, RankState, ServerState
 from kvbus.plugin.registry import installed
 from kvbus.sim.answers import ANSWERS, Answer
@@ -24,7 +24,7 @@ from kvbus.sim.tokenizer import prompt_tokens
 from kvbus.sim.wall_clock import WallClock
 
 _LARGEST_BODY = 64 << 20
-_GRACE_SECONDS = 1.0  # for the requests that are under way when it stops
+_HOST = "127.0.0.1"
 
 
 class EngineServer:
@@ -32,7 +32,7 @@ class EngineServer:
 
     Args:
         port: The port to listen on, or 0 for any free one.
-        publishers: One for each rank, not yet open. By default they take free ports on `host`.
+        publishers: One for each rank, not yet open. By default they take free ports.
 
     Attributes:
         url: Its root URL, once it is running.
@@ -41,13 +41,7 @@ class EngineServer:
     url: str
 
     def __init__(
-        self,
-        engine: str,
-        model: SimulatedModel,
-        *,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        publishers: Sequence[EventPublisher] = (),
+        self, engine: str, model: SimulatedModel, *, port: int = 0, publishers: Sequence[EventPublisher] = ()
     ) -> None:
         if not (imitation := installed().engine(engine).imitation):
             raise KvbusError(
@@ -55,12 +49,11 @@ class EngineServer:
             )
         self.model = model
         self.imitation = imitation
-        any_port = f"tcp://{host}:*"
+        any_port = f"tcp://{_HOST}:*"
         self.publishers = list(publishers) or [
             EventPublisher(events=any_port, replay=any_port) for _ in range(model.engine.ranks)
         ]
         self.ranks: list[Rank] = []
-        self._host = host
         self._port = port
 
     @asynccontextmanager
@@ -70,16 +63,7 @@ class EngineServer:
                 publisher.open()
                 stack.callback(publisher.close)
             self.start_ranks()
-            runner = web.AppRunner(
-                self.application(),
-                handler_cancellation=True,
-                shutdown_timeout=_GRACE_SECONDS,
-                access_log=None,
-            )
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await listen(runner, self._host, self._port, "host or port")
-            self.url = f"http://{self._host}:{runner.addresses[0][1]}"
+            self.url = await stack.enter_async_context(serving(self.application(), _HOST, self._port, "port"))
             yield self
 
     def start_ranks(self) -> None:
@@ -169,6 +153,14 @@ class EngineServer:
 
     def _publish(self, rank: int, events: Sequence[CacheEvent]) -> None:
         self.publishers[rank].publish(self.imitation.encode(events, rank, time.time()))
+
+
+async def serve_forever(servers: Sequence[EngineServer]) -> None:
+    """Run these servers until cancelled."""
+    async with AsyncExitStack() as stack:
+        for server in servers:
+            await stack.enter_async_context(server.running())
+        await asyncio.Event().wait()
 
 
 @contextmanager

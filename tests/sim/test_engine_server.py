@@ -14,7 +14,6 @@ import kvbus
 from harness.ports import free_endpoint, free_ports
 from harness.waiting import PATIENCE, listening, until, until_async
 from kvbus.base.errors import KvbusError
-from kvbus.sim.fleet import running_fleet
 from kvbus.sim.model import SimulatedModel
 from kvbus.sim.publisher import EventPublisher
 from kvbus.sim.server import EngineServer
@@ -31,7 +30,7 @@ def run(check, engine=SMALL, timing=QUICK, **settings):
 
     async def main():
         server = EngineServer("vllm", SimulatedModel(engine=engine, timing=timing, **settings))
-        async with running_fleet([server]), aiohttp.ClientSession(server.url) as session:
+        async with server.running(), aiohttp.ClientSession(server.url) as session:
 
             async def post(path, headers=None, **body):
                 async with session.post(path, json=body, headers=headers) as response:
@@ -159,7 +158,7 @@ def test_it_says_why_it_cannot_start():
     async def check(server, post):
         taken = EventPublisher(events=server.publishers[0].events, replay=free_endpoint())
         with pytest.raises(KvbusError, match="cannot bind"):
-            await running_fleet([EngineServer("vllm", SimulatedModel(), publishers=[taken])]).__aenter__()
+            await EngineServer("vllm", SimulatedModel(), publishers=[taken]).running().__aenter__()
 
     run(check)
 
@@ -243,11 +242,11 @@ def test_the_bridge_predicts_each_ranks_hits_through_evictions(processes):
 def test_a_fleet_runs_as_a_process_until_it_is_signalled(processes):
     port = free_ports(2)
     program = f"""
-from kvbus.sim.fleet import serve_until_signalled
+from kvbus.cli.process import serve
 from kvbus.sim.model import SimulatedModel
-from kvbus.sim.server import EngineServer
+from kvbus.sim.server import EngineServer, serve_forever
 
-serve_until_signalled([EngineServer("vllm", SimulatedModel(), port={port} + number) for number in range(2)])
+serve(serve_forever([EngineServer("vllm", SimulatedModel(), port={port} + number) for number in range(2)]))
 """
     process = processes.launch("fleet", sys.executable, "-c", program)
     until(lambda: listening(port) and listening(port + 1))

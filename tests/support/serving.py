@@ -51,7 +51,7 @@ class Server(CannedServer):
     Attributes:
         fault: None, an HTTP status, "hold", "hang_up", or "hold" or "hang_up" followed by "_midway".
         tokenize: What /tokenize does: a function from a body to its tokens, "hold", or None if it is off.
-        routes: The engine's pages, which a test may replace or delete. /metrics is there only with `gauges`,
+        routes: The engine's pages, which a test may replace or delete. /metrics is left out,
             because a load that was sampled during one request would sway the routing of the next.
         ranks: Each rank's ZmqEngine.
         adapters: A list that a test may change, as an operator would load and unload them.
@@ -66,7 +66,6 @@ class Server(CannedServer):
         ranks=1,
         routes=None,
         address=None,
-        gauges=False,
         sockets=None,
         **settings,
     ):
@@ -90,8 +89,7 @@ class Server(CannedServer):
         self.simulated.after_chunk = self._after_chunk
         pages = {path: partial(self.simulated.page, path) for path in self.simulated.imitation.pages}
         pages["/kv_event_sources"] = self._sources
-        if not gauges:
-            del pages["/metrics"]
+        del pages["/metrics"]
         super().__init__(pages | (routes or {}), port, host)
 
     def stop(self):

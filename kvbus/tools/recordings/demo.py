@@ -13,6 +13,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.consumer.index import Index, connect
+from kvbus.net.listening import serving
 from kvbus.net.zmq_sockets import Reader, open_socket
 from kvbus.plugin import PollSource, Source, ZmqSource
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
@@ -94,11 +95,7 @@ async def _polled_engine() -> AsyncIterator[_StandIn]:
             return web.Response(body=await asyncio.wait_for(bodies.get(), 0.05))
         return web.Response(body=b"[]")
 
-    runner = web.ServerRunner(web.Server(answer, access_log=None))
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{runner.addresses[0][1]}/events"
-        yield PollSource(url), lambda frames: bodies.put_nowait(frames[0]), polled
-    finally:
-        await runner.cleanup()
+    app = web.Application()
+    app.router.add_post("/", answer)
+    async with serving(app, "127.0.0.1", 0, "port") as url:
+        yield PollSource(f"{url}/"), lambda frames: bodies.put_nowait(frames[0]), polled
