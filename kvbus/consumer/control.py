@@ -1,42 +1,20 @@
 """Sends an operator's commands to a bridge."""
 
-import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from time import monotonic
 
 from msgspec.structs import replace
 
-from kvbus import bus
 from kvbus.base import settings
 from kvbus.base.errors import KvbusError
-from kvbus.bus.interfaces import Peer
+from kvbus.consumer.bus_listener import listen
 from kvbus.net.access import Access
 from kvbus.stream import codec
 from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
 
 _TIMEOUT = 5.0  # seconds
 _BLOCKS_PER_SECOND = 500_000  # a slow rate for writing a checkpoint, which the bridge does before it confirms
-
-
-class _HeartbeatListener:
-    """Keeps each worker's latest heartbeat, the bridge that sent it, and the outcome of a command."""
-
-    models: frozenset[str] | None = None
-
-    def __init__(self) -> None:
-        self.latest: dict[str, tuple[Peer, Heartbeat]] = {}
-        self.outcomes: dict[str, Outcome] = {}
-
-    def receive(self, peer: Peer, payload: bytes) -> None:
-        with suppress(codec.UnreadableError):
-            for message in codec.decode(payload):
-                if isinstance(message, Heartbeat):
-                    self.latest[message.worker] = peer, message
-                elif isinstance(message, Outcome):
-                    self.outcomes[message.worker] = message
-
-    def gone(self, peer: Peer) -> None:
-        pass
+_UNCONFIRMED = "the bridge did not confirm; check that its second port can be reached, and try again"
 
 
 async def reset(address: str, access: Access, worker: str, adapter: str | None) -> list[Outcome]:
@@ -67,34 +45,25 @@ async def drain(address: str, access: Access, worker: str, *, drained: bool) -> 
 async def _command(
     address: str, access: Access, worker: str, message: Callable[[Heartbeat], Reset | Drain]
 ) -> list[tuple[Heartbeat, Outcome]]:
-    listener = _HeartbeatListener()
-    transport = bus.follow(address, listener, access)
-    try:
-        await _wait_until_solved(transport.waiting_for)
-        names = [
-            name for name, (_, beat) in listener.latest.items() if worker in (name, beat.description.instance)
-        ]
-        if not names:
-            remedy = (
-                settings.suggest(worker, listener.latest) if listener.latest else "there are none on this bus"
-            )
+    async with listen(address, access) as listener:
+        heartbeats = {each.worker: each for each in await listener.take() if isinstance(each, Heartbeat)}
+        asked = [beat for name, beat in heartbeats.items() if worker in (name, beat.description.instance)]
+        if not asked:
+            remedy = settings.suggest(worker, heartbeats) if heartbeats else "there are none on this bus"
             raise KvbusError(f"no worker is named {worker!r}; {remedy}")
-        asked = [listener.latest[name] for name in names]
-        for peer, beat in asked:
-            transport.command(peer, codec.encode_one(message(beat)))
+        for beat in asked:
+            listener.connection.command(listener.bridges[beat.worker], codec.encode_one(message(beat)))
 
-        def unanswered() -> str | None:
-            if all(name in listener.outcomes for name in names):
-                return None
-            if problem := transport.waiting_for():  # the bus has refused the request, or has broken
+        blocks = sum(beat.counters.get("names", 0) for beat in asked)
+        deadline = monotonic() + _TIMEOUT + blocks / _BLOCKS_PER_SECOND
+        outcomes: dict[str, Outcome] = {}
+        while any(beat.worker not in outcomes for beat in asked):
+            if problem := listener.connection.waiting_for():  # the bus has refused the request, or has broken
                 raise KvbusError(problem)
-            return "the bridge did not confirm; check that its second port can be reached, and try again"
-
-        blocks = sum(beat.counters.get("names", 0) for _, beat in asked)
-        await _wait_until_solved(unanswered, _TIMEOUT + blocks / _BLOCKS_PER_SECOND)
-        return [(beat, listener.outcomes[beat.worker]) for _, beat in asked]
-    finally:
-        await transport.close()
+            if monotonic() > deadline:
+                raise KvbusError(_UNCONFIRMED)
+            outcomes |= {each.worker: each for each in await listener.take() if isinstance(each, Outcome)}
+        return [(beat, outcomes[beat.worker]) for beat in asked]
 
 
 def _checked(outcome: Outcome, adapter: str | None, listed: Sequence[str]) -> Outcome:
@@ -103,14 +72,3 @@ def _checked(outcome: Outcome, adapter: str | None, listed: Sequence[str]) -> Ou
         return outcome
     doubt = f"the engine does not list the adapter {adapter!r}; {settings.suggest(adapter, listed)}"
     return replace(outcome, warning="\n".join(filter(None, (outcome.warning, doubt))))
-
-
-async def _wait_until_solved(problem: Callable[[], str | None], timeout: float = _TIMEOUT) -> None:
-    """Wait until `problem` returns None. On a timeout, raise what it returns as a KvbusError."""
-    try:
-        async with asyncio.timeout(timeout):
-            while problem():
-                await asyncio.sleep(0.01)
-    except TimeoutError:
-        if unsolved := problem():
-            raise KvbusError(unsolved) from None

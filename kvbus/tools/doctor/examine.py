@@ -1,8 +1,8 @@
 """Runs the doctor's checks in order, either on engines directly or on a bus."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from kvbus.base.terms import LIVE
@@ -14,6 +14,7 @@ from kvbus.consumer.index import connect
 from kvbus.consumer.view import View
 from kvbus.net import access
 from kvbus.net.addresses import without_login
+from kvbus.net.waiting import wait_until
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.engines import open_engines
 from kvbus.tools.doctor.findings import Finding
@@ -26,7 +27,7 @@ from kvbus.tools.pipeline import Pipeline
 from kvbus.upstream.client import ApiKey, EngineClient
 from kvbus.upstream.engine_http import EngineHttp, open_http_client
 
-_POLL_INTERVAL = 0.02
+_SETTLE_INTERVAL = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +56,7 @@ async def examine_engines(bridge: BridgeConfig, options: DoctorOptions) -> list[
         for source in sources:
             stack.push_async_callback(source.close)
         if not options.probe:
-            await _until(lambda: all(source.has_messages for source in sources), options.wait)
+            await wait_until(lambda: all(source.has_messages for source in sources), options.wait)
         pipeline.settle()
         clients = {}
         for name, status in pipeline.view.workers().items():
@@ -82,7 +83,7 @@ async def examine_bus(
         def wrong_secret() -> bool:
             return any(status.state == "wrong_secret" for status in index.workers().values())
 
-        await _until(lambda: index.ready or wrong_secret(), options.wait)
+        await wait_until(lambda: index.ready or wrong_secret(), options.wait)
         findings = []
         try:
             await index.wait_ready_async(0)
@@ -109,7 +110,7 @@ async def examine_bus(
                 each.counters.get("batches") for name, each in index.workers().items() if name in probed
             )
 
-        await _until(counters_arrived, options.wait)
+        await wait_until(counters_arrived, options.wait)
         for name, status in sorted(index.workers().items()):
             findings += about_worker(name, status, probed=name in probed)
         return findings + answers
@@ -145,11 +146,4 @@ async def _resolve(config: BridgeConfig) -> tuple[list[Finding], dict[str, Insta
 async def _keep_settled(pipeline: Pipeline) -> None:
     while True:
         pipeline.settle(heartbeats=False)
-        await asyncio.sleep(_POLL_INTERVAL)
-
-
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            while not condition():
-                await asyncio.sleep(_POLL_INTERVAL)
+        await asyncio.sleep(_SETTLE_INTERVAL)

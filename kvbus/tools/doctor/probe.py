@@ -9,6 +9,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
 from kvbus.consumer.answers import WorkerStatus
 from kvbus.consumer.view import View
+from kvbus.net.waiting import wait_until
 from kvbus.plugin import Measurement
 from kvbus.plugin.registry import installed
 from kvbus.tools.doctor.findings import Finding, Level
@@ -55,10 +56,7 @@ class _ProbedWorker:
 
         before = predict()
         reported = await self._client.cached_tokens(tokens)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                while predict() == before:
-                    await asyncio.sleep(0.01)
+        await wait_until(lambda: predict() != before, wait)
         latest = before
         while latest < (latest := predict()) and latest + self.block_size < len(tokens):
             await asyncio.sleep(_SETTLED)

@@ -12,9 +12,9 @@ import msgspec
 from kvbus.base.printing import printable
 from kvbus.base.settings import suggest
 from kvbus.base.terms import TierMatch
+from kvbus.consumer.bus_listener import listen
 from kvbus.net.access import Access
 from kvbus.stream.messages import Booked, Description, Heartbeat, Message, Update
-from kvbus.tools.monitor.bus_listener import listen
 
 # An update has a mark byte for each hash. schemas/README.md explains its values and this flag.
 _MARKS = dict(enumerate(("removed", *TierMatch._fields, "leads_on")))

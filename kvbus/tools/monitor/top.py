@@ -11,8 +11,8 @@ from rich.text import Text
 
 from kvbus.base.printing import printable
 from kvbus.base.terms import LIVE, EngineLoad, TierMatch
+from kvbus.consumer.bus_listener import BusListener, listen
 from kvbus.net.access import Access
-from kvbus.tools.monitor.bus_listener import BusListener, listen
 from kvbus.tools.monitor.rows import HeartbeatTracker, WorkerRow
 
 _REDRAW_INTERVAL = 0.5

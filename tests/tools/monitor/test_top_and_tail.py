@@ -11,9 +11,9 @@ import kvbus as library
 from harness.ports import free_endpoint
 from harness.processes import KVBUS, kvbus
 from harness.waiting import caught_up, until
+from kvbus.consumer.bus_listener import BusListener
 from kvbus.stream import codec
 from kvbus.stream.messages import Description, Goodbye, Heartbeat
-from kvbus.tools.monitor.bus_listener import BusListener
 from kvbus.tools.monitor.rows import HeartbeatTracker
 from support import vllm
 from support.engines import ZmqEngine

@@ -1,4 +1,4 @@
-"""The messages on a bus, as they come."""
+"""The messages on a bus, as they come, for the monitors and for an operator's commands."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,19 +8,25 @@ from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.bus.interfaces import Peer
 from kvbus.net.access import Access
+from kvbus.net.waiting import wait_until
 from kvbus.stream import codec
-from kvbus.stream.messages import Message
+from kvbus.stream.messages import Heartbeat, Message
 
 _CONNECT_TIMEOUT = 5.0  # seconds
 _LONGEST_WAIT = 0.1  # seconds
 
 
 class BusListener:
-    """Decodes and queues every message on a bus, without building an index."""
+    """Decodes and queues every message on a bus, without building an index.
+
+    Attributes:
+        bridges: The bridge that last sent a heartbeat of each worker.
+    """
 
     models: frozenset[str] | None = None  # it wants the streams of all models
 
     def __init__(self, address: str, access: Access) -> None:
+        self.bridges: dict[str, Peer] = {}
         self._received: list[Message] = []
         self._arrived = asyncio.Event()
         self._unreadable: str | None = None
@@ -42,7 +48,9 @@ class BusListener:
 
     def receive(self, peer: Peer, payload: bytes) -> None:
         try:
-            self._received += codec.decode(payload)
+            messages = codec.decode(payload)
+            self._received += messages
+            self.bridges |= {each.worker: peer for each in messages if isinstance(each, Heartbeat)}
             self._unreadable = None
         except codec.UnreadableError as error:
             self._unreadable = f"{peer.name}: {error}"
@@ -57,12 +65,9 @@ async def listen(address: str, access: Access) -> AsyncIterator[BusListener]:
     """A bus that does not answer at the start is a KvbusError. Later it is only a `problem`."""
     listener = BusListener(address, access)
     try:
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT):
-                while listener.problem:
-                    await asyncio.sleep(_LONGEST_WAIT / 10)
-        except TimeoutError:
-            raise KvbusError(listener.problem) from None
+        await wait_until(lambda: not listener.problem, _CONNECT_TIMEOUT)
+        if listener.problem:
+            raise KvbusError(listener.problem)
         yield listener
     finally:
         await listener.connection.close()
