@@ -1,4 +1,4 @@
-"""What the long-running commands share: logs, signals and the hash secret."""
+"""What the long-running commands share: logs, signals and the bus."""
 
 import asyncio
 import json
@@ -16,10 +16,6 @@ from kvbus.base.errors import KvbusError
 from kvbus.net import access, addresses
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
-
-
-def hash_secret() -> bytes:
-    return access.secret_from_environment()
 
 
 def bus_access() -> access.Access:

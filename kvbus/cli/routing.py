@@ -103,8 +103,9 @@ class RoutingOptions:
 
         from kvbus.base.text import key_from_environment
         from kvbus.bridge.config import load
-        from kvbus.cli.process import bus_access, bus_address, hash_secret
+        from kvbus.cli.process import bus_access, bus_address
         from kvbus.http.server.body_budget import BodyBudget
+        from kvbus.net.access import secret_from_environment
         from kvbus.router.core import CoreSettings
         from kvbus.router.embedded_bridge import EmbeddedBridge
         from kvbus.router.lifecycle import RoutingConfig
@@ -137,7 +138,7 @@ class RoutingOptions:
             local_tokenizers=local.load(self.tokenizer or ()),
             prefer_local=self.prefer_local,
             bridge=bridge,
-            secret=bridge.secret if bridge else hash_secret(),
+            secret=bridge.secret if bridge else secret_from_environment(),
             read_engine_key=lambda: key_from_environment("KVBUS_API_KEY"),
             checks_client_keys=api_keys is not None,
             session_header=self.session_header,

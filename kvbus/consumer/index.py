@@ -57,24 +57,6 @@ def connect(
         ValueError: An address or `device` is malformed, a list is empty, or `max_memory` is not positive.
         KvbusError: `access` is incomplete or names a file that cannot be used, or the GPU cannot be used.
     """
-    return open_index(
-        address, secret=secret, access=access, max_memory=max_memory, models=models, device=device
-    )[0]
-
-
-def open_index(
-    address: str | Iterable[str],
-    *,
-    secret: bytes | str,
-    access: Access | None,
-    max_memory: int = MAX_MEMORY,
-    models: str | Iterable[str] | None = None,
-    device: str = "cpu",
-) -> tuple["Index", Follower]:
-    """As `connect`, but also return the follower.
-
-    The router reads its workers from there, as it cannot afford `Index.workers()` on each request.
-    """
     if max_memory < 1:
         raise ValueError("max_memory is in bytes, and must be positive")
     wanted = None if models is None else frozenset([models] if isinstance(models, str) else models)
@@ -98,7 +80,7 @@ def open_index(
 
         on_device = DeviceIndex(canonical, open_gpu(str(device)), max_memory)
     follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device, wanted)
-    return Index(list(dict.fromkeys(addresses)), access, follower), follower
+    return Index(list(dict.fromkeys(addresses)), access, follower)
 
 
 class Index(View):
@@ -147,7 +129,7 @@ class Index(View):
 
     def close(self) -> None:
         """Stop following the bus, and wait for the background thread to end. Later matches are empty."""
-        if not self._follower.forked:
+        if not self.follower.forked:
             self._ingest.stopping.set()
             self._ingest.join()
 
@@ -173,7 +155,7 @@ class Index(View):
     def _resolve_model(self, model: str) -> tuple[str, ...]:
         models = super()._resolve_model(model)
         # A stalled index may be out of date, so it matches under the empty name, which no model has.
-        return ("",) if self._follower.stalled else models
+        return ("",) if self.follower.stalled else models
 
     def _unknown_model_hint(self) -> str:
         return self._ingest.problem or super()._unknown_model_hint()

@@ -27,7 +27,7 @@ class View:
     """The query methods of `kvbus.Index`, over a follower that something else keeps up to date."""
 
     def __init__(self, follower: Follower) -> None:
-        self._follower = follower
+        self.follower = follower  # the router reads workers here, as `workers` is too slow for each request
         self._canonical = follower.canonical
 
     def match(
@@ -60,7 +60,7 @@ class View:
         answer: dict[str, int] = {}
         for resolved in self._resolve_model(model):
             state = self._canonical.first_state(resolved, adapter, salt)
-            found = self._follower.index.match(tokens, state, marks, _SLOWEST_TIER)
+            found = self.follower.index.match(tokens, state, marks, _SLOWEST_TIER)
             answer = answer | found if answer else found
         return answer
 
@@ -99,8 +99,8 @@ class View:
         count = len(tokens) if bounds is None else len(bounds) - 1
         states = batch.first_states(self._canonical, self._resolve_model, count, model, adapter, salt)
         asked = batch.PromptBatch(tokens, bounds, states, batch.media_marks(self._canonical, count, media))
-        workers = tuple(sorted(self._follower.replicas))
-        return BatchMatch(workers, batch.match(self._follower.index, asked, workers, threads))
+        workers = tuple(sorted(self.follower.replicas))
+        return BatchMatch(workers, batch.match(self.follower.index, asked, workers, threads))
 
     def match_by_tier(
         self,
@@ -147,9 +147,9 @@ class View:
         length = len(packed) * block_size if length is None else length
         if not (0 < block_size < 2**32 and 0 <= length < 2**32):
             raise ValueError("the block size must be at least 1, and the prompt's length below 2^32")
-        if self._follower.stalled:
+        if self.follower.stalled:
             return {}
-        return _by_tier(self._follower.index.survey_hashes(packed, block_size, length, reserve))
+        return _by_tier(self.follower.index.survey_hashes(packed, block_size, length, reserve))
 
     def workers(self) -> dict[str, WorkerStatus]:
         """Return the status of every known worker by name, whether or not it can match.
@@ -160,13 +160,13 @@ class View:
         self._check_not_forked()
         return {
             replica.name: WorkerStatus(
-                state=self._follower.state_of(replica),
+                state=self.follower.state_of(replica),
                 counters=dict(replica.counters),
                 load=load,
                 load_at=load_at,
                 **{name: getattr(description, name) for name in _FIELDS_FROM_DESCRIPTION},
             )
-            for replica in list(self._follower.replicas.values())
+            for replica in list(self.follower.replicas.values())
             if (description := replica.description)
             for load, load_at in [replica.load or (None, 0.0)]
         }
@@ -207,25 +207,25 @@ class View:
         found: Survey = {}
         for model in models:
             state = self._canonical.first_state(model, adapter, salt)
-            found |= self._follower.index.survey(tokens, state, marks, reserve)
+            found |= self.follower.index.survey(tokens, state, marks, reserve)
         return found
 
     def _check_not_forked(self) -> None:
-        if self._follower.forked:
+        if self.follower.forked:
             raise RuntimeError("a kvbus index does not survive a fork; call kvbus.connect() in the child")
 
     def _resolve_model(self, model: str) -> tuple[str, ...]:
         """Return the models that this name or alias means, as workers name them in their hashes."""
         self._check_not_forked()
-        if models := self._follower.models_by_name.get(model):
+        if models := self.follower.models_by_name.get(model):
             return models
-        self._follower.warn_once(
+        self.follower.warn_once(
             "model", f"no worker serves the model {model!r:.200}", self._unknown_model_hint
         )
         return (model,)  # the query still runs, so that bad tokens raise the same errors
 
     def _unknown_model_hint(self) -> str:
-        known = sorted(self._follower.models_by_name)
+        known = sorted(self.follower.models_by_name)
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
 
 

@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
-from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
 from kvbus.http.client.pool import HttpClient
 from kvbus.http.errors import Unavailable
@@ -66,18 +65,17 @@ class RouterCore:
         stopping: Set this when the process is about to end, so that `check_ready` fails.
     """
 
-    def __init__(self, index: Index, follower: Follower, settings: CoreSettings) -> None:
+    def __init__(self, index: Index, settings: CoreSettings) -> None:
         bridge, clock, selector = settings.bridge, settings.clock, settings.selector
         selector.policy = guard_policy(selector.policy)
         self.index = index
         self.settings = settings
         self.stopping = False
-        self._follower = follower
         self._http = HttpClient()
         self._offloader = Offloader()
         self._exit_stack = AsyncExitStack()
         self.fleet = Fleet()
-        self.dispatcher = Dispatcher(selector, clock, follower)
+        self.dispatcher = Dispatcher(selector, clock, index.follower)
         self.engines = FleetEngines(
             self._http,
             self.fleet,
@@ -88,7 +86,7 @@ class RouterCore:
         )
         self.tracker = FleetTracker(
             index=index,
-            follower=follower,
+            follower=index.follower,
             fleet=self.fleet,
             dispatcher=self.dispatcher,
             bridge=bridge,
@@ -178,7 +176,7 @@ class RouterCore:
 
     def check_health(self) -> None:
         """Raise Unavailable if only a restart can mend this router."""
-        if self._follower.abandoned:
+        if self.index.follower.abandoned:
             raise Unavailable("the thread that keeps the index up to date has died; restart the router")
 
     def check_started(self) -> None:

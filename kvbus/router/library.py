@@ -13,7 +13,7 @@ from multidict import CIMultiDict
 
 from kvbus import bus
 from kvbus.base.errors import KvbusError
-from kvbus.consumer.index import open_index
+from kvbus.consumer.index import connect
 from kvbus.http.errors import RequestError, UnreadableRequest
 from kvbus.net.access import Access
 from kvbus.router.context import RequestContext
@@ -158,8 +158,8 @@ class Router:
             trace=TraceFile(Path(trace)) if trace else None,
             access_log=AccessLog(fspath(access_log)) if access_log else None,
         )
-        self.index, follower = open_index(address, secret=secret, access=access)
-        self._core = RouterCore(self.index, follower, settings)
+        self.index = connect(address, secret=secret, access=access)
+        self._core = RouterCore(self.index, settings)
         self.metrics = self._core.metrics.registry
         self._running: asyncio.Task[None] | None = None
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from kvbus.consumer.index import open_index
+from kvbus.consumer.index import connect
 from kvbus.net.access import Access
 from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.embedded_bridge import EmbeddedBridge
@@ -44,12 +44,12 @@ async def run(config: RoutingConfig, open_ports: OpenPorts) -> None:
     async with AsyncExitStack() as stack:
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        index, follower = open_index(config.buses, secret=config.core.secret, access=config.access)
+        index = connect(config.buses, secret=config.core.secret, access=config.access)
         await stack.enter_async_context(index)
         # Whatever is entered before the ports goes on while their last requests finish.
         background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]
         stack.push_async_callback(_cancel, background)
-        core = await stack.enter_async_context(RouterCore(index, follower, config.core))
+        core = await stack.enter_async_context(RouterCore(index, config.core))
         apps = await open_ports(core, stack)
         if config.bridge:
             core.metrics.registry.register(config.bridge)

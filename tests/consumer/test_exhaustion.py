@@ -75,6 +75,6 @@ def test_the_ingest_thread_outlives_an_exception_and_owns_up_if_it_dies(processe
         faults.append(MemoryError)
         until(lambda: "could not follow the bus (MemoryError" in caplog.text)
         until(lambda: index.match(A + END, MODEL))
-        assert not index._follower.abandoned
+        assert not index.follower.abandoned
         faults.append(SystemExit)
-        until(lambda: index._follower.abandoned and not index.workers())
+        until(lambda: index.follower.abandoned and not index.workers())

@@ -11,7 +11,7 @@ import pytest
 
 from harness.ports import free_endpoint, free_ports
 from harness.waiting import PATIENCE, until_async
-from kvbus.consumer.index import open_index
+from kvbus.consumer.index import connect
 from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.listener import Listener
@@ -42,12 +42,12 @@ def fleet(processes, server):
 
 @asynccontextmanager
 async def core_on(bus, clock=float):
-    index, follower = open_index(bus, secret=b"", access=None)
+    index = connect(bus)
     async with index:
         await until_async(lambda: len(index.workers()) == 2 and index.match(TOKENS, MODEL))
         selector = Selector(settings=Settings(reservation_seconds=10))
         settings = CoreSettings(selector=selector, tokenize_timeout=1, clock=clock)
-        async with RouterCore(index, follower, settings) as core:
+        async with RouterCore(index, settings) as core:
             yield core
 
 
@@ -148,7 +148,7 @@ def test_health_fails_once_the_ingest_thread_has_died(fleet, monkeypatch):
         async with core_on(fleet[0]) as core:
             routes = OperationRoutes(core)
             assert (await routes.health(None)).status == 200
-            monkeypatch.setattr(core._follower, "tick", die)
+            monkeypatch.setattr(core.index.follower, "tick", die)
             await until_async(lambda: not core.index._ingest.is_alive())
             with pytest.raises(Unavailable, match="has died"):
                 await routes.health(None)

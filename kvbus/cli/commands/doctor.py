@@ -50,8 +50,9 @@ def run(
     import msgspec
 
     from kvbus.bridge.config import load
-    from kvbus.cli.process import bus_access, bus_address, hash_secret
+    from kvbus.cli.process import bus_access, bus_address
     from kvbus.cli.prompts import read_prompt
+    from kvbus.net.access import secret_from_environment
     from kvbus.tools.doctor.examine import DoctorOptions, examine_bus, examine_engines
     from kvbus.tools.doctor.findings import render
     from kvbus.tools.doctor.prompts import read_request
@@ -71,7 +72,7 @@ def run(
     address = bus_address(bus or DEFAULT_ADDRESS) if bus or not bridge else None
     findings = asyncio.run(examine_engines(bridge, options)) if bridge else []
     if address:
-        secret = hash_secret() or (bridge.secret if bridge else b"")
+        secret = secret_from_environment() or (bridge.secret if bridge else b"")
         findings += asyncio.run(examine_bus(address, bus_access(), secret, options))
     findings = list(dict.fromkeys(findings))
     if as_json:

@@ -26,8 +26,8 @@ def run(
     """
     from kvbus.base import settings
     from kvbus.base.hashing import block_hashes
-    from kvbus.cli.process import hash_secret
     from kvbus.cli.prompts import read_options, read_prompt
+    from kvbus.net.access import secret_from_environment
     from kvbus.plugin.registry import installed
 
     prompt = read_prompt(tokens, adapter, salt, media or ())
@@ -35,8 +35,9 @@ def run(
         raise KvbusError(
             f"{len(prompt.tokens)} tokens do not fill a block of {block_size}; lower --block-size"
         )
+    secret = secret_from_environment()
     try:
-        hashes = block_hashes(prompt.tokens, block_size, model, adapter, salt, prompt.media, hash_secret())
+        hashes = block_hashes(prompt.tokens, block_size, model, adapter, salt, prompt.media, secret)
     except ValueError as error:
         raise KvbusError(str(error)) from None
     columns: dict[str, list[Any]] = {

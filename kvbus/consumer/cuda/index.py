@@ -13,13 +13,13 @@ import numpy as np
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
 from kvbus.consumer.batch import TOKEN_TYPES, PromptBatch, Uint64Array, on_gpu
+from kvbus.consumer.block_index import Survey
 from kvbus.consumer.cuda.device import Device
 from kvbus.consumer.cuda.memory import DeviceHeap
 from kvbus.consumer.cuda.queries import KEEP_RESERVE, SURVEY, SURVEY_CELLS, QueryLauncher
 from kvbus.consumer.cuda.tables import ENTRY_BYTES, DeviceTable, DeviceTables
 from kvbus.native import _native
 
-_Survey: TypeAlias = dict[str, tuple[int, int, int, int, int]]
 _Marks: TypeAlias = Sequence[tuple[int, int]]
 _HIDDEN = (0, 0, 0, False)
 _NO_COLUMN = (0, 0, *_HIDDEN)
@@ -92,7 +92,7 @@ class DeviceIndex:
     def match(self, tokens: Any, state: int, marks: _Marks, tier: int) -> dict[str, int]:
         return {name: hit[tier] for name, hit in self.survey(tokens, state, marks, True).items() if hit[tier]}
 
-    def survey(self, tokens: Any, state: int, marks: _Marks, reserve: bool) -> _Survey:
+    def survey(self, tokens: Any, state: int, marks: _Marks, reserve: bool) -> Survey:
         flat, offsets = _flatten([tokens])
         states = np.array([[state]], np.uint64)
         media = np.array([(0, *mark) for mark in sorted(marks)], np.uint64).reshape(-1, 3)
@@ -103,7 +103,7 @@ class DeviceIndex:
             self._queries.match(flat, offsets, states, media, _columns(workers), flags, out)
         return _by_name(workers, out[0])
 
-    def survey_hashes(self, hashes: Any, step: int, length: int, reserve: bool) -> _Survey:
+    def survey_hashes(self, hashes: Any, step: int, length: int, reserve: bool) -> Survey:
         given = np.frombuffer(hashes, np.uint64)
         if not step or len(given) != length // step:
             raise ValueError("there is not one hash for each whole block of the prompt's length")
@@ -179,5 +179,5 @@ def _columns(workers: Sequence[_IndexedWorker | None], step: int = 1) -> Uint64A
     return np.array(rows, np.uint64)
 
 
-def _by_name(workers: Sequence[_IndexedWorker], hits: Any) -> _Survey:
+def _by_name(workers: Sequence[_IndexedWorker], hits: Any) -> Survey:
     return {worker.name: tuple(hit) for worker, hit in zip(workers, hits.tolist(), strict=True) if hit[-1]}
