@@ -3,6 +3,7 @@ import logging
 import pytest
 from hypothesis import HealthCheck, settings
 
+import kvbus
 from harness.nats import NatsServer, find_nats_server
 from harness.ports import free_endpoint
 from harness.processes import Processes
@@ -39,3 +40,16 @@ def bus_address(request):
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def bus():
+    """The address for a ZMQ bus."""
+    return free_endpoint()
+
+
+@pytest.fixture
+def index(bus):
+    """A consumer of `bus`, which is there before any bridge."""
+    with kvbus.connect(bus) as connected:
+        yield connected

@@ -13,11 +13,11 @@ from support.rig import MODEL
 from support.vllm import END, A, B, batch, stored, worker
 
 
-def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
-    bus, other_bus, folder = free_endpoint(), free_endpoint(), tmp_path / "state"
-    with ZmqEngine(history=[batch(stored([1], A))]) as engine, kvbus.connect([bus, other_bus]) as index:
-        processes.bridge(bus, worker(engine, replay=True), checkpoint=str(folder))
-        processes.bridge(other_bus, worker(engine, "unsaved", replay=True))
+def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path, bus, warm_engine):
+    other_bus, folder = free_endpoint(), tmp_path / "state"
+    with kvbus.connect([bus, other_bus]) as index:
+        processes.bridge(bus, worker(warm_engine, replay=True), checkpoint=str(folder))
+        processes.bridge(other_bus, worker(warm_engine, "unsaved", replay=True))
         until(lambda: len(index.match(A + END, MODEL)) == 2)
 
         done = run_kvbus("reset", "unsaved", "--bus", other_bus)
@@ -37,8 +37,7 @@ def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path):
         assert file_format.decode(path.read_bytes()).ranks[0].resets.past
 
 
-def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(processes):
-    bus = free_endpoint()
+def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(processes, bus):
     with StandIn() as engine:
         processes.start("bridge", engine.argument, "--bus", bus).wait_for_log(": live")
         right, wrong = (

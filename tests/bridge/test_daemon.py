@@ -6,7 +6,7 @@ import pytest
 import zmq
 
 import kvbus
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import caught_up, listening, until, while_live
 from kvbus.tools.recordings.format import Probe, Recording
@@ -21,8 +21,8 @@ def ask(index, probe):
 
 
 @pytest.mark.parametrize("name", ["vllm-live", "vllm-media", "vllm-swa"])
-def test_an_early_and_a_late_consumer_give_the_engines_answers(name, bus_address, processes):
-    with ZmqEngine() as engine, kvbus.connect(bus_address) as early:
+def test_an_early_and_a_late_consumer_give_the_engines_answers(name, bus_address, processes, engine):
+    with kvbus.connect(bus_address) as early:
         processes.bridge(bus_address, worker(engine))
         engine.wait_for_subscriber()
         records = list(Recording.open(RECORDINGS[name]))
@@ -65,9 +65,8 @@ def test_a_late_joiner_gets_what_left_the_replay_window_long_ago(bus_address, pr
 
 
 @pytest.mark.parametrize("replay_topic", [True, False])
-def test_replay_of_either_format_fills_a_late_start_and_a_gap(processes, replay_topic):
-    bus = free_endpoint()
-    with ZmqEngine(replay_topic=replay_topic) as engine, kvbus.connect(bus) as index:
+def test_replay_of_either_format_fills_a_late_start_and_a_gap(processes, replay_topic, bus, index):
+    with ZmqEngine(replay_topic=replay_topic) as engine:
         engine.publish(batch(stored([1, 2], A + B)))
         processes.bridge(bus, worker(engine, replay=True))
         engine.wait_for_subscriber()
@@ -79,9 +78,8 @@ def test_replay_of_either_format_fills_a_late_start_and_a_gap(processes, replay_
         assert index.match(A + B + END, model=MODEL) == {"w": 16}
 
 
-def test_the_bridge_binds_for_an_engine_that_connects_and_keeps_to_its_topic(processes):
-    bus = free_endpoint()
-    with ZmqEngine(connect=True, topic=b"w1") as engine, kvbus.connect(bus) as index:
+def test_the_bridge_binds_for_an_engine_that_connects_and_keeps_to_its_topic(processes, bus, index):
+    with ZmqEngine(connect=True, topic=b"w1") as engine:
         processes.bridge(bus, worker(engine, bind=True, topic="w1"))
         engine.wait_for_subscriber()
         engine.send([b"w10", bytes(8), batch(stored([2], B))])
@@ -90,8 +88,8 @@ def test_the_bridge_binds_for_an_engine_that_connects_and_keeps_to_its_topic(pro
         assert (index.match(A + END, model=MODEL), index.match(B + END, model=MODEL)) == ({"w": 16}, {})
 
 
-def test_a_url_is_enough_and_each_rank_is_a_worker(processes):
-    bus, port = free_endpoint(), free_ports()
+def test_a_url_is_enough_and_each_rank_is_a_worker(processes, bus, index):
+    port = free_ports()
     routes = {
         "/v1/models": {"data": [{"id": MODEL}, {"id": "alias"}, {"id": "sql", "parent": MODEL}]},
         "/version": {"version": "0.35.0"},
@@ -101,7 +99,6 @@ def test_a_url_is_enough_and_each_rank_is_a_worker(processes):
         CannedServer(routes) as server,
         ZmqEngine(f"tcp://127.0.0.1:{port}") as zero,
         ZmqEngine(f"tcp://127.0.0.1:{port + 1}") as one,
-        kvbus.connect(bus) as index,
     ):
         processes.start("bridge", f"vLLM={server.url}", "--bus", bus)
         for rank, engine in enumerate((zero, one)):
@@ -115,8 +112,8 @@ def test_a_url_is_enough_and_each_rank_is_a_worker(processes):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_it_cleanly_and_its_workers_go(bus_address, processes, number):
-    with ZmqEngine() as engine, kvbus.connect(bus_address) as index:
+def test_a_signal_stops_it_cleanly_and_its_workers_go(bus_address, processes, number, engine):
+    with kvbus.connect(bus_address) as index:
         bridge = processes.bridge(bus_address, worker(engine), heartbeat=60)
         engine.wait_for_subscriber()
         until(lambda: engine.publish(batch(stored([1], A))) or index.match(A + END, model=MODEL))
@@ -126,9 +123,9 @@ def test_a_signal_stops_it_cleanly_and_its_workers_go(bus_address, processes, nu
         assert bridge.log.count("w: live, exact") == 1
 
 
-def test_no_token_or_salt_reaches_the_bus_or_the_log(processes):
-    bus, tokens = free_endpoint(), [0x7ABCDE01] * 16
-    with ZmqEngine() as engine, kvbus.connect(bus) as index, zmq.Context() as context:
+def test_no_token_or_salt_reaches_the_bus_or_the_log(processes, bus, engine, index):
+    tokens = [0x7ABCDE01] * 16
+    with zmq.Context() as context:
         listener = context.socket(zmq.SUB)
         listener.subscribe(b"")
         listener.connect(bus)
@@ -146,16 +143,14 @@ def test_no_token_or_salt_reaches_the_bus_or_the_log(processes):
             assert secret not in heard + bridge.log.encode()
 
 
-def test_a_bus_port_in_use_is_a_plain_error():
-    with ZmqEngine() as engine:
-        done = run_kvbus("bridge", "vllm=http://127.0.0.1:1", "--bus", engine.events)
+def test_a_bus_port_in_use_is_a_plain_error(engine):
+    done = run_kvbus("bridge", "vllm=http://127.0.0.1:1", "--bus", engine.events)
     assert done.returncode == 2
     assert f"cannot listen on {engine.events}" in done.stderr
 
 
-def test_a_health_probe_of_a_bound_port_is_no_break(processes):
-    bus = free_endpoint()
-    with ZmqEngine(connect=True) as engine, kvbus.connect(bus) as index:
+def test_a_health_probe_of_a_bound_port_is_no_break(processes, bus, index):
+    with ZmqEngine(connect=True) as engine:
         processes.bridge(bus, worker(engine, bind=True))
         engine.wait_for_subscriber()
         engine.publish(batch(stored([1], A)))

@@ -2,7 +2,6 @@
 
 import resource
 
-import kvbus
 from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.processes import toml
@@ -12,18 +11,16 @@ from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
 
 
-def test_a_bridge_that_is_out_of_descriptors_reaches_its_engine_afterwards(processes):
-    bus = free_endpoint()
-    with kvbus.connect(bus) as index:
-        with ZmqEngine() as old:
-            bridge = processes.bridge(bus, worker(old, replay=True))
-            until(lambda: [each.state for each in index.workers().values()] == ["live"])
-            limits = resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE)
-            resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-        bridge.wait_for_log("may open only 3")
-        with ZmqEngine(old.events, old.replay, history=[batch(stored([1], A))]):
-            resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE, limits)
-            until(lambda: index.match(A + END, MODEL))
+def test_a_bridge_that_is_out_of_descriptors_reaches_its_engine_afterwards(processes, bus, index):
+    with ZmqEngine() as old:
+        bridge = processes.bridge(bus, worker(old, replay=True))
+        until(lambda: [each.state for each in index.workers().values()] == ["live"])
+        limits = resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    bridge.wait_for_log("may open only 3")
+    with ZmqEngine(old.events, old.replay, history=[batch(stored([1], A))]):
+        resource.prlimit(bridge.pid, resource.RLIMIT_NOFILE, limits)
+        until(lambda: index.match(A + END, MODEL))
 
 
 def test_a_bridge_says_how_many_descriptors_it_needs(tmp_path):

@@ -91,8 +91,8 @@ def test_routes_are_off_or_on_loopback_unless_asked():
         where("99999")
 
 
-def test_every_metric_in_the_dashboard_and_alerts_exists(processes):
-    bus, bridge, router = free_endpoint(), free_ports(), free_ports()
+def test_every_metric_in_the_dashboard_and_alerts_exists(processes, bus):
+    bridge, router = free_ports(), free_ports()
     with StandIn() as engine:
         processes.start("bridge", engine.argument, "--bus", bus, "--metrics", bridge)
         processes.start("router", "--bus", bus, "--port", router, env={"KVBUS_ROUTER_PORT": "tcp://x:1"})

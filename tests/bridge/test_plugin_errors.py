@@ -7,7 +7,6 @@ from base64 import b64encode
 
 import pytest
 
-import kvbus
 from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.processes import toml
@@ -99,16 +98,16 @@ def assert_no_secret(text):
     assert SALT not in text
 
 
-def test_the_bridge_tells_a_failed_translator_from_an_undecodable_message(plugin, processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine, kvbus.connect(bus) as index:
-        bridge = processes.bridge(bus, table(engine), env=plugin.env)
-        engine.wait_for_subscriber()
-        for _ in range(50):
-            engine.publish(b"[]")
-        after_apply = caught_up(index, "w", 50)
-        engine.publish(b"bad")
-        after_decode = caught_up(index, "w", 51)
+def test_the_bridge_tells_a_failed_translator_from_an_undecodable_message(
+    plugin, processes, bus, engine, index
+):
+    bridge = processes.bridge(bus, table(engine), env=plugin.env)
+    engine.wait_for_subscriber()
+    for _ in range(50):
+        engine.publish(b"[]")
+    after_apply = caught_up(index, "w", 50)
+    engine.publish(b"bad")
+    after_decode = caught_up(index, "w", 51)
     assert after_apply.reasons == ("the buggy plugin's translator failed on a batch of events",)
     assert after_decode.reasons == ("a message could not be decoded as buggy events",)
     assert after_decode.counters["undecodable"] == 51
@@ -153,7 +152,9 @@ def test_a_failure_of_engine_discovery(plugin, processes, broken, kind):
     assert_no_secret(bridge.log)
 
 
-def test_a_failure_to_save_or_restore_a_checkpoint_does_not_stop_the_bridge(plugin, processes, tmp_path):
+def test_a_failure_to_save_or_restore_a_checkpoint_does_not_stop_the_bridge(
+    plugin, processes, tmp_path, engine
+):
     def run_until(words, broken=""):
         bridge = processes.bridge(
             free_endpoint(), table(engine, broken=broken), checkpoint=str(tmp_path / "state"), env=plugin.env
@@ -163,11 +164,10 @@ def test_a_failure_to_save_or_restore_a_checkpoint_does_not_stop_the_bridge(plug
         assert bridge.wait(30) == 0
         assert_no_secret(bridge.log)
 
-    with ZmqEngine() as engine:
-        run_until(f"KeyError at {plugin.place('save')}", broken="save")
-        run_until("could not save its state for a checkpoint: UnicodeEncodeError", broken="value")
-        run_until("w: live")
-        run_until(f"KeyError at {plugin.place('restore')}")
+    run_until(f"KeyError at {plugin.place('save')}", broken="save")
+    run_until("could not save its state for a checkpoint: UnicodeEncodeError", broken="value")
+    run_until("w: live")
+    run_until(f"KeyError at {plugin.place('restore')}")
 
 
 def test_a_refusal_by_kvbus_is_logged_with_its_text(plugin, caplog):

@@ -15,16 +15,9 @@ from kvbus import Access, bus
 from kvbus.consumer.control import reset
 from kvbus.stream import codec
 from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
-from support.engines import ZmqEngine
 from support.manual import ROOT
 from support.rig import MODEL
-from support.vllm import END, A, batch, stored, worker
-
-
-@pytest.fixture
-def engine():
-    with ZmqEngine(history=[batch(stored([1], A))]) as running:
-        yield running
+from support.vllm import END, A, worker
 
 
 @pytest.fixture
@@ -65,10 +58,10 @@ async def ask_as_a_consumer(address, access, message):
         await transport.close()
 
 
-def test_on_nats_a_consumer_cannot_advertise_a_worker(server, engine, processes):
+def test_on_nats_a_consumer_cannot_advertise_a_worker(server, warm_engine, processes):
     with kvbus.connect(server("consumer")) as index:
-        intruder = processes.bridge(server("consumer"), worker(engine, "intruder", replay=True))
-        genuine = processes.bridge(server("bridge"), worker(engine, replay=True))
+        intruder = processes.bridge(server("consumer"), worker(warm_engine, "intruder", replay=True))
+        genuine = processes.bridge(server("bridge"), worker(warm_engine, replay=True))
         intruder.wait_for_log('for publish to "kvbus.stream.')
         until(lambda: index.match(A + END, MODEL) == {"w": 16})
         assert list(index.workers()) == ["w"]
@@ -77,8 +70,8 @@ def test_on_nats_a_consumer_cannot_advertise_a_worker(server, engine, processes)
         until(lambda: not index.match(A + END, MODEL))
 
 
-def test_on_nats_resets_can_be_kept_to_operators(server, engine, processes):
-    processes.bridge(server("bridge"), worker(engine, replay=True), reset_by="operators")
+def test_on_nats_resets_can_be_kept_to_operators(server, warm_engine, processes):
+    processes.bridge(server("bridge"), worker(warm_engine, replay=True), reset_by="operators")
     with kvbus.connect(server("consumer")) as index:
         until(lambda: index.match(A + END, MODEL))
         assert "only from operators" in asyncio.run(reset_as_a_consumer(server("consumer"), Access())).error
@@ -89,8 +82,8 @@ def test_on_nats_resets_can_be_kept_to_operators(server, engine, processes):
         until(lambda: not index.match(A + END, MODEL))
 
 
-def test_on_nats_only_operators_can_drain_although_anyone_can_reset(server, engine, processes):
-    processes.bridge(server("bridge"), worker(engine, replay=True))
+def test_on_nats_only_operators_can_drain_although_anyone_can_reset(server, warm_engine, processes):
+    processes.bridge(server("bridge"), worker(warm_engine, replay=True))
     with kvbus.connect(server("consumer")) as index:
         until(lambda: index.match(A + END, MODEL))
         outcome = asyncio.run(ask_as_a_consumer(server("consumer"), Access(), Drain("w", 0, 0, True)))
@@ -102,7 +95,7 @@ def test_on_nats_only_operators_can_drain_although_anyone_can_reset(server, engi
         until(lambda: index.workers()["w"].drained)
 
 
-def test_on_zmq_an_operator_is_known_by_its_key(engine, processes, tmp_path):
+def test_on_zmq_an_operator_is_known_by_its_key(warm_engine, processes, tmp_path):
     for folder, name in (
         (tmp_path, "bridge"),
         (tmp_path / "consumers", "key"),
@@ -113,7 +106,7 @@ def test_on_zmq_an_operator_is_known_by_its_key(engine, processes, tmp_path):
     address, public = free_endpoint(), f"{tmp_path}/bridge.key"
     folders = {f"curve_{role}": str(tmp_path / role) for role in ("consumers", "operators")}
     keys = {"curve_key": f"{tmp_path}/bridge.key_secret", **folders}
-    processes.bridge(address, worker(engine, replay=True), access=keys, reset_by="operators")
+    processes.bridge(address, worker(warm_engine, replay=True), access=keys, reset_by="operators")
 
     def reset_by(role):
         env = {"KVBUS_CURVE_KEY": f"{tmp_path}/{role}/key.key_secret", "KVBUS_CURVE_BRIDGE": public}

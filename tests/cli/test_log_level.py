@@ -4,7 +4,6 @@ import pytest
 
 from harness.ports import free_endpoint
 from harness.processes import kvbus
-from support.engines import ZmqEngine
 from support.vllm import worker
 
 
@@ -21,16 +20,14 @@ def test_an_error_names_the_variable_that_gave_the_value():
     assert "kvbus: --log-level 'quiet' is unknown" in kvbus("bridge", "--log-level=quiet", env=env).stderr
 
 
-def test_debug_shows_replay_requests(processes):
-    with ZmqEngine() as engine:
-        table = worker(engine) | {"replay": engine.replay}
-        bridge = processes.bridge(free_endpoint(), table, env={"KVBUS_LOG_LEVEL": "debug"})
-        bridge.wait_for_log(f"DEBUG asking {engine.replay} to replay its batches from number 0")
+def test_debug_shows_replay_requests(processes, engine):
+    table = worker(engine) | {"replay": engine.replay}
+    bridge = processes.bridge(free_endpoint(), table, env={"KVBUS_LOG_LEVEL": "debug"})
+    bridge.wait_for_log(f"DEBUG asking {engine.replay} to replay its batches from number 0")
 
 
-def test_a_level_in_any_letter_case_hides_those_below_it(processes):
-    with ZmqEngine() as engine:
-        table = worker(engine) | {"replay": free_endpoint()}
-        bridge = processes.bridge(free_endpoint(), table, env={"KVBUS_LOG_LEVEL": "Warning"})
-        bridge.wait_for_log("WARNING")
+def test_a_level_in_any_letter_case_hides_those_below_it(processes, engine):
+    table = worker(engine) | {"replay": free_endpoint()}
+    bridge = processes.bridge(free_endpoint(), table, env={"KVBUS_LOG_LEVEL": "Warning"})
+    bridge.wait_for_log("WARNING")
     assert "INFO" not in bridge.log

@@ -5,11 +5,9 @@ from stored_data.traffic import all_traffic, stand_ins
 
 from compatibility import RELEASES
 from compatibility.client import Client
-from harness.ports import free_endpoint
 
 
-def test_a_released_client_gets_the_engines_answers(processes):
-    bus = free_endpoint()
+def test_a_released_client_gets_the_engines_answers(processes, bus):
     with stand_ins(all_traffic()) as engines, Client(bus) as client:
         processes.bridge(bus, *(engine.table for engine in engines))
         assert client.ask("hashes") == read(RELEASES / "5c3beaf/hashes.json")

@@ -6,13 +6,10 @@ from pathlib import Path
 
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import until
 from kvbus.consumer.follower import Follower
-from support.engines import ZmqEngine
 from support.rig import MODEL
-from support.vllm import END, A, batch, stored, worker
+from support.vllm import END, A, worker
 
 # It frees one descriptor at a time, so that each step of connecting meets the limit in turn.
 CONSUMER = """
@@ -50,18 +47,18 @@ for attempt in ("with no ZMQ context yet", "with one"):
 """
 
 
-def test_a_consumer_recovers_from_a_lack_of_descriptors_at_any_step(processes):
-    bus = free_endpoint()
-    with ZmqEngine(history=[batch(stored([1], A))]) as engine:
-        processes.bridge(bus, worker(engine, replay=True), heartbeat=0.1).wait_for_log("w: live")
-        command = [sys.executable, "-c", CONSUMER, bus]
-        done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+def test_a_consumer_recovers_from_a_lack_of_descriptors_at_any_step(processes, bus, warm_engine):
+    processes.bridge(bus, worker(warm_engine, replay=True), heartbeat=0.1).wait_for_log("w: live")
+    command = [sys.executable, "-c", CONSUMER, bus]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_the_ingest_thread_outlives_an_exception_and_owns_up_if_it_dies(processes, monkeypatch, caplog):
-    bus, faults, tick = free_endpoint(), [], Follower.tick
+def test_the_ingest_thread_outlives_an_exception_and_owns_up_if_it_dies(
+    processes, monkeypatch, caplog, bus, warm_engine, index
+):
+    faults, tick = [], Follower.tick
 
     def faulty_tick(follower):
         if faults:
@@ -69,12 +66,11 @@ def test_the_ingest_thread_outlives_an_exception_and_owns_up_if_it_dies(processe
         tick(follower)
 
     monkeypatch.setattr(Follower, "tick", faulty_tick)
-    with ZmqEngine(history=[batch(stored([1], A))]) as engine, kvbus.connect(bus) as index:
-        processes.bridge(bus, worker(engine, replay=True))
-        until(lambda: index.match(A + END, MODEL))
-        faults.append(MemoryError)
-        until(lambda: "could not follow the bus (MemoryError" in caplog.text)
-        until(lambda: index.match(A + END, MODEL))
-        assert not index.follower.abandoned
-        faults.append(SystemExit)
-        until(lambda: index.follower.abandoned and not index.workers())
+    processes.bridge(bus, worker(warm_engine, replay=True))
+    until(lambda: index.match(A + END, MODEL))
+    faults.append(MemoryError)
+    until(lambda: "could not follow the bus (MemoryError" in caplog.text)
+    until(lambda: index.match(A + END, MODEL))
+    assert not index.follower.abandoned
+    faults.append(SystemExit)
+    until(lambda: index.follower.abandoned and not index.workers())

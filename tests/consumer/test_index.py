@@ -50,9 +50,8 @@ def test_one_index_follows_several_buses(nats, processes):
     assert index.match(A + B, model=MODEL) == {}
 
 
-def test_the_secret_must_be_the_bridges(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine, kvbus.connect(bus, secret=b"right") as right, kvbus.connect(bus) as wrong:
+def test_the_secret_must_be_the_bridges(processes, bus, engine):
+    with kvbus.connect(bus, secret=b"right") as right, kvbus.connect(bus) as wrong:
         processes.bridge(bus, worker(engine), env={"KVBUS_SECRET": "right"})
         engine.wait_for_subscriber()
         engine.publish(batch(stored([1], A)))

@@ -16,7 +16,7 @@ import pytest
 import yaml
 
 import kvbus
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.waiting import until
 from support.engine_urls import engine_url
 from support.manual import ROOT
@@ -84,8 +84,8 @@ def answers(url):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_it_runs_and_answers_its_probes(name, tmp_path, processes):
-    program, bus, ports = PROGRAMS[name], free_endpoint(), {7610: free_ports(1), 8090: free_ports(1)}
+def test_it_runs_and_answers_its_probes(name, tmp_path, processes, bus):
+    program, ports = PROGRAMS[name], {7610: free_ports(1), 8090: free_ports(1)}
     workers = tomllib.loads(program.config).get("worker", [])
     with ExitStack() as stack:
         urls = {table["url"]: stack.enter_context(engine_url(table["engine"])) for table in workers}

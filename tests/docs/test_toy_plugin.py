@@ -9,8 +9,6 @@ from urllib.request import urlopen
 
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import until
 from support.engine_urls import TOY, engine_url
 
@@ -62,9 +60,9 @@ def test_the_kit_catches_mistakes(mistakes, caught_by, toy_site, tmp_path, monke
     assert [name for name in caught_by if name not in failed] == []
 
 
-def test_a_bridge_follows_the_running_engine(toy_installed, processes):
-    bus, tokens = free_endpoint(), list(range(10))
-    with engine_url("toy") as url, kvbus.connect(bus) as index:
+def test_a_bridge_follows_the_running_engine(toy_installed, processes, bus, index):
+    tokens = list(range(10))
+    with engine_url("toy") as url:
         processes.bridge(bus, {"name": "w", "engine": "toy", "url": url})
         request = json.dumps({"tokens": tokens, "salt": "a"}).encode()
         answers = [json.load(urlopen(f"{url}/generate", request))["cached_tokens"] for _ in range(2)]

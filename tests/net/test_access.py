@@ -11,20 +11,14 @@ from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from support.certificates import self_signed
-from support.engines import CannedServer, ZmqEngine
+from support.engines import CannedServer
 from support.rig import MODEL
-from support.vllm import END, A, batch, stored, worker
+from support.vllm import END, A, worker
 
 NKEY_SEED = (
     "SUACSSL3UAHUDXKFSNVUZRF5UHPMWZ6BFDTJ7M6USDXIEDNPPQYYYCU3VY"  # the example in NATS's documentation
 )
 NKEY_USER = "UDXU4RCSJNZOIQHZNWXHXORDPRTGNJAHAHFRGZNEEJCPQTT2M7NLCNF4"
-
-
-@pytest.fixture
-def engine():
-    with ZmqEngine(history=[batch(stored([1], A))]) as running:
-        yield running
 
 
 @pytest.fixture
@@ -49,7 +43,7 @@ def refused(address, words, **options):
         assert index.workers() == {}
 
 
-def test_curve_admits_only_listed_consumers(engine, processes, tmp_path):
+def test_curve_admits_only_listed_consumers(warm_engine, processes, tmp_path, bus):
     for name in ("bridge", "listed", "stranger"):
         assert run_kvbus("keygen", tmp_path / name).returncode == 0
     assert "exists" in run_kvbus("keygen", tmp_path / "bridge").stderr
@@ -60,11 +54,8 @@ def test_curve_admits_only_listed_consumers(engine, processes, tmp_path):
     def keys(own, bridge="bridge"):
         return kvbus.Access(curve_key=f"{tmp_path}/{own}.key_secret", curve_bridge=f"{tmp_path}/{bridge}.key")
 
-    bus, table = (
-        free_endpoint(),
-        {"curve_key": f"{tmp_path}/bridge.key_secret", "curve_consumers": str(allowed)},
-    )
-    bridge = processes.bridge(bus, worker(engine, replay=True), access=table)
+    table = {"curve_key": f"{tmp_path}/bridge.key_secret", "curve_consumers": str(allowed)}
+    bridge = processes.bridge(bus, worker(warm_engine, replay=True), access=table)
     admitted(bus, access=keys("listed"))
     refused(bus, "wants CURVE keys")
     refused(bus, "refuses the CURVE keys", access=keys("listed", bridge="stranger"))
@@ -85,38 +76,40 @@ def test_curve_admits_only_listed_consumers(engine, processes, tmp_path):
     ],
     ids=["password", "token", "nkey"],
 )
-def test_each_kind_of_nats_login_is_admitted(nats_program, engine, processes, tmp_path, authorization, login):
+def test_each_kind_of_nats_login_is_admitted(
+    nats_program, warm_engine, processes, tmp_path, authorization, login
+):
     (tmp_path / "nats.conf").write_text(f"authorization {{ {authorization} }}")
     (tmp_path / "login").write_text(login)
     with NatsServer(nats_program, "-c", tmp_path / "nats.conf") as nats:
         processes.bridge(
-            nats.address, worker(engine, replay=True), access={"nats_credentials": f"{tmp_path}/login"}
+            nats.address, worker(warm_engine, replay=True), access={"nats_credentials": f"{tmp_path}/login"}
         )
         admitted(nats.address, access=kvbus.Access(nats_credentials=f"{tmp_path}/login"))
         refused(nats.address, "it refuses the login")
-        wrong = processes.bridge(nats.address.replace("//", "//me:swordfish@"), worker(engine))
+        wrong = processes.bridge(nats.address.replace("//", "//me:swordfish@"), worker(warm_engine))
         wrong.wait_for_log("it refuses the login")
         assert "swordfish" not in wrong.log
 
 
-def test_nats_over_tls_with_client_certificates(nats_program, engine, processes, certificate):
+def test_nats_over_tls_with_client_certificates(nats_program, warm_engine, processes, certificate):
     cert, key = certificate
     with NatsServer(
         nats_program, "--tlsverify", "--tlscert", cert, "--tlskey", key, "--tlscacert", cert
     ) as nats:
         files = {"ca_file": cert, "cert_file": cert, "key_file": key}
-        processes.bridge(nats.address, worker(engine, replay=True), access=files)
+        processes.bridge(nats.address, worker(warm_engine, replay=True), access=files)
         admitted(nats.address, access=kvbus.Access(**files))
         refused(nats.address, "check `ca_file`")
 
 
-def test_an_engine_behind_tls_and_an_api_key(engine, processes, tmp_path, certificate):
+def test_an_engine_behind_tls_and_an_api_key(warm_engine, processes, tmp_path, certificate):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(*certificate)
     (tmp_path / "api-key").write_text("hunter2\n")
     (tmp_path / "secret").write_text("pepper\n")
     with CannedServer({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="hunter2", tls=tls) as server:
-        table, bus = worker(engine, replay=True, url=server.url, model=None), free_endpoint()
+        table, bus = worker(warm_engine, replay=True, url=server.url, model=None), free_endpoint()
         processes.bridge(free_endpoint(), table).wait_for_log("give its CA as `ca_file`")
         table["ca_file"] = certificate[0]
         wrong = processes.bridge(free_endpoint(), table, env={"KVBUS_API_KEY": "swordfish"})
@@ -129,10 +122,10 @@ def test_an_engine_behind_tls_and_an_api_key(engine, processes, tmp_path, certif
 
 
 @pytest.mark.parametrize("in_config", [True, False])
-def test_a_rotated_api_key_is_taken_up(engine, processes, tmp_path, in_config):
+def test_a_rotated_api_key_is_taken_up(warm_engine, processes, tmp_path, in_config):
     (path := tmp_path / "api-key").write_text("old\n")
     with CannedServer({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="new") as server:
-        table = worker(engine, url=server.url, model=None, api_key_file=str(path) if in_config else None)
+        table = worker(warm_engine, url=server.url, model=None, api_key_file=str(path) if in_config else None)
         env = {} if in_config else {"KVBUS_API_KEY_FILE": str(path)}
         bridge = processes.bridge(free_endpoint(), table, env=env)
         bridge.wait_for_log("refuses the API key")
@@ -140,11 +133,11 @@ def test_a_rotated_api_key_is_taken_up(engine, processes, tmp_path, in_config):
         bridge.wait_for_log("w: live")
 
 
-def test_listening_beyond_loopback_brings_a_warning(engine, processes):
-    quiet = processes.bridge(free_endpoint(), worker(engine))
+def test_listening_beyond_loopback_brings_a_warning(warm_engine, processes):
+    quiet = processes.bridge(free_endpoint(), worker(warm_engine))
     quiet.wait_for_log("w: live")
     assert "WARNING" not in quiet.log
-    exposed = processes.bridge(f"tcp://0.0.0.0:{free_ports()}", worker(engine))
+    exposed = processes.bridge(f"tcp://0.0.0.0:{free_ports()}", worker(warm_engine))
     exposed.wait_for_log("with no authentication")
     exposed.wait_for_log("with no hash secret")
 

@@ -9,8 +9,6 @@ from base64 import b64decode
 
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import caught_up
 from stored_data.folders import FIRST, HOME, RELEASES, read
 from stored_data.resuming import resume
@@ -41,14 +39,13 @@ def test_a_released_checkpoint_brings_the_answers_back(release, processes, tmp_p
         assert now["accuracy"] in (then["accuracy"], "exact"), name
 
 
-def test_a_released_checkpoint_keeps_a_drain_and_a_reset(processes, tmp_path):
+def test_a_released_checkpoint_keeps_a_drain_and_a_reset(processes, tmp_path, bus, index):
     """The options have changed, so the bridge replays the engine's whole life, and must do the reset again."""
     traffic = all_traffic()["vllm-scopes"]
     steps = traffic["steps"][: traffic["cut"]]
     history = [b64decode(step["message"]) for step in steps if "message" in step]
     folder = shutil.copytree(HOME / "455d372/drained_and_reset", tmp_path / "checkpoints")
-    bus = free_endpoint()
-    with ZmqEngine(history=history) as engine, kvbus.connect(bus) as index:
+    with ZmqEngine(history=history) as engine:
         table = {"name": "vllm-scopes", "engine": "vllm", "model": traffic["model"]}
         table |= {"events": engine.events, "replay": engine.replay, "options": {"chunk_size": 8192}}
         processes.bridge(bus, table, checkpoint=str(folder))

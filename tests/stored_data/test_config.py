@@ -14,7 +14,7 @@ import pytest
 
 import kvbus
 from harness.nats import NatsServer
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import PATIENCE, caught_up, until
 from stored_data.folders import FIRST, HOME
@@ -50,13 +50,13 @@ def start_until_ready(processes, template, **words):
     return bridge
 
 
-def test_a_released_zmq_config_means_the_same(processes):
+def test_a_released_zmq_config_means_the_same(processes, bus):
     for name in ("bridge", "consumers/router"):
         assert run_kvbus("keygen", name).returncode == 0
     access = kvbus.Access(curve_key="consumers/router.key_secret", curve_bridge="bridge.key")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("certificate.pem", "key.pem")
-    bus, first = free_endpoint(), free_ports(4)
+    first = free_ports(4)
     ports = [f"tcp://127.0.0.1:{first + step}" for step in range(4)]
 
     with ExitStack() as stack:
@@ -118,12 +118,13 @@ def test_a_released_nats_config_logs_in_with_a_password_and_a_certificate(proces
         assert bridge.wait(PATIENCE) == 0
 
 
-def test_the_keys_that_455d372_added_and_its_prompts_file_mean_the_same(processes, tmp_path, monkeypatch):
+def test_the_keys_that_455d372_added_and_its_prompts_file_mean_the_same(
+    processes, tmp_path, monkeypatch, bus
+):
     for name in ("bridge", "consumers/router", "operators/ana"):
         assert run_kvbus("keygen", name).returncode == 0
     shutil.copy(HOME / "455d372/prompts.jsonl", ".")
     access = kvbus.Access(curve_key="consumers/router.key_secret", curve_bridge="bridge.key")
-    bus = free_endpoint()
 
     with ExitStack() as stack:
         enter = stack.enter_context

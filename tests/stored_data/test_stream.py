@@ -7,7 +7,6 @@ import pytest
 from msgspec import msgpack
 
 import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import caught_up, until
 from stored_data.folders import FIRST, RELEASES, read
 from stored_data.traffic import all_traffic, probes_in, stand_ins
@@ -81,9 +80,8 @@ def test_a_late_consumer_asks_as_the_release_did_and_loads_its_snapshot(captured
 
 
 @EVERY
-def test_a_bridge_answers_a_released_fetch_and_obeys_released_resets(captured, engine, processes):
-    bus = free_endpoint()
-    with ConsumerEnd(bus) as consumer, kvbus.connect(bus) as index:
+def test_a_bridge_answers_a_released_fetch_and_obeys_released_resets(captured, engine, processes, bus, index):
+    with ConsumerEnd(bus) as consumer:
         processes.bridge(bus, engine.table)
         engine.wait_for_bridge(index)
         engine.send(engine.before)

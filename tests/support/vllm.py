@@ -38,6 +38,11 @@ def worker(engine, name="w", replay=False, **settings):
     return table | {"replay": engine.replay if replay else None} | settings
 
 
+def cached(index, prompt, name="w"):
+    """How many tokens of the prompt a consumer takes this worker to have."""
+    return index.match(prompt + END, model=MODEL).get(name, 0)
+
+
 class Vllm(Rig):
     def __init__(self, *events, **options):
         super().__init__("vllm", **options)

@@ -5,7 +5,6 @@ import msgspec
 import pytest
 
 import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import until
 from kvbus.plugin import KvbusError, ZmqSource
 from kvbus.upstream.client import EngineClient
@@ -158,8 +157,8 @@ def test_an_old_release_and_another_kind_of_server_are_named():
 
 
 @pytest.mark.parametrize("replay_topic", [True, False])
-def test_a_url_is_enough_and_the_taps_reports_survive_replay(processes, replay_topic):
-    prompt, bus = list(range(128)), free_endpoint()
+def test_a_url_is_enough_and_the_taps_reports_survive_replay(processes, replay_topic, bus):
+    prompt = list(range(128))
     with ZmqEngine(replay_topic=replay_topic) as engine:
         engine.publish(batch(stored(prompt), report(live=hashes(prompt)[:3])))
         config = {

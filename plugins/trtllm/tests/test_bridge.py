@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.waiting import caught_up, until, while_live
 from support import sglang, vllm
 from support.engines import ZmqEngine
@@ -18,17 +17,6 @@ from support.trtllm import PROMPT, V1, V2, Manager, Numbering, TrtllmServer
 
 KINDS = [(1, "v1_block_key"), (2, "v1_block_key"), (2, "v2_sha256"), (2, "v2_sha256_64")]
 SCOPES = [(adapter, salt) for adapter in (None, "7", "8") for salt in (None, "tenant-a", "tenant-b")]
-
-
-@pytest.fixture
-def bus():
-    return free_endpoint()
-
-
-@pytest.fixture
-def index(bus):
-    with kvbus.connect(bus) as connected:
-        yield connected
 
 
 def match(index, tokens=PROMPT, **scope):

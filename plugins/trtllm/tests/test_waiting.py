@@ -4,18 +4,16 @@ import threading
 
 import pytest
 
-import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import PATIENCE, caught_up, until
 from support.doctoring import doctor
 from support.rig import MODEL
 from support.trtllm import PROMPT, V2, TrtllmServer
 
 
-def test_an_open_poll_is_never_abandoned_whether_the_engine_is_busy_or_frozen(processes):
-    bus, polls, answer, running = free_endpoint(), [], threading.Event(), threading.Event()
+def test_an_open_poll_is_never_abandoned_whether_the_engine_is_busy_or_frozen(processes, bus, index):
+    polls, answer, running = [], threading.Event(), threading.Event()
     running.set()
-    with TrtllmServer(V2) as server, kvbus.connect(bus) as index:
+    with TrtllmServer(V2) as server:
         server.routes["/version"] = lambda: running.wait(PATIENCE) and {"version": "1.1.0"}
         server.routes["/kv_cache_events"] = lambda: (polls.append(1), answer.wait(PATIENCE), server.drain())[
             2

@@ -1,7 +1,7 @@
 """A fleet that changes while the bridge runs."""
 
 import kvbus
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.processes import toml
 from harness.waiting import caught_up, until
 from support.engines import CannedServer, ZmqEngine
@@ -9,9 +9,8 @@ from support.rig import MODEL
 from support.vllm import END, A, batch, stored, worker
 
 
-def test_editing_the_config_adds_and_removes_workers_and_leaves_the_others_alone(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as a, ZmqEngine() as b, kvbus.connect(bus) as index:
+def test_editing_the_config_adds_and_removes_workers_and_leaves_the_others_alone(processes, bus, index):
+    with ZmqEngine() as a, ZmqEngine() as b:
         bridge = processes.bridge(bus, worker(a, "a"))
 
         def edit(*workers):
@@ -35,13 +34,13 @@ def test_editing_the_config_adds_and_removes_workers_and_leaves_the_others_alone
         assert index.match(A + END, model=MODEL) == {"a": 16}
 
 
-def test_an_engine_that_is_loading_is_waited_for_and_a_broken_one_spoils_no_other(processes):
-    bus, port = free_endpoint(), free_ports()
+def test_an_engine_that_is_loading_is_waited_for_and_a_broken_one_spoils_no_other(processes, bus, engine):
+    port = free_ports()
 
     def routes(**source):
         return {"/v1/models": {"data": [{"id": MODEL}]}, "/kv_event_sources": {"0": source}}
 
-    with ZmqEngine() as engine, CannedServer(routes(endpoint="tcp://*:1", replay_endpoint="5558")) as broken:
+    with CannedServer(routes(endpoint="tcp://*:1", replay_endpoint="5558")) as broken:
         bridge = processes.start(
             "bridge", f"vllm=http://127.0.0.1:{port}", f"vllm={broken.url}", "--bus", bus
         )

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 import kvbus
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_ports
 from harness.processes import toml
 from harness.waiting import until, until_async
 from kvbus.bridge.config import load
@@ -35,8 +35,8 @@ def addresses(monkeypatch):
     return found
 
 
-def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path):
-    bus, port = free_endpoint(), free_ports(3)
+def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path, bus):
+    port = free_ports(3)
     routes = {
         "/v1/models": {"data": [{"id": MODEL}]},
         "/kv_event_sources": {
@@ -65,14 +65,11 @@ def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path):
         asyncio.run(scenario(stack.enter_context(kvbus.connect(bus))))
 
 
-def test_a_consumer_follows_all_the_addresses_of_a_name(addresses, processes):
+def test_a_consumer_follows_all_the_addresses_of_a_name(addresses, processes, warm_engine):
     port = free_ports()
-    with (
-        ZmqEngine(history=[batch(stored([1], A))]) as engine,
-        kvbus.connect(f"tcp://pods.test:{port}") as index,
-    ):
+    with kvbus.connect(f"tcp://pods.test:{port}") as index:
         for ip in ("127.0.0.2", "127.0.0.3"):
-            processes.bridge(f"tcp://{ip}:{port}", worker(engine, ip, replay=True))
+            processes.bridge(f"tcp://{ip}:{port}", worker(warm_engine, ip, replay=True))
         with pytest.raises(TimeoutError, match="has no address"):
             index.wait_ready(timeout=0.5)
         for ips in (["127.0.0.2"], ["127.0.0.2", "127.0.0.3"], ["127.0.0.3"]):

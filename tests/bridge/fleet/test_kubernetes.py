@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 import kvbus
-from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.processes import toml
 from harness.waiting import until, until_async
@@ -251,10 +250,10 @@ def test_a_bridge_without_pods_needs_no_extra():
 
 
 def test_a_router_waits_for_the_pods_and_a_terminating_one_keeps_its_requests(
-    api, engine, processes, request
+    api, engine, processes, request, bus
 ):
     request.addfinalizer((plain := Server()).stop)
-    name, bus, api.refusal = f"a:{engine.port}", free_endpoint(), 403
+    name, api.refusal = f"a:{engine.port}", 403
     api.put(pod("a"))
     router = Router(processes, f"vllm=pods:app=llm:{engine.port}", f"vllm={plain.url}", bus=bus)
     router.process.wait_for_log("(403)")

@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import until
 from kvbus.base.errors import KvbusError
@@ -27,15 +26,15 @@ from support.vllm import batch, stored
 SYSTEM = "You answer questions about the timetable. " * 3
 
 
-def test_a_late_bridge_places_new_chats_under_the_operators_prompts(processes, tmp_path):
+def test_a_late_bridge_places_new_chats_under_the_operators_prompts(processes, tmp_path, bus, index):
     ids, chat = (
         list(range(500, 600)),
         {"messages": [{"role": "system", "content": SYSTEM}], "cache_salt": "SECRET"},
     )
     lines = [ids, chat | {"model": MODEL}, chat | {"model": "another"}]
-    path, bus = tmp_path / "hot.jsonl", free_endpoint()
+    path = tmp_path / "hot.jsonl"
     path.write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, lines))).encode())
-    with StandIn(history=[batch(), batch()], keep=1) as engine, kvbus.connect(bus) as index:
+    with StandIn(history=[batch(), batch()], keep=1) as engine:
         bridge = processes.start("bridge", engine.argument, "--bus", bus, "--prompts", path)
         bridge.wait_for_log("2 hot prompts are known")
         for shared, salt in (ids, None), (START + list(SYSTEM.encode()), "SECRET"):

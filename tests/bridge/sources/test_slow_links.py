@@ -6,7 +6,6 @@ import time
 import msgspec
 
 import kvbus
-from harness.ports import free_endpoint
 from harness.waiting import until
 from support.engines import ZmqEngine
 from support.relay import Relay
@@ -14,9 +13,9 @@ from support.rig import MODEL
 from support.vllm import END, A, stored, worker
 
 
-def test_a_worker_is_hidden_while_any_link_is_behind(processes, nats):
+def test_a_worker_is_hidden_while_any_link_is_behind(processes, nats, bus):
     """One wait covers the engine's link and the bus, as each has to fall three real seconds behind."""
-    bus, numbers = free_endpoint(), itertools.count(1)
+    numbers = itertools.count(1)
     with (
         ZmqEngine() as near,
         ZmqEngine() as far,

@@ -27,9 +27,8 @@ def holding_the_trunk(cupy, max_memory=1 << 30):
     return fleet
 
 
-def test_connect_loads_a_snapshot_and_follows_updates(cupy, processes, monkeypatch):
+def test_connect_loads_a_snapshot_and_follows_updates(cupy, processes, monkeypatch, bus):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    bus = free_endpoint()
     with ZmqEngine() as engine, kvbus.connect(bus, secret="s") as on_cpu:
         processes.bridge(bus, worker(engine), env={"KVBUS_SECRET": "s"})
         engine.wait_for_subscriber()

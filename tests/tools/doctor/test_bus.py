@@ -20,14 +20,13 @@ def test_a_probe_through_a_running_bridge(processes, bus_address):
     assert (report.faults, report.warnings, set(report)) == (set(), set(), {"bus", "events", "probe"})
 
 
-def test_each_kind_of_silent_zero_is_told_apart(processes):
-    bus, store = free_endpoint(), vllm.batch(vllm.stored([1], vllm.A))
+def test_each_kind_of_silent_zero_is_told_apart(processes, bus, index):
+    store = vllm.batch(vllm.stored([1], vllm.A))
     with (
         ZmqEngine() as idle,
         ZmqEngine(history=[b"\xc1"]) as garbled,
         ZmqEngine(history=[store]) as sound,
         trtllm.TrtllmServer(trtllm.V2) as polled,
-        kvbus.connect(bus) as index,
     ):
         polled.send(trtllm.V2.created(), trtllm.V2.stored(trtllm.PROMPT, salt="tenant-a"))
         with ZmqEngine() as dying:
@@ -51,8 +50,8 @@ def test_each_kind_of_silent_zero_is_told_apart(processes):
     }
 
 
-def test_a_worker_that_is_still_catching_up(processes):
-    bus, replay, done = free_endpoint(), free_endpoint(), threading.Event()
+def test_a_worker_that_is_still_catching_up(processes, bus, engine, index):
+    replay, done = free_endpoint(), threading.Event()
 
     def replay_without_end():
         with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
@@ -63,32 +62,28 @@ def test_a_worker_that_is_still_catching_up(processes):
                 router.send_multipart([client, b"", b"", number.to_bytes(8), vllm.batch()])
                 number += 1
 
-    with ZmqEngine() as engine, kvbus.connect(bus) as index:
-        replaying = threading.Thread(target=replay_without_end)
-        replaying.start()
-        try:
-            processes.bridge(bus, vllm.worker(engine) | {"replay": replay}).wait_for_log("w: syncing")
-            index.wait_ready(PATIENCE)
-            report = doctor("--bus", bus)
-        finally:
-            done.set()
-            replaying.join()
+    replaying = threading.Thread(target=replay_without_end)
+    replaying.start()
+    try:
+        processes.bridge(bus, vllm.worker(engine) | {"replay": replay}).wait_for_log("w: syncing")
+        index.wait_ready(PATIENCE)
+        report = doctor("--bus", bus)
+    finally:
+        done.set()
+        replaying.join()
     assert (report.faults, report.warnings) == (set(), {"not_live"})
 
 
-def test_wrong_secret(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine:
-        bridge = processes.bridge(
-            bus, vllm.worker(engine, replay=True), env={"KVBUS_SECRET": "s"}, heartbeat=0.05
-        )
-        bridge.wait_for_log("live")
-        assert doctor("--bus", bus).faults == {"wrong_secret"}
-        assert doctor("--bus", bus, env={"KVBUS_SECRET": "s"}).faults == set()
+def test_wrong_secret(processes, bus, engine):
+    bridge = processes.bridge(
+        bus, vllm.worker(engine, replay=True), env={"KVBUS_SECRET": "s"}, heartbeat=0.05
+    )
+    bridge.wait_for_log("live")
+    assert doctor("--bus", bus).faults == {"wrong_secret"}
+    assert doctor("--bus", bus, env={"KVBUS_SECRET": "s"}).faults == set()
 
 
-def test_no_bridge_or_no_workers(processes):
-    bus = free_endpoint()
+def test_no_bridge_or_no_workers(processes, bus):
     assert "start `kvbus bridge`" in doctor("--bus", bus, wait=0.3)["unreachable"]["fix"]
     with StandIn(events=False) as engine:
         processes.bridge(bus, {"engine": "vllm", "url": engine.url})

@@ -198,9 +198,8 @@ def test_the_probe_against_what_the_engine_reports(settings, faults, warnings):
     assert (report.faults, report.warnings) == (faults, warnings)
 
 
-def test_a_probe_needs_a_url(tmp_path):
-    with ZmqEngine() as engine:
-        assert doctor(*config(tmp_path, vllm.worker(engine)), "--probe").faults == {"cannot_probe"}
+def test_a_probe_needs_a_url(tmp_path, engine):
+    assert doctor(*config(tmp_path, vllm.worker(engine)), "--probe").faults == {"cannot_probe"}
 
 
 def test_a_prompt_without_its_template(tmp_path):

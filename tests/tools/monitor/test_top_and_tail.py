@@ -24,28 +24,26 @@ A, B, C = vllm.A, vllm.B, vllm.C
 NAME = "[bold]w\x1b[2J"
 
 
-def test_top_shows_each_worker(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine, library.connect(bus) as index:
-        processes.bridge(bus, vllm.worker(engine, NAME), heartbeat=0.05)
-        engine.wait_for_subscriber()
-        engine.publish(vllm.batch(vllm.stored([9], C)))
-        engine.publish(b"", lose=True)
-        offloaded = vllm.stored([3], B), vllm.stored([3], [], block_size=0, medium="CPU"), vllm.removed(3)
-        evicted = vllm.removed(4, medium="CPU")  # a tier that has announced no eviction is in doubt
-        engine.publish(vllm.batch(vllm.stored([1, 2], A + B), *offloaded, evicted))
-        caught_up(index, NAME, 2)
-        (row,) = json.loads(kvbus("top", "--bus", bus, "--json").stdout)
-        table = kvbus("top", "--bus", bus).stdout
+def test_top_shows_each_worker(processes, bus, engine, index):
+    processes.bridge(bus, vllm.worker(engine, NAME), heartbeat=0.05)
+    engine.wait_for_subscriber()
+    engine.publish(vllm.batch(vllm.stored([9], C)))
+    engine.publish(b"", lose=True)
+    offloaded = vllm.stored([3], B), vllm.stored([3], [], block_size=0, medium="CPU"), vllm.removed(3)
+    evicted = vllm.removed(4, medium="CPU")  # a tier that has announced no eviction is in doubt
+    engine.publish(vllm.batch(vllm.stored([1, 2], A + B), *offloaded, evicted))
+    caught_up(index, NAME, 2)
+    (row,) = json.loads(kvbus("top", "--bus", bus, "--json").stdout)
+    table = kvbus("top", "--bus", bus).stdout
 
-        ours, theirs = pty.openpty()
-        with subprocess.Popen(
-            [*KVBUS, "top", "--bus", bus], stdout=theirs, env=os.environ | {"TERM": "xterm"}
-        ) as live:
-            screen = bytearray()
-            until(lambda: screen.extend(os.read(ours, 65536)) or screen.count(b"events were lost") > 1)
-            live.send_signal(signal.SIGINT)
-        os.close(ours), os.close(theirs)
+    ours, theirs = pty.openpty()
+    with subprocess.Popen(
+        [*KVBUS, "top", "--bus", bus], stdout=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as live:
+        screen = bytearray()
+        until(lambda: screen.extend(os.read(ours, 65536)) or screen.count(b"events were lost") > 1)
+        live.send_signal(signal.SIGINT)
+    os.close(ours), os.close(theirs)
     assert live.returncode == 0
     assert (row["worker"], row["engine"], row["accuracy"], row["gaps"], row["losses"]) == (
         NAME,
@@ -105,23 +103,19 @@ def test_tail_prints_the_streams_messages(processes, bus_address):
     assert "update 2 gpu" in as_text.log
 
 
-def test_tail_ends_quietly_when_its_reader_does(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine:
-        processes.bridge(bus, vllm.worker(engine)).wait_for_log("publishing")
-        command = [*KVBUS, "tail", "--bus", bus, "--heartbeats"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as tail:
-            assert tail.stdout.readline()
-            tail.stdout.close()
-            assert tail.stderr.read() == b""
+def test_tail_ends_quietly_when_its_reader_does(processes, bus, engine):
+    processes.bridge(bus, vllm.worker(engine)).wait_for_log("publishing")
+    command = [*KVBUS, "tail", "--bus", bus, "--heartbeats"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as tail:
+        assert tail.stdout.readline()
+        tail.stdout.close()
+        assert tail.stderr.read() == b""
 
 
-def test_tail_says_when_it_knows_no_such_worker(processes):
-    bus = free_endpoint()
-    with ZmqEngine() as engine:
-        processes.bridge(bus, vllm.worker(engine, "gpu-1")).wait_for_log("gpu-1: live")
-        tail = processes.start("tail", "--bus", bus, "--worker", "gpu1")
-        tail.wait_for_log("no worker is named 'gpu1' yet")
+def test_tail_says_when_it_knows_no_such_worker(processes, bus, engine):
+    processes.bridge(bus, vllm.worker(engine, "gpu-1")).wait_for_log("gpu-1: live")
+    tail = processes.start("tail", "--bus", bus, "--worker", "gpu1")
+    tail.wait_for_log("no worker is named 'gpu1' yet")
     assert "gpu-1" in tail.log
 
 
