@@ -6,16 +6,13 @@ from unittest.mock import Mock
 import pytest
 
 from kvbus.base.hashing import canonical_hash
-from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.replica import Replica
 from kvbus.consumer.view import View
-from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Fetch
-from support.rig import MODEL, answers_to
+from support.rig import MODEL, answers_to, feed_for
 from support.vllm import batch, removed, stored
 
 LARGEST = 90  # ten entries in a page
@@ -36,8 +33,7 @@ class Wire:
             clock=lambda: self.now + self.bridge_offset,
             send=lambda _, payload: self.sent.append(payload),
         )
-        engine = installed().engine("vllm")
-        self.feed = Feed(self.publisher, Profile("w", engine, engine.options(), MODEL), RankIdentity("w"))
+        self.feed = feed_for(self.publisher, "vllm")
 
     def ask(self, request):
         self.asked.append(request)

@@ -5,25 +5,19 @@ import pytest
 from kvbus.base.hashing import Media, canonical_hash
 from kvbus.plugin import Need, Scope, Tier, Tokens
 from kvbus.plugin.ledger import SPARE_NAMES, BridgeLedger
-from support.models import apply_changes, prefix_hash
+from support.ledgers import entries, new_ledger
+from support.models import prefix_hash
 
 
 @pytest.fixture
 def ledger():
-    ledger = BridgeLedger(canonical_hash(), "m")
-    ledger.group(0, 1, Need.every_block())
-    return ledger
+    return new_ledger()
 
 
 def store(ledger, hashes, parent=None, tokens=None, scope=Scope(), **options):  # noqa: B008
     """Blocks of one token, which is the block's hash unless `tokens` is given."""
     ledger.name(hashes, Tokens(tokens or hashes), 1, parent=parent, scope=scope, **options)
     ledger.hold(hashes)
-
-
-def entries(ledger):
-    ledger.native.flush()
-    return apply_changes({}, *ledger.native.snapshot())
 
 
 def prefixes(tokens, **scope):

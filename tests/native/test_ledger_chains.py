@@ -8,22 +8,12 @@ import pytest
 
 from kvbus import block_hashes
 from kvbus.base.hashing import canonical_hash
-from kvbus.plugin import Need, Scope, Tokens
+from kvbus.plugin import Scope, Tokens
 from kvbus.plugin.ledger import BridgeLedger
+from support.ledgers import entries, new_ledger
 from support.models import apply_changes
 
 ADAPTERS = (None, "a", "b")
-
-
-def new_ledger():
-    ledger = BridgeLedger(canonical_hash(), "m")
-    ledger.group(0, 1, Need.every_block())
-    return ledger
-
-
-def entries(ledger):
-    ledger.native.flush()
-    return apply_changes({}, *ledger.native.snapshot())
 
 
 class Engine:

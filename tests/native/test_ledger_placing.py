@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvbus.base.hashing import canonical_hash
 from kvbus.plugin import HitRules, Need, Scope, Tokens
-from kvbus.plugin.ledger import BridgeLedger
+from support.ledgers import entries, new_ledger
 from support.models import Cache, apply_changes, prefix_hash
 
 FULL = 8  # the block size of full attention, which names every one of its blocks
@@ -16,12 +16,6 @@ WINDOWS = st.lists(
     min_size=1,
     max_size=3,
 )
-
-
-def new_ledger(block_size=2):
-    ledger = BridgeLedger(canonical_hash(), "m")
-    ledger.group(0, block_size, Need.every_block())
-    return ledger
 
 
 @settings(max_examples=150)
@@ -76,7 +70,7 @@ def test_a_run_that_ends_on_no_named_block_stays_unplaced():
 
 
 def test_blocks_are_found_by_their_tokens_within_one_scope():
-    ledger, salted = new_ledger(), Scope(salt="s")
+    ledger, salted = new_ledger(2), Scope(salt="s")
     ledger.name([1, 2, 3], Tokens(range(6)), 2, parent=None, scope=Scope())
     assert ledger.find(Tokens(range(4)), scope=Scope()) == [2]
     ledger.name([11, 12], Tokens(range(4)), 2, parent=None, scope=salted)
@@ -94,7 +88,7 @@ def test_blocks_are_found_by_their_tokens_within_one_scope():
 
 
 def test_first_blocks_are_still_found_after_many_have_come_and_gone():
-    ledger = new_ledger()
+    ledger = new_ledger(2)
     for number in range(1, 20_000):
         ledger.name([number], Tokens([number, 0]), 2, parent=None, scope=Scope())
         ledger.hold([1] if number == 1 else [])
@@ -106,20 +100,19 @@ def test_first_blocks_are_still_found_after_many_have_come_and_gone():
 def test_clearing_an_adapter_spares_one_whose_name_has_the_same_short_hash():
     names = ("lora-151", "lora-243")
     assert len({canonical_hash().digest("adapter", name) % 2**15 for name in names}) == 1
-    ledger = new_ledger()
+    ledger = new_ledger(2)
     for number, name in enumerate(names):
         ledger.name([number], Tokens([7, 7]), 2, parent=None, scope=Scope(name))
         ledger.hold([number])
     for gone, kept in ((0, 1), (1, 0)):
-        restored = new_ledger()
+        restored = new_ledger(2)
         restored.restore(ledger.save(), with_caveats=True)
         restored.clear_adapter(names[gone])
-        restored.native.flush()
-        assert set(apply_changes({}, *restored.native.snapshot())) == {prefix_hash([7, 7], "m", names[kept])}
+        assert set(entries(restored)) == {prefix_hash([7, 7], "m", names[kept])}
 
 
 def test_more_adapters_than_the_ledger_can_tell_apart_are_a_loss():
-    ledger = new_ledger()
+    ledger = new_ledger(2)
     for number in range(2**14 + 1):
         assert ledger.complete
         ledger.name([number], Tokens([7, 7]), 2, parent=None, scope=Scope(str(number)))

@@ -1,11 +1,10 @@
 import gzip
 import json
-import subprocess
-import sys
 from functools import reduce
 
 import pytest
 
+from harness.processes import kvbus
 from kvbus import KvbusError
 from kvbus.replay.config import make_spec
 from kvbus.replay.formats import read
@@ -144,11 +143,6 @@ def test_a_run_that_takes_no_time_has_a_report(play):
     assert play([(0, [1, 2], 1)], **free).summary["load_imbalance"] == 1
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "kvbus", "replay", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True)
-
-
 def test_the_reported_seed_gives_the_same_bytes(tmp_path):
     flags = [
         "--set",
@@ -160,11 +154,11 @@ def test_the_reported_seed_gives_the_same_bytes(tmp_path):
         9,
         "--records",
     ]
-    first = command(*flags, tmp_path / "first").stdout
+    first = kvbus("replay", *flags, tmp_path / "first").stdout
     report = json.loads(first)
     assert list(report) == ["round_robin", "kv"]
     assert report["kv"]["simulated"]
-    assert command(*flags, tmp_path / "second", "--seed", report["kv"]["seed"]).stdout == first
+    assert kvbus("replay", *flags, tmp_path / "second", "--seed", report["kv"]["seed"]).stdout == first
     records = (tmp_path / "first").read_text()
     assert records == (tmp_path / "second").read_text()
     assert len(records.splitlines()) == 300
@@ -176,10 +170,12 @@ def test_a_file_and_flags_make_one_run_with_a_table_and_a_picture(tmp_path):
     (config := tmp_path / "run.toml").write_text(
         'trace = "trace.jsonl"\nWorkers = 5\nseed = 3\n[SLA]\nttft_ms = 7'
     )
-    done = command("--config", config, "--workers", 1, "--scaler", "planner", "--plot", tmp_path / "a.png")
+    done = kvbus(
+        "replay", "--config", config, "--workers", 1, "--scaler", "planner", "--plot", tmp_path / "a.png"
+    )
     assert done.stdout.startswith("Simulated: trace.jsonl, 1 aggregated workers, seed 3")
     assert "49.5%" in done.stdout  # 1,088 of 2,200 tokens
     assert "TTFT within 7 ms" in done.stdout
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    refused = command(trace, "--records", trace)
+    refused = kvbus("replay", trace, "--records", trace)
     assert (refused.returncode, refused.stdout, trace.read_text()) == (2, "", f"{LINE}\n{LINE}")

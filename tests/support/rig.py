@@ -27,17 +27,31 @@ def checkpoint_of(feed):
     return file_format.encode(*taken)
 
 
+def profile_for(engine, name="w", **options):
+    plugin = installed().engine(engine)
+    return Profile(name, plugin, plugin.options(**options), MODEL)
+
+
+def feed_for(publisher, engine, name="w", request_replay=None, **options):
+    profile = profile_for(engine, name, **options)
+    return Feed(publisher, profile, RankIdentity(name), request_replay=request_replay)
+
+
 class Rig:
-    def __init__(self, engine, name="w", pipeline=None, **options):
-        plugin = installed().engine(engine)
+    """A worker that has received these events. A subclass names its `engine`, and can `send` more."""
+
+    def __init__(self, *events, name="w", pipeline=None, **options):
         self.name, self.pipeline, self.sequence = name, pipeline or Pipeline(), 0
         self.view = self.pipeline.view
-        self.feed = Feed(
-            self.pipeline.publisher,
-            Profile(name, plugin, plugin.options(**options), MODEL),
-            RankIdentity(name),
-        )
+        self.feed = feed_for(self.pipeline.publisher, self.engine, name, **options)
         self.feed.on_connection(True, 0.0)
+        if events:
+            self.send(*events)
+
+    def configure(self, **options):
+        """As when discovery finds other options."""
+        self.feed.configure(profile_for(self.engine, self.name, **options))
+        self.pipeline.settle()
 
     def publish(self, payload, sequence=None):
         """As the next ZMQ message."""
@@ -48,6 +62,10 @@ class Rig:
 
     def match(self, tokens, **scope):
         return self.view.match(tokens, MODEL, **scope).get(self.name, 0)
+
+    @property
+    def worker(self):
+        return self.feed.workers[0]
 
     @property
     def status(self):

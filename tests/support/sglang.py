@@ -1,19 +1,12 @@
 """Made-up SGLang events, with its true hashes, and its recordings."""
 
 from itertools import pairwise
-from pathlib import Path
 
-from kvbus.bridge.events.profile import Profile
-from kvbus.plugin.registry import installed
 from kvbus_sglang import native_hash
-from kvbus_sglang.options import Options
-from support.rig import MODEL, Rig
-from support.vllm import batch
+from support.recordings import recordings
+from support.vllm import Vllm
 
-RECORDINGS = {
-    path.name.removesuffix(".jsonl.gz"): path
-    for path in Path(__file__).parents[2].glob("plugins/sglang/**/sglang-*.jsonl.gz")
-}
+RECORDINGS = recordings("sglang/**/sglang-*")
 
 
 def hashes(tokens, page=16, salt=None, extra_key=None, paired=False):
@@ -60,22 +53,7 @@ def server_info(pools=None, scheduler=None, **settings):
     return {"version": "1.0.1", "max_mamba_cache_size": None, "internal_states": [state]} | settings
 
 
-def worker(engine, name="w", replay=False, **settings):
-    """The [[worker]] table for a ZmqEngine."""
-    table = {"name": name, "engine": "sglang", "model": MODEL, "events": engine.events}
-    return table | {"replay": engine.replay if replay else None} | settings
+class Sglang(Vllm):
+    """It wraps its events as vLLM does."""
 
-
-class Sglang(Rig):
-    def __init__(self, *events, **options):
-        super().__init__("sglang", **options)
-        if events:
-            self.send(*events)
-
-    def configure(self, **options):
-        """As when discovery finds other options."""
-        self.feed.configure(Profile(self.name, installed().engine("sglang"), Options(**options), MODEL))
-        self.pipeline.settle()
-
-    def send(self, *events, rank=0, sequence=None):
-        self.publish(batch(*events, rank=rank), sequence)
+    engine = "sglang"

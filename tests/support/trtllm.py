@@ -7,11 +7,11 @@ from pathlib import Path
 from kvbus_trtllm import v1_hash, v2_hash
 from kvbus_trtllm.salts import salt_id
 from support.engines import CannedServer
+from support.recordings import recordings
 from support.rig import MODEL, Rig
 
-_PLUGIN = Path(__file__).parents[2] / "plugins/trtllm"
-RECORDINGS = {path.name.split(".")[0]: path for path in _PLUGIN.glob("**/trtllm-*.jsonl.gz")}
-VECTORS = json.loads((_PLUGIN / "tests/hash-vectors.json").read_text())
+RECORDINGS = recordings("trtllm/**/trtllm-*")
+VECTORS = json.loads((Path(__file__).parents[2] / "plugins/trtllm/tests/hash-vectors.json").read_text())
 
 PROMPT = list(range(1, 33))
 FULL = 4096  # the window that stands for full attention
@@ -92,10 +92,15 @@ class Numbering(Counter):
 class Trtllm(Rig):
     """A worker that is polled, with no sockets."""
 
+    engine = "trtllm"
+
     def __init__(self, *events, **options):
-        super().__init__("trtllm", **{"tokens_per_block": 4} | options)
+        super().__init__(**{"tokens_per_block": 4} | options)
         self.ids = Numbering()
         self.send(*events)
+
+    def configure(self, **options):
+        super().configure(tokens_per_block=4, **options)
 
     def send(self, *events, rank=None):
         self.feed.on_message(None, json.dumps(self.ids.number(events, rank)).encode(), 0.0)

@@ -1,17 +1,14 @@
 """Hand-made vLLM events, and its recordings. A-B-C is a chain of three blocks of 16 tokens."""
 
 import itertools
-from pathlib import Path
 
 import msgspec
 
+from support.recordings import recordings
 from support.rig import MODEL, Rig
 
-RECORDINGS = {
-    path.name.split(".")[0]: path
-    for path in Path(__file__).parents[2].glob("plugins/vllm/**/vllm-*.jsonl.gz")
-}
-
+RECORDINGS = recordings("vllm/**/vllm-*")
+LAYOUTS = recordings("vllm/tests/recordings/layouts/*")
 A, B, C = (list(range(start, start + 16)) for start in (100, 200, 300))
 END = [7]  # the token that an engine always computes
 CLEARED = {"type": "AllBlocksCleared"}
@@ -44,10 +41,7 @@ def cached(index, prompt, name="w"):
 
 
 class Vllm(Rig):
-    def __init__(self, *events, **options):
-        super().__init__("vllm", **options)
-        if events:
-            self.send(*events)
+    engine = "vllm"
 
     def send(self, *events, rank=0, sequence=None):
         self.publish(batch(*events, rank=rank), sequence)

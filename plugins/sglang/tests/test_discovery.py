@@ -1,5 +1,5 @@
-import asyncio
 import json
+from functools import partial
 
 import msgspec
 import pytest
@@ -7,28 +7,18 @@ import pytest
 import kvbus
 from harness.waiting import until
 from kvbus.plugin import KvbusError, ZmqSource
-from kvbus.upstream.client import EngineClient
-from kvbus.upstream.engine_http import EngineHttp, open_http_client
-from kvbus_sglang.engine import Sglang
 from kvbus_sglang.options import Options
+from support.discovery import discover_from
 from support.engines import CannedServer, ZmqEngine
-from support.sglang import Sglang as SglangRig
-from support.sglang import hashes, report, server_info, stored
+from support.sglang import Sglang, hashes, report, server_info, stored
 from support.vllm import CLEARED, batch
+
+discover = partial(discover_from, "sglang")
 
 
 def server(config, **settings):
     events = config and json.dumps(config)
     return {"/server_info": server_info(served_model_name="m", kv_events_config=events, **settings)}
-
-
-def discover(routes, **options):
-    async def ask(url):
-        with open_http_client() as client:
-            return await Sglang().discover(EngineHttp(EngineClient(client), url), Options(**options))
-
-    with CannedServer(routes) as running:
-        return asyncio.run(ask(running.url))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +58,7 @@ def test_with_no_events_the_cause_is_given(routes, cause):
 def label(routes, **options):
     """The accuracy of a worker with no tap and the options that discovery finds."""
     found = msgspec.structs.asdict(discover(routes, **options).options)
-    return SglangRig(CLEARED, **found).status.accuracy
+    return Sglang(CLEARED, **found).status.accuracy
 
 
 @pytest.mark.parametrize(
@@ -102,28 +92,19 @@ def test_a_server_that_does_not_report_its_pools_is_exact_only_on_the_users_word
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "accuracy"),
     [
-        {"hicache_storage_backend": "mooncake"},
-        {"enable_lmcache": True},
-        {"enable_flexkv": True},
-        {"radix_cache_backend": "flexkv"},
+        ({"hicache_storage_backend": "mooncake"}, "at_least"),
+        ({"enable_lmcache": True}, "at_least"),
+        ({"enable_flexkv": True}, "at_least"),
+        ({"radix_cache_backend": "flexkv"}, "at_least"),
+        ({"radix_cache_backend": "third-party"}, "estimate"),
+        ({"dllm_algorithm": "LowConfidence"}, "estimate"),
+        ({"elastic_ep_backend": "mooncake"}, "at_most"),
     ],
 )
-def test_a_cache_that_sends_no_events_makes_answers_a_lower_bound(settings):
-    assert label(server(None, **settings)) == "at_least"
-
-
-@pytest.mark.parametrize(
-    ("routes", "accuracy"),
-    [
-        (server(None, radix_cache_backend="third-party"), "estimate"),
-        (server(None, dllm_algorithm="LowConfidence"), "estimate"),
-        (server(None, elastic_ep_backend="mooncake"), "at_most"),
-    ],
-)
-def test_a_server_that_matches_prefixes_in_another_way_is_not_exact(routes, accuracy):
-    assert label(routes) == accuracy
+def test_a_cache_that_sends_no_events_or_matches_in_another_way_is_not_exact(settings, accuracy):
+    assert label(server(None, **settings)) == accuracy
 
 
 def test_the_ids_of_the_loaded_adapters_are_found():

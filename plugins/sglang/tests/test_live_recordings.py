@@ -6,8 +6,8 @@ import msgspec
 import pytest
 
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
-from kvbus.tools.recordings.verify import verify
 from kvbus_sglang import events, translator
+from support.recordings import score_of
 from support.sglang import RECORDINGS
 
 TAPPED = sorted(name for name in RECORDINGS if name.startswith(("sglang-live-state", "sglang-live-window")))
@@ -15,7 +15,7 @@ TAPPED = sorted(name for name in RECORDINGS if name.startswith(("sglang-live-sta
 
 def errors(name):
     """Return how far each answer is above the engine's, and the worker's accuracy."""
-    score = verify(Recording.open(RECORDINGS[name]))
+    score = score_of(RECORDINGS[name])
     pairs = zip(score.answers, score.probes, strict=True)
     return [answer - probe.cached_tokens for answer, probe in pairs], score.accuracy
 

@@ -6,20 +6,25 @@ from pathlib import Path
 import pytest
 
 from kvbus.plugin import Prompt
-from kvbus.tools.recordings.format import Recording
-from kvbus.tools.recordings.verify import verify
+from kvbus.testing import Conformance
 from kvbus_sglang import native_hash
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
+from support.recordings import score_of
 from support.sglang import RECORDINGS, Sglang
 
 VECTORS = json.loads(Path(__file__).with_name("hash-vectors.json").read_text())["vectors"]
 each_vector = pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"])
 
 
+class TestConformance(Conformance):
+    engine = "sglang"
+    recordings = RECORDINGS.values()
+
+
 @pytest.mark.parametrize("name", sorted(RECORDINGS.keys() - {"sglang-swa"}))
 def test_every_probe_is_exact(name):
-    score = verify(Recording.open(RECORDINGS[name]))
+    score = score_of(RECORDINGS[name])
     assert score.answers == [probe.cached_tokens for probe in score.probes]
     assert sum(score.answers) > 0
     hides_salts = name == "sglang-old" or "0.5.15" in name
@@ -27,7 +32,7 @@ def test_every_probe_is_exact(name):
 
 
 def test_without_the_tap_a_window_model_gives_the_upper_bound_and_says_so():
-    score = verify(Recording.open(RECORDINGS["sglang-swa"]))
+    score = score_of(RECORDINGS["sglang-swa"])
     assert score.answers == [probe.full_attention_tokens for probe in score.probes]
     assert (score.accuracy, score.against) == ("at_most", "full_attention_tokens")
 

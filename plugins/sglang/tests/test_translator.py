@@ -7,7 +7,7 @@ from kvbus.plugin.ledger import BridgeLedger
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
 from support import vllm
-from support.rig import MODEL, Rig
+from support.rig import MODEL
 from support.sglang import Sglang, hashes, pool_report, removed, report, stored
 from support.vllm import CLEARED, END, batch
 
@@ -21,8 +21,8 @@ def as_array(event, *tail):
 
 def test_one_match_ranks_vllm_and_sglang_workers_of_any_page_size():
     fine = Sglang(stored(PROMPT[:77], page=1))
-    Rig("sglang", "coarse", fine.pipeline).publish(batch(stored(PROMPT, page=64)))
-    Rig("vllm", "vllm", fine.pipeline).publish(batch(vllm.stored([1, 2, 3, 4, 5], PROMPT[:80])))
+    Sglang(stored(PROMPT, page=64), name="coarse", pipeline=fine.pipeline)
+    vllm.Vllm(vllm.stored([1, 2, 3, 4, 5], PROMPT[:80]), name="vllm", pipeline=fine.pipeline)
     assert fine.view.match(PROMPT + END, MODEL) == {"coarse": 128, "vllm": 80, "w": 77}
     assert fine.view.match(PROMPT, MODEL) == {"coarse": 64, "vllm": 80, "w": 77}
     assert fine.view.match(PROMPT[:63], MODEL) == {"vllm": 48, "w": 62}
@@ -211,11 +211,15 @@ def test_a_node_that_is_backed_up_twice_is_removed_from_the_host_once():
     assert sglang.status.counters["held"] == 0
 
 
+CHECKPOINTS = pool_report({"kind": "state", "live": PAGES[:1], "host_live": PAGES[:2]})
+
+
+@pytest.mark.parametrize("first", [report(live=PAGES[:1]), CHECKPOINTS])
 @pytest.mark.parametrize(
     "last", [report(off="it met an error"), removed(12345), pool_report({"kind": "new"})]
 )
-def test_without_readable_checkpoints_the_worker_falls_back_to_the_upper_bound(last):
-    sglang = Sglang(stored(PROMPT), pool_report({"kind": "state", "live": PAGES[:1], "host_live": PAGES[:2]}))
+def test_when_the_tap_stops_or_cannot_be_read_the_worker_falls_back_to_the_upper_bound(first, last):
+    sglang = Sglang(stored(PROMPT), first)
     sglang.send(last)
     assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
     sglang.send(removed(*PAGES))
@@ -237,15 +241,6 @@ def test_a_bridge_that_joins_late_learns_of_the_tap():
     sglang = Sglang(sliding_window=True)
     sglang.send(stored(PROMPT), report(live=PAGES[6:]), sequence=500)
     assert (sglang.match(PROMPT + END), sglang.match(PROMPT), sglang.status.accuracy) == (128, 0, "at_least")
-
-
-@pytest.mark.parametrize("last", [report(off="it met an error"), removed(12345)])
-def test_when_the_tap_stops_the_worker_falls_back_to_the_upper_bound(last):
-    sglang = Sglang(stored(PROMPT), report(live=PAGES[:1]))
-    sglang.send(last)
-    assert (sglang.match(PROMPT + END), sglang.status.accuracy) == (128, "at_most")
-    sglang.send(removed(*PAGES))
-    assert sglang.status.counters["held"] == 0
 
 
 def test_a_restored_translator_knows_the_tap_and_the_reserve():

@@ -49,7 +49,8 @@ def test_four_engines_publish_the_same_canonical_hashes(processes, bus, index):
     options = {"adapters": {"sql": 7}, "salts": ["tenant-a"]}
     with TrtllmServer(V1) as v1, TrtllmServer(V2) as v2, ZmqEngine() as first, ZmqEngine() as second:
         workers = [v1.worker("v1", **options), v2.worker("v2", **options)]
-        processes.bridge(bus, *workers, vllm.worker(first, "vllm"), sglang.worker(second, "sglang"))
+        workers += [vllm.worker(first, "vllm"), vllm.worker(second, "sglang") | {"engine": "sglang"}]
+        processes.bridge(bus, *workers)
         v1.send(V1.stored(PROMPT, adapter=7, salt="tenant-a"))
         v2.send(V2.stored(PROMPT, adapter=7, salt="tenant-a"))
         for engine, event in [

@@ -6,8 +6,8 @@ import pytest
 
 from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW
 from kvbus.tools.recordings.format import Recording
-from kvbus.tools.recordings.verify import verify
 from kvbus_trtllm import v1_hash
+from support.recordings import score_of
 
 CASES = Path(__file__).with_name("cases")
 EXPECTED = {
@@ -29,7 +29,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*.jsonl")), ids=lambda path: path.stem)
 def test_the_label_is_true(path):
-    score = verify(Recording.open(path))
+    score = score_of(path)
     assert not score.over or score.accuracy in MAY_BE_HIGH
     assert not score.under or score.accuracy in MAY_BE_LOW
     assert (score.accuracy, score.answers) == EXPECTED[path.stem]

@@ -1,27 +1,16 @@
-import asyncio
-
 import pytest
 
-from kvbus.upstream.client import EngineClient
-from kvbus.upstream.engine_http import EngineHttp, open_http_client
-from kvbus_trtllm import Options, Trtllm
+from kvbus_trtllm import Options
 from kvbus_trtllm.releases import BLOCKS, GATHERS
+from support.discovery import discover_at
 from support.rig import MODEL
 from support.trtllm import V2, TrtllmServer
-
-
-def discover(server, **options):
-    async def ask():
-        with open_http_client() as client:
-            return await Trtllm().discover(EngineHttp(EngineClient(client), server.url), Options(**options))
-
-    return asyncio.run(ask())
 
 
 def test_the_server_outranks_the_configured_block_size_and_its_queue_is_not_drained():
     with TrtllmServer(V2) as server:
         server.send(V2.created())
-        found = discover(server, tokens_per_block=32)
+        found = discover_at("trtllm", server.url, tokens_per_block=32)
         assert (found.models, [each.events for each in found.sources]) == (
             [MODEL],
             [f"{server.url}/kv_cache_events"],
@@ -34,7 +23,7 @@ def test_the_server_outranks_the_configured_block_size_and_its_queue_is_not_drai
 def test_what_the_server_does_not_say_is_left_to_the_options_and_the_events(info):
     with TrtllmServer(models=False) as server:
         server.routes["/server_info"] = info
-        found = discover(server, tokens_per_block=32)
+        found = discover_at("trtllm", server.url, tokens_per_block=32)
         assert (found.models, found.options) == ([], Options(tokens_per_block=32))
 
 
@@ -51,4 +40,4 @@ def test_what_the_server_does_not_say_is_left_to_the_options_and_the_events(info
 def test_the_release_says_how_a_poll_is_expected_to_wait(version, wait):
     with TrtllmServer() as server:
         server.routes["/version"] = version
-        assert [source.wait for source in discover(server).sources] == [wait]
+        assert [source.wait for source in discover_at("trtllm", server.url).sources] == [wait]

@@ -3,10 +3,10 @@
 import pytest
 
 from kvbus.plugin import KvbusError, Media, Prompt
-from kvbus.tools.recordings.format import Recording
-from kvbus.tools.recordings.verify import verify
+from kvbus.testing import Conformance
 from kvbus_trtllm import Options, Trtllm, v1_hash, v2_hash
 from kvbus_trtllm.salts import RULES, salt_id
+from support.recordings import score_of
 from support.trtllm import RECORDINGS, VECTORS
 
 
@@ -23,9 +23,14 @@ def native_hashes(vector, **options):
     return Trtllm().native_hashes(prompt, vector["block_size"], options)
 
 
+class TestConformance(Conformance):
+    engine = "trtllm"
+    recordings = RECORDINGS.values()
+
+
 @pytest.mark.parametrize("name", sorted(RECORDINGS))
 def test_every_probe_is_exact(name):
-    score = verify(Recording.open(RECORDINGS[name]))
+    score = score_of(RECORDINGS[name])
     assert score.answers == [probe.cached_tokens for probe in score.probes]
     assert sum(score.answers) > 0
 

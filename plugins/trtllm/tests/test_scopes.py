@@ -1,7 +1,5 @@
 """Recovering the adapter and the salt from native hashes."""
 
-from dataclasses import replace
-
 import msgspec
 import pytest
 from hypothesis import given
@@ -26,12 +24,6 @@ SCOPED = [
     for vector in VECTORS[kind]
     if vector["tokens"] == PROMPT
 ]
-
-
-def configure(worker, **options):
-    profile = worker.feed.workers[0].profile
-    worker.feed.configure(replace(profile, options=Options(tokens_per_block=4, **options)))
-    worker.pipeline.settle()
 
 
 def learn(worker, adapter=None, salt=None, adapter_id=None):
@@ -81,7 +73,7 @@ def test_an_unlisted_adapter_goes_by_its_id_until_it_is_named(manager):
     assert "some blocks are of an unknown adapter or salt" in worker.status.reasons
     assert worker.status.counters["unscoped"] == 8
 
-    configure(worker, adapters={"sql": 7})
+    worker.configure(adapters={"sql": 7})
     assert (worker.match(PROMPT, adapter="sql"), worker.status.counters["unscoped"]) == (28, 0)
     worker.send(manager.removed(*manager.hashes(PROMPT, 7)[2:]))
     assert worker.match(PROMPT, adapter="sql") == worker.match(PROMPT, adapter="7") == 8
@@ -90,21 +82,21 @@ def test_an_unlisted_adapter_goes_by_its_id_until_it_is_named(manager):
 def test_an_id_is_not_credited_to_an_adapter_that_is_named_like_it():
     assert Trtllm(V1.stored(PROMPT, adapter=7), adapters={"7": 9}).match(PROMPT, adapter="7") == 0
     worker = Trtllm(V1.stored(PROMPT, adapter=7))
-    configure(worker, adapters={"7": 9})
+    worker.configure(adapters={"7": 9})
     assert worker.match(PROMPT, adapter="7") == 0
 
 
 @pytest.mark.parametrize("adapters", [{"sql": 7}, {"sql": 7, "7": 9}])
 def test_nor_is_it_once_the_id_has_a_name_of_its_own(adapters):
     worker = Trtllm(V2_KEY.created(), V2_KEY.stored(PROMPT, adapter=7))
-    configure(worker, adapters=adapters)
-    configure(worker, adapters={"sql": 7, "7": 9})
+    worker.configure(adapters=adapters)
+    worker.configure(adapters={"sql": 7, "7": 9})
     assert worker.match(PROMPT, adapter="7") == 0
 
 
 def test_an_id_can_be_made_its_own_name():
     worker = Trtllm(V2_KEY.created(), V2_KEY.stored(PROMPT, adapter=7))
-    configure(worker, adapters={"7": 7})
+    worker.configure(adapters={"7": 7})
     assert (worker.match(PROMPT, adapter="7"), worker.status.accuracy) == (28, "exact")
     worker.send(V2_KEY.removed(*V2_KEY.hashes(PROMPT, 7)))
     assert (worker.match(PROMPT, adapter="7"), worker.status.counters["held"]) == (0, 0)
@@ -113,9 +105,9 @@ def test_an_id_can_be_made_its_own_name():
 @pytest.mark.parametrize("later", [{"sql": 8}, {"chat": 7}])
 def test_a_changed_id_gives_up_the_old_blocks_but_an_emptied_list_does_not(later):
     worker = Trtllm(V2.stored(PROMPT, adapter=7), adapters={"sql": 7})
-    configure(worker)
+    worker.configure()
     assert worker.match(PROMPT, adapter="sql") == 28
-    configure(worker, adapters=later)
+    worker.configure(adapters=later)
     assert (worker.match(PROMPT, adapter="sql"), worker.status.accuracy) == (0, "at_least")
 
 

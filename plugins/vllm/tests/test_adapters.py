@@ -1,7 +1,5 @@
 """Other weights under an adapter's old name. The hashes are vLLM's own, which cover the adapter's path."""
 
-from dataclasses import replace
-
 import pytest
 
 from kvbus.plugin import Prompt
@@ -19,12 +17,6 @@ def hits(rig, *prompts, name="sql"):
     return [rig.match(prompt + END, adapter=name) for prompt in prompts]
 
 
-def list_path(rig, path):
-    [worker] = rig.feed.workers
-    rig.feed.configure(replace(worker.profile, options=Options(adapter_paths={"sql": path})))
-    rig.pipeline.settle()
-
-
 @pytest.mark.parametrize("lora_id", [1, 2])
 def test_a_known_first_block_under_another_hash_proves_a_reload(lora_id):
     rig = Vllm(store(C, "old"), store(A + B, "old"), stored([1], C), store(C, "x", 7, "other"))
@@ -35,14 +27,14 @@ def test_a_known_first_block_under_another_hash_proves_a_reload(lora_id):
 
 def test_a_new_path_in_the_list_of_models_proves_a_reload():
     rig = Vllm(store(A + B, "old"), adapter_paths={"sql": "old"})
-    list_path(rig, "new")
+    rig.configure(adapter_paths={"sql": "new"})
     assert (hits(rig, A + B), rig.status.accuracy) == ([0], "exact")
 
 
 def test_a_path_that_is_listed_late_keeps_the_new_blocks():
     rig = Vllm(store(A + B, "old"), adapter_paths={"sql": "old"})
     rig.send(store(C, "new", 2))
-    list_path(rig, "new")
+    rig.configure(adapter_paths={"sql": "new"})
     assert (hits(rig, A + B, C), rig.status.accuracy) == ([0, 16], "exact")
 
 
@@ -67,6 +59,6 @@ def test_before_the_path_was_hashed_a_reload_keeps_the_blocks():
 def test_resetting_one_adapter_leaves_every_other():
     names = [f"lora-{number}" for number in range(400)]
     rig = Vllm(*(store(A, name, number + 1, name) for number, name in enumerate(names)))
-    rig.feed.workers[0].clear("lora-151")
+    rig.worker.clear("lora-151")
     rig.send()
     assert [name for name in names if hits(rig, A, name=name) != [16]] == ["lora-151"]

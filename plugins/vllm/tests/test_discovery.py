@@ -1,25 +1,15 @@
-import asyncio
+from functools import partial
 
 import pytest
 
 from harness.ports import free_endpoint
 from kvbus.plugin import KvbusError, ZmqSource
-from kvbus.upstream.client import EngineClient
-from kvbus.upstream.engine_http import EngineHttp, open_http_client
-from kvbus_vllm import Options, Vllm
+from support.discovery import discover_from
 from support.engines import CannedServer
 
 SERVER = {"/v1/models": {"data": [{"id": "m"}]}, "/version": {"version": "0.30.0"}}
 RUNNING = 'vllm:num_requests_running{engine="%d",model_name="m"} 0.0\n'
-
-
-def discover(routes):
-    async def ask(url):
-        with open_http_client() as client:
-            return await Vllm().discover(EngineHttp(EngineClient(client), url), Options())
-
-    with CannedServer(routes) as server:
-        return asyncio.run(ask(server.url))
+discover = partial(discover_from, "vllm")
 
 
 @pytest.mark.parametrize(

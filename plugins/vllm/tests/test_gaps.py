@@ -1,6 +1,5 @@
 from kvbus.tools.recordings.format import RecordedMessage, Recording
-from support.rig import Rig
-from support.vllm import RECORDINGS
+from support.vllm import RECORDINGS, Vllm
 
 
 def survivors(recording):
@@ -8,7 +7,7 @@ def survivors(recording):
     records = list(recording)
     count = sum(isinstance(record, RecordedMessage) for record in records)
     cut = {count * quarter // 4 for quarter in (1, 2, 3)}
-    rig, sequence, found, cached = Rig("vllm"), -1, 0, 0
+    rig, sequence, found, cached = Vllm(), -1, 0, 0
     for record in records:
         if isinstance(record, RecordedMessage):
             sequence += 1

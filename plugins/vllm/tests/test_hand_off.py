@@ -1,16 +1,12 @@
 """The expectations are from vLLM 0.30.0's request models and its NIXL connector."""
 
-import asyncio
-
 import msgspec
 import pytest
 
 from kvbus.plugin import KvbusError, PrefillWorker
 from kvbus.plugin.dialect import ApiBody
-from kvbus.upstream.client import EngineClient
-from kvbus.upstream.engine_http import EngineHttp, open_http_client
-from kvbus_vllm import Options, Vllm
-from support.engines import CannedServer
+from kvbus_vllm import Vllm
+from support.discovery import discover_from
 
 HAND_OFF, WORKER = Vllm.dialect.hand_off, PrefillWorker("http://p", None, {})
 
@@ -77,11 +73,5 @@ def test_the_role_and_the_lease_are_discovered(connector, kv_role, expected):
         "/metrics": 'vllm:nixl_num_failed_transfers_total{engine="0"} 0.0\n',
         "/server_info?config_format=json": {"vllm_config": {"kv_transfer_config": transfer}},
     }
-
-    async def ask(url):
-        with open_http_client() as client:
-            return await Vllm().discover(EngineHttp(EngineClient(client), url), Options())
-
-    with CannedServer(routes) as server:
-        found = asyncio.run(ask(server.url))
+    found = discover_from("vllm", routes)
     assert (found.role, found.options.kv_lease_duration) == expected

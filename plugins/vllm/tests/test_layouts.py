@@ -2,17 +2,12 @@
 
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 
-from kvbus.testing import Conformance
-from kvbus.tools.recordings.format import Recording
-from kvbus.tools.recordings.verify import verify
+from support.recordings import score_of
+from support.vllm import LAYOUTS
 
-LAYOUTS = {
-    path.name.split(".")[0]: path for path in Path(__file__).parent.glob("recordings/layouts/*.jsonl.gz")
-}
 # The accuracy of those that cannot be exact, and words that their reason must have.
 INEXACT = {
     "qwen3-next-unit": ("at_least", "parts of blocks"),
@@ -22,21 +17,16 @@ INEXACT = {
 }
 
 
-class TestConformance(Conformance):
-    engine = "vllm"
-    recordings = LAYOUTS.values()
-
-
 def score_with(name, options, folder):
     header, rest = gzip.decompress(LAYOUTS[name].read_bytes()).split(b"\n", 1)
     path = folder / "changed.jsonl"
     path.write_bytes(json.dumps(json.loads(header) | {"options": options}).encode() + b"\n" + rest)
-    return verify(Recording.open(path))
+    return score_of(path)
 
 
 @pytest.mark.parametrize("name", sorted(LAYOUTS))
 def test_each_layout_is_exact_or_says_why_not(name):
-    score = verify(Recording.open(LAYOUTS[name]))
+    score = score_of(LAYOUTS[name])
     accuracy, words = INEXACT.get(name, ("exact", ""))
     assert (score.accuracy, score.mislabelled) == (accuracy, [])
     assert words in " ".join(score.reasons)

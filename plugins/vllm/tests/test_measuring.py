@@ -36,6 +36,6 @@ def test_a_layout_is_named_instead_of_the_wiring():
 @pytest.mark.parametrize(("mode", "expected"), [("full", (0, "at_least")), ("incremental", (32, "exact"))])
 def test_a_request_for_full_reports_stops_the_counting_of_copies(mode, expected):
     rig = Vllm(stored([1, 2], A + B))
-    rig.feed.workers[0].notice(VllmDialect().notices({"vllm_xargs": {"kv_cache_report_mode": mode}}))
+    rig.worker.notice(VllmDialect().notices({"vllm_xargs": {"kv_cache_report_mode": mode}}))
     rig.send(stored([1, 2], A + B), removed(2, 1))
     assert (rig.match(A + B + END), rig.status.accuracy) == expected

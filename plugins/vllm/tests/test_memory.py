@@ -1,15 +1,15 @@
 """What the bridge keeps stays bounded, whatever the engine sends."""
 
+from dataclasses import replace
+
 import msgspec
 import pytest
 
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.profile import Profile, RankIdentity
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.plugin.ledger import SPARE_NAMES
 from kvbus.tools.pipeline import Pipeline
-from kvbus_vllm import Options
-from kvbus_vllm import Vllm as Plugin
-from support.rig import MODEL
+from support.rig import MODEL, profile_for
 from support.vllm import END, A, batch, removed, stored
 
 
@@ -17,7 +17,7 @@ from support.vllm import END, A, batch, removed, stored
 def test_a_million_chains_with_new_salts_and_worker_names_leave_nothing_behind():
     pipeline, tokens = Pipeline(), msgspec.Raw(msgspec.msgpack.encode(A))
     for number in range(10):
-        feed = Feed(pipeline.publisher, Profile("w", Plugin(), Options(), MODEL), RankIdentity(f"w{number}"))
+        feed = Feed(pipeline.publisher, profile_for("vllm"), RankIdentity(f"w{number}"))
         ledger, sizes = None, []
         for sequence in range(0, 200, 2):
             hashes = range(sequence * 1000 + 1, sequence * 1000 + 1001)
@@ -39,9 +39,7 @@ def test_a_million_chains_with_new_salts_and_worker_names_leave_nothing_behind()
 
 def test_lost_removals_meet_a_cap_that_shows_in_the_counters():
     pipeline = Pipeline()
-    feed = Feed(
-        pipeline.publisher, Profile("w", Plugin(), Options(), MODEL, max_blocks=100), RankIdentity("w")
-    )
+    feed = Feed(pipeline.publisher, replace(profile_for("vllm"), max_blocks=100), RankIdentity("w"))
     for number in range(1000):
         feed.on_message(number, batch(stored([number + 1], [number] * 16)), 0)
         pipeline.settle()

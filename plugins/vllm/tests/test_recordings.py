@@ -6,17 +6,22 @@ from pathlib import Path
 import pytest
 
 from kvbus.plugin import Media, Prompt
-from kvbus.tools.recordings.format import Recording
-from kvbus.tools.recordings.verify import verify
+from kvbus.testing import Conformance
 from kvbus_vllm import Options, Vllm, native_hash
-from support.vllm import RECORDINGS
+from support.recordings import score_of
+from support.vllm import LAYOUTS, RECORDINGS
 
 VECTORS = json.loads(Path(__file__).with_name("hash-vectors.json").read_text())["vectors"]
 
 
+class TestConformance(Conformance):
+    engine = "vllm"
+    recordings = (RECORDINGS | LAYOUTS).values()
+
+
 @pytest.mark.parametrize("name", sorted(RECORDINGS))
 def test_every_probe_is_exact(name):
-    score = verify(Recording.open(RECORDINGS[name]))
+    score = score_of(RECORDINGS[name])
     assert score.answers == [probe.cached_tokens for probe in score.probes]
     assert sum(score.answers) > 0
 

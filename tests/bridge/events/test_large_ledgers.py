@@ -9,18 +9,15 @@ from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.checkpoints import feed_state, file_format
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.events import worker
-from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.ledger_queue import Threads
-from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.responder import BridgeResponder
 from kvbus.bus.interfaces import Requester
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
-from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
-from support.rig import MODEL
+from support.rig import MODEL, feed_for
 from support.vllm import CLEARED, batch, removed, stored
 
 PROMPT = list(range(1001))
@@ -49,8 +46,7 @@ class Bridge:
             send=lambda _, payload: self.sent.append(payload),
             threads=Threads(self.submit, lambda step: step(), fewest_blocks=500),
         )
-        engine = installed().engine("vllm")
-        self.feed = Feed(self.publisher, Profile("w", engine, engine.options(), MODEL), RankIdentity("w"))
+        self.feed = feed_for(self.publisher, "vllm")
         self.send(stored(list(range(1, 1001)), PROMPT[:1000], block_size=1))
         self.finish()
         assert self.match == 1000
@@ -145,10 +141,10 @@ def test_a_checkpoint_is_read_and_loaded_while_the_feed_pauses(bridge, is_damage
     saved, results, asked = [], [], []
     feed_state.save(bridge.feed, saved.append)
     bridge.finish()
-    ledger, profile = saved[0].ranks[0].ledger, bridge.feed.workers[0].profile
+    ledger = saved[0].ranks[0].ledger
     ledger.native = ledger.native[: -1 if is_damaged else None]
     bridge.feed.close()
-    bridge.feed = Feed(bridge.publisher, profile, RankIdentity("w"), request_replay=asked.append)
+    bridge.feed = feed_for(bridge.publisher, "vllm", request_replay=asked.append)
     feed_state.resume_from(
         bridge.feed, lambda: file_format.decode(b"".join(file_format.encode(*saved))), 1 << 20, results.append
     )

@@ -3,14 +3,11 @@
 import pytest
 
 from kvbus.bridge.checkpoints import feed_state, file_format
-from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
-from kvbus.plugin.registry import installed
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
 from kvbus.tools.pipeline import Pipeline
-from support.rig import MODEL, answers_to, checkpoint_of
+from support.rig import MODEL, answers_to, checkpoint_of, feed_for
 from support.vllm import END, A, B, C, batch, stored
 
 
@@ -26,11 +23,7 @@ class Bridge:
         assert self.state == ((16, 16, 0), "exact")
 
     def open(self, **options):
-        plugin = installed().engine("vllm")
-        profile = Profile("w", plugin, plugin.options(**options), MODEL)
-        self.feed = Feed(
-            self.pipeline.publisher, profile, RankIdentity("w"), request_replay=self.asked.append
-        )
+        self.feed = feed_for(self.pipeline.publisher, "vllm", request_replay=self.asked.append, **options)
 
     def restart(self, **options):
         saved = b"".join(checkpoint_of(self.feed))

@@ -1,7 +1,6 @@
 """A bridge that starts after its engine has cached a prompt, and that knows the prompt's tokens."""
 
 import itertools
-from pathlib import Path
 
 import pytest
 
@@ -16,10 +15,10 @@ from kvbus.tools.recordings.verify import deliver, profile_of
 from kvbus_vllm import Options
 from kvbus_vllm import Vllm as Plugin
 from support import trtllm
+from support.recordings import recordings
 from support.vllm import END, Vllm, removed, stored
 
 PROMPT = list(range(160))
-PLUGINS = Path(__file__).parents[3] / "plugins"
 
 
 def late_start(path, knows_prompts):
@@ -56,7 +55,7 @@ def late_start(path, knows_prompts):
     ],
 )
 def test_known_prompts_bring_back_most_hits_and_never_too_many(name):
-    [path] = PLUGINS.glob(f"**/{name}.jsonl.gz")
+    path = recordings("**/*")[name]
     without, score = late_start(path, False), late_start(path, True)
     assert not score.mislabelled
     assert sum(score.expected) - sum(score.answers) < (sum(score.expected) - sum(without.answers)) / 2
@@ -65,7 +64,7 @@ def test_known_prompts_bring_back_most_hits_and_never_too_many(name):
 def late_worker(clock=float, **options):
     rig = Vllm(**options)
     rig.send(sequence=900)
-    return rig, PromptRecognizer(rig.feed.workers[0], HashBudget(clock))
+    return rig, PromptRecognizer(rig.worker, HashBudget(clock))
 
 
 def store(start, stop, tokens=PROMPT, salt=None, **options):
@@ -112,7 +111,7 @@ def test_out_of_time_a_prompt_is_named_later_and_matches_after_its_next_store():
 def test_nothing_is_hashed_for_stores_that_have_a_place(monkeypatch):
     rig, recognizer = late_worker()
     asked = []
-    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda *_: asked.append(1) or {})
+    monkeypatch.setattr(rig.worker.translator, "native_chains", lambda *_: asked.append(1) or {})
     recognizer.routed(Prompt(PROMPT))
     rig.send(stored([1], PROMPT[:16]), stored([2], PROMPT[16:32], 1))
     assert not asked
@@ -122,7 +121,7 @@ def test_nothing_is_hashed_for_stores_that_have_a_place(monkeypatch):
 
 def test_a_plugins_bug_costs_no_store(monkeypatch, caplog):
     rig, recognizer = late_worker()
-    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda prompt, _: {}[prompt.salt])
+    monkeypatch.setattr(rig.worker.translator, "native_chains", lambda prompt, _: {}[prompt.salt])
     recognizer.routed(Prompt(PROMPT, salt="SECRET"))
     rig.send(store(8, 9))
     assert (rig.status.counters["unplaced"], rig.status.counters["undecodable"]) == (1, 0)
@@ -137,7 +136,7 @@ def test_each_way_in_which_tensorrt_llm_hashes(manager):
     rig = trtllm.Trtllm(adapters={"sql": 7})
     rig.ids[None] = 900
     rig.send(manager.removed())
-    PromptRecognizer(rig.feed.workers[0], HashBudget(float)).routed(Prompt(trtllm.PROMPT, "sql", "s"))
+    PromptRecognizer(rig.worker, HashBudget(float)).routed(Prompt(trtllm.PROMPT, "sql", "s"))
     rig.send(manager.stored(trtllm.PROMPT, only=[6, 7], adapter=7, salt="s"))
     assert rig.match(trtllm.PROMPT + END, adapter="sql", salt="s") == 32
 
@@ -156,7 +155,7 @@ def test_hot_prompts_are_not_searched_for_each_block_that_an_old_request_generat
     rig, recognizer = late_worker()
     recognizer.supply([KnownPrompt(Prompt(PROMPT))])
     asked = []
-    monkeypatch.setattr(rig.feed.workers[0].translator, "native_chains", lambda *_: asked.append(1) or {})
+    monkeypatch.setattr(rig.worker.translator, "native_chains", lambda *_: asked.append(1) or {})
     for block in range(5, 10):
         rig.send(store(block, block + 1))
     assert len(asked) == 1

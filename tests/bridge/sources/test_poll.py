@@ -9,12 +9,11 @@ import pytest
 
 from harness.waiting import until_async
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.profile import Profile, RankIdentity
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.bridge.sources import poll
 from kvbus.plugin import PollSource, PollWait
 from kvbus.tools.pipeline import Pipeline
-from kvbus_trtllm import Trtllm
-from support.rig import MODEL
+from support.rig import profile_for
 from support.trtllm import PROMPT, V2, Numbering
 
 WAIT = PollWait(4.0, pause=0.001)
@@ -27,7 +26,7 @@ class Polled:
         self.url, self.now, self.polls = url, 100.0, 0
         self._answers, self._ids, self._pipeline = asyncio.Queue(), Numbering(), Pipeline()
         source = PollSource("http://engine/events", wait=WAIT, known_waits=(WAIT,), health="/version")
-        profile = Profile("w", Trtllm(), Trtllm.options(tokens_per_block=4), MODEL)
+        profile = profile_for("trtllm", tokens_per_block=4)
         self.reader = poll.PollTransport(source).open_reader(
             self._pipeline.publisher, profile, RankIdentity("w"), self
         )

@@ -1,20 +1,17 @@
 """Every engine's recordings through `match_batch`, on every kind of index."""
 
-from pathlib import Path
-
 import pytest
 
 from kvbus.tools import pipeline
-from kvbus.tools.recordings import verify
-from kvbus.tools.recordings.format import Recording
 from kvbus.tools.recordings.score import Score
 from support.indexes import Fleet
 from support.indexes import kind as kind
+from support.recordings import recordings, score_of
 
-RECORDINGS = sorted((Path(__file__).parents[3] / "plugins").glob("*/*/*/*.jsonl.gz"))
+RECORDINGS = recordings("*/*/*/*")
 
 
-@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.name.split(".")[0])
+@pytest.mark.parametrize("path", RECORDINGS.values(), ids=RECORDINGS)
 def test_a_batch_gives_the_engines_answers(kind, path, monkeypatch):
     answers, ask = [], Score.ask
 
@@ -32,6 +29,6 @@ def test_a_batch_gives_the_engines_answers(kind, path, monkeypatch):
 
     monkeypatch.setattr(Score, "ask", ask_in_a_batch_too)
     monkeypatch.setattr(pipeline, "Follower", lambda *_, **__: Fleet(kind).follower)
-    score = verify.verify(Recording.open(path))
+    score = score_of(path)
     assert answers == score.answers == score.expected
     assert sum(answers) > 0
