@@ -1,19 +1,18 @@
 """The made-up engine for which the plugin of 455d372 was written, and a router before a fleet of them.
 
-The engine's tokens are a prompt's bytes. It uses nothing of kvbus, so the release's own code can run beside it.
+The engine's tokens are a prompt's bytes.
 """
 
 import itertools
 import json
-import threading
-from collections import deque
 from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.request import Request, urlopen
+
+from aiohttp import web
 
 from compatibility import RELEASES
-from harness.ports import free_ports
 from harness.waiting import PATIENCE
+from support.engines import CannedServer
+from support.router import Router
 
 PROGRAMS = RELEASES / "455d372/programs"
 # The dist-info folder among the programs shows the plugins' entry points.
@@ -34,39 +33,37 @@ def _tokens_of(body):
     return list(prompt.encode()) if isinstance(prompt, str) else prompt
 
 
-class Keepsake(ThreadingHTTPServer):
+class Keepsake(CannedServer):
     """Each answer repeats the request, and a request whose `busy` is this engine's name gets a 503."""
 
     def __init__(self, name, model, role):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.name = name
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self._about = {"model": model, "role": role, "dock": 7}
         self._blocks = {}
-        self._events = deque()
+        self._events = []
         self._numbers = itertools.count()
-        self.lock = threading.Lock()
         self._serve({"prompt": "a first batch, which shows that none was missed"})
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        super().__init__(
+            {"/about": {"model": model, "role": role, "dock": 7}, "/v1/models": {"data": [{"id": model}]}}
+        )
+        self.name = name
 
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
+    async def _handle(self, request):
+        if request.path in self.routes:
+            return await super()._handle(request)
+        body = json.loads(await request.read() or "{}")
+        if body.get("busy") == self.name:
+            return web.json_response({}, status=503)
+        return web.json_response(self._answer(request.path, body, request.headers))
 
-    def handle_error(self, *_):
-        """A router that is stopped leaves its polls unanswered."""
-
-    def answer(self, path, body, headers):
-        match path:
-            case "/about":
-                return self._about
-            case "/v1/models":
-                return {"data": [{"id": self._about["model"]}]}
-            case "/events":
-                return [self._events.popleft() for _ in range(len(self._events))]
-            case "/split" | "/rehearse":
-                return {"pieces": _tokens_of(body)}
-        seen = {"request": body, "authorization": headers["Authorization"], "x_ticket": headers["X-Ticket"]}
+    def _answer(self, path, body, headers):
+        if path == "/events":
+            return [self._events.pop(0) for _ in range(len(self._events))]
+        if path in ("/split", "/rehearse"):
+            return {"pieces": _tokens_of(body)}
+        seen = {
+            "request": body,
+            "authorization": headers.get("Authorization"),
+            "x_ticket": headers.get("X-Ticket"),
+        }
         return seen | {"engine": self.name, "ticket": f"from {self.name}", "usage": self._serve(body)}
 
     def _serve(self, body):
@@ -85,26 +82,6 @@ class Keepsake(ThreadingHTTPServer):
         return {"prompt_tokens": len(tokens), "kept": _BLOCK * min(held, (len(tokens) - 1) // _BLOCK)}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        is_busy = body.get("busy") == self.server.name
-        with self.server.lock:
-            content = json.dumps(
-                {} if is_busy else self.server.answer(self.path, body, self.headers)
-            ).encode()
-        self.send_response(503 if is_busy else 200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
 @contextmanager
 def fleet():
     """Gives a router's argument for each of `ENGINES`."""
@@ -113,24 +90,16 @@ def fleet():
         yield [f"keepsake={engine.url},name={engine.name}" for engine in engines]
 
 
-class Router:
-    def __init__(self, processes, bus, *flags):
-        port = free_ports(1)
-        self.bus = bus
-        self.url = f"http://127.0.0.1:{port}"
-        self.access_log = processes.folder / f"{port}.jsonl"
+class KeepsakeRouter(Router):
+    def __init__(self, processes, *flags, bus=None):
+        self.access_log = processes.folder / "access.jsonl"
         flags += ("--access-log", self.access_log, "--tokenize-timeout", PATIENCE)
-        process = processes.start("router", "--bus", bus, "--port", port, *flags, env=ENVIRONMENT)
-        process.wait_until(lambda: self.get("/metrics").count('state="live"') == len(ENGINES))
+        super().__init__(processes, *flags, bus=bus, env=ENVIRONMENT)
+        self.headers["X-Kvbus-Token"] = "sesame"
+        self.wait_for(len(ENGINES))
 
-    def get(self, path):
-        with urlopen(
-            Request(self.url + path, headers={"X-Kvbus-Token": "sesame"}), timeout=PATIENCE
-        ) as reply:
-            return reply.read().decode()
-
-    def post(self, path, headers=None, **body):
-        """Gives the response's headers and JSON."""
-        headers = {"X-Kvbus-Token": "sesame", "Content-Type": "application/json"} | (headers or {})
-        with urlopen(Request(self.url + path, json.dumps(body).encode(), headers), timeout=PATIENCE) as reply:
-            return reply.headers, json.load(reply)
+    def served(self, path, **body):
+        """The reply to a request that must succeed."""
+        reply = self.post(path, **body)
+        assert reply.status == 200, reply.raw
+        return reply

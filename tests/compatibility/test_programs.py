@@ -5,14 +5,13 @@ import os
 import subprocess
 import sys
 import tomllib
-from urllib.error import HTTPError
+from functools import partial
 
 import pytest
 from stored_data.folders import HOME
 
 from compatibility import RELEASES
-from compatibility.keepsake import ENVIRONMENT, PROGRAMS, Router, fleet
-from harness.ports import free_endpoint
+from compatibility.keepsake import ENVIRONMENT, PROGRAMS, KeepsakeRouter, fleet
 from harness.processes import Processes, kvbus
 from harness.waiting import until
 
@@ -23,7 +22,7 @@ PREDICTION = "X-Kvbus-Predicted-Tokens"
 def router(tmp_path_factory):
     """A router with its own bridge, before the Keepsake fleet."""
     with fleet() as engines, Processes(tmp_path_factory.mktemp("fleet")) as processes:
-        yield Router(processes, free_endpoint(), *engines, "--api-keys", HOME / "455d372/api-keys")
+        yield KeepsakeRouter(processes, *engines, "--api-keys", HOME / "455d372/api-keys")
 
 
 def run(program, *arguments):
@@ -49,7 +48,7 @@ def test_a_client_uses_the_http_routes_with_the_keys_of_a_released_file(router):
 
 def test_the_router_and_its_bridge_have_the_documented_metrics(router):
     documented = tomllib.loads((RELEASES / "455d372/documented.toml").read_text())["metrics"]
-    page = router.get("/metrics")
+    page = router.get("/metrics").raw.decode()
     names = [f"{prefix}_{name}" for prefix, names in documented.items() for name in names.split()]
     assert [name for name in names if f"# TYPE {name} " not in page] == []
 
@@ -68,44 +67,42 @@ def test_a_dialect_gives_the_tokens_and_names_the_adapter(router, path, field, a
     tokens = list(text.encode())
     prompts = {"prompt": text, "ids": tokens, "messages": [{"role": "user", "content": text}]}
     request = {"model": "org/model:sql", "prompt": "", field: prompts[field]}
-    headers, answer = router.post(path, **request)
-    assert headers[PREDICTION] == "0"
-    assert answer["request"].items() >= {"model": "org/model", "charm": "sql", "api": api}.items()
-
-    until(lambda: router.post("/match", model="org/model", token_ids=tokens, lora_name="sql")[1])
-    headers, answer = router.post(path, **request)
-    assert (headers[PREDICTION], answer["usage"]["kept"]) == ("48", 48)
+    reply = router.served(path, **request)
+    assert reply.headers[PREDICTION] == "0"
+    assert reply.json["request"].items() >= {"model": "org/model", "charm": "sql", "api": api}.items()
+    until(lambda: router.served("/match", model="org/model", token_ids=tokens, lora_name="sql").json)
+    reply = router.served(path, **request)
+    assert (reply.headers[PREDICTION], reply.json["usage"]["kept"]) == ("48", 48)
 
 
 def test_a_dialect_sends_a_request_and_its_own_route_by_load(router):
-    assert PREDICTION not in router.post("/v1/completions", model="org/model", prompt="Hi", fresh=True)[0]
-    assert router.post("/ponder", model="org/model")[1]["request"]["model"] == "org/model"
-    assert 'untokenized_total{engine="keepsake",reason="unpredictable"}' in router.get("/metrics")
+    assert (
+        PREDICTION not in router.served("/v1/completions", model="org/model", prompt="Hi", fresh=True).headers
+    )
+    assert router.served("/ponder", model="org/model").json["request"]["model"] == "org/model"
+    assert b'untokenized_total{engine="keepsake",reason="unpredictable"}' in router.get("/metrics").raw
 
 
-def test_a_hand_off_joins_the_prefill_and_the_decode_worker(router):
-    def complete(prompt, **fields):
-        return router.post(
-            "/v1/completions", {"X-Ticket": "forged"}, model="org/split", prompt=prompt, **fields
-        )
+def test_a_hand_off_joins_the_prefill_and_the_decode_worker(router, monkeypatch):
+    monkeypatch.setitem(router.headers, "X-Ticket", "forged")
+    complete = partial(router.served, "/v1/completions", model="org/split")
+    reply = complete(prompt="split", ticket="forged")
+    assert (reply.headers["X-Kvbus-Prefill-Worker"], reply.headers["X-Kvbus-Worker"]) == ("p", "d")
+    assert reply.headers["X-Kvbus-Prefill-Cached-Tokens"] == "0"
+    assert reply.json["request"]["ticket"] == reply.json["x_ticket"] == "from p at dock 7"
+    until(
+        lambda: b'hand_offs_total{prefill_worker="p",result="done",worker="d"}' in router.get("/metrics").raw
+    )
 
-    headers, answer = complete("split", ticket="forged")
-    assert (headers["X-Kvbus-Prefill-Worker"], headers["X-Kvbus-Worker"]) == ("p", "d")
-    assert headers["X-Kvbus-Prefill-Cached-Tokens"] == "0"
-    assert answer["request"]["ticket"] == answer["x_ticket"] == "from p at dock 7"
-    until(lambda: 'hand_offs_total{prefill_worker="p",result="done",worker="d"}' in router.get("/metrics"))
-
-    assert complete("one token", max_tokens=1)[1] == {"finished": "early"}
-
-    headers, answer = complete("alone", ticket="forged", whole=True)
+    assert complete(prompt="one token", max_tokens=1).json == {"finished": "early"}
+    answer = complete(prompt="alone", ticket="forged", whole=True).json
     assert (answer["engine"], answer["x_ticket"], answer["request"].get("ticket")) == ("d", None, None)
-    with pytest.raises(HTTPError, match="422"):
-        complete("nowhere", whole="never")
+    assert router.complete("nowhere", model="org/split", whole="never").status == 422
 
 
 def test_a_policy_chooses_in_the_router(router, processes):
-    avoiding = Router(processes, router.bus, "--policy", "warmest", "--set", "avoid=a")
-    answers = [avoiding.post("/v1/completions", model="org/model", prompt=f"{n}")[1] for n in range(4)]
+    avoiding = KeepsakeRouter(processes, "--policy", "warmest", "--set", "avoid=a", bus=router.bus)
+    answers = [avoiding.served("/v1/completions", model="org/model", prompt=f"{n}").json for n in range(4)]
     assert [answer["engine"] for answer in answers] == ["b"] * 4
 
 

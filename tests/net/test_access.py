@@ -1,7 +1,6 @@
 """A wrong key, login or certificate is reported as such, and no secret reaches a log."""
 
 import shutil
-import ssl
 
 import pytest
 
@@ -10,7 +9,7 @@ from harness.nats import NatsServer
 from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
-from support.certificates import self_signed
+from support.certificates import self_signed, server_context
 from support.engines import CannedServer
 from support.rig import MODEL
 from support.vllm import END, A, worker
@@ -104,8 +103,7 @@ def test_nats_over_tls_with_client_certificates(nats_program, warm_engine, proce
 
 
 def test_an_engine_behind_tls_and_an_api_key(warm_engine, processes, tmp_path, certificate):
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(*certificate)
+    tls = server_context(*certificate)
     (tmp_path / "api-key").write_text("hunter2\n")
     (tmp_path / "secret").write_text("pepper\n")
     with CannedServer({"/v1/models": {"data": [{"id": MODEL}]}}, api_key="hunter2", tls=tls) as server:

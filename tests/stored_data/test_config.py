@@ -2,12 +2,9 @@
 
 import os
 import shutil
-import ssl
-import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from string import Template
-from urllib.error import URLError
 from urllib.request import urlopen
 
 import pytest
@@ -19,6 +16,7 @@ from harness.processes import kvbus as run_kvbus
 from harness.waiting import PATIENCE, caught_up, until
 from stored_data.folders import FIRST, HOME
 from support import sglang, trtllm
+from support.certificates import self_signed, server_context
 from support.engines import CannedServer, ZmqEngine
 from support.kubernetes import KubernetesServer, pod, pool
 from support.vllm import END, A, B, C, batch, stored
@@ -31,22 +29,14 @@ def files(tmp_path, monkeypatch):
     texts = {"secret": "a secret\n", "api-key": "a key\n", "login": "user:password"}
     for name, text in (texts | {"scopes.toml": 'salts = ["tenant-b"]'}).items():
         Path(name).write_text(text)
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    request += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
-    subprocess.run(request.split(), check=True, capture_output=True)
+    self_signed(tmp_path, "IP:127.0.0.1")
 
 
 def start_until_ready(processes, template, **words):
     port = free_ports()
     Path("kvbus.toml").write_text(Template(template.read_text()).substitute(words, metrics=port))
     bridge = processes.start("bridge", "--config", "kvbus.toml")
-
-    def ready():
-        assert bridge.poll() is None, bridge.log
-        with suppress(URLError), urlopen(f"http://127.0.0.1:{port}/ready", timeout=PATIENCE) as response:
-            return response.status == 200
-
-    until(ready, lambda: f"the bridge to be ready:\n{bridge.log}")
+    bridge.wait_until(lambda: urlopen(f"http://127.0.0.1:{port}/ready", timeout=PATIENCE).status == 200)
     return bridge
 
 
@@ -54,8 +44,7 @@ def test_a_released_zmq_config_means_the_same(processes, bus):
     for name in ("bridge", "consumers/router"):
         assert run_kvbus("keygen", name).returncode == 0
     access = kvbus.Access(curve_key="consumers/router.key_secret", curve_bridge="bridge.key")
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain("certificate.pem", "key.pem")
+    tls = server_context("certificate.pem", "key.pem")
     first = free_ports(4)
     ports = [f"tcp://127.0.0.1:{first + step}" for step in range(4)]
 
@@ -83,7 +72,7 @@ def test_a_released_zmq_config_means_the_same(processes, bus):
             ranked_events=ports[0],
             ranked_replay=ports[2],
             bound_events=bound.events,
-            polled_port=polled.name.partition(":")[2],
+            polled_port=polled.port,
         )
         bound.wait_for_subscriber()
         bound.send([b"kv-of-another", bytes(8), batch(sglang.stored(A))])
@@ -134,7 +123,7 @@ def test_the_keys_that_455d372_added_and_its_prompts_file_mean_the_same(
         server = enter(
             CannedServer({"/v1/models": {"data": [{"id": "org/pods"}]}, "/version": {"version": "0.35.0"}})
         )
-        port = int(server.name.partition(":")[2])
+        port = server.port
         cluster = enter(KubernetesServer(tmp_path))
         monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig))
         cluster.put(pod("one", labels={"app": "llm", "stage": "prefill"}))

@@ -22,6 +22,11 @@ def probes_in(steps):
     return [step for step in steps if "tokens" in step]
 
 
+def history_of(traffic):
+    """The payloads of the messages before the cut."""
+    return [b64decode(step["message"]) for step in traffic["steps"][: traffic["cut"]] if "message" in step]
+
+
 class StandIn:
     """One worker's engine. With `resumed` it is past the cut, and can replay only the last batch before it."""
 
@@ -35,8 +40,7 @@ class StandIn:
             server = stack.enter_context(CannedServer({"/events": lambda: queue.popleft() if queue else []}))
             self.table["events"], self._send = f"{server.url}/events", queue.append
         else:
-            history = [b64decode(step["message"]) for step in self.before if resumed and "message" in step]
-            self._zmq = stack.enter_context(ZmqEngine(keep=1, history=history))
+            self._zmq = stack.enter_context(ZmqEngine(keep=1, history=history_of(traffic) if resumed else ()))
             self.table |= {"events": self._zmq.events, "replay": self._zmq.replay}
             self._send = self._zmq.publish
 
