@@ -20,6 +20,11 @@ def log_level():
     logging.getLogger("kvbus").setLevel(logging.NOTSET)
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 @pytest.fixture(scope="session")
 def nats_program():
     return find_nats_server()

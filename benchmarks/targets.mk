@@ -30,7 +30,7 @@ bench-policies: setup ## The routing policies in simulation, on TRACE and OTHER_
 GPU_PYTHON_VERSION ?= 3.12
 GPU_WHEELS := build/gpu-wheels
 # Whatever the core and the plugins need, to build and to run.
-GPU_NEEDS = pytest pytest-timeout hypothesis $(filter-out kvbus% numpy,$(shell $(PYTHON) -c 'import re, sys, tomllib; \
+GPU_NEEDS = pytest pytest-timeout anyio hypothesis $(filter-out kvbus% numpy,$(shell $(PYTHON) -c 'import re, sys, tomllib; \
 	files = [tomllib.load(open(path, "rb")) for path in sys.argv[1:]]; \
 	needs = sum((file["project"]["dependencies"] + file["build-system"]["requires"] for file in files), []); \
 	print(*{re.match("[A-Za-z0-9_-]+", need)[0] for need in needs})' pyproject.toml $(PLUGINS:%=%/pyproject.toml)))

@@ -1,6 +1,5 @@
 """`kvbus.connect`, as a router uses it."""
 
-import asyncio
 import gc
 import os
 import subprocess
@@ -29,13 +28,10 @@ def test_a_dead_bus_gives_empty_answers_one_warning_and_a_reason(caplog):
     assert [address in record.message for record in caplog.records] == [True]
 
 
-def test_nats_with_no_bridge_is_ready_and_empty(nats):
-    async def use():
-        async with kvbus.connect(nats.address) as index:
-            await index.wait_ready_async(timeout=30)
-            return index.ready, index.workers()
-
-    assert asyncio.run(use()) == (True, {})
+async def test_nats_with_no_bridge_is_ready_and_empty(nats):
+    async with kvbus.connect(nats.address) as index:
+        await index.wait_ready_async(timeout=30)
+        assert (index.ready, index.workers()) == (True, {})
 
 
 def test_one_index_follows_several_buses(nats, processes):

@@ -13,12 +13,11 @@ from support.engines import ZmqEngine
 
 
 @pytest.mark.parametrize("bind", [False, True])
-def test_unread_messages_are_bounded_in_bytes(bind, monkeypatch):
+async def test_unread_messages_are_bounded_in_bytes(bind, monkeypatch):
     """A reader that connects leaves the rest with the sender. One that binds cannot, and reports a break."""
     monkeypatch.setattr(spool, "MOST_BYTES", 1 << 20)
     address, count, received, connections, paused = free_endpoint(), 300, [], [], threading.Event()
-
-    async def scenario(engine):
+    with ZmqEngine(address, connect=bind) as engine:
         paused.set()
         subscriber = Subscriber(
             address,
@@ -43,6 +42,3 @@ def test_unread_messages_are_bounded_in_bytes(bind, monkeypatch):
         finally:
             subscriber.close()
         assert spool._usage.now == 0
-
-    with ZmqEngine(address, connect=bind) as engine:
-        asyncio.run(scenario(engine))

@@ -60,46 +60,35 @@ async def labels_become(bridge, *expected):
     await until_async(lambda: labels() == sorted(expected))
 
 
-def test_the_server_on_the_default_port_is_believed(servers):
-    async def check():
-        async with running(servers[0].argument) as bridge:
-            await labels_become(bridge, "exact")
-
-    asyncio.run(check())
+async def test_the_server_on_the_default_port_is_believed(servers):
+    async with running(servers[0].argument) as bridge:
+        await labels_become(bridge, "exact")
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_an_assumed_endpoint_is_never_shared_and_a_routed_prompt_confirms_it(servers, order):
+async def test_an_assumed_endpoint_is_never_shared_and_a_routed_prompt_confirms_it(servers, order):
     first, second = servers
     second_by_name = second.argument.replace("127.0.0.1", "localhost")
-
-    async def check():
-        async with running(*[first.argument, second_by_name][::order]) as bridge:
-            await labels_become(bridge, "estimate", "unheard")
-            assert list(bridge.publisher.workers) == [first.name]
-            assert "events=PORT" in bridge.instances[f"localhost:{port(second.url)}"].problem
-            bridge.routed(first.name, Prompt(PROMPT), ())
-            first.serve(PROMPT)
-            await labels_become(bridge, "exact", "unheard")
-
-    asyncio.run(check())
+    async with running(*[first.argument, second_by_name][::order]) as bridge:
+        await labels_become(bridge, "estimate", "unheard")
+        assert list(bridge.publisher.workers) == [first.name]
+        assert "events=PORT" in bridge.instances[f"localhost:{port(second.url)}"].problem
+        bridge.routed(first.name, Prompt(PROMPT), ())
+        first.serve(PROMPT)
+        await labels_become(bridge, "exact", "unheard")
 
 
-def test_another_servers_events_confirm_nothing(servers):
+async def test_another_servers_events_confirm_nothing(servers):
     first, second = servers
-
-    async def check():
-        async with running(second.argument) as bridge:
-            await labels_become(bridge, "estimate")
-            bridge.routed(second.name, Prompt(PROMPT), ())
-            bridge.routed("a worker of another bridge", Prompt(PROMPT), ())
-            first.serve(PROMPT)
-            worker = bridge.publisher.workers[second.name]
-            await until_async(lambda: worker.counters["batches"])
-            bridge.instances[second.name].tick(0.0)
-            assert "assumed" in worker.doubts[0]
-
-    asyncio.run(check())
+    async with running(second.argument) as bridge:
+        await labels_become(bridge, "estimate")
+        bridge.routed(second.name, Prompt(PROMPT), ())
+        bridge.routed("a worker of another bridge", Prompt(PROMPT), ())
+        first.serve(PROMPT)
+        worker = bridge.publisher.workers[second.name]
+        await until_async(lambda: worker.counters["batches"])
+        bridge.instances[second.name].tick(0.0)
+        assert "assumed" in worker.doubts[0]
 
 
 def test_with_their_ports_both_are_exact(servers):
@@ -200,12 +189,8 @@ def test_a_port_that_the_engine_picked_is_connected_to():
         assert "probe" in doctor(engine.argument, "--probe")
 
 
-def test_a_worker_that_stays_connecting_gets_a_warning(servers, monkeypatch, caplog):
+async def test_a_worker_that_stays_connecting_gets_a_warning(servers, monkeypatch, caplog):
     monkeypatch.setattr(instance, "_LONGEST_CONNECTING", 0.0)
     silent = free_endpoint()
-
-    async def check():
-        async with running(f"{servers[1].argument},events={silent}"):
-            await until_async(lambda: f"still no connection with {silent}" in caplog.text)
-
-    asyncio.run(check())
+    async with running(f"{servers[1].argument},events={silent}"):
+        await until_async(lambda: f"still no connection with {silent}" in caplog.text)

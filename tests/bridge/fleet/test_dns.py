@@ -35,7 +35,7 @@ def addresses(monkeypatch):
     return found
 
 
-def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path, bus):
+async def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path, bus, index):
     port = free_ports(3)
     routes = {
         "/v1/models": {"data": [{"id": MODEL}]},
@@ -46,7 +46,11 @@ def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path, bus)
     entry = {"engine": "vllm", "url": f"http://pods.test:{port}", "follow_dns": True}
     (tmp_path / "kvbus.toml").write_text(toml({"bus": bus}, [entry]))
 
-    async def scenario(index):
+    with ExitStack() as stack:
+        for ip in ("127.0.0.2", "127.0.0.3"):
+            stack.enter_context(CannedServer(routes, port, ip))
+            sockets = (f"tcp://{ip}:{port + 1}", f"tcp://{ip}:{port + 2}")
+            stack.enter_context(ZmqEngine(*sockets, history=[batch(stored([1], A))]))
         bridge = asyncio.create_task(Bridge(load(tmp_path / "kvbus.toml")).run())
         for ips in (["127.0.0.2"], ["127.0.0.2", "127.0.0.3"], ["127.0.0.3"], []):
             addresses[:] = ips
@@ -56,13 +60,7 @@ def test_one_entry_follows_all_the_addresses_of_a_name(addresses, tmp_path, bus)
                 f"http://{name}" for name in expected
             ]
         bridge.cancel()
-
-    with ExitStack() as stack:
-        for ip in ("127.0.0.2", "127.0.0.3"):
-            stack.enter_context(CannedServer(routes, port, ip))
-            sockets = (f"tcp://{ip}:{port + 1}", f"tcp://{ip}:{port + 2}")
-            stack.enter_context(ZmqEngine(*sockets, history=[batch(stored([1], A))]))
-        asyncio.run(scenario(stack.enter_context(kvbus.connect(bus))))
+        await asyncio.wait([bridge])
 
 
 def test_a_consumer_follows_all_the_addresses_of_a_name(addresses, processes, warm_engine):

@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -35,31 +35,30 @@ def api(tmp_path, monkeypatch):
 
 @pytest.fixture
 def engine():
-    server = Server()
-    yield server
-    server.stop()
+    with Server() as server:
+        yield server
 
 
 class Following:
     """Watches as a bridge does. `states` has the wanted names at each change that it was told of."""
 
-    def __init__(self, *arguments, path=None):
-        self.discovery, self.states = fleet_discovery(load(path, arguments)), [None]
-
-    def run(self, scenario):
+    def follow(self, *arguments, path=None):
         def on_change():
             self.states.append(sorted(each.name for each in self.discovery.wanted()))
 
-        async def main():
-            async with asyncio.TaskGroup() as tasks:
-                watching = tasks.create_task(self.discovery.watch(on_change))
-                await scenario()
-                watching.cancel()
-
-        asyncio.run(main())
+        self.discovery, self.states = fleet_discovery(load(path, arguments)), [None]
+        self.watching = asyncio.create_task(self.discovery.watch(on_change))
 
     async def has(self, *names):
         await until_async(lambda: self.states[-1] == list(names))
+
+
+@pytest.fixture
+async def fleet(api):
+    yield (following := Following())
+    following.watching.cancel()
+    with suppress(asyncio.CancelledError):
+        await following.watching
 
 
 def looked_up(*arguments):
@@ -68,58 +67,46 @@ def looked_up(*arguments):
     return discovery
 
 
-def test_pods_come_and_go_with_the_selector(api):
-    fleet = Following("vllm=pods:app=llm:8000")
+async def test_pods_come_and_go_with_the_selector(api, fleet):
+    fleet.follow("vllm=pods:app=llm:8000")
     api.put(pod("a"))
     api.put(pod("loading", ready=False))
     api.put(pod("other", labels={"app": "web"}))
-
-    async def scenario():
-        await fleet.has("a:8000")
-        api.put(pod("loading"))
-        await fleet.has("a:8000", "loading:8000")
-        api.put(pod("loading", phase="Failed"))
-        await fleet.has("a:8000")
-        api.delete(pod("a"))
-        await fleet.has()
-
-    fleet.run(scenario)
+    await fleet.has("a:8000")
+    api.put(pod("loading"))
+    await fleet.has("a:8000", "loading:8000")
+    api.put(pod("loading", phase="Failed"))
+    await fleet.has("a:8000")
+    api.delete(pod("a"))
+    await fleet.has()
     assert api.listings == 1
 
 
-def test_after_410_gone_it_lists_again_and_notices_a_deletion_that_it_missed(api, caplog):
-    fleet = Following("vllm=pods:app=llm:8000")
+async def test_after_410_gone_it_lists_again_and_notices_a_deletion_that_it_missed(api, fleet, caplog):
+    fleet.follow("vllm=pods:app=llm:8000")
     api.put(pod("a"))
     api.put(pod("b"))
-
-    async def scenario():
-        await until_async(lambda: api.watches)
-        api.delete(pod("a"), unseen=True)
-        await fleet.has("b:8000")
-
-    fleet.run(scenario)
+    await until_async(lambda: api.watches)
+    api.delete(pod("a"), unseen=True)
+    await fleet.has("b:8000")
     assert fleet.states[1:] == [["a:8000", "b:8000"], ["b:8000"]]
     assert not caplog.text
 
 
-def test_a_watch_is_renewed_from_where_it_was(api, monkeypatch):
+async def test_a_watch_is_renewed_from_where_it_was(api, fleet, monkeypatch):
     monkeypatch.setattr(kubernetes_api, "_LONGEST_WATCH", 0.2)
-    fleet = Following("vllm=pods:app=llm:8000")
-
-    async def scenario():
-        await fleet.has()
-        api.put(pod("a"))
-        await fleet.has("a:8000")
-        await until_async(lambda: api.watched_from[-1] == 1)
-        api.put(pod("b"))
-        await fleet.has("a:8000", "b:8000")
-
-    fleet.run(scenario)
+    fleet.follow("vllm=pods:app=llm:8000")
+    await fleet.has()
+    api.put(pod("a"))
+    await fleet.has("a:8000")
+    await until_async(lambda: api.watched_from[-1] == 1)
+    api.put(pod("b"))
+    await fleet.has("a:8000", "b:8000")
     assert (api.listings, len(fleet.states[1:])) == (1, 3)
 
 
-def test_an_api_server_that_is_down_changes_nothing(api):
-    fleet = Following("vllm=pool:llm")
+async def test_an_api_server_that_is_down_changes_nothing(api, fleet):
+    fleet.follow("vllm=pool:llm")
     for item in (pool("llm", [8000], app="llm"), pod("a"), pod("b")):
         api.put(item)
 
@@ -127,71 +114,57 @@ def test_an_api_server_that_is_down_changes_nothing(api):
         await until_async(lambda: words in fleet.discovery.problems().get("pool:llm", ""))
         assert [each.name for each in fleet.discovery.wanted()] == ["a:8000", "b:8000"]
 
-    async def scenario():
-        await fleet.has("a:8000", "b:8000")
-        api.stop()
-        api.delete(pod("a"))
-        await complains_of("cannot reach")
-        api.refusal = 503
-        api.start()
-        await complains_of("503")
-        api.refusal = None
-        await fleet.has("b:8000")
-        assert not fleet.discovery.problems()
-
-    fleet.run(scenario)
+    await fleet.has("a:8000", "b:8000")
+    api.stop()
+    api.delete(pod("a"))
+    await complains_of("cannot reach")
+    api.refusal = 503
+    api.start()
+    await complains_of("503")
+    api.refusal = None
+    await fleet.has("b:8000")
+    assert not fleet.discovery.problems()
     assert fleet.states[1:] == [["a:8000", "b:8000"], ["b:8000"]]
 
 
-def test_it_follows_changes_to_the_pool(api, caplog):
-    fleet = Following("vllm=pool:llm")
+async def test_it_follows_changes_to_the_pool(api, fleet, caplog):
+    fleet.follow("vllm=pool:llm")
     for item in (pool("another", [1], app="llm"), pod("a"), pod("b", labels={"app": "llm", "size": "big"})):
         api.put(item)
-
-    async def scenario():
-        await fleet.has()
-        assert "there is no InferencePool 'llm' in the namespace serving; create it" in caplog.text
-        api.put(pool("llm", [8000], app="llm"))
-        await fleet.has("a:8000", "b:8000")
-        api.put(pool("llm", [8000, 8001], app="llm", size="big"))
-        await fleet.has("b:8000", "b:8001")
-        api.delete(pool("llm", []))
-        await fleet.has()
-
-    fleet.run(scenario)
+    await fleet.has()
+    assert "there is no InferencePool 'llm' in the namespace serving; create it" in caplog.text
+    api.put(pool("llm", [8000], app="llm"))
+    await fleet.has("a:8000", "b:8000")
+    api.put(pool("llm", [8000, 8001], app="llm", size="big"))
+    await fleet.has("b:8000", "b:8001")
+    api.delete(pool("llm", []))
+    await fleet.has()
 
 
-def test_editing_the_config_starts_and_ends_a_watch(api, tmp_path):
+async def test_editing_the_config_starts_and_ends_a_watch(api, fleet, tmp_path):
     (path := tmp_path / "kvbus.toml").write_text(toml({}, [{"engine": "vllm", "pods": "app=llm", "port": 1}]))
-    fleet = Following(path=path)
+    fleet.follow(path=path)
     api.put(pod("a"))
     api.put(pod("b", labels={"app": "new"}))
-
-    async def scenario():
-        await fleet.has("a:1")
-        await until_async(lambda: api.watches)
-        path.write_text(toml({}, [{"engine": "vllm", "pods": "app=new", "port": 1, "name": "new"}]))
-        await fleet.has("new@b:1")
-        await until_async(lambda: len(api.watched_from) == 2 and api.watches == 1)
-
-    fleet.run(scenario)
+    await fleet.has("a:1")
+    await until_async(lambda: api.watches)
+    path.write_text(toml({}, [{"engine": "vllm", "pods": "app=new", "port": 1, "name": "new"}]))
+    await fleet.has("new@b:1")
+    await until_async(lambda: len(api.watched_from) == 2 and api.watches == 1)
 
 
-def test_engines_stay_until_an_edited_table_has_been_listed():
-    async def check():
-        kept, edited = load(None, ["vllm=http://127.0.0.1:1", "vllm=http://127.0.0.1:2"]).instances
-        discovery = SimpleNamespace(complete=True, wanted=lambda: [kept, edited])
-        with open_http_client() as http:
-            reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, http, None, 0))
-            counts = []
-            for discovery.complete in (True, False, True):
-                reconciler.start()
-                counts.append(len(reconciler.instances))
-                discovery.wanted = lambda: [kept]
-            reconciler.close()
-        assert counts == [2, 2, 1]
-
-    asyncio.run(check())
+async def test_engines_stay_until_an_edited_table_has_been_listed():
+    kept, edited = load(None, ["vllm=http://127.0.0.1:1", "vllm=http://127.0.0.1:2"]).instances
+    discovery = SimpleNamespace(complete=True, wanted=lambda: [kept, edited])
+    with open_http_client() as http:
+        reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, http, None, 0))
+        counts = []
+        for discovery.complete in (True, False, True):
+            reconciler.start()
+            counts.append(len(reconciler.instances))
+            discovery.wanted = lambda: [kept]
+        reconciler.close()
+    assert counts == [2, 2, 1]
 
 
 def test_each_port_of_a_pod_is_an_engine_with_its_own_addresses(api):

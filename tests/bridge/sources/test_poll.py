@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
-from functools import wraps
 
 import pytest
 
@@ -58,59 +56,45 @@ class Polled:
         return self._pipeline.view.workers()["w"]
 
 
-def in_a_loop(test):
-    return wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
-
-
-@asynccontextmanager
-async def polled(monkeypatch, url="http://engine"):
-    engine = Polled(url)
+@pytest.fixture
+async def engine(request, monkeypatch):
+    engine = Polled(getattr(request, "param", "http://engine"))
     monkeypatch.setattr(poll, "time", engine)
-    try:
-        await until_async(lambda: engine.polls)
-        await engine.answer(V2.created())
-        yield engine
-    finally:
-        engine.reader.close()
+    await until_async(lambda: engine.polls)
+    await engine.answer(V2.created())
+    yield engine
+    engine.reader.close()
 
 
-@in_a_loop
-async def test_a_worker_is_an_estimate_while_its_polls_are_spaced_out(monkeypatch):
-    async with polled(monkeypatch) as engine:
-        assert engine.status().accuracy == "exact"
-        await engine.answer()
-        status = engine.status()
-        assert (status.state, status.accuracy) == ("live", "estimate")
-        assert "spaced out" in status.reasons[0]
-        await engine.answer(V2.stored(PROMPT))
-        assert engine.status().accuracy == "exact"
+async def test_a_worker_is_an_estimate_while_its_polls_are_spaced_out(engine):
+    assert engine.status().accuracy == "exact"
+    await engine.answer()
+    status = engine.status()
+    assert (status.state, status.accuracy) == ("live", "estimate")
+    assert "spaced out" in status.reasons[0]
+    await engine.answer(V2.stored(PROMPT))
+    assert engine.status().accuracy == "exact"
 
 
-@in_a_loop
-async def test_one_slow_answer_does_not_hide_a_worker_for_as_long_as_the_next_poll_is_open(monkeypatch):
-    async with polled(monkeypatch) as engine:
-        await engine.answer(V2.stored(PROMPT), transfer=5.0)
-        assert engine.status().state == "syncing"
+async def test_one_slow_answer_does_not_hide_a_worker_for_as_long_as_the_next_poll_is_open(engine):
+    await engine.answer(V2.stored(PROMPT), transfer=5.0)
+    assert engine.status().state == "syncing"
+    engine.status(after=5.0)
+    status = engine.status(after=1.0)
+    assert (status.state, status.accuracy) == ("live", "estimate")
+
+
+async def test_the_engines_wait_does_not_lengthen_a_pause_of_the_bridge(engine, monkeypatch):
+    checks = iter([True])
+    monkeypatch.setattr(Feed, "paused", property(lambda _: next(checks, False)))
+    await engine.answer(V2.stored(PROMPT))
+    status = engine.status(after=WAIT.idle)
+    assert (status.state, status.accuracy) == ("live", "exact")
+
+
+@pytest.mark.parametrize(("engine", "warnings"), [("", 1), ("http://engine", 0)], indirect=["engine"])
+async def test_slow_polls_of_an_engine_with_no_url_bring_one_warning(engine, caplog, warnings):
+    for _ in range(2):
         engine.status(after=5.0)
-        status = engine.status(after=1.0)
-        assert (status.state, status.accuracy) == ("live", "estimate")
-
-
-@in_a_loop
-async def test_the_engines_wait_does_not_lengthen_a_pause_of_the_bridge(monkeypatch):
-    async with polled(monkeypatch) as engine:
-        checks = iter([True])
-        monkeypatch.setattr(Feed, "paused", property(lambda _: next(checks, False)))
-        await engine.answer(V2.stored(PROMPT))
-        status = engine.status(after=WAIT.idle)
-        assert (status.state, status.accuracy) == ("live", "exact")
-
-
-@pytest.mark.parametrize(("url", "warnings"), [("", 1), ("http://engine", 0)])
-@in_a_loop
-async def test_slow_polls_of_an_engine_with_no_url_bring_one_warning(monkeypatch, caplog, url, warnings):
-    async with polled(monkeypatch, url) as engine:
-        for _ in range(2):
-            engine.status(after=5.0)
-            await engine.answer()
+        await engine.answer()
     assert caplog.text.count("set `url`") == warnings

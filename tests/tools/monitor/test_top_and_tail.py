@@ -8,7 +8,6 @@ import signal
 import subprocess
 
 import kvbus as library
-from harness.ports import free_endpoint
 from harness.processes import KVBUS, kvbus
 from harness.waiting import caught_up, until
 from kvbus.consumer.bus_listener import BusListener
@@ -119,17 +118,13 @@ def test_tail_says_when_it_knows_no_such_worker(processes, bus, engine):
     assert "gpu-1" in tail.log
 
 
-def test_a_signal_is_not_lost_when_a_message_comes_with_it():
-    async def interrupted():
-        listener = BusListener(free_endpoint(), library.Access())
-        taking = asyncio.create_task(listener.take())
-        await asyncio.sleep(0)
-        listener.receive(None, codec.encode_one(Goodbye("w", 1, 1)))
-        await asyncio.sleep(0)
-        cancelled = taking.cancel()
-        await asyncio.wait([taking])
-        await listener.connection.close()
-        return cancelled, taking.cancelled()
-
-    asked, happened = asyncio.run(interrupted())
-    assert asked == happened
+async def test_a_signal_is_not_lost_when_a_message_comes_with_it(bus):
+    listener = BusListener(bus, library.Access())
+    taking = asyncio.create_task(listener.take())
+    await asyncio.sleep(0)
+    listener.receive(None, codec.encode_one(Goodbye("w", 1, 1)))
+    await asyncio.sleep(0)
+    cancelled = taking.cancel()
+    await asyncio.wait([taking])
+    await listener.connection.close()
+    assert cancelled == taking.cancelled()
