@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import threading
 
 from aiohttp import web
 
-from harness.ports import free_ports
-from harness.waiting import PATIENCE
+from support.engines import CannedServer
 
 NAMESPACE, TOKEN = "serving", "a-token"
 _GROUPS = {"pods": "/api/v1", "inferencepools": "/apis/inference.networking.k8s.io/v1"}
@@ -29,7 +27,7 @@ def pool(name, ports, **labels):
     return {"kind": "InferencePool", "metadata": {"name": name}, "spec": spec}
 
 
-class KubernetesServer:
+class KubernetesServer(CannedServer):
     """It writes its `kubeconfig`, and has one namespace.
 
     Attributes:
@@ -42,19 +40,15 @@ class KubernetesServer:
     def __init__(self, folder):
         self.refusal, self.listings, self.watches, self.watched_from = None, 0, 0, []
         self._objects, self._changes, self._oldest = {}, [], 0
-        self._port, self._runner = free_ports(1), None
+        super().__init__({})
         self.kubeconfig = folder / "kubeconfig"
         config = {
             "current-context": "c",
-            "clusters": [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{self._port}"}}],
+            "clusters": [{"name": "c", "cluster": {"server": self.url}}],
             "users": [{"name": "c", "user": {"token": TOKEN}}],
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c", "namespace": NAMESPACE}}],
         }
         self.kubeconfig.write_text(json.dumps(config))
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self.start()
 
     def put(self, item):
         self._call(self._change(item, item))
@@ -63,32 +57,21 @@ class KubernetesServer:
         """With `unseen`, the history up to here is compacted before any watch can report it."""
         self._call(self._change(item, None, unseen))
 
-    def start(self):
-        async def start():
-            app = web.Application()
-            app.router.add_get("/{_:.*}/namespaces/{namespace}/{plural}", self._get)
-            self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.001)
-            await self._runner.setup()
-            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+    def go_down(self):
+        """It cuts its watches and stops listening. Its objects can still be changed."""
+        self._call(self._cut_watches())
+        self._call(self._runner.cleanup())
 
-        self._call(start())
+    def come_back(self):
+        self._call(self._start("127.0.0.1", None))
 
     def stop(self):
-        if runner := self._runner:
-            self._runner = None
-            self._call(runner.cleanup())
+        self._call(self._cut_watches())  # which would never finish
+        super().stop()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    def _call(self, coroutine):
-        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
+    async def _cut_watches(self):
+        for connection in self._runner.server.connections:
+            connection.force_close()
 
     async def _change(self, item, after, unseen=False):
         key = item["kind"], item["metadata"]["name"]
@@ -97,8 +80,8 @@ class KubernetesServer:
         if unseen:
             self._oldest = len(self._changes)
 
-    async def _get(self, request):
-        namespace, plural = request.match_info["namespace"], request.match_info["plural"]
+    async def _handle(self, request):
+        *_, namespace, plural = request.path.split("/")
         assert request.path == f"{_GROUPS[plural]}/namespaces/{namespace}/{plural}"
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return web.json_response(_status(401), status=401)
@@ -140,7 +123,7 @@ def _status(code):
 
 
 def _selects(request, item):
-    if not item or f"{item['kind'].lower()}s" != request.match_info["plural"]:
+    if not item or f"{item['kind'].lower()}s" != request.url.name:
         return False
     metadata, query = item["metadata"], request.query
     have = {f"{key}={value}" for key, value in metadata.get("labels", {}).items()}

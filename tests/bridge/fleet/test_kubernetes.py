@@ -115,11 +115,11 @@ async def test_an_api_server_that_is_down_changes_nothing(api, fleet):
         assert [each.name for each in fleet.discovery.wanted()] == ["a:8000", "b:8000"]
 
     await fleet.has("a:8000", "b:8000")
-    api.stop()
+    api.go_down()
     api.delete(pod("a"))
     await complains_of("cannot reach")
     api.refusal = 503
-    api.start()
+    api.come_back()
     await complains_of("503")
     api.refusal = None
     await fleet.has("b:8000")
