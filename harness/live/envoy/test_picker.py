@@ -75,7 +75,7 @@ def test_requests_are_routed_and_bookings_end(gateway, engines, wiring, request_
 
     assert [card["id"] for card in envoy.get("/v1/models").json["data"]] == [MODEL, "sql"]
     assert envoy.get("/version").json == {"version": "0.35.0"}
-    stored = envoy.post("/v1/responses", model=MODEL, input="hi").json
+    stored = {"id": envoy.post("/v1/responses", model=MODEL, input="hi").json["id"]}
     assert [envoy.get(f"/v1/responses/{stored['id']}").json for _ in range(3)] == [stored] * 3
     refused = envoy.post("/reset_prefix_cache")
     assert (refused.status, refused.headers["Content-Type"]) == (404, "application/json")
@@ -186,7 +186,7 @@ def test_stopping_one_of_two_pickers_fails_no_request_and_cuts_no_stream(
     )
     envoy.wait_for_pickers(2)
     engines[0].fault = engines[1].fault = "hold_midway"
-    streams = [envoy.send("POST", "/v1/completions", STREAM) for _ in range(4)]
+    streams = [envoy.send("POST", "/v1/completions", STREAM, **{"X-Request-Id": "held"}) for _ in range(4)]
     until(lambda: len(engines[0].seen + engines[1].seen) == 4)
     done, statuses = Event(), []
 
@@ -208,5 +208,5 @@ def test_stopping_one_of_two_pickers_fails_no_request_and_cuts_no_stream(
         finally:
             done.set()
     assert ([asker.result() for asker in askers], set(statuses)) == ([None, None], {200})
-    lengths = [json.loads(line)["prompt_tokens"] for line in logs[0].read_text().splitlines()]
-    assert len(TEXT) in lengths, "the picker that was stopped had none of the streams"
+    logged = [json.loads(line)["id"] for line in logs[0].read_text().splitlines()]
+    assert "held" in logged, "the picker that was stopped had none of the streams"
