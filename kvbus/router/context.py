@@ -69,7 +69,7 @@ class RequestContext:
     response_id: str | None = None  # of the stored response that it is about
     worker_name: str | None = None  # the worker that a "passed" request names
     reservation: Reservation | None = None  # in place of a body
-    allows: Callable[[FleetWorker], bool] | None = None  # it does not limit the choice of a prefill worker
+    allows: Callable[[FleetWorker], bool] | None = None  # which workers may give the response
     sees_response: bool = True  # if not, the end of the prefill is estimated
     booking_id: str = field(
         default_factory=lambda: f"#{next(_numbers)}"
@@ -157,8 +157,8 @@ class RequestContext:
             reported_tokens=self.reported_tokens,
             output_tokens=self.output_tokens,
             tries=self.tries,
-            retries=self.retries,
-            untokenized=self.untokenized,
+            retries=tuple(self.retries),
+            untokenized=tuple(self.untokenized),
             tokenize_seconds=self.tokenize_seconds,
             first_token_seconds=self.first_token_seconds,
             traced_prompt=self.traced_prompt,

@@ -12,7 +12,7 @@ from kvbus.http.client.pool import HttpClient
 from kvbus.http.errors import Unavailable
 from kvbus.http.pacing import Pacer
 from kvbus.router.director import Director
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.fleet.engines import FleetEngines
 from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.listings import Card, ModelListings
@@ -93,7 +93,7 @@ class RouterCore:
             engines=self.engines,
             clock=clock,
         )
-        self.candidates = Candidates(
+        self.eligibility = Eligibility(
             fleet=self.fleet,
             index=index,
             clock=clock,
@@ -107,7 +107,7 @@ class RouterCore:
         self.paths = self.director.intake.paths
 
     def _make_director(self, settings: CoreSettings) -> Director:
-        candidates, clock, trace = self.candidates, settings.clock, settings.trace
+        eligibility, clock, trace = self.eligibility, settings.clock, settings.trace
         pacer = Pacer()
         stored = StoredResponses(self.fleet, self.engines)
         tokenizer = Tokenizer(
@@ -121,7 +121,7 @@ class RouterCore:
         return Director(
             intake=Intake(
                 tracker=self.tracker,
-                candidates=candidates,
+                eligibility=eligibility,
                 listings=self._listings,
                 stored=stored,
                 offloader=self._offloader,
@@ -132,21 +132,21 @@ class RouterCore:
             tokenizing=Tokenizing(
                 tokenizer=tokenizer,
                 timeout=settings.tokenize_timeout,
-                candidates=candidates,
+                eligibility=eligibility,
                 pacer=pacer,
                 clock=clock,
             ),
-            admission=Admission(candidates=candidates, dispatcher=self.dispatcher),
+            admission=Admission(eligibility=eligibility, dispatcher=self.dispatcher),
             placement=Placement(
                 fleet=self.fleet,
-                candidates=candidates,
+                eligibility=eligibility,
                 dispatcher=self.dispatcher,
                 engines=self.engines,
                 bridge=settings.bridge,
                 hash_for_trace=trace.hash_prompt if trace else None,
             ),
             retries=Retries(
-                candidates=candidates, listings=self._listings, dispatcher=self.dispatcher, clock=clock
+                eligibility=eligibility, listings=self._listings, dispatcher=self.dispatcher, clock=clock
             ),
             services=LeaseServices(
                 fleet=self.fleet, dispatcher=self.dispatcher, stored=stored, observers=leg_observers
@@ -156,6 +156,8 @@ class RouterCore:
 
     async def __aenter__(self) -> Self:
         self.tracker.sync()
+        if self.settings.access_log:
+            self.settings.access_log.start()
         for resource in (self.settings.access_log, self.settings.trace, self._http, self._offloader):
             if resource:
                 self._exit_stack.callback(resource.close)

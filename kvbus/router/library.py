@@ -80,7 +80,7 @@ class Lease:
     def end(self) -> None:
         """End the booking. Only the first call counts."""
         if self._if_dropped.detach():
-            _end(self._held, self._director, self._status)
+            _end(self._held, self._director, _outcome(self._status), self._status)
 
     async def retry(self, *, unreachable: bool = False) -> "Lease":
         """End this lease, and return one on another worker, after a refusal that `responded` has been told of.
@@ -94,6 +94,9 @@ class Lease:
         if self._was_retried:
             raise RuntimeError("this lease has been retried already; retry the one that that gave")
         self._was_retried = True
+        if self._held.is_accepted:
+            self.end()
+            raise Refused("an engine has accepted this request, so it cannot be sent again", 503)
         if not self._if_dropped.detach():
             self._held.request.start_new_record()
         self._held.end("unreachable" if unreachable else _outcome(self._status))
@@ -104,7 +107,9 @@ class Lease:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and self._held.is_accepted:  # the response may have been cut short
+            self._held.end("abandoned")
         self.end()
 
 
@@ -255,12 +260,12 @@ def _outcome(status: int) -> Outcome:
     return outcome_of(status) if status else "abandoned"
 
 
-def _end(held: HeldLease, director: Director, status: int) -> None:
-    held.end(_outcome(status))
+def _end(held: HeldLease, director: Director, outcome: Outcome, status: int) -> None:
+    held.end(outcome)
     director.finish(held.request, status or CLIENT_LEFT)
 
 
 def _end_soon(loop: asyncio.AbstractEventLoop, held: HeldLease, director: Director) -> None:
     """A booking never expires, so a forgotten one would weigh on its worker for good. Any thread may collect it."""
     with suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(_end, held, director, 0)
+        loop.call_soon_threadsafe(_end, held, director, "abandoned", 200 if held.is_accepted else 0)

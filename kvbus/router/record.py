@@ -46,7 +46,10 @@ class LegRecord(Struct, frozen=True, kw_only=True):
 
 
 class RequestRecord(Struct, frozen=True, kw_only=True):
-    """A whole request, including one that was refused at the door. A field is None if it is not known."""
+    """A whole request, including one that was refused at the door.
+
+    A field is None if it is not known. The workers, the outcome and the counts of tokens are those of the last try.
+    """
 
     id: str
     client: bytes | None  # the digest of its API key
@@ -57,7 +60,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     model: str | None  # as the client named it, once the fleet is known to have it
     fleet_model: str | None  # the fleet's own name for it, if the request is routed by cache
     adapter: str | None
-    worker: str | None  # this and the next seven are of the last try
+    worker: str | None
     prefill_worker: str | None
     outcome: Outcome | None
     was_streamed: bool

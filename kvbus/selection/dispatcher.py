@@ -14,13 +14,13 @@ from kvbus.selection.terms import Choice, Load, Request, Worker
 class Booking(NamedTuple):
     """The worker that will give a request's response, and any that computes its prompt first."""
 
-    choice: Choice
+    choice: Choice  # of the worker that gives the response: an aggregated or a decode worker
     prefill: Choice | None = None
     skips_hand_off: bool = False  # whether a decode worker serves it alone, because it has the prompt
 
 
 class Dispatcher:
-    """Drives a selector: wakes the next waiting request when there is room, and tells other routers of each change.
+    """Drives a selector: wakes waiting requests when there is room, and tells other routers of each change.
 
     A job goes through `admit`, which may have it wait, and then straight to `book`.
     """
@@ -99,9 +99,10 @@ class Dispatcher:
                 self._book_split(job, now) if job.pairs else Booking(self.selector.reserve(job.request, now))
             )
         finally:
-            self._on_change(now)
-        self.bookings_made += 1
+            # Only a booking shows how much room it takes. While there is room left, the number woken doubles.
+            self._on_change(now, wakes=2)
         if not expires:
+            self.bookings_made += 1
             self._renewed.add(booking.choice.request)
             if booking.prefill:
                 self._renewed.add(booking.prefill.request)
@@ -156,10 +157,9 @@ class Dispatcher:
             return None
         return self.selector.decode_holder(replace(job.request, allowed=job.decode_alone), now)
 
-    def _on_change(self, now: float) -> None:
-        # Only one is woken. It books itself with the fleet as it is by then, and that wakes the next.
-        if self.has_queue and (waiter := self.selector.first_with_room(now)) and waiter.wake:
-            waiter.wake()
+    def _on_change(self, now: float, wakes: int = 1) -> None:
+        if self.has_queue:
+            self.selector.wake_waiters(wakes, now)
         self._exchange.tell(now)
 
 

@@ -69,6 +69,7 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._by_id: dict[str, Waiter] = {}
         self._in_order: list[Waiter] = []
+        self._woken: set[Waiter] = set()
 
     def __len__(self) -> int:
         return len(self._in_order)
@@ -90,17 +91,29 @@ class WaitingQueue:
         if self.has(waiter):
             del self._by_id[waiter.job.request.id]
             self._in_order.remove(waiter)
+            self._woken.discard(waiter)
+
+    @property
+    def asleep(self) -> int:
+        """How many have not been woken. The others are about to leave, so they do not fill the queue."""
+        return len(self._in_order) - len(self._woken)
+
+    def wake(self, free: Sequence[Worker], count: int) -> None:
+        """Give their turn to the first `count` waiters that are asleep and could use one of the `free` workers."""
+        for waiter in self._in_order if free else ():
+            if waiter.wake and waiter not in self._woken and waiter.job.usable(free):
+                self._woken.add(waiter)
+                waiter.wake()
+                if not (count := count - 1):
+                    break
 
     def room_for(self, waiter: Waiter, free: Sequence[Worker]) -> list[Worker]:
-        """The `free` workers that this waiter may take now. There are none if one ahead of it could take any."""
-        if not (usable := waiter.job.usable(free)):
-            return []
-        for ahead in self._in_order:
-            if ahead is waiter:
-                break
-            if (wanted := ahead.job.usable(free)) and not set(wanted).isdisjoint(usable):
-                return []
-        return usable
-
-    def first_with_room(self, free: Sequence[Worker]) -> Waiter | None:
-        return next((waiter for waiter in self._in_order if waiter.job.usable(free)), None) if free else None
+        """The `free` workers that this waiter may take now. Out of turn, there are none if another wants any."""
+        usable = waiter.job.usable(free)
+        if waiter in self._woken:
+            self._woken.remove(waiter)
+            return usable
+        is_wanted = usable and any(
+            not set(other.job.usable(free)).isdisjoint(usable) for other in self._in_order
+        )
+        return [] if is_wanted else usable

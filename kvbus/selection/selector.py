@@ -272,7 +272,7 @@ class Selector:
         elif not self.queue.has(waiter):
             if not (able := job.usable(serving)):
                 raise _no_worker(job.request)
-            if len(self.queue) >= self.settings.queue_limit:
+            if self.queue.asleep >= self.settings.queue_limit:
                 raise QueueFull(f"every worker is busy and {len(self.queue)} requests wait; try again later")
             if self.settings.queue == "least_work":
                 waiter.order = job.request.tokens - self._chooser.most_cached(
@@ -281,10 +281,11 @@ class Selector:
             self.queue.add(waiter)
         return room
 
-    def first_with_room(self, now: float) -> Waiter | None:
-        """Return the waiter whose turn it is, if there is room for any."""
-        self.expire(now)
-        return self.queue.first_with_room(self._not_busy(self._serving(), now)) if self.queue else None
+    def wake_waiters(self, count: int, now: float) -> None:
+        """Wake up to `count` more waiters, in order, if they may have room."""
+        if self.queue:
+            self.expire(now)
+            self.queue.wake(self._not_busy(self._serving(), now), count)
 
     def admit(self, now: float, rematch: Callable[[Request], Matches] | None = None) -> list[Choice]:
         """Reserve workers for the waiting requests that now have room, and return the choices.

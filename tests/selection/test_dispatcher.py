@@ -1,5 +1,6 @@
 from collections import deque
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,10 +46,14 @@ class Clients:
         waiter.wake = lambda: self._woken.append(waiter)
         self._try(waiter)
 
-    def settle(self):
-        while self._woken:
+    def run_one_turn(self):
+        for _ in range(len(self._woken)):
             if self.dispatcher.selector.queue.has(waiter := self._woken.popleft()):
                 self._try(waiter)
+
+    def settle(self):
+        while self._woken:
+            self.run_one_turn()
 
     def _try(self, waiter):
         if job := self.dispatcher.admit(waiter):
@@ -116,3 +121,26 @@ def test_a_split_request_holds_neither_worker_until_both_have_room():
     clients.dispatcher.release("cached")
     clients.settle()
     assert (clients.booked["second"].prefill.worker, clients.booked["second"].choice.worker) == ("p", idle)
+
+
+@pytest.mark.parametrize("order", ["first_come", "least_work"])
+def test_a_full_queue_empties_as_fast_as_room_appears(order):
+    clients = Clients([Worker("a")], queue=order, busy_requests=50, queue_limit=50)
+    for number in range(100):
+        clients.submit(Job(Request(str(number), 10)))
+    for number in range(50):
+        clients.dispatcher.release(str(number))
+    clients.submit(Job(Request("newcomer", 1)))  # it is not refused, as the others are about to leave
+    clients.run_one_turn()
+    assert list(clients.booked) == [str(number) for number in range(100)]
+
+
+def test_the_room_that_one_large_request_leaves_is_filled_in_a_few_turns():
+    clients = Clients([Worker("a")], queue="first_come", busy_prefill_tokens=1000)
+    clients.submit(Job(Request("large", 1000)))
+    for number in range(100):
+        clients.submit(Job(Request(str(number), 1)))
+    clients.dispatcher.release("large")
+    for _ in range(7):
+        clients.run_one_turn()
+    assert clients.dispatcher.selector.waiting == 0

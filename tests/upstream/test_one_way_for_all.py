@@ -75,3 +75,10 @@ def test_a_login_in_an_engines_url_is_sent_to_it():
         url = engine.url.replace("//", "//user:p%40ss@")
         with_http(url, lambda http: http.post_json("/tokenize", [b'{"prompt": "x"}'], {}, timeout=None))
     assert engine.tokenized[0].headers["Authorization"] == "Basic " + b64encode(b"user:p@ss").decode()
+
+
+@pytest.mark.parametrize("name", ["sql:v3", f"{MODEL}:sql:v3"])
+def test_the_doctor_does_not_take_an_unknown_name_for_the_base_model(tmp_path, name):
+    (path := tmp_path / "request.json").write_text(json.dumps(CHAT | {"model": name}))
+    with Server(adapters=["sql:v2"]) as engine:
+        assert doctor(f"vllm={engine.url}", "--request", path).faults == {"wrong_model"}

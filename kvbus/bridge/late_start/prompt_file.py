@@ -12,7 +12,7 @@ from kvbus.base.lines import numbered_lines
 MOST_PROMPTS, MOST_CHARACTERS = 1000, 32 << 20
 
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
-_FORMS = "give a list of token ids, a text in quotes, or a request with `prompt` or `messages`, on each line"
+_FORMS = "give a list of token ids, a text in quotes, or a request with `prompt`, `messages` or `input`, on each line"
 
 
 class _Fields(msgspec.Struct):
@@ -21,6 +21,7 @@ class _Fields(msgspec.Struct):
     model: str | None = None
     prompt: str | _Tokens | None = None
     messages: list[Any] | None = None
+    input: str | list[Any] | None = None
     cache_salt: str | None = None
 
 
@@ -60,6 +61,6 @@ def _request_of(line: str, where: str) -> dict[str, Any]:
         check_lengths(fields.model or "", None, fields.cache_salt)
     except ValueError as error:
         raise KvbusError(f"{where}: {error}") from None
-    if not (fields.prompt or fields.messages):
+    if not (fields.prompt or fields.messages or fields.input):
         raise KvbusError(f"{where} has no prompt; {_FORMS}")
     return body

@@ -52,6 +52,8 @@ class AccessLog:
         self._lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._warnings = Throttle()
         self._writer = threading.Thread(target=self._write, name="kvbus access log", daemon=True)
+
+    def start(self) -> None:
         self._writer.start()
 
     def observe(self, record: RequestRecord) -> None:

@@ -163,5 +163,5 @@ class Picker:
     def _fallbacks_for(self, lease: Lease) -> list[FleetWorker]:
         """Other engines that could be sent the very same request, least loaded first."""
         loads = self.core.dispatcher.loads()
-        alike = self.core.candidates.alike(lease.request, lease.worker)
+        alike = self.core.eligibility.alike(lease.request, lease.worker)
         return sorted(alike, key=lambda worker: loads[worker.name].requests)[: self._fallbacks]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvbus.http.errors import Conflict, Overloaded, Unavailable
 from kvbus.router.context import RequestContext
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.selection import NoWorker, QueueFull
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.selection.queue import Job, Waiter
@@ -16,14 +16,14 @@ _RECHECK_EVERY = 1.0  # seconds between a waiting request's checks of which work
 
 @dataclass(frozen=True, kw_only=True)
 class Admission:
-    candidates: Candidates
+    eligibility: Eligibility
     dispatcher: Dispatcher
 
     async def wait(self, request: RequestContext) -> None:
         """Set the request's `job`. Place it with no `await` in between, or its room may be taken."""
         if request.reservation and self.dispatcher.is_in_use(request.booking_id):
             raise Conflict(f"the `id` {request.booking_id!r} is in use; release it, or give another")
-        job = self.candidates.job_for(request)
+        job = self.eligibility.job_for(request)
         has_no_choice = request.only_worker or (
             request.reservation and request.reservation.worker is not None
         )
@@ -36,12 +36,12 @@ class Admission:
         waiter = Waiter(job, woken.set)
         try:
             while not (admitted := self.dispatcher.admit(waiter)):
-                woken.clear()
                 while not await _is_set_within(woken, _RECHECK_EVERY):
-                    waiter.job = self.candidates.job_for(request, with_matches=False)
+                    waiter.job = self.eligibility.job_for(request, with_matches=False)
+                woken.clear()
                 if waiter.was_released:
                     raise Conflict("the reservation was released while it waited")
-                waiter.job = self.candidates.job_for(request)  # the caches have changed meanwhile
+                waiter.job = self.eligibility.job_for(request)  # the caches have changed meanwhile
             return admitted
         except NoWorker as error:
             raise Unavailable(str(error)) from None

@@ -6,7 +6,7 @@ from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.http.pacing import Pacer
 from kvbus.plugin import Scope
 from kvbus.router.context import RequestContext
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
@@ -20,7 +20,7 @@ from kvbus.upstream.request_body import RequestBody
 @dataclass(frozen=True, kw_only=True)
 class Intake:
     tracker: FleetTracker
-    candidates: Candidates
+    eligibility: Eligibility
     listings: ModelListings
     stored: StoredResponses
     offloader: Offloader
@@ -40,7 +40,7 @@ class Intake:
     async def read_reservation(self, request: RequestContext) -> None:
         assert request.reservation
         self.tracker.serving(request.reservation.prompt.model)
-        if not self.candidates.with_adapter_of(request.reservation):
+        if not self.eligibility.with_adapter_of(request.reservation):
             await self.listings.refresh({})
         if (name := request.reservation.worker) is not None and name not in self.tracker.fleet.workers:
             raise NotFound(f"there is no `worker` {name!r:.200}; GET /workers lists them")
@@ -78,11 +78,11 @@ class Intake:
         self._resolve(body)
         if body.adapter or body.model not in self.tracker.fleet.models:
             try:
-                self.candidates.capable(body)
+                self.eligibility.capable(body)
             except NotFound:  # the name may be that of an adapter that was loaded a moment ago
                 await self.listings.refresh(request.headers)
                 self._resolve(body)
-                self.candidates.capable(body)
+                self.eligibility.capable(body)
 
     def _resolve(self, body: RequestBody) -> None:
         fleet = self.tracker.fleet

@@ -10,7 +10,7 @@ from kvbus.consumer.prompts import TokenPrompt
 from kvbus.http.errors import Unavailable
 from kvbus.plugin import Prompt
 from kvbus.router.context import Leg, RequestContext
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.record import Prediction, TracedPrompt
@@ -26,7 +26,7 @@ class Placement:
     """The methods that book for a lease set the request's `leg` and `prefill_leg`. If they fail, nothing is booked."""
 
     fleet: Fleet
-    candidates: Candidates
+    eligibility: Eligibility
     dispatcher: Dispatcher
     engines: EngineClient
     bridge: OwnBridge | None
@@ -70,12 +70,12 @@ class Placement:
 
     def select(self, request: RequestContext) -> Choice:
         try:
-            return self.dispatcher.select(self.candidates.job_for(request))
+            return self.dispatcher.select(self.eligibility.job_for(request))
         except NoWorker as error:
             raise Unavailable(str(error)) from None
 
     def _book_on(self, request: RequestContext, worker: FleetWorker, *, is_split: bool) -> Choice:
-        asked = self.candidates.describe(request)
+        asked = self.eligibility.describe(request)
         if worker.role == "prefill":
             asked = prefill_leg_of(asked)
         elif is_split:

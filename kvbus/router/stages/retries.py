@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from kvbus.http.errors import RequestError, Unavailable
 from kvbus.router.context import RequestContext
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.rank_headers import RankTrial
@@ -46,15 +46,16 @@ class RetryBudget:
         return self._balance >= 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Retries:
     """A request that is split gets new legs for both roles, as a hand-off's blocks may be freed by then."""
 
-    candidates: Candidates
+    eligibility: Eligibility
     listings: ModelListings
     dispatcher: Dispatcher
     clock: Callable[[], float]
     budget: RetryBudget = field(default_factory=RetryBudget)
+    sent: int = 0  # retries in all, whose bookings must not earn budget
 
     def try_other_rank_name(self, request: RequestContext, failed: FleetWorker) -> bool:
         """Return whether the worker has rejected the request, and may take it if its rank is named in another way."""
@@ -75,7 +76,7 @@ class Retries:
             self._charge(request)
         if request.outcome == "not_found":
             try:
-                self.candidates.workers(request)
+                self.eligibility.workers(request)
             except RequestError:  # the adapter may have moved to a worker that is not yet known to have it
                 await self.listings.refresh(request.headers)
         try:
@@ -83,6 +84,7 @@ class Retries:
         except RequestError:
             request.retries.append("no_worker")
             raise
+        self.sent += 1
         request.retries.append("sent")
 
     def _check_is_safe(self, request: RequestContext, failed: FleetWorker) -> None:
@@ -98,7 +100,7 @@ class Retries:
             raise Unavailable(f"only {failed.name} can serve this request, and it is {outcome}; try again")
 
     def _charge(self, request: RequestContext) -> None:
-        self.budget.earn(self.dispatcher.bookings_made, self.clock())
+        self.budget.earn(self.dispatcher.bookings_made - self.sent, self.clock())
         if request.was_refused:
             self.budget.note_wasted_retry()
         request.was_refused = True

@@ -8,7 +8,7 @@ from time import perf_counter
 from kvbus.base.throttle import Throttle
 from kvbus.http.pacing import Pacer
 from kvbus.router.context import RequestContext
-from kvbus.router.eligibility.candidates import Candidates
+from kvbus.router.eligibility.workers import Eligibility
 from kvbus.upstream.tokenizer.tokenizer import Reason, Tokenizer
 
 log = logging.getLogger("kvbus")
@@ -24,7 +24,7 @@ _REMEDIES: dict[Reason, str] = {
 class Tokenizing:
     tokenizer: Tokenizer
     timeout: float  # seconds, after which a request is routed by load
-    candidates: Candidates
+    eligibility: Eligibility
     pacer: Pacer
     clock: Callable[[], float]
     warnings: Throttle = field(default_factory=Throttle)
@@ -37,7 +37,7 @@ class Tokenizing:
         request.body.forget_parsed_prompt()
 
     async def _get_tokens(self, request: RequestContext) -> None:
-        workers = self.candidates.workers(request)
+        workers = self.eligibility.workers(request)
         started = perf_counter()
         found = await self.tokenizer.tokens_by_engine(request.body, workers, request.headers, self.timeout)
         request.tokenize_seconds = perf_counter() - started
@@ -56,7 +56,7 @@ class Tokenizing:
         longest = request.prompt_for(engine)
         # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
         if longest and (longest.media or not has_media):
-            request.hashes = self.candidates.prefix_hashes(longest)
+            request.hashes = self.eligibility.prefix_hashes(longest)
         if not request.hashes and (has_media or not longest):
             request.turns = request.body.turn_digests()
 

@@ -10,10 +10,12 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.terms import LIVE
 from kvbus.base.text import read_text
 from kvbus.consumer.view import View
+from kvbus.http.errors import InvalidRequest
 from kvbus.plugin import Body, Prompt
 from kvbus.tools.doctor.findings import Finding
 from kvbus.tools.doctor.requests import WorkerClient
 from kvbus.tools.doctor.workers import models_of
+from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.tokenizer.saved_requests import CannotTokenize, possible_prompts
 
 _SUBJECT = "the prompt"
@@ -38,6 +40,13 @@ async def about_prompt(
     """Explain the prompt on the workers of `model`, or on those of every model if that is None."""
     findings = []
     live = {name: client for name, client in clients.items() if client.status.state == LIVE}
+    if (
+        request
+        and live
+        and not (live := {name: each for name, each in live.items() if _serves(each, request)})
+    ):
+        text = "no live worker has the model and adapter that the request names, so a router would refuse it"
+        return [Finding("fault", _SUBJECT, "wrong_model", text, "correct its `model`, or load the adapter")]
     for served_model in sorted({client.status.model for client in live.values()}):
         names = [name for name, client in live.items() if client.status.model == served_model]
         if model and model not in models_of(live[name].status for name in names):
@@ -57,11 +66,17 @@ async def about_prompt(
     return findings
 
 
+def _serves(client: WorkerClient, request: Body) -> bool:
+    try:
+        body = RequestBody.from_json(request, client.worker)
+    except InvalidRequest as error:
+        raise KvbusError(f"--request: {error}") from None
+    return client.worker.serves(body.model) and body.can_be_sent_to(client.worker)
+
+
 async def _prompt_of(request: Body, client: WorkerClient, view: View, given: Prompt) -> Prompt:
     """The prompt that a router would look up for this request. A scope that the user has `given` comes first."""
     worker = client.worker
-    if not isinstance(name := request.get("model"), str) or not worker.serves(name):
-        request = {**request, "model": worker.model}
     try:
         found = await possible_prompts(request, worker, client.http)
     except CannotTokenize as error:

@@ -135,3 +135,26 @@ def test_a_request_that_is_tried_twice_has_one_line(front, server, tmp_path):
     assert [(line["tries"], line["worker"], line["status"]) for line in lines_of(log, 1)] == [
         (2, other.name, 200)
     ]
+
+
+async def test_a_programs_log_and_trace_show_how_each_lease_really_ended(processes, server, tmp_path):
+    log, trace = tmp_path / "access.log", tmp_path / "trace.jsonl"
+    processes.bridge(bus := free_endpoint(), {"engine": "vllm", "url": server().url})
+    async with LibraryRouter(bus, access_log=log, trace=trace, tokenize_timeout=PATIENCE) as router:
+        await until_async(router.index.workers)
+
+        async def accepted():
+            lease = await router.lease("/v1/completions", {"model": MODEL, "prompt": TEXT})
+            lease.responded(200)
+            return lease
+
+        with pytest.raises(ConnectionResetError), await accepted():
+            raise ConnectionResetError
+        (whole := await accepted()).end()
+        with pytest.raises(Refused):
+            await whole.retry()
+        await accepted()  # and dropped
+        await until_async(lambda: log.read_text().count("\n") == 3)
+    endings = [(line["status"], line["outcome"]) for line in lines_of(log, 3)]
+    assert endings == [(200, "abandoned"), (200, "answered"), (200, "abandoned")]
+    assert len(trace.read_text().splitlines()) == 1

@@ -23,7 +23,7 @@ _MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known
 
 
 @dataclass(frozen=True, kw_only=True)
-class Candidates:
+class Eligibility:
     """It reads the fleet and the index as they are at each call. If no worker will do, it raises a RequestError."""
 
     fleet: Fleet
