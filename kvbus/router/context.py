@@ -83,7 +83,7 @@ class RequestContext:
 
     # Tokenizing.
     tokens: dict[str, Tokens] = field(default_factory=dict)  # by kind of engine
-    untokenized: list[tuple[str, Reason]] = field(default_factory=list)
+    untokenized: tuple[tuple[str, Reason], ...] = ()
     tokenize_seconds: float | None = None
     fleet_model: str | None = None
     hashes: Sequence[int] = ()  # this and the next are for `kvbus.selection.Request`
@@ -108,11 +108,11 @@ class RequestContext:
     output_tokens: int | None = None
 
     # Retries. Another try starts again at admission, with these.
-    tried_urls: set[str] = field(default_factory=set)
+    tried_urls: tuple[str, ...] = ()
     was_refused: bool = False
     late_hand_offs: int = 0
     rank_trial: RankTrial | None = None
-    retries: list[str] = field(default_factory=list)
+    retries: tuple[str, ...] = ()
 
     def prompt_for(self, engine: str) -> TokenPrompt | None:
         """The prompt as this kind of engine will have it, if that is known."""
@@ -132,8 +132,7 @@ class RequestContext:
     def start_new_record(self) -> None:
         """For a request that goes on after its record was made, so that nothing is counted twice."""
         self.tokenize_seconds = None
-        self.untokenized = []
-        self.retries = []
+        self.untokenized = self.retries = ()
 
     def record(self, status: int) -> RequestRecord:
         leg = self.leg
@@ -157,8 +156,8 @@ class RequestContext:
             reported_tokens=self.reported_tokens,
             output_tokens=self.output_tokens,
             tries=self.tries,
-            retries=tuple(self.retries),
-            untokenized=tuple(self.untokenized),
+            retries=self.retries,
+            untokenized=self.untokenized,
             tokenize_seconds=self.tokenize_seconds,
             first_token_seconds=self.first_token_seconds,
             traced_prompt=self.traced_prompt,

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, Self
 
 import msgspec
@@ -19,6 +20,8 @@ from kvbus.upstream.plugin_calls import adapter_fields, dialect_of, hand_off_of
 from kvbus.upstream.turns import turn_digests
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
+_NO_FACTS = PromptFacts()
+
 
 class RequestBody:
     """Call `read` and then `resolve` before asking about workers.
@@ -33,8 +36,8 @@ class RequestBody:
         self.api = api
         self.raw = raw
         self.path = path
-        self.fields = api.for_dialect({})
-        self.facts = PromptFacts()
+        self.fields = _no_fields(api)
+        self.facts = _NO_FACTS
         self.is_parsed = True
         self.model: str | None = None
         self.adapter: str | None = None
@@ -100,8 +103,8 @@ class RequestBody:
     def forget_prompt(self) -> None:
         """Keep only the API, model and adapter, so that a long response does not hold the prompt in memory."""
         self.raw = b""
-        self.fields = self.api.for_dialect({})
-        self.facts = PromptFacts()
+        self.fields = _no_fields(self.api)
+        self.facts = _NO_FACTS
         self._raw_fields = self.salt = None
 
     def dialect(self, engine: str) -> Dialect:
@@ -194,6 +197,12 @@ class RequestBody:
         self.adapter = name
         if number is not None:
             self.adapter_id = number
+
+
+@cache
+def _no_fields(api: Api) -> Body:
+    """Thousands of open streams share this."""
+    return api.for_dialect({})
 
 
 def hand_off_for(worker: EngineWorker) -> HandOff | None:

@@ -177,7 +177,7 @@ class Eligibility:
         Busy and unhealthy workers are a last resort, since what is known of them may be out of date. They are
         none for a request that an engine has refused, because that refusal is an answer for the client.
         """
-        tried = request.tried_urls
+        tried = set(request.tried_urls)
         now = self.clock()
         healthy = without_frozen([worker for worker in workers if worker.healthy])
         untried = [worker for worker in healthy if worker.url not in tried] if tried else healthy

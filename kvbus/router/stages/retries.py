@@ -82,14 +82,14 @@ class Retries:
         try:
             yield
         except RequestError:
-            request.retries.append("no_worker")
+            request.retries += ("no_worker",)
             raise
         self.sent += 1
-        request.retries.append("sent")
+        request.retries += ("sent",)
 
     def _check_is_safe(self, request: RequestContext, failed: FleetWorker) -> None:
         outcome = request.outcome
-        request.tried_urls.add(failed.url)
+        request.tried_urls += (failed.url,)
         if outcome == "not_found" and not request.only_worker:
             self.listings.refresh_soon(request.headers)
         # In any other case the request may have run, or would fail anywhere, or may be what killed the engine.
@@ -105,5 +105,5 @@ class Retries:
             self.budget.note_wasted_retry()
         request.was_refused = True
         if not self.budget.allows_retry:
-            request.retries.append("over_budget")
+            request.retries += ("over_budget",)
             raise Unavailable("too many retries have been refused; try again later")

@@ -44,7 +44,7 @@ class Tokenizing:
         request.fleet_model = workers[0].model
         for engine, tokens in found.items():
             if isinstance(tokens, str):
-                request.untokenized.append((engine, tokens))
+                request.untokenized += ((engine, tokens),)
                 self._warn(engine, tokens)
             else:
                 request.tokens[engine] = tokens
