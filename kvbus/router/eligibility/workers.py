@@ -54,7 +54,7 @@ class Eligibility:
         if request.only_worker:
             return [request.only_worker]
         if not self.fleet.is_disaggregated:
-            return self._worth_trying(request, self._serving(request))
+            return self._worth_trying(request, _serving(request, self.capable(request.body)))
         roles = self._roles(request)
         return list(dict.fromkeys([*roles.aggregated, *roles.alone, *roles.prefill, *roles.decode]))
 
@@ -151,25 +151,14 @@ class Eligibility:
         return matches
 
     def _roles(self, request: RequestContext) -> Roles:
+        capable = self.capable(request.body)
         return sort_by_role(
             request.body,
-            capable=self.capable(request.body),
-            serving=self._serving(request),
+            capable=capable,
+            serving=_serving(request, capable),
             best_of=partial(self._worth_trying, request),
             may_split=self.splits_requests and request.late_hand_offs < _MOST_LATE,
         )
-
-    def _serving(self, request: RequestContext) -> list[FleetWorker]:
-        """The workers that take requests, whatever their health."""
-        capable = self.capable(request.body)
-        if allows := request.allows:
-            destinations = [worker for worker in capable if worker.role != "prefill"]
-            capable = [worker for worker in capable if worker.role == "prefill" or allows(worker)]
-            if destinations and not any(map(allows, destinations)):
-                raise Unavailable(
-                    "no worker of this model is among the endpoints that are allowed; see GET /workers"
-                )
-        return [worker for worker in capable if worker.takes_requests]
 
     def _worth_trying(self, request: RequestContext, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
         """The best of the workers whose engine this request has not tried.
@@ -193,6 +182,18 @@ class Eligibility:
             )
             raise Unavailable(f"every worker for this model {why}; see GET /workers")
         return untried
+
+
+def _serving(request: RequestContext, capable: Sequence[FleetWorker]) -> list[FleetWorker]:
+    """Those of the `capable` workers that take requests, whatever their health."""
+    if allows := request.allows:
+        destinations = [worker for worker in capable if worker.role != "prefill"]
+        capable = [worker for worker in capable if worker.role == "prefill" or allows(worker)]
+        if destinations and not any(map(allows, destinations)):
+            raise Unavailable(
+                "no worker of this model is among the endpoints that are allowed; see GET /workers"
+            )
+    return [worker for worker in capable if worker.takes_requests]
 
 
 def _names(workers: Sequence[FleetWorker], kind: tuple[str, str] | None = None) -> set[str]:

@@ -1,7 +1,7 @@
 """Books the best worker or pair for an admitted request, and works out what to send there and what to expect."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from multidict import CIMultiDict
@@ -37,10 +37,8 @@ class Placement:
         if request.only_worker:
             booking = Booking(self._book_on(request, request.only_worker, is_split=False))
         else:
-            try:
+            with _unavailable_if_no_worker():
                 booking = self.dispatcher.book(request.job)
-            except NoWorker as error:
-                raise Unavailable(str(error)) from None
         self._make_legs(request, booking)
 
     def repeat(self, request: RequestContext) -> None:
@@ -63,16 +61,12 @@ class Placement:
 
     def reserve(self, request: RequestContext) -> Choice:
         assert request.job
-        try:
+        with _unavailable_if_no_worker():
             return self.dispatcher.book(request.job, expires=True).choice
-        except NoWorker as error:
-            raise Unavailable(str(error)) from None
 
     def select(self, request: RequestContext) -> Choice:
-        try:
+        with _unavailable_if_no_worker():
             return self.dispatcher.select(self.eligibility.job_for(request))
-        except NoWorker as error:
-            raise Unavailable(str(error)) from None
 
     def _book_on(self, request: RequestContext, worker: FleetWorker, *, is_split: bool) -> Choice:
         asked = self.eligibility.describe(request)
@@ -80,10 +74,8 @@ class Placement:
             asked = prefill_leg_of(asked)
         elif is_split:
             asked = decode_leg_of(asked)
-        try:
+        with _unavailable_if_no_worker():
             return self.dispatcher.book_on(worker.name, asked)
-        except NoWorker as error:
-            raise Unavailable(str(error)) from None
 
     def _make_legs(self, request: RequestContext, booking: Booking, kept_prefill: Leg | None = None) -> None:
         try:
@@ -134,6 +126,14 @@ class Placement:
         trial = request.rank_trial
         headers.update(trial.headers if trial and trial.worker is worker else worker.headers)
         return headers
+
+
+@contextmanager
+def _unavailable_if_no_worker() -> Iterator[None]:
+    try:
+        yield
+    except NoWorker as error:
+        raise Unavailable(str(error)) from None
 
 
 def _whole_prompt(request: RequestContext, worker: FleetWorker) -> TokenPrompt | None:
