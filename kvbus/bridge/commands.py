@@ -65,12 +65,17 @@ class Commands:
         self._anyone_may_reset = anyone_may_reset
         self._unsaved: list[_Command] = []
 
-    def obey(self, message: Reset | Drain, largest: int, requester: Requester) -> None:
-        """A command for a worker that this bridge does not have gets no answer."""
+    def obey(
+        self, message: Reset | Drain, largest: int, requester: Requester, *, unproven: str | None = None
+    ) -> None:
+        """A command for a worker that this bridge does not have gets no answer.
+
+        `unproven` says why the requester's proof does not hold, if it needs one.
+        """
         if not (found := self._find(message.worker)):
             return
         command = _Command(message, *found, requester=requester, largest=largest)
-        if refusal := self._refusal(message, requester):
+        if refusal := unproven or self._refusal(message, requester):
             self._answer(command, error=refusal)
             return
         self._apply(command)
@@ -139,7 +144,7 @@ class Commands:
         worker = command.rank.worker
         if isinstance(command.message, Reset):
             worker.counters["resets"] += not error
-            command.requester.reply(codec.encode_one(worker.heartbeat(self._publisher.timeout)))
+            command.requester.reply(codec.encode_one(self._publisher.heartbeat_of(worker)))
             if not command.message.wants_outcome:
                 return
         outcome = Outcome(worker.identity.name, worker.stream.epoch, worker.stream.sequence, error, warning)

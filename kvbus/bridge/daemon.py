@@ -25,9 +25,11 @@ from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.responder import BridgeResponder
 from kvbus.bridge.routes import serve_routes
+from kvbus.bus import exposure
 from kvbus.net import addresses
 from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
+from kvbus.stream.proofs import ProofChecker
 from kvbus.upstream.engine_http import open_http_client
 
 log = logging.getLogger("kvbus")
@@ -45,6 +47,11 @@ class Bridge:
     """Joins the engines of a config to its bus. It owns the timers that drive the state machines."""
 
     def __init__(self, config: BridgeConfig) -> None:
+        """Raises a KvbusError if strangers could work out prompts from the stream."""
+        if not config.secret:
+            exposure.require_keys(config.bus, config.access)
+        canonical = canonical_hash(config.secret)
+        self._proofs = ProofChecker(canonical.proof_key, time.monotonic) if config.secret else None
         self._config = config
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
@@ -53,18 +60,19 @@ class Bridge:
         self._sent_bytes = 0
         self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
-            canonical_hash(config.secret),
+            canonical,
             first_epoch=time.time_ns() // 1000,  # higher than any that an earlier process used
             heartbeat=config.heartbeat,
             clock=time.monotonic,
             send=self._send,
             on_change=self._flush_soon,
             threads=Threads(self._ledger_threads.submit, self._call_soon),
+            challenge=self._proofs.challenge if self._proofs else bytes,
         )
         self._prompts = KnownPrompts(self.publisher, config.prompts)
 
     async def run(self) -> None:
-        """Serve until cancelled. A KvbusError means that it could not start."""
+        """Serve until cancelled. A KvbusError means that it could not start, or that its bus is unsafe."""
         config = self._config
         self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
@@ -74,7 +82,7 @@ class Bridge:
             commands = Commands(
                 self.publisher, self._feeds, checkpoints, anyone_may_reset=config.reset_by == "anyone"
             )
-            self._responder = BridgeResponder(self.publisher, commands)
+            self._responder = BridgeResponder(self.publisher, commands, self._proofs)
             self._bus = bus.serve(config.bus, self._responder, config.access)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
@@ -89,18 +97,24 @@ class Bridge:
             fleet.start()
             if problem := descriptor_budget.shortfall(self.instances.values()):
                 raise KvbusError(problem)
-            self._log_address()
-            async with asyncio.TaskGroup() as tasks:
-                for coroutine in (
-                    self._open_when_settled(fleet),
-                    self._send_heartbeats(),
-                    self._tick(commands),
-                    self._watch_descriptors(),
-                    fleet.run(),
-                    self._prompts.tokenize_hot_prompts(self.instances),
-                    *([checkpoints.run()] if checkpoints else []),
-                ):
-                    tasks.create_task(coroutine)
+            log.info("publishing on %s", addresses.without_login(config.bus))
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for coroutine in (
+                        self._bus.watch(),
+                        self._open_when_settled(fleet),
+                        self._send_heartbeats(),
+                        self._tick(commands),
+                        self._watch_descriptors(),
+                        fleet.run(),
+                        self._prompts.tokenize_hot_prompts(self.instances),
+                        *([checkpoints.run()] if checkpoints else []),
+                    ):
+                        tasks.create_task(coroutine)
+            except ExceptionGroup as group:
+                if isinstance(first := group.exceptions[0], KvbusError):
+                    raise first from None
+                raise
 
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
         """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""
@@ -149,22 +163,6 @@ class Bridge:
         if not self._responder.is_open:
             return "starting"
         return "ok" if self._bus.connected else "no_bus"
-
-    def _log_address(self) -> None:
-        address = self._config.bus
-        log.info("publishing on %s", addresses.without_login(address))
-        if all(map(addresses.is_loopback, address.split(","))):
-            return
-        if address.startswith("tcp://") and not self._config.access.curve_key:
-            log.warning(
-                "the bus listens beyond loopback with no authentication, so anyone who can reach it can "
-                "read the stream and reset workers; set `curve_key` and `curve_consumers`"
-            )
-        if not self._config.secret:
-            log.warning(
-                "the stream leaves this machine with no hash secret, so a listener can test guesses at "
-                "unsalted prompts, and at a block size of 1 can read them; set KVBUS_SECRET"
-            )
 
     async def _open_when_settled(self, fleet: Reconciler) -> None:
         """Hold greetings back for a moment, or a consumer would be ready before there is anything to match."""

@@ -18,10 +18,15 @@ class Requester(NamedTuple):
     reply: Callable[[bytes], None]  # sends it a payload, now or later
     is_operator: bool = False  # whether the bus vouches for that
     has_roles: bool = False  # whether the bus tells operators from others at all
+    is_stranger: bool = False  # whether it may be on another machine, and the bus has asked it for no key
 
 
 class Responder(Protocol):
     """What a transport needs from a bridge. `largest` is the payload size to aim for, in bytes."""
+
+    @property
+    def has_secret(self) -> bool:
+        """Whether its hashes have a secret. If not, its stream must not reach strangers."""
 
     def when_open(self, greet: Callable[[], None]) -> None:
         """Call `greet` now or, if the bridge is still starting, once it has found its workers."""
@@ -49,6 +54,9 @@ class BridgeTransport(Protocol):
 
     def publish(self, model: str, payload: bytes) -> None:
         """Send a payload to the consumers that follow this model. This never waits."""
+
+    async def watch(self) -> None:
+        """Raise a KvbusError if the bus turns out to be unsafe to publish on. Return if it cannot."""
 
     async def close(self) -> None: ...
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import re
 from uuid import uuid4
 
 from nats.aio.msg import Msg
 
+from kvbus.bus.exposure import open_server_error
 from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
 from kvbus.bus.nats_link import NatsConnection
-from kvbus.net.access import Access
+from kvbus.net.access import Access, nats_user
 
 log = logging.getLogger("kvbus")
 
@@ -28,6 +30,8 @@ class NatsBridgeTransport:
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._id = uuid4().hex[:16]
         self._responder = responder
+        self._admits_strangers = True  # until a server has said otherwise
+        self._unsafe = asyncio.Event()
         handlers = {
             _HELLO: self._on_hello,
             **{f"{kind}.{self._id}": self._on_request for kind in (_ASK, _OPERATE)},
@@ -43,13 +47,24 @@ class NatsBridgeTransport:
         return self._connection.connected
 
     def publish(self, model: str, payload: bytes) -> None:
-        self._connection.send(f"kvbus.stream.{model_tag(model)}.{self._id}", payload)
+        self._send(f"kvbus.stream.{model_tag(model)}.{self._id}", payload)
+
+    async def watch(self) -> None:
+        await self._unsafe.wait()
+        raise open_server_error(self._connection.name)
+
+    def _send(self, subject: str, payload: bytes) -> None:
+        if self._responder.has_secret or not self._admits_strangers:
+            self._connection.send(subject, payload)
 
     def _on_connection(self, connected: bool) -> None:
         log.info(
             "%s NATS at %s", "connected to" if connected else "lost the connection to", self._connection.name
         )
-        if connected:
+        self._admits_strangers = not connected or self._connection.admits_strangers
+        if connected and self._admits_strangers and not self._responder.has_secret:
+            self._unsafe.set()
+        elif connected:
             self._responder.send_heartbeats(self.largest)
 
     def _on_hello(self, message: Msg) -> None:
@@ -58,18 +73,25 @@ class NatsBridgeTransport:
     def _on_request(self, message: Msg) -> None:
         requester = Requester(
             lambda payload: self._reply(message, [payload]),
-            message.subject.startswith(_OPERATE),
+            is_operator=message.subject.startswith(_OPERATE),
             has_roles=True,
+            is_stranger=self._admits_strangers,
         )
         self._responder.answer(message.data, self.largest, requester)
 
     def _reply(self, message: Msg, payloads: list[bytes]) -> None:
         # A requester must not be able to borrow the bridge's right to publish on the stream.
         for payload in payloads if message.reply and not message.reply.startswith("kvbus.") else ():
-            self._connection.send(f"{message.reply}.{self._id}", payload)
+            self._send(f"{message.reply}.{self._id}", payload)
 
     async def close(self) -> None:
         await self._connection.close()
+
+
+def _new_inbox(user: str) -> str:
+    """It is under the user's name, so that the server can keep each user from reading the others' replies."""
+    token = re.sub(rb"[^\w-]", lambda found: b"%%%02X" % ord(found[0]), user.encode()).decode()
+    return ".".join(filter(None, ("_INBOX", token, uuid4().hex)))
 
 
 class _NatsPeer:
@@ -88,7 +110,7 @@ class NatsConsumerTransport:
 
     def __init__(self, address: str, listener: Listener, access: Access) -> None:
         self._listener = listener
-        self._inbox = f"_INBOX.{uuid4().hex}"
+        self._inbox = _new_inbox(nats_user(address, access))
         self._peers: dict[str, _NatsPeer] = {}
         self._time = asyncio.get_running_loop().time
         self._greetings_end_at = 0.0

@@ -12,8 +12,9 @@ from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from kvbus.base.throttle import FirstTimes
+from kvbus.bus.exposure import is_local
 from kvbus.net.access import Access, nats_login, tls_context
-from kvbus.net.addresses import without_login
+from kvbus.net.addresses import is_loopback, is_loopback_host, without_login
 
 log = logging.getLogger("kvbus")
 
@@ -46,6 +47,7 @@ class NatsConnection:
         self.name = ",".join(map(without_login, self._servers))
         self.problem = f"NATS at {self.name} has not answered yet"
         self.connected = self.denied = False
+        self._is_local = is_local(address)
         self._access, self._queued_bytes = access, 0
         self._reported = FirstTimes()
         self._handlers, self._on_connection = handlers, on_connection
@@ -56,6 +58,18 @@ class NatsConnection:
     @property
     def max_payload(self) -> int:
         return self._client.max_payload
+
+    @property
+    def admits_strangers(self) -> bool:
+        """Whether the server lets other machines in with no login. One that is reached on loopback may, too."""
+        # The client has no public way to the server's greeting.
+        info = self._client._server_info  # noqa: SLF001
+        if info.get("auth_required") or info.get("tls_verify"):
+            return False
+        cluster = [f"nats://{server}" for server in info.get("connect_urls") or ()]
+        return not (
+            self._is_local and is_loopback_host(info.get("host", "")) and all(map(is_loopback, cluster))
+        )
 
     def send(self, subject: str, payload: bytes, reply: str = "") -> None:
         """Queue a message. If the connection is down or the queue is full, drop it: it would arrive stale."""

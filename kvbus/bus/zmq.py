@@ -9,6 +9,7 @@ from uuid import uuid4
 import zmq
 
 from kvbus.base.errors import KvbusError
+from kvbus.bus.exposure import is_local
 from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
 from kvbus.bus.zmq_curve import CurveAuthenticator, KeyedReader, consumer_options
 from kvbus.net import dns
@@ -40,6 +41,7 @@ class ZmqBridgeTransport:
 
     def __init__(self, address: str, responder: Responder, access: Access) -> None:
         self._responder, self._has_roles = responder, bool(access.curve_operators)
+        self._admits_strangers = not (access.curve_key or is_local(address))
         self._authenticator = CurveAuthenticator(access) if access.curve_key else None
         options: dict[str, Any] = {
             "maxmsgsize": _LARGEST_REQUEST,
@@ -63,6 +65,9 @@ class ZmqBridgeTransport:
     def publish(self, model: str, payload: bytes) -> None:
         self._publisher.send([_topic(model), payload])
 
+    async def watch(self) -> None:
+        """Who may connect is known from the start."""
+
     def _on_subscription(self, frames: list[bytes]) -> None:
         # The greeting uses the stream's socket, so a consumer that receives it knows that it is subscribed.
         if frames[0].startswith(_SUBSCRIBE + _HELLO):
@@ -75,7 +80,10 @@ class ZmqBridgeTransport:
     def _on_request(self, frames: list[bytes]) -> None:
         is_operator = bool(self._authenticator and self._authenticator.is_operator(frames.pop()))
         requester = Requester(
-            lambda payload: self._router.send([frames[0], payload]), is_operator, self._has_roles
+            lambda payload: self._router.send([frames[0], payload]),
+            is_operator=is_operator,
+            has_roles=self._has_roles,
+            is_stranger=self._admits_strangers,
         )
         self._responder.answer(frames[-1], self.largest, requester)
 

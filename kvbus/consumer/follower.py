@@ -57,6 +57,7 @@ from kvbus.stream.messages import (
     Snapshot,
     Update,
 )
+from kvbus.stream.proofs import Prover
 
 log = logging.getLogger("kvbus")
 
@@ -117,6 +118,8 @@ class Follower:
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._clocks: dict[Peer, BridgeClock] = {}
+        self._challenges: dict[Peer, bytes] = {}  # from each bridge's latest heartbeat
+        self._prover = Prover(canonical.proof_key)
         self._warned: defaultdict[str, FirstTimes] = defaultdict(FirstTimes)  # by the kind of warning
         self._lag_warnings = Throttle()
         self._budget = (
@@ -155,13 +158,20 @@ class Follower:
         self, router: int, loads: Mapping[str, tuple[int, int, int, Sequence[tuple[int, int]]]]
     ) -> None:
         """Have each worker's bridge publish the figures of a `Booked`. Safe from any thread. They may be lost."""
+        self.send_reports(Booked, {name: (router, *figures) for name, figures in loads.items()})
+
+    def send_reports(self, kind: Callable[..., Message], fields: Mapping[str, Sequence[object]]) -> None:
+        """Send each named worker's bridge a message, with proof of the secret. Safe from any thread. They may be lost.
+
+        `fields` has those of each message that follow `worker`, `epoch` and `sequence`.
+        """
 
         def send() -> None:
-            for name, figures in loads.items():
-                if replica := self.replicas.get(name):
-                    replica.peer.ask(
-                        codec.encode_one(Booked(name, replica.epoch, replica.sequence, router, *figures))
-                    )
+            for name, rest in fields.items():
+                # Until a bridge's first heartbeat, nothing could be proven to it.
+                if (replica := self.replicas.get(name)) and replica.peer in self._challenges:
+                    report = kind(name, replica.epoch, replica.sequence, *rest)
+                    replica.peer.ask(self._prover.encode(report, self._challenges[replica.peer]))
 
         if call_soon := self.call_soon:
             with suppress(RuntimeError):  # that thread is starting again
@@ -192,6 +202,8 @@ class Follower:
                 self.heard_bookings.append((message, now))
             elif replica := self._replica_for(peer, message):
                 replica.heard_at = now
+                if isinstance(message, Heartbeat):
+                    self._challenges[peer] = message.challenge
                 self._take_stamp(replica, message, now)
                 names_changed |= self._deliver(replica, message)
         if names_changed:
@@ -205,10 +217,12 @@ class Follower:
         """Drop the workers of a bridge that has disconnected."""
         self._drop([replica for replica in self.replicas.values() if replica.peer is peer])
         self._clocks.pop(peer, None)
+        self._challenges.pop(peer, None)
 
     def close(self) -> None:
         self._drop(list(self.replicas.values()))
         self._clocks = {}
+        self._challenges = {}
 
     def tick(self) -> None:
         """Recover from a stall, drop workers that have timed out, and request the pages that are due."""

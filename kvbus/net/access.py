@@ -2,11 +2,13 @@
 
 import codecs
 import os
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 import zmq.auth
@@ -92,6 +94,23 @@ def nats_login(access: Access) -> dict[str, str]:
         return {"nkeys_seed_str": text} if len(text) == 58 else {"user_credentials": os.fspath(path)}
     user, colon, password = text.partition(":")
     return {"user": user, "password": password} if colon else {"token": text}
+
+
+def nats_user(address: str, access: Access) -> str:
+    """The login's user name, or else its public NKey. A token or a certificate has neither, which gives ""."""
+    if not access.nats_credentials:
+        parts = urlsplit(address.split(",")[0])
+        return (parts.username or "") if parts.password else ""  # a name with no password is a token
+    login = nats_login(access)
+    if "user" in login or "token" in login:
+        return login.get("user", "")
+    import nkeys
+
+    text = read_text(access.nats_credentials, setting="nats_credentials")
+    if seed := re.search(r"^SU[A-Z2-7]{56}", text, re.MULTILINE):
+        with suppress(nkeys.NkeysError):  # the connection reports a bad seed
+            return str(nkeys.from_seed(bytearray(seed[0].encode())).public_key.decode())
+    return ""
 
 
 def own_keys(access: Access) -> tuple[bytes, bytes]:

@@ -1,5 +1,6 @@
 """ZMQ endpoints and HTTP URLs as users write them. A bad one is a ValueError that says what to write."""
 
+import ipaddress
 import re
 from urllib.parse import SplitResult, urlsplit
 
@@ -84,5 +85,12 @@ def reachable(endpoint: str, url: str) -> str:
 
 
 def is_loopback(address: str) -> bool:
-    host = urlsplit(address).hostname or ""
-    return address.startswith("ipc://") or host in ("localhost", "::1") or host.startswith("127.")
+    """Whether only this machine can be at the address. No DNS name counts but localhost, as others can change."""
+    return address.startswith("ipc://") or is_loopback_host(urlsplit(address).hostname or "")
+
+
+def is_loopback_host(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

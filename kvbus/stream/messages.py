@@ -102,6 +102,7 @@ class Heartbeat(_WorkerMessage):
     load_at: Annotated[Seconds, _about("When the bridge asked for that report, by the clock of `sent`.")] = (
         0.0
     )
+    challenge: Annotated[bytes, _about("What a proof must sign. Only a bridge with a secret has one.")] = b""
 
 
 class Snapshot(_WorkerMessage):

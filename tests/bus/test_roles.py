@@ -12,6 +12,7 @@ from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until, until_async
 from kvbus import Access, bus
+from kvbus.bus.nats_link import NatsConnection
 from kvbus.consumer.control import reset
 from kvbus.stream import codec
 from kvbus.stream.messages import Drain, Heartbeat, Outcome, Reset
@@ -68,6 +69,17 @@ def test_on_nats_a_consumer_cannot_advertise_a_worker(server, warm_engine, proce
         assert "WARNING" not in genuine.log
         assert not asyncio.run(reset_as_a_consumer(server("consumer"), Access())).error
         until(lambda: not index.match(A + END, MODEL))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("subject", ["_INBOX.>", "_INBOX.*.*.*", "_INBOX.operator.>"])
+async def test_on_nats_a_user_cannot_read_the_inboxes_of_another(server, subject):
+    connection = NatsConnection(server("consumer"), Access(), {subject: print}, lambda connected: None)
+    try:
+        await until_async(lambda: connection.denied)
+        assert f'subscription to "{subject.lower()}"' in connection.problem.lower()
+    finally:
+        await connection.close()
 
 
 def test_on_nats_resets_can_be_kept_to_operators(server, warm_engine, processes):

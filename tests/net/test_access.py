@@ -6,7 +6,7 @@ import pytest
 
 import kvbus
 from harness.nats import NatsServer
-from harness.ports import free_endpoint, free_ports
+from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from support.certificates import self_signed, server_context
@@ -23,6 +23,10 @@ NKEY_USER = "UDXU4RCSJNZOIQHZNWXHXORDPRTGNJAHAHFRGZNEEJCPQTT2M7NLCNF4"
 @pytest.fixture
 def certificate(tmp_path):
     return self_signed(tmp_path, "IP:127.0.0.1")
+
+
+def own_inboxes(name):
+    return f'permissions: {{subscribe: ["kvbus.>", "_INBOX.{name}.>"]}}'
 
 
 def admitted(address, **options):
@@ -69,9 +73,12 @@ def test_curve_admits_only_listed_consumers(warm_engine, processes, tmp_path, bu
 @pytest.mark.parametrize(
     ("authorization", "login"),
     [
-        ('user: me, password: "hunter2"', "\ufeffme:hunter2\r\n"),
+        (
+            f'users: [{{user: "me.é *", password: "hunter2", {own_inboxes("me%2E%C3%A9%20%2A")}}}]',
+            "\ufeffme.é *:hunter2\r\n",
+        ),
         ('token: "hunter2"', "hunter2\n"),
-        (f"users: [{{nkey: {NKEY_USER}}}]", NKEY_SEED),
+        (f"users: [{{nkey: {NKEY_USER}, {own_inboxes(NKEY_USER)}}}]", NKEY_SEED),
     ],
     ids=["password", "token", "nkey"],
 )
@@ -129,15 +136,6 @@ def test_a_rotated_api_key_is_taken_up(warm_engine, processes, tmp_path, in_conf
         bridge.wait_for_log("refuses the API key")
         path.write_bytes("\ufeffnew\r\n".encode())
         bridge.wait_for_log("w: live")
-
-
-def test_listening_beyond_loopback_brings_a_warning(warm_engine, processes):
-    quiet = processes.bridge(free_endpoint(), worker(warm_engine))
-    quiet.wait_for_log("w: live")
-    assert "WARNING" not in quiet.log
-    exposed = processes.bridge(f"tcp://0.0.0.0:{free_ports()}", worker(warm_engine))
-    exposed.wait_for_log("with no authentication")
-    exposed.wait_for_log("with no hash secret")
 
 
 @pytest.mark.parametrize(

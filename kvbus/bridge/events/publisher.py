@@ -36,7 +36,7 @@ class Publisher:
 
     `send` is given a model's name and a payload to publish. `on_change` is called when there is something
     to `flush`. Throughout, `largest` is the size of payload to aim for, in bytes. With `threads`, long passes
-    over a ledger do not hold up the caller.
+    over a ledger do not hold up the caller. `challenge` gives what a request's proof must sign just now.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class Publisher:
         send: Callable[[str, bytes], None],
         on_change: Callable[[], None] = lambda: None,
         threads: Threads | None = None,
+        challenge: Callable[[], bytes] = bytes,
     ) -> None:
         self.workers: dict[str, BridgeWorker] = {}
         self.fingerprint = canonical.fingerprint
@@ -57,6 +58,7 @@ class Publisher:
         self.clock = clock
         self.timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._threads = threads
+        self._challenge = challenge
         self._canonical = canonical
         self._send = send
         self._on_change = on_change
@@ -110,7 +112,7 @@ class Publisher:
     def send_heartbeats(self, largest: int) -> None:
         """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
-        self._publish(((w.profile.model, w.heartbeat(self.timeout)) for w in self.workers.values()), largest)
+        self._publish(((w.profile.model, self.heartbeat_of(w)) for w in self.workers.values()), largest)
         oldest = self.clock() - _SNAPSHOT_IDLE
         for kept in self._snapshots.values():
             kept[:] = [snapshot for snapshot in kept if snapshot.used_at > oldest]
@@ -118,9 +120,12 @@ class Publisher:
     def greet(self, largest: int) -> list[bytes]:
         """The payloads for a consumer that has just connected: a heartbeat of each worker."""
         self.flush(largest)
-        return list(
-            codec.encode((worker.heartbeat(self.timeout) for worker in self.workers.values()), largest)
-        )
+        return list(codec.encode(map(self.heartbeat_of, self.workers.values()), largest))
+
+    def heartbeat_of(self, worker: BridgeWorker) -> Heartbeat:
+        heartbeat = worker.heartbeat(self.timeout)
+        heartbeat.challenge = self._challenge()
+        return heartbeat
 
     def answer(self, asked: Message, largest: int, reply: Callable[[bytes], None]) -> None:
         """Answer a consumer's ping or its request for a page of a snapshot, or pass on its bookings.

@@ -20,6 +20,9 @@ def run(
     from kvbus.cli.outcomes import print_outcomes
     from kvbus.cli.process import bus_access, bus_address
     from kvbus.consumer.control import drain
+    from kvbus.net.access import secret_from_environment
 
-    outcomes = asyncio.run(drain(bus_address(bus), bus_access(), worker, drained=not undo))
+    outcomes = asyncio.run(
+        drain(bus_address(bus), bus_access(), worker, drained=not undo, secret=secret_from_environment())
+    )
     print_outcomes(outcomes, "no longer drained" if undo else "drained")

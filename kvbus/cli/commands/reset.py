@@ -21,8 +21,11 @@ def run(
     from kvbus.cli.outcomes import print_outcomes
     from kvbus.cli.process import bus_access, bus_address
     from kvbus.consumer.control import reset
+    from kvbus.net.access import secret_from_environment
 
     if adapter == "":
         raise KvbusError("--adapter is empty; name one, or leave it out to clear the whole worker")
-    outcomes = asyncio.run(reset(bus_address(bus), bus_access(), worker, adapter))
+    outcomes = asyncio.run(
+        reset(bus_address(bus), bus_access(), worker, adapter, secret=secret_from_environment())
+    )
     print_outcomes(outcomes, f"cleared of the adapter {adapter}" if adapter else "cleared")
