@@ -1,4 +1,7 @@
 import logging
+import os
+from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,22 @@ settings.load_profile("seeded")
 def log_level():
     """A command that runs in this process sets it."""
     logging.getLogger("kvbus").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_state_home(tmp_path_factory):
+    """For the bridges of fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def state_home(monkeypatch):
+    """Where bridges keep drains and resets. Tests reuse ports and workers' names, so each needs its own."""
+    folder = Path(os.environ["XDG_STATE_HOME"], uuid4().hex)
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture

@@ -1,13 +1,12 @@
 """An operator's reset or drain, from the request to its answer. It does no I/O.
 
-Both take one path: check who asks, change the worker, save its checkpoint, and answer. A command counts as done
+Both take one path: check who asks, change the worker, save it, and answer. A command counts as done
 only once it is on disk, or a restart of the bridge would undo it.
 """
 
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from kvbus.base.hashing import LONGEST_NAME
 from kvbus.bridge.events.feed import Feed
@@ -21,21 +20,12 @@ log = logging.getLogger("kvbus")
 
 _SETTLING_TIME = 1.0  # seconds
 _OPERATORS_ONLY = "the bridge takes this command only from operators; use an operator's login or key"
-_NO_CHECKPOINT = {
-    Reset: "the bridge keeps no checkpoint, so if it restarts, replay may bring the blocks back; set `checkpoint`",
-    Drain: "the bridge keeps no checkpoint, so it forgets this if it restarts; set `checkpoint`",
-}
 _UNSAVED = {
-    Reset: "the blocks are cleared, but the checkpoint could not be written ({}), so a restart of the bridge may "
+    Reset: "the blocks are cleared, but the bridge's state could not be written ({}), so a restart of the bridge may "
     "bring them back; mend that, and reset again",
-    Drain: "routers have been told, but the checkpoint could not be written ({}), so a restart of the bridge would "
+    Drain: "routers have been told, but the bridge's state could not be written ({}), so a restart of the bridge would "
     "undo it; mend that, and run the command again",
 }
-
-
-class Checkpoints(Protocol):
-    def save_now(self, feed: Feed, then: Callable[[str], None]) -> None:
-        """Write the feed's present state. Then pass on what went wrong, or "" if nothing did."""
 
 
 @dataclass
@@ -49,19 +39,22 @@ class _Command:
 
 
 class Commands:
-    """Carries out commands on the workers of `feeds`, which gives those that are open. Call `tick` regularly."""
+    """Carries out commands on the workers of `feeds`, which gives those that are open. Call `tick` regularly.
+
+    `save_now` is that of a `FeedStore`.
+    """
 
     def __init__(
         self,
         publisher: Publisher,
         feeds: Callable[[], Iterable[Feed]],
-        checkpoints: Checkpoints | None = None,
+        save_now: Callable[[Feed, Callable[[str], None]], None],
         *,
         anyone_may_reset: bool = True,
     ) -> None:
         self._publisher = publisher
         self._feeds = feeds
-        self._checkpoints = checkpoints
+        self._save_now = save_now
         self._anyone_may_reset = anyone_may_reset
         self._unsaved: list[_Command] = []
 
@@ -127,18 +120,12 @@ class Commands:
             command.save_by = now + _SETTLING_TIME
 
     def _save(self, command: _Command) -> None:
-        kind = type(command.message)
-        if self._checkpoints:
-            self._checkpoints.save_now(
-                command.feed,
-                lambda problem: self._answer(command, error=problem and _UNSAVED[kind].format(problem)),
-            )
-        elif kind is Drain or command.rank.sequencer.request_replay:
-            self._answer(command, warning=_NO_CHECKPOINT[kind])
-        else:  # with no replay, nothing can bring the blocks back
-            self._answer(command)
+        unsaved = _UNSAVED[type(command.message)]
+        self._save_now(
+            command.feed, lambda problem: self._answer(command, error=problem and unsaved.format(problem))
+        )
 
-    def _answer(self, command: _Command, *, error: str = "", warning: str = "") -> None:
+    def _answer(self, command: _Command, *, error: str = "") -> None:
         """Consumers hear of the change before the operator does. schemas/README.md specifies the answers."""
         self._publisher.flush(command.largest)
         worker = command.rank.worker
@@ -147,5 +134,5 @@ class Commands:
             command.requester.reply(codec.encode_one(self._publisher.heartbeat_of(worker)))
             if not command.message.wants_outcome:
                 return
-        outcome = Outcome(worker.identity.name, worker.stream.epoch, worker.stream.sequence, error, warning)
+        outcome = Outcome(worker.identity.name, worker.stream.epoch, worker.stream.sequence, error)
         command.requester.reply(codec.encode_one(outcome))

@@ -11,6 +11,8 @@ from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge import descriptor_budget
+from kvbus.bridge.checkpoints.command_store import CommandStore, state_folder
+from kvbus.bridge.checkpoints.interfaces import FeedStore
 from kvbus.bridge.checkpoints.store import CheckpointStore
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.config import BridgeConfig
@@ -76,11 +78,17 @@ class Bridge:
         config = self._config
         self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
-            checkpoints = CheckpointStore(config.checkpoint) if config.checkpoint else None
-            if checkpoints:
-                stack.callback(checkpoints.close)
+            checkpoints: FeedStore = (
+                CheckpointStore(config.checkpoint)
+                if config.checkpoint
+                else CommandStore(state_folder(config.bus))
+            )
+            stack.callback(checkpoints.close)
             commands = Commands(
-                self.publisher, self._feeds, checkpoints, anyone_may_reset=config.reset_by == "anyone"
+                self.publisher,
+                self._feeds,
+                checkpoints.save_now,
+                anyone_may_reset=config.reset_by == "anyone",
             )
             self._responder = BridgeResponder(self.publisher, commands, self._proofs)
             self._bus = bus.serve(config.bus, self._responder, config.access)
@@ -108,7 +116,7 @@ class Bridge:
                         self._watch_descriptors(),
                         fleet.run(),
                         self._prompts.tokenize_hot_prompts(self.instances),
-                        *([checkpoints.run()] if checkpoints else []),
+                        checkpoints.run(),
                     ):
                         tasks.create_task(coroutine)
             except ExceptionGroup as group:

@@ -3,7 +3,6 @@
 import shutil
 
 import kvbus
-from harness.ports import free_endpoint
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import caught_up, until
 from kvbus.bridge.checkpoints import file_format
@@ -14,15 +13,10 @@ from support.vllm import END, A, B, batch, stored, worker
 
 
 def test_the_command_says_when_the_reset_may_not_last(processes, tmp_path, bus, warm_engine):
-    other_bus, folder = free_endpoint(), tmp_path / "state"
-    with kvbus.connect([bus, other_bus]) as index:
+    folder = tmp_path / "state"
+    with kvbus.connect(bus) as index:
         processes.bridge(bus, worker(warm_engine, replay=True), checkpoint=str(folder))
-        processes.bridge(other_bus, worker(warm_engine, "unsaved", replay=True))
-        until(lambda: len(index.match(A + END, MODEL)) == 2)
-
-        done = run_kvbus("reset", "unsaved", "--bus", other_bus)
-        assert (done.returncode, done.stdout) == (0, "unsaved: cleared\n")
-        assert "keeps no checkpoint" in done.stderr
+        until(lambda: index.match(A + END, MODEL))
 
         shutil.move(folder, tmp_path / "gone")
         done = run_kvbus("reset", "w", "--bus", bus)
@@ -44,7 +38,7 @@ def test_the_command_points_out_an_adapter_that_the_engine_does_not_list(process
             run_kvbus("reset", engine.name, "--adapter", name, "--bus", bus) for name in ("sql", "sqll")
         )
     assert (right.returncode, "does not list" in right.stderr) == (0, False)
-    assert "\nkvbus: the engine does not list the adapter 'sqll'; did you mean `sql`?" in wrong.stderr
+    assert wrong.stderr == "kvbus: the engine does not list the adapter 'sqll'; did you mean `sql`?\n"
 
 
 def test_an_operator_can_clear_an_adapter_or_a_worker(bus_address, processes):

@@ -12,10 +12,14 @@ from kvbus.tools.pipeline import Pipeline
 MODEL = "org/model"
 
 
+def save_nothing(feed, then):
+    then("")
+
+
 def answers_to(request, publisher, feed, largest=1 << 20):
-    """What a bridge with no checkpoints answers at once to a request from the bus."""
+    """What a bridge that saves nothing answers at once to a request from the bus."""
     answers = []
-    responder = BridgeResponder(publisher, Commands(publisher, lambda: [feed]))
+    responder = BridgeResponder(publisher, Commands(publisher, lambda: [feed], save_nothing))
     responder.answer(request, largest, Requester(answers.append))
     return answers
 

@@ -98,7 +98,7 @@ class Bridge:
             request_replay=self._ask_engine if world.keep else None,
             lag_meter=self.meter,
         )
-        self.commands = Commands(self.publisher, lambda: [self.feed], checkpoints=self)
+        self.commands = Commands(self.publisher, lambda: [self.feed], self.save_now)
         self.responder = BridgeResponder(self.publisher, self.commands)
         if saved:
             feed_state.resume(self.feed, file_format.decode(saved))

@@ -3,21 +3,19 @@
 import asyncio
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
-from blake3 import blake3
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.checkpoints.files import file_stem, set_aside, write_atomically
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.worker import SAVED_BLOCK_BYTES
 from kvbus.net.descriptors import is_shortage
@@ -47,7 +45,7 @@ class _Released(NamedTuple):
 
 
 class CheckpointStore:
-    """Saves each feed as it changes. If `folder` cannot be written, making the store is a KvbusError."""
+    """A `FeedStore` for all that a feed knows. If `folder` cannot be written, making the store is a KvbusError."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -59,7 +57,7 @@ class CheckpointStore:
         self._saving: set[asyncio.Task[None]] = set()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _write(probe := folder / f".{os.getpid()}", [])
+            write_atomically(probe := folder / f".{os.getpid()}", [])
             probe.unlink()
         except OSError as error:
             remedy = "give a folder that the bridge may write"
@@ -72,8 +70,7 @@ class CheckpointStore:
             KvbusError: The bridge is too short of descriptors or memory to read the file just now.
         """
         name = feed.name
-        stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64].lstrip(".")
-        path = self._folder / f"{stem}-{blake3(name.encode()).hexdigest(4)}.checkpoint"
+        path = self._folder / f"{file_stem(name)}.checkpoint"
         self._delete_at.pop(path, None)
 
         def adopted(error: Exception | None) -> None:
@@ -177,7 +174,7 @@ class CheckpointStore:
 
     def _write_file(self, path: Path, saved: file_format.Checkpoint) -> str:
         try:
-            _write(path, file_format.encode(saved))
+            write_atomically(path, file_format.encode(saved))
         except Exception as error:  # even the ledger's part has values that a plugin chose
             problem = getattr(error, "strerror", None) or type(error).__name__
             if self._problems.get(path) != problem:
@@ -203,28 +200,7 @@ def _as_if_read(saved: file_format.Checkpoint | None, path: Path) -> file_format
 
 
 def _set_aside(name: str, path: Path, error: Exception) -> None:
-    aside = path.with_suffix(".unusable")
-    with suppress(OSError):
-        path.replace(aside)
     cause = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
     log.warning(
-        "%s: %s %s; it is set aside as %s, and the worker starts afresh", name, path, cause, aside.name
+        "%s: %s %s; it is set aside as %s, and the worker starts afresh", name, path, cause, set_aside(path)
     )
-
-
-def _write(path: Path, parts: list[file_format.Part]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    # The new name is durable only once the folder is. Some file systems cannot sync a folder.
-    with suppress(OSError), ExitStack() as stack:
-        folder = os.open(path.parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
-        os.fsync(folder)

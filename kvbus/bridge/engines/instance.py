@@ -9,7 +9,7 @@ from typing import Any
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.checkpoints.store import CheckpointStore
+from kvbus.bridge.checkpoints.interfaces import FeedStore
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines.discovery import discover, http_of, identity_of, profile_of, sources_of
 from kvbus.bridge.engines.endpoint_claims import EndpointClaims
@@ -39,7 +39,7 @@ class BridgeResources:
 
     publisher: Publisher
     http: HttpClient
-    checkpoints: CheckpointStore | None
+    checkpoints: FeedStore
     load_interval: float
     claims: EndpointClaims = field(default_factory=EndpointClaims)
 
@@ -121,8 +121,7 @@ class Instance:
 
     def _close_readers(self, *, removed: bool = False) -> None:
         for reader in self._readers:
-            if self._checkpoints:
-                self._checkpoints.release(reader.feed, keep=not removed)
+            self._checkpoints.release(reader.feed, keep=not removed)
             reader.close()
         self._proofs, self._unconnected = {}, {}
         self._readers, self._sources, self._readers_profile = [], (), None
@@ -223,8 +222,7 @@ class Instance:
                 self._unconnected[reader.feed] = time.monotonic() + _LONGEST_CONNECTING
                 events = without_login(source.events)
                 log.info("%s: reading %s for the model %s", identity.name, events, profile.model)
-                if self._checkpoints:
-                    self._checkpoints.adopt(reader.feed)
+                self._checkpoints.adopt(reader.feed)
         except Exception:
             self._close_readers()
             raise

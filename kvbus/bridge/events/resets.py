@@ -35,7 +35,7 @@ class PastReset(msgspec.Struct, frozen=True):
 
 
 class SavedResets(msgspec.Struct, frozen=True):
-    """The resets in a checkpoint. The field names, and those of `PastReset`, are part of the file format."""
+    """The resets in a file. The field names, and those of `PastReset`, are part of the file format."""
 
     past: tuple[PastReset, ...] = ()
     unsettled: bool = False
@@ -86,9 +86,11 @@ class ResetLog:
         self.hides_worker |= self.unsettled and (replayed or self._backlog_until is not None)
         self.redo_due = False
         for past in list(self._past):
-            if past.after == batch and past.is_exact:
+            # A source with no fingerprints never repeats a batch, so there the number is of another life.
+            is_same_batch = past.after == batch and batch[1] != 0
+            if is_same_batch and past.is_exact:
                 self._sink.clear(past.adapter)
-            elif past.after == batch:
+            elif is_same_batch:
                 self._sink.lose(_OVERTAKEN)
             elif past.after[0] == batch[0]:  # so this is another life of the engine
                 self._past.remove(past)

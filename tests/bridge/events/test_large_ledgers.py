@@ -17,7 +17,7 @@ from kvbus.consumer.follower import Follower
 from kvbus.consumer.view import View
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
-from support.rig import MODEL, feed_for
+from support.rig import MODEL, feed_for, save_nothing
 from support.vllm import CLEARED, batch, removed, stored
 
 PROMPT = list(range(1001))
@@ -66,7 +66,9 @@ class Bridge:
         self.sequence += 1
 
     def ask(self, request):
-        responder = BridgeResponder(self.publisher, Commands(self.publisher, lambda: [self.feed]))
+        responder = BridgeResponder(
+            self.publisher, Commands(self.publisher, lambda: [self.feed], save_nothing)
+        )
         responder.answer(request, LARGEST, Requester(self.sent.append))
 
     @property

@@ -1,8 +1,11 @@
 """An operator's reset stays done, whatever the engine replays afterwards."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from kvbus.bridge.checkpoints import feed_state, file_format
+from kvbus.bridge.events.resets import ResetLog
 from kvbus.bridge.events.sequencer import QUIET, REPLAY_TIMEOUT
 from kvbus.stream import codec
 from kvbus.stream.messages import Reset
@@ -123,6 +126,14 @@ def test_a_new_life_of_the_engine_is_not_reset(bridge, batches):
     bridge.restart()
     bridge.replay()
     assert bridge.state == ((16, 0, 0), "exact")
+
+
+def test_a_later_life_of_a_polled_engine_is_not_reset():
+    cleared = []
+    resets = ResetLog(SimpleNamespace(clear=cleared.append))
+    resets.add("sql", (5, 0), None)  # its batches have no fingerprint
+    resets.applied((5, 0), replayed=False)
+    assert cleared == ["sql"]
 
 
 @pytest.mark.parametrize("connected", [True, False])

@@ -96,7 +96,7 @@ def test_one_rank_stays_drained_when_its_table_is_edited(processes, server):
             return {each.rank: (each.drained, each.role) for each in index.workers().values()}
 
         until(lambda: len(drained()) == 2)
-        assert "keeps no checkpoint" in run_kvbus("drain", engine.name, "--bus", bus).stderr
+        assert run_kvbus("drain", engine.name, "--bus", bus).returncode == 0
         run_kvbus("drain", f"{engine.name}/0", "--undo", "--bus", bus)
         bridge.config.write_text(bridge.config.read_text() + '\nrole = "prefill"\n')
         until(lambda: drained() == {0: (False, "prefill"), 1: (True, "prefill")}, drained)
