@@ -8,6 +8,7 @@ from kvbus.base.text import read_text
 from kvbus.net.addresses import offset_port, reachable
 from kvbus.plugin.chat_forms import as_chat
 from kvbus.plugin.dialect import Body, Dialect, api_of
+from kvbus.plugin.doubts import AgreedHit, CheckedReleases, Doubt, Errs
 from kvbus.plugin.engine import (
     Batch,
     Deployment,
@@ -24,19 +25,22 @@ from kvbus.plugin.engine import (
 from kvbus.plugin.gauges import read_gauges
 from kvbus.plugin.hand_off import HandOff, PrefillWorker
 from kvbus.plugin.imitation import BlocksEvicted, BlocksStored, CacheEvent, Imitation, RankState, ServerState
-from kvbus.plugin.ledger import Block, Errs, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
+from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
 from kvbus.plugin.packed_hashes import unpack_hashes
 
 __all__ = [
+    "AgreedHit",
     "Batch",
     "Block",
     "BlocksEvicted",
     "BlocksStored",
     "Body",
     "CacheEvent",
+    "CheckedReleases",
     "Deployment",
     "Dialect",
+    "Doubt",
     "Engine",
     "EngineLoad",
     "Errs",

@@ -158,6 +158,7 @@ class RecordingHeader(msgspec.Struct):
         origin: How the recording was made.
         limits: What the recording cannot show.
         config: The engine's settings, as the person who deployed it would know them.
+        options: The plugin's options. If they are given, `Engine.recorded_options` is not asked.
     """
 
     engine: str
@@ -168,6 +169,7 @@ class RecordingHeader(msgspec.Struct):
     origin: str = ""
     limits: str = ""
     config: dict[str, Any] = {}
+    options: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -318,6 +320,10 @@ class Engine(ABC, Generic[Options]):
         They should be those that the person who deployed the recorded engine would have given.
         """
         return self.options()
+
+    def discover_recorded(self, header: RecordingHeader, options: Options) -> Options:
+        """Return `options`, with what `discover` would have learned from the engine that `header` describes."""
+        return options
 
     async def measure(self, worker: LiveWorker) -> Sequence[Measurement]:
         """Find the engine's rules that its events do not show, for `kvbus doctor --probe`.

@@ -24,7 +24,7 @@ This module is the interface. The work is done in C++: see kvbus/native/ledger/l
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -32,14 +32,20 @@ from kvbus.base.errors import RefusedError
 from kvbus.base.hashing import CanonicalHash, Media
 from kvbus.base.terms import Tier
 from kvbus.native import _native
+from kvbus.plugin.doubts import Doubt, Errs
 
 Tokens: TypeAlias = _native.Tokens
 NativeHash: TypeAlias = int | bytes  # the engine's own hash of a block
-Errs: TypeAlias = Literal["high", "low"]  # the direction in which answers may be wrong
 
 SPARE_NAMES = 4096  # the least room in the queue of evicted and unplaced blocks
 MOST_HELD = 1 << 25
 _MOST_CAVEATS = 32
+_UNKNOWN_STORE = (
+    "the engine sent an event of an unknown type, which may have stored blocks; upgrade the plugin"
+)
+_UNKNOWN_REMOVAL = (
+    "the engine sent an event of an unknown type, which may have removed blocks; upgrade the plugin"
+)
 _ADAPTER_NUMBERS = 1 << 15  # checkpoints store these numbers, so the range cannot change
 _MOST_ADAPTERS = _ADAPTER_NUMBERS // 2  # so that a free number is quick to find
 
@@ -179,6 +185,7 @@ class Ledger:
         self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
+        self._doubts: dict[str, Doubt] = {}  # by reason
         self._history: dict[str, str] = {}  # why blocks may be missing, until the cache is next cleared
         self._adapters: dict[int, str] = {}  # by their number in the native ledger
         self._numbers: dict[str, int] = {}  # the reverse of that, for the adapters that have been looked up
@@ -376,6 +383,29 @@ class Ledger:
         if reason:
             self._history["skipped"] = reason
 
+    def unknown_event(self) -> None:
+        """Count an event of a type that the translator does not know.
+
+        It may have been a store or a removal, so the worker is an `estimate` until the next `clear()`. The blocks
+        stay, as a harmless event in every batch would otherwise leave nothing to match.
+        """
+        self._skipped += 1
+        self._history["unknown"] = _UNKNOWN_STORE
+
+    def doubt(self, doubt: Doubt, *, applies: bool = True) -> None:
+        """Label the answers as `caveat` does, for a rule that the engine may have and that no event would show.
+
+        A checkpoint does not keep doubts, so raise them again in `restore`.
+
+        Args:
+            doubt: The rule.
+            applies: If false, the doubt is withdrawn instead.
+        """
+        if applies:
+            self._doubts[doubt.reason] = doubt
+        else:
+            self._doubts.pop(doubt.reason, None)
+
     def caveat(self, errs: Errs, reason: str, *, applies: bool = True) -> None:
         """Label the worker's answers as possibly wrong, until `lift` is called with the same reason.
 
@@ -458,11 +488,21 @@ class SavedLedger(msgspec.Struct):
 
 
 class BridgeLedger(Ledger):
-    """A ledger with the further operations that only the bridge uses. Plugins see it as a `Ledger`."""
+    """A ledger with the further operations that only the bridge uses. Plugins see it as a `Ledger`.
+
+    Attributes:
+        settled: The reasons of the doubts that the engine's reported hits have disproved.
+    """
 
     def __init__(self, canonical: CanonicalHash, model: str) -> None:
         super().__init__(canonical, model)
         self.native = self._native
+        self.settled: frozenset[str] = frozenset()
+
+    @property
+    def doubts(self) -> list[Doubt]:
+        """The doubts that the translator has raised, settled or not."""
+        return list(self._doubts.values())
 
     @property
     def loads_whole_prompts(self) -> bool:
@@ -478,9 +518,15 @@ class BridgeLedger(Ledger):
             reasons.append("some blocks are of an unknown adapter or salt")
         if native.forgotten:
             reasons.append("some blocks were forgotten to stay within bounds")
+        caveats = self._caveats.copy()
+        for reason, doubt in self._doubts.items():
+            if reason not in self.settled:
+                caveats[reason] = doubt.errs
         if not reasons:
-            return self._caveats.copy()
-        caveats: dict[str, Errs] = self._caveats | dict.fromkeys(reasons, "low")
+            return caveats
+        caveats |= dict.fromkeys(reasons, "low")
+        if "unknown" in self._history:
+            caveats[_UNKNOWN_REMOVAL] = "high"
         # Blocks on the GPU that are not known here can leave too little to load, so that the hit ends with them.
         if self._rules.offload_gain > native.block_size and any(
             native.entries_marked(tier + 1) for tier in Tier if tier is not Tier.GPU

@@ -14,6 +14,12 @@ from stored_data.traffic import all_traffic, history_of, probes_in, stand_ins
 from support.engines import ZmqEngine
 
 LOST = "{} lost its checkpoint's blocks. If its plugin has a new option, see the checkpoint's options digest"
+# The releases took these answers for granted. Giving them must not cost a checkpoint its blocks.
+NO_HIDDEN_RULES = {
+    "vllm": {"drafter_window": False, "silent_tiers": False, "offload_loads": True},
+    "sglang": {"layout_unknown": False},
+    "trtllm": {"reuse_match_backoff": 0, "optional_groups": []},
+}
 
 
 def resume(processes, bus, index, traffic, checkpoints):
@@ -38,6 +44,8 @@ def resume(processes, bus, index, traffic, checkpoints):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_a_released_checkpoint_brings_the_answers_back(release, processes, bus, index, tmp_path):
     traffic = all_traffic()
+    for each in traffic.values():
+        each["options"] |= NO_HIDDEN_RULES[each["engine"]]
     released = read(FIRST / "resumed.json")  # what the first release made of its own checkpoints
     folder = shutil.copytree(release / "checkpoints", tmp_path / "checkpoints")
     today = resume(processes, bus, index, traffic, folder)

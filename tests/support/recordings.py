@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kvbus.tools.recordings.format import Recording
 from kvbus.tools.recordings.verify import verify
 
@@ -14,5 +16,6 @@ def recordings(pattern):
     return {path.name.removesuffix(".jsonl.gz"): path for path in paths}
 
 
-def score_of(path):
-    return verify(Recording.open(path))
+def score_of(path, **header):
+    """`header` replaces those fields of the recording's own."""
+    return verify(Recording(path, replace(Recording.open(path).header, **header)))

@@ -1,5 +1,7 @@
 """One engine's messages through the bridge's and the consumer's logic, with no sockets."""
 
+from typing import ClassVar
+
 from kvbus.bridge.checkpoints import feed_state, file_format
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.events.feed import Feed
@@ -44,17 +46,19 @@ def feed_for(publisher, engine, name="w", request_replay=None, **options):
 class Rig:
     """A worker that has received these events. A subclass names its `engine`, and can `send` more."""
 
+    usual_options: ClassVar = {}  # those that rule out the hit rules which the engine's events would not show
+
     def __init__(self, *events, name="w", pipeline=None, **options):
         self.name, self.pipeline, self.sequence = name, pipeline or Pipeline(), 0
         self.view = self.pipeline.view
-        self.feed = feed_for(self.pipeline.publisher, self.engine, name, **options)
+        self.feed = feed_for(self.pipeline.publisher, self.engine, name, **self.usual_options | options)
         self.feed.on_connection(True, 0.0)
         if events:
             self.send(*events)
 
     def configure(self, **options):
         """As when discovery finds other options."""
-        self.feed.configure(profile_for(self.engine, self.name, **options))
+        self.feed.configure(profile_for(self.engine, self.name, **self.usual_options | options))
         self.pipeline.settle()
 
     def publish(self, payload, sequence=None):

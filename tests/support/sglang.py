@@ -1,6 +1,7 @@
 """Made-up SGLang events, with its true hashes, and its recordings."""
 
 from itertools import pairwise
+from typing import ClassVar
 
 from kvbus_sglang import native_hash
 from support.recordings import recordings
@@ -57,3 +58,4 @@ class Sglang(Vllm):
     """It wraps its events as vLLM does."""
 
     engine = "sglang"
+    usual_options: ClassVar = {"sliding_window": False, "recurrent": False}

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import ClassVar
 
 from kvbus_trtllm import v1_hash, v2_hash
 from kvbus_trtllm.salts import salt_id
@@ -93,6 +94,7 @@ class Trtllm(Rig):
     """A worker that is polled, with no sockets."""
 
     engine = "trtllm"
+    usual_options: ClassVar = {"reuse_match_backoff": 0, "optional_groups": ()}
 
     def __init__(self, *events, **options):
         super().__init__(**{"tokens_per_block": 4} | options)
@@ -127,4 +129,5 @@ class TrtllmServer(CannedServer):
 
     def worker(self, name="w", **options):
         """Its [[worker]] table."""
+        options = {"reuse_match_backoff": 0} | options
         return {"name": name, "engine": "trtllm", "url": self.url, "model": MODEL, "options": options}

@@ -1,6 +1,7 @@
 """Hand-made vLLM events, and its recordings. A-B-C is a chain of three blocks of 16 tokens."""
 
 import itertools
+from typing import ClassVar
 
 import msgspec
 
@@ -42,6 +43,13 @@ def cached(index, prompt, name="w"):
 
 class Vllm(Rig):
     engine = "vllm"
+    usual_options: ClassVar = {
+        "minimum_hit": 0,
+        "drafter_window": False,
+        "batch_invariant": False,
+        "silent_tiers": False,
+        "offload_loads": True,
+    }
 
     def send(self, *events, rank=0, sequence=None):
         self.publish(batch(*events, rank=rank), sequence)

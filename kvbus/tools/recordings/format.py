@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -19,7 +19,7 @@ _U32 = Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Header(RecordingHeader, tag="header"):
-    options: dict[str, Any] | None = None  # the plugin's options; if given, `config` is not used
+    pass
 
 
 class RecordedMessage(msgspec.Struct, tag="message"):

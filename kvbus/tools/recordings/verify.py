@@ -16,11 +16,11 @@ def profile_of(recording: Recording, name: str) -> Profile:
     header = recording.header
     try:
         engine = installed().engine(header.engine)
-        if header.options is not None:
-            return Profile(
-                name, engine, settings.convert(header.options, engine.options, "options"), header.model
-            )
-        return Profile(name, engine, engine.recorded_options(header), header.model)
+        if header.options is None:
+            options = engine.recorded_options(header)
+        else:
+            options = settings.convert(header.options, engine.options, "options")
+        return Profile(name, engine, engine.discover_recorded(header, options), header.model)
     except KvbusError as error:
         raise KvbusError(f"{recording.path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:

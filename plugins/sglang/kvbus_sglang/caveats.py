@@ -2,10 +2,12 @@
 
 import msgspec
 
-from kvbus.plugin import Errs
+from kvbus.plugin import CheckedReleases, Errs
 from kvbus_sglang.adapter_loads import AdapterLoads
 from kvbus_sglang.options import UNCHAINED, Options
 from kvbus_sglang.tap_reports import TapState
+
+RELEASES = CheckedReleases("SGLang", "1.0.1")
 
 _HIDES_SCOPES = "before 0.5.18, SGLang does not send salts or adapters, so their blocks count as plain text"
 _MISSES_SCOPES = "before 0.5.18, a prompt with a salt or an adapter never matches, though it may be cached"
@@ -22,7 +24,7 @@ _HIDES_STATES = (
     "install kvbus-sglang on the worker"
 )
 _UNKNOWN_LAYOUT = (
-    "the server does not report whether the model has a sliding window or recurrent state; "
+    "nothing has said whether the model has a sliding window or recurrent state; "
     "set `sliding_window` and `recurrent` in [worker.options]"
 )
 _OTHER_RULE = "with this --radix-cache-backend or --dllm-algorithm, the engine has a hit rule of its own"
@@ -89,9 +91,19 @@ def hides_adapters(options: Options) -> bool:
     return bool(options.older_than(22 if options.format == "dynamo" else 23)) and options.lora is not False
 
 
+def is_layout_unknown(options: Options) -> bool:
+    """Whether nothing has ruled out a window and recurrent state. Without a URL, only the options can."""
+    if options.layout_unknown is not None:
+        return options.layout_unknown
+    answers = options.sliding_window, options.recurrent
+    return None in answers and True not in answers
+
+
 def is_hybrid(options: Options, observed: Observations) -> bool:
     """Whether the cache has, or may have, window KV or recurrent state."""
-    return bool(options.sliding_window or options.recurrent or options.layout_unknown or any(observed.tap))
+    return bool(
+        options.sliding_window or options.recurrent or is_layout_unknown(options) or any(observed.tap)
+    )
 
 
 def caveats(options: Options, observed: Observations, loads: AdapterLoads) -> dict[str, Errs]:
@@ -115,7 +127,7 @@ def caveats(options: Options, observed: Observations, loads: AdapterLoads) -> di
         (keys_hidden and hybrid and observed.offloads, "low", _SHARES_HOST_COPIES),
         (options.sliding_window and untapped and not silent, "high", _HIDES_WINDOWS),
         (options.recurrent and untapped and not silent, "high", _HIDES_STATES),
-        (options.layout_unknown and untapped and not silent, "high", _UNKNOWN_LAYOUT),
+        (is_layout_unknown(options) and untapped and not silent, "high", _UNKNOWN_LAYOUT),
         (options.unknown_hit_rule, "high", _OTHER_RULE_HIGH),
         (options.unknown_hit_rule, "low", _OTHER_RULE_LOW),
         (options.elastic_ep and options.format != "dynamo", "high", _HIDES_EP_SIZE),

@@ -30,8 +30,16 @@ class Sglang(Engine[Options]):
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         server = header.config | {"version": header.version or None}
-        # Whoever wrote the header knew the model, so a window or state that it leaves out is not there.
         return msgspec.convert(server_info.options_of(server, header.config), Options)
+
+    def discover_recorded(self, header: RecordingHeader, options: Options) -> Options:
+        # Whoever wrote down the settings knew the model, so a window or state that they leave out is not there.
+        settings = header.config | (header.options or {})
+        return msgspec.structs.replace(
+            options,
+            version=options.version or header.version or None,
+            layout_unknown=options.layout_unknown if "layout_unknown" in settings else not settings,
+        )
 
     def demos(self) -> Sequence[Path]:
         # The recording with the tap, which is the advised set-up, comes before the one without it.

@@ -20,7 +20,7 @@ from kvbus.plugin import (
 )
 from kvbus_sglang import tap_reports
 from kvbus_sglang.adapter_loads import AdapterLoads
-from kvbus_sglang.caveats import Observations, caveats, hides_adapters, hides_scopes, is_hybrid
+from kvbus_sglang.caveats import RELEASES, Observations, caveats, hides_adapters, hides_scopes, is_hybrid
 from kvbus_sglang.events import Cleared, Events, Removed, Report, Skipped, Stored
 from kvbus_sglang.options import Options
 from kvbus_sglang.scopes import FirstPage, Unmatchable, likely_chains, scope_of
@@ -79,6 +79,10 @@ class SglangTranslator(Translator[Options]):
             self.ledger.lift(reason)
         for reason, errs in self._caveats.items():
             self.ledger.caveat(errs, reason)
+        # The tap runs only on releases that it knows.
+        is_tapped = self._observed.window or self._observed.state
+        for doubt in RELEASES.doubts:
+            self.ledger.doubt(doubt, applies=RELEASES.exclude(self.options.version) and not is_tapped)
 
     def _observe(self, **facts: Any) -> None:
         observed = msgspec.structs.replace(self._observed, **facts)
@@ -104,8 +108,10 @@ class SglangTranslator(Translator[Options]):
                 self._remove(event)
             elif type(event) is Cleared:
                 self._clear()
+            elif type(event) is Skipped and event.was_store:
+                self.ledger.skip("a store that cannot be decoded was skipped")
             elif type(event) is Skipped:
-                self.ledger.skip("a store that cannot be decoded was skipped" if event.was_store else None)
+                self.ledger.unknown_event()
             else:
                 readable = False
                 self.ledger.skip()

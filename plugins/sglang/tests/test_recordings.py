@@ -10,7 +10,7 @@ from kvbus.testing import Conformance
 from kvbus_sglang import native_hash
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
-from support.recordings import score_of
+from support.recordings import recordings, score_of
 from support.sglang import RECORDINGS, Sglang
 
 VECTORS = json.loads(Path(__file__).with_name("hash-vectors.json").read_text())["vectors"]
@@ -63,3 +63,11 @@ def test_a_published_event_lands_in_its_own_scope_alone(vector):
             expected = len(event["block_hashes"]) * vector["page_size"] if own else 0
             assert sglang.match(prompt, adapter=adapter, salt=salt) == expected
     assert sglang.status.accuracy == ("at_least" if hidden else "exact")
+
+
+@pytest.mark.parametrize(
+    ("name", "accuracy"), [("sglang-swa", "at_most"), ("sglang-tap-1.0.1-rust", "exact")]
+)
+def test_with_no_settings_only_the_tap_rules_out_a_window(name, accuracy):
+    score = score_of(recordings("sglang/kvbus_sglang/demo/*")[name], config={})
+    assert (score.accuracy, score.mislabelled) == (accuracy, [])

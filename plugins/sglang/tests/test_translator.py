@@ -262,3 +262,13 @@ def test_a_removal_whose_hashes_are_some_other_extension_is_a_loss():
 def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
     sglang = Sglang(stored(PROMPT[:32]) | {"block_hashes": [1, 1]})
     assert "a malformed store was skipped: a store repeats a hash" in sglang.status.reasons
+
+
+def test_an_unknown_event_or_a_newer_release_costs_the_label():
+    assert Sglang(stored(list(range(16))), {"type": "Novel"}).status.accuracy == "estimate"
+    assert [
+        Sglang(stored(list(range(16))), version=each).status.accuracy for each in ("1.0.1.post1", "1.1.0")
+    ] == [
+        "exact",
+        "estimate",
+    ]

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from kvbus.plugin import Engine, Prompt, RecordingHeader, hookimpl
-from kvbus_trtllm import backoff, discovery, events, load, native_hash
+from kvbus_trtllm import backoff, discovery, events, load, native_hash, releases
 from kvbus_trtllm.dialect import TrtllmDialect
 from kvbus_trtllm.options import Options, with_scopes_file
 from kvbus_trtllm.translator import TrtllmTranslator
@@ -19,7 +20,7 @@ class Trtllm(Engine[Options]):
     options = Options
     dialect = TrtllmDialect()
     checkpoint_ignores = frozenset(
-        {"state_space_layers", "short_snapshots", "optional_groups", "reuse_match_backoff"}
+        {"state_space_layers", "short_snapshots", "optional_groups", "reuse_match_backoff", "version"}
     )
     gap_cause = (
         "the engine's queue overflowed (raise `event_buffer_max_size`), or a second poller took them; "
@@ -38,9 +39,19 @@ class Trtllm(Engine[Options]):
             "tokens_per_block": header.block_size or None,
             "adapters": header.config.get("adapters") or {},
             "salts": header.config.get("known_salts") or [],
-            "reuse_match_backoff": header.config.get("reuse_match_backoff") or 0,
+            "reuse_match_backoff": header.config.get("reuse_match_backoff"),
         }
         return msgspec.convert(known, Options)
+
+    def discover_recorded(self, header: RecordingHeader, options: Options) -> Options:
+        config = header.config
+        known: dict[str, Any] = {"version": releases.number_in(header.version)}
+        if config:  # whoever wrote down the settings knew the model, so what they leave out is not there
+            drafts = any(value for key, value in config.items() if key.startswith("spec"))
+            known["reuse_match_backoff"] = config.get("reuse_match_backoff", None if drafts else 0)
+            known["optional_groups"] = config.get("optional_groups", ())
+        given = {key: value for key, value in msgspec.structs.asdict(options).items() if value is not None}
+        return msgspec.convert(known | given, Options)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

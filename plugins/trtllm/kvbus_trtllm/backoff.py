@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
-from kvbus.plugin import LiveWorker, Measurement
+from kvbus.plugin import Doubt, LiveWorker, Measurement
 
 REASON = (
     "speculative decoding takes `reuse_match_backoff` tokens off each match, which may cost it whole blocks"
+)
+MAY_BACK_OFF = Doubt(
+    "high",
+    "with speculative decoding, the V2 manager may take tokens off each match; "
+    "set `reuse_match_backoff`, which `kvbus doctor --probe` measures",
+    disproved_by=lambda hit: hit.leaves_one_token,
 )
 
 
@@ -18,11 +24,14 @@ async def measure(worker: LiveWorker) -> Sequence[Measurement]:
         prompt = worker.new_tokens(blocks * size)
         await worker.serve(prompt)
         predicted, reported = await worker.serve(prompt + worker.new_tokens(4 * size))
-        if predicted != len(prompt) or not 0 < reported < predicted:
+        if predicted != len(prompt) or not 0 < reported <= predicted:
             return ()
         shortfalls.add(predicted - reported)
     if len(shortfalls) > 1:
         return ()
     [tokens] = shortfalls
+    if not tokens:
+        found = Measurement("the engine reuses every token that it has cached", {"reuse_match_backoff": 0})
+        return [found] if MAY_BACK_OFF.reason in worker.reasons else []
     rule = f"the engine reuses {tokens} fewer tokens than it has cached, as it does with speculative decoding"
     return [Measurement(rule, {"reuse_match_backoff": tokens})]

@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from kvbus.plugin import Ledger, NativeHash, Need, Tier
+from kvbus.plugin import Doubt, Ledger, NativeHash, Need, Tier
+from kvbus_trtllm.backoff import MAY_BACK_OFF
 from kvbus_trtllm.events import Created, Event
 from kvbus_trtllm.options import Options
 
@@ -27,12 +28,17 @@ _LEFT_OUT = (
     "so only the other groups limit a match"
 )
 _MAY_HIDE_SNAPSHOTS = (
-    "the engine does not announce every state-space snapshot on a short block; "
+    "the engine does not announce every state-space snapshot inside a block; "
     "set `short_snapshots = false` if it takes them only on whole blocks"
 )
 _MAY_BE_UNSEEN = (
     "the engine's list of layer groups was missed, and a state-space group may never show itself; "
     "set `state_space_layers = false` if there is none"
+)
+_MAY_BE_OPTIONAL = Doubt(
+    "low",
+    "reuse may not need every layer group, and no event says so; "
+    "list those that it does not need in `optional_groups`, or set that to []",
 )
 
 
@@ -54,7 +60,6 @@ class _State(msgspec.Struct):
     longest: int = 0  # the tokens in the longest prefix that has been stored
     has_recurrent_window: bool = False  # V1's, which is not among `groups`
     missed_created: bool = False  # so there may be V2 groups that have sent nothing since
-    has_short_blocks: bool = False  # any of them may have been given a snapshot with no event
 
 
 class Groups:
@@ -103,9 +108,7 @@ class Groups:
         # A snapshot on a short block serves only the prompts that share that block's tokens. It can also
         # pass to a longer block, or be taken on a block that exists already, with no event.
         hides_blocks = has_short if group.is_state else self._skips_blocks(key, parent)
-        is_first_short = has_short and not self._state.has_short_blocks
-        if is_first_short or (whole and not group.has_stored) or (hides_blocks and not group.hides_blocks):
-            self._state.has_short_blocks |= has_short
+        if (whole and not group.has_stored) or (hides_blocks and not group.hides_blocks):
             group.has_stored |= whole > 0
             group.hides_blocks |= hides_blocks
             self._declare()
@@ -164,7 +167,7 @@ class Groups:
         ledger.limit(LEAK_FACTOR * (capacity if capacity > 0 else _UNKNOWN_CAPACITY))
         is_size_known = state.is_proven or state.block_size in (0, self._options.tokens_per_block)
         ledger.caveat("high", _SIZE_UNSURE, applies=not is_size_known)
-        optional = {key for key in self._options.optional_groups if key in state.groups}
+        optional = {key for key in self._options.optional_groups or () if key in state.groups}
         needed = {key: group for key, group in state.groups.items() if key not in optional}
         any_stored = any(group.has_stored for group in state.groups.values())
         left_out = {
@@ -178,8 +181,11 @@ class Groups:
         )
         # The announced snapshots are real, so a rule that counts only those can only be too low.
         counts_snapshots = any(group.is_state and key not in left_out for key, group in needed.items())
-        may_hide_some = counts_snapshots and state.has_short_blocks and self._options.short_snapshots
-        ledger.caveat("low", _MAY_HIDE_SNAPSHOTS, applies=may_hide_some)
+        ledger.caveat("low", _MAY_HIDE_SNAPSHOTS, applies=counts_snapshots and self._options.short_snapshots)
+        is_v2 = any(group.is_v2 for group in state.groups.values())
+        ledger.doubt(MAY_BACK_OFF, applies=is_v2 and self._options.reuse_match_backoff is None)
+        has_several = is_v2 and len(needed.keys() - left_out) > 1
+        ledger.doubt(_MAY_BE_OPTIONAL, applies=has_several and self._options.optional_groups is None)
         # A chunk of one block starts again at every block boundary, so this rule needs nothing.
         nothing = Need.since_chunk(state.block_size)
         for key, group in state.groups.items() if state.block_size else ():

@@ -1,10 +1,14 @@
-"""The load that a running TensorRT-LLM server reports, if it was started with `return_perf_metrics`."""
+"""The load that a running TensorRT-LLM server reports, given `return_perf_metrics` and `enable_iter_perf_stats`."""
 
-from kvbus.plugin import EngineLoad, Http, read_gauges
+from weakref import WeakKeyDictionary
+
+from kvbus.plugin import EngineLoad, Http, KvbusError, read_gauges
 
 _RUNNING, _WAITING = "trtllm_num_requests_running", "trtllm_num_requests_waiting"
 _KV_USED = "trtllm_kv_cache_utilization"
 _BLOCKS, _BLOCK_SIZE = "trtllm_kv_cache_max_blocks", "trtllm_kv_cache_tokens_per_block"
+
+_last_pages: WeakKeyDictionary[Http, int] = WeakKeyDictionary()  # a hash of each engine's series
 
 
 async def read(http: Http) -> dict[int, EngineLoad]:
@@ -16,6 +20,12 @@ async def read(http: Http) -> dict[int, EngineLoad]:
     }
     if _RUNNING not in gauges:
         return {}
+    # With one front end the gauges are set only when a request finishes, which also moves a counter. Figures that
+    # have not been set again must keep their age, so that routers stop trusting them.
+    page = hash(tuple(line for line in metrics.splitlines() if line.startswith("trtllm_")))
+    if _last_pages.get(http) == page:
+        raise KvbusError("its gauges have not been set since they were last read")
+    _last_pages[http] = page
     load = EngineLoad(
         running=int(gauges[_RUNNING]),
         waiting=int(gauges.get(_WAITING, 0)),

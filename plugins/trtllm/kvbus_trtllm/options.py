@@ -41,8 +41,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     sliding_windows: bool = True
     state_space_layers: bool = True
     short_snapshots: bool = True
-    optional_groups: tuple[Annotated[int, Meta(ge=0)], ...] = ()
-    reuse_match_backoff: Annotated[int, Meta(ge=0, le=2**24)] = 0
+    optional_groups: tuple[Annotated[int, Meta(ge=0)], ...] | None = None
+    reuse_match_backoff: Annotated[int, Meta(ge=0, le=2**24)] | None = None
+    version: str | None = None
 
     def listed(self) -> ScopeList:
         """Return the adapters and salts that the options and the `scopes_file` list."""

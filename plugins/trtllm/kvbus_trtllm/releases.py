@@ -5,7 +5,9 @@ This was read from the engine's source, and the release numbers are inferred fro
 
 import re
 
-from kvbus.plugin import PollSource, PollWait
+from kvbus.plugin import CheckedReleases, PollSource, PollWait
+
+RELEASES = CheckedReleases("TensorRT-LLM", "1.3.0")
 
 _UPGRADE = "upgrade to a late 1.3 release candidate or newer, which answers at once"
 
@@ -23,6 +25,12 @@ BLOCKS = PollWait(
     warning="this TensorRT-LLM, like 1.2, stops its whole HTTP server for up to 2 s on each poll that finds "
     f"no event, which delays its clients, so kvbus pauses for 4 s after such a poll; {_UPGRADE}",
 )
+
+
+def number_in(version: str | None) -> str | None:
+    """Return the release that the body of /version names."""
+    found = re.search(r"\d{1,9}\.\d{1,9}[\w.]{0,32}", version or "")
+    return found[0] if found else None
 
 
 def poll_source(url: str, version: str | None) -> PollSource:

@@ -19,6 +19,7 @@ from kvbus_trtllm.events import (
 )
 from kvbus_trtllm.groups import Groups
 from kvbus_trtllm.options import Options
+from kvbus_trtllm.releases import RELEASES
 from kvbus_trtllm.scopes import Scopes
 from kvbus_trtllm.solver import FirstBlock
 from kvbus_trtllm.stores import V2_MEDIA, Stores, native, read_streamed_tokens
@@ -79,8 +80,10 @@ class TrtllmTranslator(Translator[Options]):
         if self._is_v1:
             self.ledger.caveat("high", _HIDES_EVICTIONS)
         options = self.options
-        self.ledger.reserve = 1 + options.reuse_match_backoff
-        self.ledger.caveat("high", backoff.REASON, applies=options.reuse_match_backoff > 0)
+        self.ledger.reserve = 1 + (options.reuse_match_backoff or 0)
+        self.ledger.caveat("high", backoff.REASON, applies=bool(options.reuse_match_backoff))
+        for doubt in RELEASES.doubts:
+            self.ledger.doubt(doubt, applies=RELEASES.exclude(options.version))
         self.ledger.caveat("high", _HIDES_WINDOWS, applies=self._is_streamed and options.sliding_windows)
         self.ledger.caveat("high", _HIDES_STATE, applies=self._is_streamed and options.state_space_layers)
 
@@ -172,7 +175,12 @@ class TrtllmTranslator(Translator[Options]):
         self.ledger.skip(f"a malformed store was skipped: {cause}")
 
     def _unreadable(self, event: Any) -> None:
-        is_store = event.type in ("stored", "BlockStored")
-        self.ledger.skip("a store that cannot be decoded was skipped" if is_store else None)
-        if event.type in (None, "removed", "updated", "BlockRemoved"):
+        if event.type in ("stored", "BlockStored"):
+            self.ledger.skip("a store that cannot be decoded was skipped")
+        elif event.type in (None, "removed", "updated", "BlockRemoved"):
+            self.ledger.skip()
             self.ledger.lost("an event that may have been a removal could not be decoded")
+        elif event.type == "created":  # it gives only the capacity
+            self.ledger.skip()
+        else:
+            self.ledger.unknown_event()

@@ -43,7 +43,7 @@ def test_the_largest_window_may_slide_too(manager):
 
 def test_a_state_space_group_needs_a_snapshot_at_the_very_end():
     snapshot = V2.stored(PROMPT, only=[4], group=1) | {"layer_group_kind": "ssm"}
-    worker = Trtllm(V2.stored(PROMPT), snapshot)
+    worker = Trtllm(V2.stored(PROMPT), snapshot, short_snapshots=False)
     assert (worker.match(PROMPT), worker.match(PROMPT[:20]), worker.status.accuracy) == (20, 0, "exact")
 
 
@@ -153,7 +153,7 @@ def test_matching_stops_at_v2_media():
 @pytest.mark.parametrize(
     ("spoil", "answer", "accuracy"),
     [
-        (lambda data: data.update(type="new_kind"), 8, "exact"),
+        (lambda data: data.update(type="new_kind"), 8, "estimate"),
         (lambda data: data.update(type="removed"), 0, "at_least"),
         (lambda data: data.pop("parent_hash"), 8, "at_least"),
         (lambda data: data.update(parent_hash=5.5), 8, "at_least"),

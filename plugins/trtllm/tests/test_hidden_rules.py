@@ -29,7 +29,12 @@ def checkpointed(worker):
 def test_a_hybrid_model_beside_a_naive_set_of_snapshots(size, announces):
     random, manager = Random(size), Manager(2, size=size)
     kind = {"layer_group_kind": "ssm"} if announces in ("whole", "all") else {}
-    worker = Trtllm(manager.created(), manager.created(group=1) | kind, tokens_per_block=size)
+    worker = Trtllm(
+        manager.created(),
+        manager.created(group=1) | kind,
+        tokens_per_block=size,
+        short_snapshots=announces != "whole",
+    )
     prompts, snapshots = [[]], set()
     for step in range(40):
         base = random.choice(prompts)[: size * random.randrange(6)]
@@ -58,7 +63,7 @@ def test_a_short_block_may_have_a_snapshot_that_was_not_announced(short_snapshot
     kind = {"layer_group_kind": "ssm"}
     worker = Trtllm(V2.created(), V2.created(group=1) | kind, short_snapshots=short_snapshots)
     worker.send(V2.stored(PROMPT[:16]), V2.stored(PROMPT, [3], group=1) | kind)
-    assert (worker.match(LONGER), worker.status.accuracy) == (16, "exact")
+    assert (worker.match(LONGER), worker.status.accuracy) == (16, accuracy)
     worker.send(V2.stored(PROMPT[:30], range(4, 8)))
     checkpointed(worker)
     assert (worker.match(LONGER), worker.status.accuracy) == (16, accuracy)
@@ -126,7 +131,7 @@ def test_a_null_beside_a_malformed_event_spoils_no_other():
         [V2.stored(PROMPT[:8]), V2.event({"type": "new"}), V2.stored(PROMPT)]
     )
     worker.feed.on_message(None, json.dumps([None, first, None, bad, last]).encode(), 0.0)
-    assert (worker.status.accuracy, worker.match(LONGER)) == ("exact", 32)
+    assert (worker.status.accuracy, worker.match(LONGER)) == ("estimate", 32)
 
 
 @pytest.mark.parametrize(("block", "accuracy"), [([1, 2, 9, 9], "at_most"), ([9, 9, 1, 2], "estimate")])
@@ -199,3 +204,19 @@ def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
     blocks = event["data"]["blocks"]
     blocks[2]["block_hash"] = blocks[1]["block_hash"]
     assert "a malformed store was skipped: a store repeats a hash" in Trtllm(event).status.reasons
+
+
+@pytest.mark.parametrize(
+    ("options", "accuracy"),
+    [
+        ({}, "exact"),
+        ({"reuse_match_backoff": None}, "at_most"),
+        ({"optional_groups": None}, "at_least"),
+        ({"version": "1.3.0rc9"}, "exact"),
+        ({"version": "1.4.0"}, "estimate"),
+    ],
+)
+def test_a_rule_that_nothing_has_ruled_out_costs_the_label(options, accuracy):
+    worker = Trtllm(V2.stored(PROMPT), V2.stored(PROMPT, group=1, window=8), **options)
+    checkpointed(worker)
+    assert (worker.match(LONGER), worker.status.accuracy) == (32, accuracy)

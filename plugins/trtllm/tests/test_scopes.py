@@ -156,7 +156,9 @@ def test_a_restored_translator_goes_on_where_it_was(manager):
     learn(worker, "sql", "learned", 700)
     inner = worker.feed.workers[0]
     saved = msgspec.msgpack.decode(msgspec.msgpack.encode(inner.translator.save()))
-    inner._translator = inner.profile.engine.translator(Options(salts=("later",)), inner.ledger)
+    inner._translator = inner.profile.engine.translator(
+        Options(salts=("later",), **worker.usual_options), inner.ledger
+    )
     inner.translator.restore(saved)
     worker.send(manager.stored([9, 9]), manager.stored(PROMPT, adapter=700, salt="learned"))
     assert worker.match(PROMPT, salt="later") == worker.match(PROMPT, adapter="sql", salt="learned") == 28

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kvbus.plugin import Batch, Engine, Prompt, RecordingHeader, hookimpl
-from kvbus_vllm import discovery, events, load, measuring, native_hash
+from kvbus_vllm import discovery, events, load, measuring, native_hash, server_facts
 from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.imitation import VllmImitation
 from kvbus_vllm.options import Options
@@ -20,6 +20,7 @@ class Vllm(Engine[Options]):
     imitation = VllmImitation()
     checkpoint_ignores = frozenset(
         {"minimum_hit", "salts", "adapter_paths", "speculative", "kv_lease_duration"}
+        | {"drafter_window", "batch_invariant", "silent_tiers", "offload_loads"}
     )
 
     discover = staticmethod(discovery.discover)
@@ -39,11 +40,15 @@ class Vllm(Engine[Options]):
             "eagle": bool(config.get("speculative_config") or config.get("num_hash_lookahead_tokens")),
             "adapters": config.get("lora_modules") or {},
             "chunk_size": config.get("attention_chunk_size") or reach.get("chunked"),
-            "minimum_hit": reach.get("replayed") or 0,
+            "minimum_hit": reach.get("replayed"),
             "count_copies": config.get("kv_cache_report_mode") != "full",
             "hash_algo": config.get("prefix_caching_hash_algo") or "sha256",
         }
         return msgspec.convert(known, Options)
+
+    def discover_recorded(self, header: RecordingHeader, options: Options) -> Options:
+        options = msgspec.structs.replace(options, version=options.version or header.version or None)
+        return server_facts.with_config(options, header.config)
 
     def demos(self) -> Sequence[Path]:
         return sorted(Path(__file__).with_name("demo").glob("*.jsonl.gz"))

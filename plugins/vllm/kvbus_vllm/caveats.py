@@ -26,7 +26,13 @@ _FULL_REPORTS = (
 
 
 def release_caveats(
-    options: Options, array: ArrayRelease | None, *, has_lookahead: bool, counts_copies: bool, is_hybrid: bool
+    options: Options,
+    array: ArrayRelease | None,
+    *,
+    has_lookahead: bool,
+    counts_copies: bool,
+    is_hybrid: bool,
+    offloads: bool,
 ) -> Iterator[tuple[bool | None, Errs, str]]:
     """Each caveat, with whether it applies. Without a version, the shape of the events stands in for one."""
     hides_scopes, before_lookahead = options.older_than(17), options.older_than(33)
@@ -37,7 +43,10 @@ def release_caveats(
     yield options.older_than(19) and not hides_scopes, "low", HIDES_OFFSETS
 
     # Where hashes cover the tokens after each block, EAGLE need not give a block up.
-    may_draft = options.speculative if options.eagle is None else options.eagle
+    drafts = (
+        offloads if options.speculative is None else options.speculative
+    )  # it matters only with a connector
+    may_draft = drafts if options.eagle is None else options.eagle
     depends_on_connector = before_lookahead is False and options.older_than(35)
     yield before_lookahead and options.eagle is None, "high", _HIDES_EAGLE
     yield before_lookahead is not False and options.eagle and not has_lookahead, "high", _EAGLE

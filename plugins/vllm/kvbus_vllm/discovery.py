@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, offset_port, reachable
 from kvbus_vllm.dialect import RANK_HEADER
 from kvbus_vllm.options import Options
+from kvbus_vllm.server_facts import NIXL_CONNECTORS, with_metrics
 
 _HTTP_PORT = 8000
 _EVENTS = "tcp://*:5557"
@@ -31,12 +32,8 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     options = replace(options, version=version and str(version), adapter_paths=options.adapter_paths | paths)
 
     published = await http.json("/kv_event_sources")
-    needs_metrics = published is None or (options.eagle is None and options.older_than(35))
-    metrics = (await http.text("/metrics") if needs_metrics else None) or ""
-    if "vllm:spec_decode_" in metrics:
-        options = replace(options, speculative=True)
-    elif "vllm:num_requests_running" in metrics and options.older_than(33) is not False:
-        options = replace(options, eagle=bool(options.eagle))  # nothing drafts tokens
+    metrics = await _metrics(http, are_needed=published is None)
+    options = with_metrics(options, metrics)
     nixl = await _nixl_config(http, metrics)
     lease = (nixl.get("kv_connector_extra_config") or {}).get("kv_lease_duration")
     options = replace(options, kv_lease_duration=options.kv_lease_duration or lease)
@@ -62,16 +59,29 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     )
 
 
+async def _metrics(http: Http, *, are_needed: bool) -> str:
+    """Unless they are needed to find the ranks, metrics that cannot be read only leave doubts standing."""
+    try:
+        return await http.text("/metrics") or ""
+    except KvbusError:
+        if are_needed:
+            raise
+        return ""
+
+
 async def _nixl_config(http: Http, metrics: str) -> dict[str, Any]:
     """The server's --kv-transfer-config if that names NIXL. It shows it only with VLLM_SERVER_DEV_MODE=1."""
     info: dict[str, Any] = {}
     # The route is slow, so only a server with NIXL's metrics is asked. Its first answer may take too long.
     with suppress(KvbusError):
-        if "vllm:nixl_" in (metrics or await http.text("/metrics") or ""):
+        if "vllm:nixl_" in metrics:
             info = await http.json("/server_info?config_format=json") or {}
     config = info.get("vllm_config")
     transfer = (config.get("kv_transfer_config") if isinstance(config, dict) else None) or {}
-    return transfer if transfer.get("kv_connector") == "NixlConnector" else {}
+    # MultiConnector lists its connectors, each with a config of the same form.
+    inner = (transfer.get("kv_connector_extra_config") or {}).get("connectors") or ()
+    nixl = next((each for each in (transfer, *inner) if each.get("kv_connector") in NIXL_CONNECTORS), None)
+    return {"kv_role": transfer.get("kv_role"), **nixl} if nixl else {}
 
 
 def _assumed(metrics: str) -> dict[int, dict[str, Any]]:

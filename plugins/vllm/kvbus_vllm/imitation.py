@@ -94,8 +94,8 @@ def _event_sources(state: ServerState) -> dict[int, Any]:
 def _gauges(state: ServerState) -> Iterator[str]:
     for number, rank in enumerate(state.ranks):
         label = f'engine="{number}"'
-        blocks = (rank.load.capacity_tokens or 0) // state.block_size
+        tokens = (rank.load.capacity_tokens or 0) // state.block_size * state.block_size
         yield f"{load.RUNNING}{{{label}}} {rank.load.running}\n"
         yield f"{load.WAITING}{{{label}}} {rank.load.waiting}\n"
         yield f"{load.KV_USED[0]}{{{label}}} {rank.load.kv_used}\n"
-        yield f'{load.CACHE}{{{label},block_size="{state.block_size}",num_gpu_blocks="{blocks}"}} 1\n'
+        yield f'{load.CACHE}{{{label},block_size="{state.block_size}",kv_cache_size_tokens="{tokens}"}} 1\n'

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvbus.plugin import LiveWorker, Measurement
 from kvbus_vllm.caveats import ASKS_ABOUT_EAGLE
+from kvbus_vllm.doubts import BATCH_INVARIANT, MINIMUM_HIT
 from kvbus_vllm.groups import NO_CHUNK_SIZE, PARTS
 from kvbus_vllm.rehash import CANNOT_PLACE
 
@@ -14,6 +15,10 @@ _LLAMA_4_CHUNK = 8192
 async def measure(worker: LiveWorker) -> list[Measurement]:
     if layout := list(_about_layout(worker.reasons)):
         return layout
+    return [*await _short_hits(worker), *await _last_tokens(worker)]
+
+
+async def _short_hits(worker: LiveWorker) -> list[Measurement]:
     size = worker.block_size
     # The longest hit that the engine was seen to drop, and the length to try next, in blocks.
     dropped, blocks = 0, 1
@@ -33,7 +38,23 @@ async def measure(worker: LiveWorker) -> list[Measurement]:
         return [
             Measurement("it keeps the last block that matches, so EAGLE is not in the way", {"eagle": False})
         ]
+    if MINIMUM_HIT.reason in worker.reasons:
+        return [Measurement("it keeps a hit of one block, so it has no minimum hit", {"minimum_hit": 0})]
     return []
+
+
+async def _last_tokens(worker: LiveWorker) -> list[Measurement]:
+    """Repeat a prompt of one token over whole blocks, the only length for which batch invariance changes a hit."""
+    if BATCH_INVARIANT.reason not in worker.reasons:
+        return []
+    tokens = worker.new_tokens(2 * worker.block_size + 1)
+    await worker.serve(tokens)
+    predicted, reported = await worker.serve(tokens)
+    if predicted != len(tokens) - 1:
+        return []
+    keeps_two = reported < predicted
+    rule = f"it computes {'the last two tokens' if keeps_two else 'only the last token'} of a cached prompt"
+    return [Measurement(rule, {"batch_invariant": keeps_two})]
 
 
 async def _repeat(worker: LiveWorker, blocks: int) -> tuple[int, int]:

@@ -56,6 +56,10 @@ class Offload:
         return bool(self._tiers)
 
     @property
+    def tiers(self) -> tuple[Tier, ...]:
+        return tuple(self._tiers)
+
+    @property
     def chunk_size(self) -> int:
         """The tokens in a chunk, or 0 if the connector loads single blocks."""
         announced = (size for tier in self._tiers.values() for size in tier.chunks.values())

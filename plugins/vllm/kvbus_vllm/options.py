@@ -25,11 +25,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     adapter_path: str | None = None
     lookahead: Annotated[int, msgspec.Meta(ge=0)] = 0
 
-    minimum_hit: Annotated[int, msgspec.Meta(ge=0, le=2**24)] = 0
+    minimum_hit: Annotated[int, msgspec.Meta(ge=0, le=2**24)] | None = None
     salts: Annotated[tuple[str, ...], msgspec.Meta(max_length=1024)] = ()
     adapter_paths: dict[str, str] = {}
-    speculative: bool = False  # whether the engine drafts tokens by any method, EAGLE or not
+    speculative: bool | None = None  # whether the engine drafts tokens by any method, EAGLE or not
     kv_lease_duration: Annotated[float, msgspec.Meta(ge=1, le=86_400)] | None = None
+
+    # These answer the questions in `doubts`, as `minimum_hit` does. None means that the answer is not known.
+    drafter_window: bool | None = None
+    batch_invariant: bool | None = None
+    silent_tiers: bool | None = None
+    offload_loads: bool | None = None
 
     def older_than(self, minor: int) -> bool | None:
         """Whether the release is before 0.`minor`, or None if the release is not known."""

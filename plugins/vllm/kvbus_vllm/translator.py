@@ -16,6 +16,7 @@ from kvbus.plugin import HitRules, Ledger, Orphan, Prompt, RefusedError, Scope, 
 from kvbus_vllm.adapters import Adapter, Adapters, FirstBlock
 from kvbus_vllm.caveats import HIDES_OFFSETS, release_caveats
 from kvbus_vllm.dialect import FULL_REPORTS
+from kvbus_vllm.doubts import doubts
 from kvbus_vllm.events import ArrayRelease, Cleared, Event, Hash, Removed, Skipped, Stored
 from kvbus_vllm.extra_keys import Extras, read_extras
 from kvbus_vllm.groups import FULL, NOT_CACHED, Groups, Spec
@@ -27,6 +28,7 @@ from kvbus_vllm.rehash import Rehashing, SavedRehashing
 from kvbus_vllm.small_blocks import SavedSmallBlocks, SmallBlocks
 
 _PLAIN = Scope()
+_MORE_THAN_ANY_LOAD = 2**30  # tokens
 _PER_BLOCK = ("block_hashes", "parent_block_hash", "token_ids", "extra_keys")
 # The fields of a store that say nothing of its particular blocks.
 _common_fields = attrgetter(*(field for field in Stored.__struct_fields__ if field not in _PER_BLOCK))
@@ -287,8 +289,7 @@ class VllmTranslator(Translator[Options]):
         )
         if event.parent_block_hash is None:
             self._foreign.saw_first_block(tokens, event.block_size, scope)
-        if lookahead != self._lookahead:
-            self._lookahead, self.ledger.reserve = lookahead, max(lookahead, 1)
+        self._lookahead = lookahead
 
     def _place(self) -> None:
         """Place the blocks of window and Mamba stores. A full-attention store may follow them in their batch."""
@@ -324,7 +325,10 @@ class VllmTranslator(Translator[Options]):
                 self._array = event
                 self._declare_rules()
         elif isinstance(event, Skipped):
-            self.ledger.skip("a store that cannot be decoded was skipped" if event.was_store else None)
+            if event.was_store:
+                self.ledger.skip("a store that cannot be decoded was skipped")
+            else:
+                self.ledger.unknown_event()
         elif isinstance(event, Cleared):
             self._clear()
         else:
@@ -351,7 +355,8 @@ class VllmTranslator(Translator[Options]):
         known = (
             chunk,
             self._foreign.size,
-            self._offload.in_use,
+            self._offload.tiers,
+            self._offload.shares_hashes,
             self._groups.specs,
             self._groups.hits_inside_blocks,
             self._lookahead,
@@ -362,13 +367,20 @@ class VllmTranslator(Translator[Options]):
         self._labelled = known
         step = chunk or self._foreign.size or 1
         rules = HitRules(
-            minimum_hit=self.options.minimum_hit,
+            minimum_hit=self.options.minimum_hit or 0,
             offload_step=step,
-            offload_gain=chunk,
+            offload_gain=_MORE_THAN_ANY_LOAD if self.options.offload_loads is False else chunk,
             offload_alone=True,
             offload_whole_prompts=step > 1 and not is_hybrid,
         )
         self.ledger.rules(rules)
+        has_mamba = any(spec.kind == "mamba" for spec in self._groups.specs.values())
+        keeps_two = bool(self.options.batch_invariant) and has_mamba and not self._offload.in_use
+        self.ledger.reserve = max(self._lookahead, 2 if keeps_two else 1)
+        for doubt, stands in doubts(
+            self.options, self._groups, self._offload, has_lookahead=bool(self._lookahead)
+        ):
+            self.ledger.doubt(doubt, applies=stands)
         self._offload.label_hybrid()
         if self.options.adapter_paths:
             self._foreign.note_adapters()
@@ -378,6 +390,7 @@ class VllmTranslator(Translator[Options]):
             has_lookahead=bool(self._lookahead),
             counts_copies=self._counts_copies,
             is_hybrid=is_hybrid,
+            offloads=self._offload.in_use,
         ):
             self.ledger.caveat(errs, reason, applies=bool(applies))
 

@@ -1,8 +1,5 @@
 """Today's cache layouts, against the answers of vLLM's scheduler and of real servers."""
 
-import gzip
-import json
-
 import pytest
 
 from support.recordings import score_of
@@ -17,11 +14,8 @@ INEXACT = {
 }
 
 
-def score_with(name, options, folder):
-    header, rest = gzip.decompress(LAYOUTS[name].read_bytes()).split(b"\n", 1)
-    path = folder / "changed.jsonl"
-    path.write_bytes(json.dumps(json.loads(header) | {"options": options}).encode() + b"\n" + rest)
-    return score_of(path)
+def score_with(name, options):
+    return score_of(LAYOUTS[name], options=options)
 
 
 @pytest.mark.parametrize("name", sorted(LAYOUTS))
@@ -33,24 +27,19 @@ def test_each_layout_is_exact_or_says_why_not(name):
     assert (score.exact == len(score.probes)) == (name not in INEXACT)
 
 
-def test_with_its_salts_and_adapter_paths_a_window_alone_is_exact(tmp_path):
+def test_with_its_salts_and_adapter_paths_a_window_alone_is_exact():
     options = {"salts": ["tenant-a", "tenant-b"], "adapter_paths": {"sql-lora": "adapters/sql-lora"}}
-    score = score_with("window-only-scopes", options, tmp_path)
+    score = score_with("window-only-scopes", options)
     assert (score.over, score.under, score.accuracy) == (0, 0, "exact")
 
 
-def test_an_unknown_hash_seed_is_named_as_the_cause(tmp_path):
-    score = score_with("mamba-only", {"hash_seed": "another"}, tmp_path)
+def test_an_unknown_hash_seed_is_named_as_the_cause():
+    score = score_with("mamba-only", {"hash_seed": "another"})
     assert (score.accuracy, score.mislabelled) == ("at_least", [])
     assert "PYTHONHASHSEED" in score.reasons[0]
 
 
-def test_without_its_chunk_size_llama_4_finds_most_hits(tmp_path):
-    score = score_with("llama4", {}, tmp_path)
+def test_without_its_chunk_size_llama_4_finds_most_hits():
+    score = score_with("llama4", {})
     assert (score.accuracy, score.mislabelled) == ("at_least", [])
     assert sum(score.answers) > sum(score.expected) / 2
-
-
-def test_only_the_option_shows_a_minimum_hit(tmp_path):
-    assert score_with("deepseek-v4-replay", {}, tmp_path).mislabelled
-    assert not score_with("deepseek-v4-replay", {"minimum_hit": 32}, tmp_path).mislabelled

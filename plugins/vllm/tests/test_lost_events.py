@@ -23,7 +23,7 @@ WINDOW = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window"
         pytest.param({0: [ALL, ALL, removed(1, 2, 3)]}, 48, "exact", id="stored twice, removed once"),
         pytest.param({0: [ALL | WINDOW, removed(1, 2)]}, 48, "exact", id="a window group alone"),
         pytest.param({0: [ALL | {"kv_cache_spec_kind": "mamba"}]}, 48, "exact", id="a Mamba group alone"),
-        pytest.param({0: [ALL, {"type": "Novel"}, removed(3)]}, 32, "exact", id="unknown event type"),
+        pytest.param({0: [ALL, {"type": "Novel"}, removed(3)]}, 32, "estimate", id="unknown event type"),
         pytest.param(
             {0: [ALL], 2**64 - 1: [], 1: [stored([3], C, 2)]}, 48, "at_least", id="huge sequence number"
         ),

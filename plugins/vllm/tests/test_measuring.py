@@ -3,6 +3,7 @@
 import pytest
 
 from kvbus_vllm.dialect import VllmDialect
+from kvbus_vllm.measuring import measure
 from support.doctoring import StandIn, doctor
 from support.vllm import END, A, B, Vllm, batch, removed, stored
 
@@ -39,3 +40,27 @@ def test_a_request_for_full_reports_stops_the_counting_of_copies(mode, expected)
     rig.worker.notice(VllmDialect().notices({"vllm_xargs": {"kv_cache_report_mode": mode}}))
     rig.send(stored([1, 2], A + B), removed(2, 1))
     assert (rig.match(A + B + END), rig.status.accuracy) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "drops", "setting"),
+    [
+        ("mla_attention", 0, {"minimum_hit": 0}),
+        ("mamba", 0, {"batch_invariant": False}),
+        ("mamba", 1, {"batch_invariant": True}),
+    ],
+)
+async def test_the_probe_answers_a_doubt(kind, drops, setting):
+    class Worker:
+        block_size = 16
+        reasons = Vllm(
+            stored([1, 2], A + B, kv_cache_spec_kind=kind), **dict.fromkeys(setting)
+        ).status.reasons
+
+        def new_tokens(self, count):
+            return [0] * count
+
+        async def serve(self, tokens):
+            return (len(tokens) - 1) // 16 * 16, (len(tokens) - 1 - drops) // 16 * 16
+
+    assert [each.options for each in await measure(Worker())] == [setting]

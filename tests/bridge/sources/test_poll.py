@@ -24,7 +24,7 @@ class Polled:
         self.url, self.now, self.polls = url, 100.0, 0
         self._answers, self._ids, self._pipeline = asyncio.Queue(), Numbering(), Pipeline()
         source = PollSource("http://engine/events", wait=WAIT, known_waits=(WAIT,), health="/version")
-        profile = profile_for("trtllm", tokens_per_block=4)
+        profile = profile_for("trtllm", tokens_per_block=4, reuse_match_backoff=0)
         self.reader = poll.PollTransport(source).open_reader(
             self._pipeline.publisher, profile, RankIdentity("w"), self
         )
