@@ -8,7 +8,7 @@ RUN python -m venv /opt/kvbus \
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/kvbus /opt/kvbus
-ENV PATH=/opt/kvbus/bin:$PATH
+ENV PATH=/opt/kvbus/bin:$PATH XDG_STATE_HOME=/var/lib/kvbus
 RUN install -d -o 65532 -g 65532 -m 700 /var/lib/kvbus
 WORKDIR /var/lib/kvbus
 USER 65532:65532

@@ -45,7 +45,8 @@ check-deploy: setup $(MANIFESTS)
 	diff -r deploy/kubernetes build/manifests || { echo "deploy/kubernetes is stale; run: make generate"; false; }
 	$(HELM) lint --strict $(CHART) --set pool.name=pool,picker.enabled=true,router.enabled=true
 	hadolint deploy/Dockerfile
-	KVBUS_SECRET=unused docker-compose -f deploy/compose.yaml config --quiet
+	install -D -t build/compose deploy/compose-secrets.sh && build/compose/compose-secrets.sh
+	docker-compose --env-file build/compose/.env -f deploy/compose.yaml config --quiet
 	kubernetes-validate --strict deploy/kubernetes/*.yaml
 	sed 's|/opt/kvbus|$(CURDIR)/.venv|' deploy/systemd/kvbus-bridge.service > build/kvbus-bridge.service
 	systemd-analyze verify --recursive-errors=no build/kvbus-bridge.service

@@ -60,6 +60,7 @@ spec:
           image: kvbus:0.1.0
           args: [bridge, --config, /etc/kvbus/kvbus.toml, --metrics, "0.0.0.0:7610", --log-format, json]
           env:
+            - {name: XDG_STATE_HOME, value: /var/lib/kvbus}
             - name: KVBUS_SECRET
               valueFrom:
                 secretKeyRef: {name: kvbus, key: secret}

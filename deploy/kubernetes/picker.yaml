@@ -1,6 +1,48 @@
 # Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/picker.yaml.
 # Two endpoint pickers and a bridge for an InferencePool, here named vllm. It takes the place of central.yaml.
 ---
+# Source: kvbus/templates/network-policies.yaml
+# The engines' events hold prompt tokens, so only the bridge may reach their ports. Requests, KV transfers and probes
+# use other ports, which stay open.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kvbus-engines-0
+  labels: {kvbus/policy: engines}
+spec:
+  podSelector: {"matchLabels":{"app":"vllm"}}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: kvbus-bridge}
+    - ports:
+        - {port: 8000}
+        - {port: 1, endPort: 5556}
+        - {port: 5600, endPort: 65535}
+        - {protocol: UDP}
+---
+# Source: kvbus/templates/network-policies.yaml
+# The picker takes no key, and tells its caller how much of a prompt is cached. So only the gateway may call it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kvbus-picker
+  labels: {kvbus/policy: picker}
+spec:
+  podSelector:
+    matchLabels: {app: kvbus-picker}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9003}, {port: 9090}] # health, and the HTTP routes, which have the token
+    - ports: [{port: 9002}]
+      from:
+        - podSelector:
+            matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: Exists}]
+        - podSelector:
+            matchExpressions: [{key: gateway.envoyproxy.io/owning-gateway-name, operator: Exists}]
+
+---
 # Source: kvbus/templates/front-ends.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -114,6 +156,9 @@ spec:
           image: kvbus:0.1.0
           args: [picker, --bus, "tcp://kvbus-bus:7600", --host, "0.0.0.0", --port, "9002", --grace, "120"]
           env:
+            - name: KVBUS_ROUTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: kvbus, key: token}
             - name: KVBUS_SECRET
               valueFrom:
                 secretKeyRef: {name: kvbus, key: secret}
@@ -170,6 +215,7 @@ spec:
           image: kvbus:0.1.0
           args: [bridge, --config, /etc/kvbus/kvbus.toml, --metrics, "0.0.0.0:7610", --log-format, json]
           env:
+            - {name: XDG_STATE_HOME, value: /var/lib/kvbus}
             - name: KVBUS_SECRET
               valueFrom:
                 secretKeyRef: {name: kvbus, key: secret}

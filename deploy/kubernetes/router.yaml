@@ -67,8 +67,11 @@ spec:
       containers:
         - name: router
           image: kvbus:0.1.0
-          args: [router, --bus, "tcp://kvbus-bus:7600", --host, "0.0.0.0", --port, "8090", --grace, "120"]
+          args: [router, --bus, "tcp://kvbus-bus:7600", --host, "0.0.0.0", --port, "8090", --grace, "120", "--api-keys", "/etc/kvbus-clients/api-keys"]
           env:
+            - name: KVBUS_ROUTER_TOKEN
+              valueFrom:
+                secretKeyRef: {name: kvbus, key: token}
             - name: KVBUS_SECRET
               valueFrom:
                 secretKeyRef: {name: kvbus, key: secret}
@@ -93,3 +96,14 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - mountPath: /etc/kvbus-clients
+              name: kvbus-clients
+              readOnly: true
+      volumes:
+        - name: kvbus-clients
+          secret:
+            items:
+            - key: api-keys
+              path: api-keys
+            secretName: kvbus

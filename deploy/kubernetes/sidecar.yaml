@@ -1,17 +1,26 @@
 # Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/sidecar.yaml.
 # A bridge in each engine's Pod.
 ---
-# Source: kvbus/templates/sidecar.yaml
-# The engine's events hold prompt tokens, and it publishes them on every interface. This leaves those ports closed.
+# Source: kvbus/templates/network-policies.yaml
+# The engine's events hold prompt tokens, so their ports stay closed. Other engines may reach the rest, for KV transfers.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: vllm
+  labels: {kvbus/policy: engines}
 spec:
   podSelector:
     matchLabels: {app: vllm}
+  policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}, {port: 7600}, {port: 7601}, {port: 7610}]
+    - from:
+        - podSelector:
+            matchLabels: {kvbus/bridge: "true"}
+      ports:
+        - {port: 1, endPort: 5556}
+        - {port: 5600, endPort: 65535}
+        - {protocol: UDP}
 
 ---
 # Source: kvbus/templates/bus.yaml
@@ -52,6 +61,7 @@ spec:
           command: [sh, -c, 'printenv CONFIG > kvbus.toml && exec kvbus "$@"', sh]
           args: [bridge, --config, kvbus.toml, --metrics, "0.0.0.0:7610", --log-format, json]
           env:
+            - {name: XDG_STATE_HOME, value: /var/lib/kvbus}
             - name: KVBUS_SECRET
               valueFrom:
                 secretKeyRef: {name: kvbus, key: secret}

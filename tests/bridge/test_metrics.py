@@ -9,6 +9,7 @@ from urllib.request import urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.client import fetch
 from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus
 from harness.waiting import listening, until
@@ -49,6 +50,23 @@ def test_the_metrics_and_the_json_logs_describe_each_worker(processes):
     bridge.wait()
     lines = [json.loads(line) for line in bridge.log.splitlines()]
     assert any(line["level"] == "warning" and "no KV events" in line["message"] for line in lines)
+
+
+def test_the_port_changes_nothing_and_shows_no_login_or_prompt(processes):
+    port = free_ports()
+    with StandIn() as engine:
+        engine.zmq.publish(vllm.batch(vllm.stored([1], vllm.A, extra_keys=[["hunter2"]])), lose=True)
+        table = {"engine": "vllm", "url": engine.url.replace("//", "//me:hunter2@")}
+        processes.bridge(free_endpoint(), table, metrics=port, env={"KVBUS_SECRET": "hunter2"})
+        until(lambda: scrape(port).get(("kvbus_bridge_batches_total", engine.name)))
+    for path in ("/metrics", "/health", "/ready"):
+        url = f"http://127.0.0.1:{port}{path}"
+        until(lambda: readiness(port) == (200, "ok"))
+        reply = fetch(url, headers={"Origin": "https://page.example"})
+        assert "hunter2" not in reply.raw
+        assert "Access-Control-Allow-Origin" not in reply.headers
+        with pytest.raises(HTTPError, match="405"):
+            fetch(url, {})
 
 
 def readiness(port):

@@ -4,18 +4,21 @@ import configparser
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
-from urllib.request import urlopen
+from urllib.error import HTTPError
 
 import pytest
 import yaml
 
 import kvbus
+from harness.client import fetch
+from harness.nats import NatsServer
 from harness.ports import free_ports
 from harness.waiting import until
 from support.engine_urls import engine_url
@@ -39,6 +42,7 @@ class Program(NamedTuple):
     command: list[str]
     config: str
     probes: list[tuple[int, str]]
+    variables: dict[str, str]  # with ${NAME} for each secret
 
 
 def in_pod(name, kind, containers="containers"):
@@ -49,12 +53,15 @@ def in_pod(name, kind, containers="containers"):
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     probes = [value["httpGet"] for key, value in container.items() if key.endswith("Probe")]
     command = container.get("command", ["kvbus"]) + container["args"]
-    return Program(command, config, [(ports[probe["port"]], probe["path"]) for probe in probes])
+    secrets = {
+        each["name"]: f"${{{each['name']}}}" for each in container["env"] if "secretKeyRef" in str(each)
+    }
+    return Program(command, config, [(ports[probe["port"]], probe["path"]) for probe in probes], secrets)
 
 
 def in_compose(name, config=""):
     probes = [(int(published.split(":")[-1]), "/health") for published in COMPOSE[name]["ports"]]
-    return Program(["kvbus", *COMPOSE[name]["command"]], config, probes)
+    return Program(["kvbus", *COMPOSE[name]["command"]], config, probes, COMPOSE[name]["environment"])
 
 
 def in_systemd():
@@ -63,7 +70,7 @@ def in_systemd():
     command = (
         unit["Service"]["ExecStart"].replace("/opt/kvbus/bin/", "").replace("${CREDENTIALS_DIRECTORY}", ".")
     )
-    return Program(shlex.split(command), CONFIG, [(7610, "/health")])
+    return Program(shlex.split(command), CONFIG, [(7610, "/health")], {})
 
 
 PROGRAMS = {
@@ -76,22 +83,60 @@ PROGRAMS = {
 }
 
 
-def answers(url):
+def status(url, headers=None):
     try:
-        return urlopen(url).status == 200
+        fetch(url, headers=headers)
+    except HTTPError as refusal:
+        return refusal.code
     except OSError:
-        return False
+        return None
+    return 200
+
+
+def make_secrets(folder):
+    """Run the script for Compose. Return its variables, and the clients' key."""
+    subprocess.run([shutil.copy(DEPLOY / "compose-secrets.sh", folder)], check=True)
+    variables = dict(line.split("=") for line in (folder / ".env").read_text().splitlines())
+    return variables, (folder / "secrets/router/api-keys").read_text().strip()
+
+
+def filled(variables, secrets):
+    return {
+        name: re.sub(r"\$\{(\w+)[^}]*\}", lambda found: secrets[found[1]], value)
+        for name, value in variables.items()
+    }
+
+
+def test_the_secrets_for_compose_are_private_and_are_kept(tmp_path):
+    (tmp_path / ".env").write_text("KVBUS_SECRET=earlier")
+    secrets, key = make_secrets(tmp_path)
+    assert secrets["KVBUS_SECRET"] == "earlier"
+    assert len({key, *secrets.values()}) == 6
+    assert make_secrets(tmp_path) == (secrets, key)
+    assert (tmp_path / "secrets").stat().st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_it_runs_and_answers_its_probes(name, tmp_path, processes, bus):
+def test_it_runs_and_answers_its_probes(name, tmp_path, processes, bus, nats_program, monkeypatch):
     program, ports = PROGRAMS[name], {7610: free_ports(1), 8090: free_ports(1)}
     workers = tomllib.loads(program.config).get("worker", [])
+    secrets, key = make_secrets(tmp_path)
+    secret = secrets["KVBUS_SECRET"]
+    variables = filled(program.variables, secrets)
+    buses = {"bridge": bus, "operator": bus}
     with ExitStack() as stack:
         urls = {table["url"]: stack.enter_context(engine_url(table["engine"])) for table in workers}
+        if name.startswith("compose"):
+            for variable, password in filled(COMPOSE["nats"]["environment"], secrets).items():
+                monkeypatch.setenv(variable, password)
+            nats = stack.enter_context(NatsServer(nats_program, "-c", DEPLOY / "nats/permissions.conf"))
+            for service in ("bridge", "router", "operator"):
+                address = filled(COMPOSE[service]["environment"], secrets)["KVBUS_BUS"]
+                buses[service] = address.replace("nats:4222", f"127.0.0.1:{nats.port}")
 
         def local(text):
-            text = re.sub(r"tcp://[\w.-]+:7600", bus, text).replace("/etc/kvbus/", "")
+            text = re.sub(r"tcp://[\w.-]+:7600", bus, text)
+            text = re.sub(r"/etc/.*/api-keys", "secrets/router/api-keys", text).replace("/etc/kvbus/", "")
             text = re.sub(r"(?<!\d)(7610|8090)$", lambda found: str(ports[int(found[0])]), text)
             text = re.sub(r'(?<=\burl = ")[^"]+', lambda found: urls[found[0]], text)
             return text.replace("0.0.0.0", "127.0.0.1").replace("$(POD_IP)", "127.0.0.9")
@@ -100,20 +145,32 @@ def test_it_runs_and_answers_its_probes(name, tmp_path, processes, bus):
             (tmp_path / "kvbus.toml").write_text(local(program.config))
         if not workers:
             url = stack.enter_context(engine_url("vllm"))
-            processes.bridge(bus, {"engine": "vllm", "url": url}, heartbeat=1, env={"KVBUS_SECRET": "s"})
+            table = {"engine": "vllm", "url": url}
+            processes.bridge(buses["bridge"], table, heartbeat=1, env={"KVBUS_SECRET": secret})
         path = f"{Path(sys.executable).parent}:{os.defpath}"
-        env = {"PATH": path, "KVBUS_BUS": bus, "KVBUS_SECRET": "s", "CONFIG": local(program.config)}
+        env = variables | {
+            "PATH": path,
+            "KVBUS_BUS": buses.get(name.split()[-1], bus),
+            "XDG_STATE_HOME": str(tmp_path),
+            "CONFIG": local(program.config),
+        }
         if name == "systemd":  # its secret is a file
-            (tmp_path / "secret").write_text(env.pop("KVBUS_SECRET"))
+            (tmp_path / "secret").write_text(secret)
         process = stack.enter_context(subprocess.Popen(map(local, program.command), cwd=tmp_path, env=env))
         stack.callback(process.kill)
 
         for port, route in program.probes:
-            until(lambda url=f"http://127.0.0.1:{ports[port]}{route}": answers(url), route)
-        with kvbus.connect(bus, secret=b"s") as index:
+            until(lambda url=f"http://127.0.0.1:{ports[port]}{route}": status(url) == 200, route)
+        with kvbus.connect(buses["operator"], secret=secret) as index:
             until(lambda: [each.state for each in index.workers().values()] == ["live"] * (len(workers) or 1))
             if name == "sidecar":
                 assert [each.url for each in index.workers().values()] == ["http://127.0.0.9:8000"]
+        if name.endswith("router"):
+            url = f"http://127.0.0.1:{ports[8090]}"
+            client, operator = {"X-Api-Key": key}, {"X-Kvbus-Token": secrets["KVBUS_ROUTER_TOKEN"]}
+            until(lambda: status(f"{url}/v1/models", client) == 200)
+            assert status(f"{url}/v1/models") == 401
+            assert [status(f"{url}/workers", headers) for headers in (client, operator)] == [401, 200]
         process.terminate()
         assert process.wait() == 0
 

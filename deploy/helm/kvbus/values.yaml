@@ -4,11 +4,25 @@
 image: kvbus:0.1.0
 imagePullSecrets: []
 
-# The hash secret. With no name, the chart makes a random one and keeps it across upgrades. Give your own if you
-# use `helm template`, as Argo CD does, which would make another each time.
+# One Secret holds all three. With no name, the chart makes RELEASE-hash with random values, and keeps them across
+# upgrades. Give your own if you use `helm template`, as Argo CD does, which would make others each time.
 secret:
   name: ""
-  key: secret
+  key: secret # the hash secret
+  tokenKey: token # the token for the operators' routes of routers and pickers
+  apiKeysKey: api-keys # the routers' --api-keys file; with "", they check no client's key
+
+networkPolicy:
+  enabled: true
+  # Only the bridge may reach these ports of the engines' Pods, and any that a table gives as `events` or `replay`.
+  eventPorts: {first: 5557, last: 5599}
+  # Whether a policy of your own already selects the engines' Pods. If so, the chart's only adds the bridge to it.
+  # Otherwise it opens their other ports to all. It must be set if their namespace has any policy of yours.
+  enginesIsolated: null
+  # The pickers admit the gateways' Pods of this namespace. By default, the release's.
+  gatewayNamespace: ""
+  # NetworkPolicy peers to admit in place of those, such as an ipBlock for a gateway outside the cluster.
+  gatewayPeers: []
 
 # Listen on IPv6 addresses, for a cluster whose Pods have no IPv4 address.
 ipv6: false
@@ -22,7 +36,8 @@ pool:
   engine: vllm
   # More keys of its [[worker]] table, such as {events: 5557, replay: 5558}.
   settings: {}
-  # Whether the chart also makes the pool, with its own picker. The last two keys are only for that.
+  # Whether the chart also makes the pool, with its own picker. The last two keys are for that, and tell the
+  # NetworkPolicy of a pool that the chart cannot read, as under `helm template`.
   create: false
   matchLabels: {}
   targetPorts: [8000]

@@ -72,6 +72,11 @@ class Cluster:
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(objects))
 
+    def secret(self, name, key):
+        """One value of a Secret, read as the docs say."""
+        template = f'{{{{index .data "{key}" | base64decode}}}}'
+        return self.kubectl("get", "secret", name, "-o", f"go-template={template}")
+
     def helm(self, verb, release, *options):
         chart = () if verb == "uninstall" else (ROOT / "deploy/helm/kvbus",)
         return run(ROOT / "build/helm/bin/helm", verb, release, *chart, *options)

@@ -41,8 +41,7 @@ class Installation:
             envoy.wait_for_pickers(2)
         until(lambda: self.node.ready("kvbus-bridge"), timeout=60)
         [bridge] = self.node.ready("kvbus-bridge")
-        template = '{{index .data "secret" | base64decode}}'
-        secret = self.cluster.kubectl("get", "secret", "kvbus-hash", "-o", f"go-template={template}")
+        secret = self.cluster.secret("kvbus-hash", "secret")
         expected = {f"{pod.metadata.name}:8000": "live" for pod in self.node.ready("llama")}
         with kvbus.connect(f"tcp://{bridge.status.podIP}:7600", secret=secret.encode()) as index:
             until(

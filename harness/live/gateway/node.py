@@ -1,8 +1,8 @@
 """Stands in for a scheduler, a kubelet and the cluster's DNS.
 
 Each Pod's container runs as a process of this machine, with its own network and mount namespaces. It gets the
-arguments, variables, ConfigMaps and service account of its spec, and its readiness probe, preStop hook and grace
-period are honoured. Its image, resources, security context and liveness probe are ignored.
+arguments, variables, ConfigMaps, Secrets and service account of its spec, and its readiness probe, preStop hook and
+grace period are honoured. Its image, resources, security context and liveness probe are ignored.
 """
 
 import base64
@@ -179,15 +179,20 @@ class _RunningPod(threading.Thread):
                     client.get(Secret, source.name).data[source.key]
                 ).decode()
         words = [*(container.command or ["kvbus"]), *(container.args or ())]
-        maps = {
-            volume.name: volume.configMap.name for volume in self._pod.spec.volumes or () if volume.configMap
-        }
+        files = {volume.name: self._files_of(volume) for volume in self._pod.spec.volumes or ()}
         # A mount point would have to be made on this machine, so the arguments are given the Pod's folder.
-        for mount in (each for each in container.volumeMounts or () if each.name in maps):
-            for name, text in client.get(ConfigMap, maps[mount.name]).data.items():
+        for mount in (each for each in container.volumeMounts or () if files.get(each.name)):
+            for name, text in files[mount.name].items():
                 (self._folder / name).write_text(text)
             words = [word.replace(mount.mountPath, str(self._folder)) for word in words]
         return ["env", "-i", *(f"{name}={value}" for name, value in variables.items()), *words]
+
+    def _files_of(self, volume):
+        client = self._cluster.client
+        if volume.secret:
+            data = client.get(Secret, volume.secret.secretName).data
+            return {item.path: base64.b64decode(data[item.key]).decode() for item in volume.secret.items}
+        return client.get(ConfigMap, volume.configMap.name).data if volume.configMap else {}
 
     def _probe(self, probe):
         with suppress(OSError, grpc.RpcError):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import ExitStack, aclosing
+from urllib.error import HTTPError
 
 import pytest
 
@@ -10,7 +11,7 @@ from harness import ROOT
 from harness.client import fetch
 from harness.live.gateway.cluster import NAMESPACE, PROGRAMS, Cluster, run
 from harness.live.gateway.node import Node
-from harness.live.gateway.workloads import stand_in_engines
+from harness.live.gateway.workloads import POOL, stand_in_engines
 from harness.waiting import START_PATIENCE, until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.fleet.kubernetes_api import KubernetesApi
@@ -30,6 +31,10 @@ def may(cluster, verb, resource, account="all-bridge", namespace=NAMESPACE):
         return False
 
 
+def policy(cluster, name):
+    return json.loads(cluster.kubectl("get", "networkpolicy", name, "-o", "json"))["spec"]
+
+
 def test_every_part_installs_and_its_pods_are_admitted(cluster):
     cluster.kubectl("create", "namespace", "elsewhere")
     workers = [{"engine": "vllm", "pods": "app=far", "port": 8000, "namespace": "elsewhere"}]
@@ -46,10 +51,57 @@ def test_every_part_installs_and_its_pods_are_admitted(cluster):
     for verb, resource in (("list", "inferencepools"), ("get", "secrets"), ("delete", "pods")):
         assert not may(cluster, verb, resource)
 
-    secret = cluster.kubectl("get", "secret", "all-hash", "-o", "jsonpath={.data.secret}")
-    cluster.helm("upgrade", "all", *options, "--set", "bridge.settings.load_interval=2")
-    assert cluster.kubectl("get", "secret", "all-hash", "-o", "jsonpath={.data.secret}") == secret != ""
+    def secrets():
+        return [cluster.secret("all-hash", key) for key in ("secret", "token", "api-keys")]
+
+    assert [len(each) for each in set(secrets())] == [48] * 3
+    cluster.kubectl(
+        "patch", "secret", "all-hash", "--patch", json.dumps({"stringData": {"api-keys": "a\nb"}})
+    )
+    before = secrets()
+    own_token = '--set-json=router.env=[{"name": "KVBUS_ROUTER_TOKEN", "value": "own"}]'
+    cluster.helm("upgrade", "all", *options, own_token, "--set", "bridge.settings.load_interval=2")
+    assert secrets() == before
+    assert policy(cluster, "all-engines-0")["podSelector"] == {"matchLabels": {"app": "new"}}
     cluster.helm("uninstall", "all")
+    until(lambda: not cluster.kubectl("get", "pods", "-o", "name"), "no Pod", START_PATIENCE)
+
+
+def test_the_policies_select_the_engines_and_open_nothing_that_was_closed(cluster):
+    service = {"selector": {"app": "behind"}, "clusterIP": "None"}
+    cluster.apply(
+        POOL, {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "engines"}, "spec": service}
+    )
+    workers = [
+        {"engine": "vllm", "pods": "a in (b, c),!d,e==f,g!=h", "port": [8000, 8001], "events": 6000},
+        {"engine": "vllm", "url": "http://engines:8000", "follow_dns": True},
+    ]
+    options = "--set=pool.name=llama,picker.enabled=true", f"--set-json=bridge.workers={json.dumps(workers)}"
+    cluster.helm("install", "net", *options, "--set=networkPolicy.enabled=false")
+    with pytest.raises(AssertionError, match=r"set networkPolicy\.gatewayNamespace"):
+        cluster.helm("upgrade", "net", *options)
+    options += ("--set=networkPolicy.gatewayNamespace=edge",)
+    cluster.helm("upgrade", "net", *options)
+    pool, pods, behind = (policy(cluster, f"net-engines-{number}") for number in range(3))
+    assert pool["podSelector"] == POOL["spec"]["selector"]
+    assert behind["podSelector"] == {"matchLabels": service["selector"]}
+    assert pods["podSelector"]["matchLabels"] == {"e": "f"}
+    assert [tuple(each.values()) for each in pods["podSelector"]["matchExpressions"]] == [
+        ("a", "In", ["b", "c"]),
+        ("d", "DoesNotExist"),
+        ("g", "NotIn", ["h"]),
+    ]
+    ranges = [(each["port"], each["endPort"]) for each in pods["ingress"][1]["ports"] if "endPort" in each]
+    assert ranges == [(1, 5556), (5600, 5999), (6002, 65535)]
+
+    deny_all = {"metadata": {"name": "deny-all"}, "spec": {"podSelector": {}}}
+    cluster.apply({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", **deny_all})
+    with pytest.raises(AssertionError, match="would open what it closes"):
+        cluster.helm("upgrade", "net", *options)
+    cluster.helm("upgrade", "net", *options, "--set=networkPolicy.enginesIsolated=true")
+    assert all("from" in rule for rule in policy(cluster, "net-engines-0")["ingress"])
+    cluster.helm("uninstall", "net")
+    cluster.kubectl("delete", "networkpolicy/deny-all", "service/engines", "inferencepool/llama")
     until(lambda: not cluster.kubectl("get", "pods", "-o", "name"), "no Pod", START_PATIENCE)
 
 
@@ -85,6 +137,8 @@ def test_a_plain_manifest_is_accepted(cluster, name):
         ("pool.name=a,picker.graceSeconds=2m", "not a whole number of seconds"),
         ("pool.name=a,router.graceSeconds=0", "`router.graceSeconds` is 0"),
         ("pool.name=a,image.tag=1", "give the whole name"),
+        ("pool.name=a,secret.tokenKey=", "`secret.tokenKey` is empty"),
+        ("pool.name=a,picker.enabled=true,networkPolicy=null", "use --reset-then-reuse-values"),
     ],
 )
 def test_values_that_cannot_work_are_refused(cluster, values, words):
@@ -121,6 +175,18 @@ def test_two_routers_serve_the_pods_of_a_selector(cluster):
             lambda: len(node.ready("kvbus-router")) == len(node.ready("llama")) == 2, "Pods", START_PATIENCE
         )
         expected = {f"{pod.metadata.name}:8000": "live" for pod in node.ready("llama")}
+        operator = {"X-Kvbus-Token": cluster.secret("kvbus-hash", "token")}
+        client = {"Authorization": f"Bearer {cluster.secret('kvbus-hash', 'api-keys')}"}
+
+        def states(url):
+            return {
+                name: each["state"] for name, each in fetch(f"{url}/workers", headers=operator).json.items()
+            }
+
         for router in node.ready("kvbus-router"):
-            url = f"http://{router.status.podIP}:8090/workers"
-            until(lambda url=url: {name: w["state"] for name, w in fetch(url).json.items()} == expected)
+            url = f"http://{router.status.podIP}:8090"
+            until(lambda url=url: states(url) == expected)
+            assert fetch(f"{url}/v1/models", headers=client).json["data"]
+            for path, headers in (("/v1/models", {}), ("/workers", {}), ("/workers", client)):
+                with pytest.raises(HTTPError, match="401"):
+                    fetch(url + path, headers=headers)

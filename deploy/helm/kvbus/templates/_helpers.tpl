@@ -3,10 +3,28 @@
 
 {{- define "kvbus.busLabel" }}kvbus/bridge: {{ .Values.busLabel | default .Release.Name | quote }}{{ end }}
 
-{{- define "kvbus.secretVariable" -}}
-- name: KVBUS_SECRET
+{{- define "kvbus.secretName" }}{{ .Values.secret.name | default (printf "%s-hash" .Release.Name) }}{{ end }}
+
+{{/* A container's variables. It is given the root, the command, and the user's own, which replace any of the same name. */}}
+{{- define "kvbus.variables" }}
+{{- $given := list }}
+{{- range .env }}{{ $given = append $given (trimSuffix "_FILE" .name) }}{{ end }}
+{{- $keys := dict "KVBUS_SECRET" .root.Values.secret.key }}
+{{- if ne .command "bridge" }}
+{{- $_ := set $keys "KVBUS_ROUTER_TOKEN" .root.Values.secret.tokenKey }}
+{{- else if not (has "XDG_STATE_HOME" $given) }}
+- {name: XDG_STATE_HOME, value: /var/lib/kvbus}
+{{- end }}
+{{- range $name, $key := $keys }}
+{{- if not (has $name $given) }}
+- name: {{ $name }}
   valueFrom:
-    secretKeyRef: {name: {{ .Values.secret.name | default (printf "%s-hash" .Release.Name) }}, key: {{ .Values.secret.key }}}
+    secretKeyRef: {name: {{ include "kvbus.secretName" $.root }}, key: {{ $key }}}
+{{- end }}
+{{- end }}
+{{- with .env }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{/* What the `restricted` Pod Security level asks of a container, and a read-only root. */}}

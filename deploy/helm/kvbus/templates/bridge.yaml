@@ -49,8 +49,7 @@ spec:
           args: [bridge, --config, /etc/kvbus/kvbus.toml, --metrics, "{{ $everywhere }}:7610", --log-format, json
             {{- range $values.args }}, {{ quote . }}{{ end }}]
           env:
-            {{- include "kvbus.secretVariable" . | nindent 12 }}
-            {{- with $values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- include "kvbus.variables" (dict "root" . "command" "bridge" "env" $values.env) | trim | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 7610}
           readinessProbe:

@@ -1,5 +1,5 @@
 {{- /* Values that cannot work, refused with their remedy. This makes no object. */}}
-{{- $known := list "image" "imagePullSecrets" "secret" "ipv6" "busLabel" "pool" "bridge" "router" "picker" "sidecar" "global" }}
+{{- $known := list "image" "imagePullSecrets" "secret" "networkPolicy" "ipv6" "busLabel" "pool" "bridge" "router" "picker" "sidecar" "global" }}
 {{- range $key, $_ := .Values }}
 {{- if not (has $key $known) }}{{ fail (printf "the value `%s` is unknown; use one of: %s" $key (join ", " $known)) }}{{ end }}
 {{- end }}
@@ -9,9 +9,10 @@
 {{- $lists := list "args" "env" "volumes" "volumeMounts" "tolerations" }}
 {{- $common := concat (list "enabled" "resources" "podAnnotations" "nodeSelector") $lists }}
 {{- $frontEnd := concat (list "replicas" "preStopSeconds" "graceSeconds") $common }}
-{{- $parts := dict "router" $frontEnd "picker" $frontEnd "secret" (list "name" "key") }}
+{{- $parts := dict "router" $frontEnd "picker" $frontEnd "secret" (list "name" "key" "tokenKey" "apiKeysKey") }}
 {{- $_ := set $parts "bridge" (concat (list "workers" "settings" "storage" "storageClassName") $common) }}
 {{- $_ := set $parts "pool" (list "name" "engine" "settings" "create" "matchLabels" "targetPorts") }}
+{{- $_ := set $parts "networkPolicy" (list "enabled" "eventPorts" "enginesIsolated" "gatewayNamespace" "gatewayPeers") }}
 {{- range $part, $keys := $parts }}
 {{- range $key, $value := get $.Values $part }}
 {{- if not (has $key $keys) }}
@@ -24,6 +25,9 @@
 {{- fail (printf "`%s.graceSeconds` is 0; give the seconds that your longest response takes" $part) }}
 {{- end }}
 {{- end }}
+{{- end }}
+{{- if not .Values.secret.tokenKey }}
+{{- fail "`secret.tokenKey` is empty; name the key of the Secret that holds the routers' token" }}
 {{- end }}
 {{- if not (kindIs "string" .Values.image) }}
 {{- fail "`image` has no keys of its own; give the whole name, as in image=registry.example/kvbus:0.1.0" }}

@@ -1,8 +1,18 @@
-{{- /* The router and the picker differ only in their ports and probes. */}}
+{{- /* The router and the picker differ in their ports and probes, and only the router checks clients' keys. */}}
 {{- range $command := list "router" "picker" }}
 {{- $values := get $.Values $command }}
 {{- if $values.enabled }}
 {{- $name := printf "%s-%s" $.Release.Name $command }}
+{{- $args := $values.args }}
+{{- $volumes := $values.volumes }}
+{{- $mounts := $values.volumeMounts }}
+{{- if and (eq $command "router") $.Values.secret.apiKeysKey }}
+{{- /* The folder is mounted, as a single file would miss later changes to the Secret. */}}
+{{- $secret := dict "secretName" (include "kvbus.secretName" $) "items" (list (dict "key" $.Values.secret.apiKeysKey "path" "api-keys")) }}
+{{- $volumes = prepend $volumes (dict "name" "kvbus-clients" "secret" $secret) }}
+{{- $mounts = prepend $mounts (dict "name" "kvbus-clients" "mountPath" "/etc/kvbus-clients" "readOnly" true) }}
+{{- $args = concat (list "--api-keys" "/etc/kvbus-clients/api-keys") $args }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -60,10 +70,9 @@ spec:
         - name: {{ $command }}
           image: {{ $.Values.image }}
           args: [{{ $command }}, --bus, "tcp://{{ $.Release.Name }}-bus:7600", --host, "{{ ternary "::" "0.0.0.0" $.Values.ipv6 }}", --port, "{{ ternary 8090 9002 (eq $command "router") }}", --grace, "{{ $values.graceSeconds }}"
-            {{- range $values.args }}, {{ quote . }}{{ end }}]
+            {{- range $args }}, {{ quote . }}{{ end }}]
           env:
-            {{- include "kvbus.secretVariable" $ | nindent 12 }}
-            {{- with $values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- include "kvbus.variables" (dict "root" $ "command" $command "env" $values.env) | trim | nindent 12 }}
           {{- if eq $command "router" }}
           ports:
             - {name: http, containerPort: 8090}
@@ -90,10 +99,10 @@ spec:
               exec: {command: [sleep, "{{ $values.preStopSeconds }}"]}
           resources: {{- toYaml $values.resources | nindent 12 }}
           {{- include "kvbus.securityContext" $ | nindent 10 }}
-          {{- with $values.volumeMounts }}
+          {{- with $mounts }}
           volumeMounts: {{- toYaml . | nindent 12 }}
           {{- end }}
-      {{- with $values.volumes }}
+      {{- with $volumes }}
       volumes: {{- toYaml . | nindent 8 }}
       {{- end }}
 {{- end }}

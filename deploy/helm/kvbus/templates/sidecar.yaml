@@ -1,3 +1,7 @@
+{{- /* Helm renders the templates in reverse order, so this check has to be in the last. */}}
+{{- if not .Values.networkPolicy }}
+{{- fail "--reuse-values leaves out this chart's new defaults; use --reset-then-reuse-values" }}
+{{- end }}
 {{- if .Values.sidecar.enabled }}
 {{- $values := .Values.sidecar }}
 {{- $everywhere := include "kvbus.everywhere" . }}
@@ -22,7 +26,7 @@ spec:
           command: [sh, -c, 'printenv CONFIG > kvbus.toml && exec kvbus "$@"', sh]
           args: [bridge, --config, kvbus.toml, --metrics, "{{ $everywhere }}:7610", --log-format, json]
           env:
-            {{- include "kvbus.secretVariable" . | nindent 12 }}
+            {{- include "kvbus.variables" (dict "root" . "command" "bridge") | trim | nindent 12 }}
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
@@ -48,15 +52,4 @@ spec:
       volumes:
         - name: state
           emptyDir: {}
----
-# The engine's events hold prompt tokens, and it publishes them on every interface. This leaves those ports closed.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: {{ $values.engine }}
-spec:
-  podSelector:
-    matchLabels: {app: {{ $values.engine }}}
-  ingress:
-    - ports: [{port: {{ $values.port }}}, {port: 7600}, {port: 7601}, {port: 7610}]
 {{- end }}
