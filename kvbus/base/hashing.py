@@ -56,11 +56,12 @@ class CanonicalHash:
 
     def __init__(self, secret: bytes | str = b"", path: str | None = None) -> None:
         secret = secret.encode() if isinstance(secret, str) else secret
-        material = blake3(secret, derive_key_context="kvbus canonical hash 1").digest(96)
+        material = blake3(secret, derive_key_context="kvbus canonical hash 1").digest(128)
         seed, key0, key1 = struct.unpack_from("<3Q", material)
         self._digest_key = material[24:56]
         self.fingerprint = material[56:64].hex()
-        self.proof_key = material[64:]  # signs requests to a bridge
+        self.proof_key = material[64:96]  # signs requests to a bridge
+        self.stream_key = material[96:] if secret else b""  # signs what a bridge sends
         # The base of the polynomial, and the two halves of the SipHash key.
         self.keys: tuple[int, int, int] = (2 + seed % (_PRIME - 3), key0, key1)
         self.native = _native.Hasher(*self.keys, path or _native.Hasher.paths()[-1])

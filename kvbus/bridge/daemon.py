@@ -54,6 +54,7 @@ class Bridge:
             exposure.require_keys(config.bus, config.access)
         canonical = canonical_hash(config.secret)
         self._proofs = ProofChecker(canonical.proof_key, time.monotonic) if config.secret else None
+        self._stream_key = canonical.stream_key
         self._config = config
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
@@ -91,7 +92,7 @@ class Bridge:
                 anyone_may_reset=config.reset_by == "anyone",
             )
             self._responder = BridgeResponder(self.publisher, commands, self._proofs)
-            self._bus = bus.serve(config.bus, self._responder, config.access)
+            self._bus = bus.serve(config.bus, self._responder, config.access, stream_key=self._stream_key)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
             http = stack.enter_context(open_http_client())

@@ -24,7 +24,6 @@ class BridgeResponder:
         self._publisher = publisher
         self._commands = commands
         self._proofs = proofs
-        self.has_secret = proofs is not None
         self._warnings = Throttle()
         self.is_open = False
         self._waiting_greetings: list[Callable[[], None]] = []

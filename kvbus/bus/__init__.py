@@ -31,8 +31,10 @@ def parse_address(address: str) -> str:
 # Each transport is imported on use, so that a command starts fast.
 
 
-def serve(address: str, responder: Responder, access: Access) -> BridgeTransport:
+def serve(address: str, responder: Responder, access: Access, *, stream_key: bytes = b"") -> BridgeTransport:
     """Open a bridge's side of the bus. Call this in a running event loop, with a parsed address.
+
+    `stream_key` is that of the hash secret, and empty if there is none.
 
     Raises:
         KvbusError: `access` has a setting for the other transport, or a ZMQ port cannot be bound.
@@ -47,15 +49,18 @@ def serve(address: str, responder: Responder, access: Access) -> BridgeTransport
         return ZmqBridgeTransport(address, responder, access)
     from kvbus.bus.nats import NatsBridgeTransport
 
-    return NatsBridgeTransport(address, responder, access)
+    return NatsBridgeTransport(address, responder, access, stream_key)
 
 
-def follow(address: str, listener: Listener, access: Access) -> ConsumerTransport:
-    """Open a consumer's side of the bus. Call this in a running event loop, with a parsed address."""
+def follow(address: str, listener: Listener, access: Access, *, stream_key: bytes = b"") -> ConsumerTransport:
+    """Open a consumer's side of the bus. Call this in a running event loop, with a parsed address.
+
+    With the `stream_key` of the hash secret, it passes on nothing that a stranger has published.
+    """
     if address.startswith("tcp://"):
         from kvbus.bus.zmq import ZmqConsumerTransport
 
         return ZmqConsumerTransport(address, listener, access)
     from kvbus.bus.nats import NatsConsumerTransport
 
-    return NatsConsumerTransport(address, listener, access)
+    return NatsConsumerTransport(address, listener, access, stream_key)

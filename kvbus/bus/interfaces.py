@@ -24,10 +24,6 @@ class Requester(NamedTuple):
 class Responder(Protocol):
     """What a transport needs from a bridge. `largest` is the payload size to aim for, in bytes."""
 
-    @property
-    def has_secret(self) -> bool:
-        """Whether its hashes have a secret. If not, its stream must not reach strangers."""
-
     def when_open(self, greet: Callable[[], None]) -> None:
         """Call `greet` now or, if the bridge is still starting, once it has found its workers."""
 

@@ -7,9 +7,11 @@ from uuid import uuid4
 
 from nats.aio.msg import Msg
 
+from kvbus.base.throttle import Throttle
 from kvbus.bus.exposure import open_server_error
 from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
 from kvbus.bus.nats_link import NatsConnection
+from kvbus.bus.nats_signatures import HEADER, Signer, signed_count
 from kvbus.net.access import Access, nats_user
 
 log = logging.getLogger("kvbus")
@@ -19,6 +21,10 @@ _ASK = "kvbus.ask"
 _OPERATE = "kvbus.operate"  # a subject of its own, so that the server can keep consumers from using it
 _NO_RESPONDERS = "503"
 _MOST_PEERS = 10_000
+_UNSIGNED = (
+    "NATS asks for no login, so messages that are not signed with this hash secret are ignored; "
+    "give the bridges and this consumer the same secret, and upgrade any bridge that is older"
+)
 # A consumer cannot know how many bridges there are. It waits this many seconds for the first greeting,
 # and then for each further one.
 _FIRST_GREETING, _NEXT_GREETING = 2.0, 0.25
@@ -27,9 +33,10 @@ _FIRST_GREETING, _NEXT_GREETING = 2.0, 0.25
 class NatsBridgeTransport:
     """Publishes a bridge's stream to NATS, and answers consumers' requests."""
 
-    def __init__(self, address: str, responder: Responder, access: Access) -> None:
+    def __init__(self, address: str, responder: Responder, access: Access, stream_key: bytes) -> None:
         self._id = uuid4().hex[:16]
         self._responder = responder
+        self._signer = Signer(stream_key) if stream_key else None
         self._admits_strangers = True  # until a server has said otherwise
         self._unsafe = asyncio.Event()
         handlers = {
@@ -54,7 +61,9 @@ class NatsBridgeTransport:
         raise open_server_error(self._connection.name)
 
     def _send(self, subject: str, payload: bytes) -> None:
-        if self._responder.has_secret or not self._admits_strangers:
+        if self._signer:
+            self._connection.send(subject, payload, headers={HEADER: self._signer.sign(subject, payload)})
+        elif not self._admits_strangers:
             self._connection.send(subject, payload)
 
     def _on_connection(self, connected: bool) -> None:
@@ -62,7 +71,7 @@ class NatsBridgeTransport:
             "%s NATS at %s", "connected to" if connected else "lost the connection to", self._connection.name
         )
         self._admits_strangers = not connected or self._connection.admits_strangers
-        if connected and self._admits_strangers and not self._responder.has_secret:
+        if connected and self._admits_strangers and not self._signer:
             self._unsafe.set()
         elif connected:
             self._responder.send_heartbeats(self.largest)
@@ -100,6 +109,7 @@ class _NatsPeer:
     def __init__(self, connection: NatsConnection, bridge: str, inbox: str) -> None:
         self.name = f"bridge {bridge} on {connection.name}"
         self._connection, self._bridge, self._inbox = connection, bridge, inbox
+        self.signed_counts: dict[str, int] = {}  # the latest on each subject, as order holds only within one
 
     def ask(self, request: bytes, kind: str = _ASK) -> None:
         self._connection.send(f"{kind}.{self._bridge}", request, self._inbox)
@@ -108,8 +118,12 @@ class _NatsPeer:
 class NatsConsumerTransport:
     """Follows every bridge that publishes to one NATS cluster."""
 
-    def __init__(self, address: str, listener: Listener, access: Access) -> None:
+    def __init__(self, address: str, listener: Listener, access: Access, stream_key: bytes) -> None:
         self._listener = listener
+        self._stream_key = stream_key
+        self._checks_signatures = False
+        self._has_ignored = False
+        self._warnings = Throttle()
         self._inbox = _new_inbox(nats_user(address, access))
         self._peers: dict[str, _NatsPeer] = {}
         self._time = asyncio.get_running_loop().time
@@ -125,6 +139,8 @@ class NatsConsumerTransport:
     def waiting_for(self) -> str | None:
         if not self._connection.connected or self._connection.denied:
             return self._connection.problem
+        if self._has_ignored and not self._peers:
+            return _UNSIGNED
         return "waiting for the bridges on NATS to answer" if self._time() < self._greetings_end_at else None
 
     def command(self, peer: Peer, request: bytes) -> None:
@@ -133,6 +149,8 @@ class NatsConsumerTransport:
 
     def _on_connection(self, connected: bool) -> None:
         if connected:
+            self._checks_signatures = bool(self._stream_key) and self._connection.admits_strangers
+            self._has_ignored = False
             self._greetings_end_at = self._time() + _FIRST_GREETING
             self._connection.send(_HELLO, b"", self._inbox)
         while not connected and self._peers:
@@ -143,12 +161,26 @@ class NatsConsumerTransport:
             self._greetings_end_at = 0.0
 
     def _on_message(self, message: Msg) -> None:
-        if not self._connection.connected:
+        if not self._connection.connected or (self._checks_signatures and not self._is_genuine(message)):
             return
         if message.data:
             self._listener.receive(self._peer(message.subject.rpartition(".")[2]), message.data)
         elif (now := self._time()) < self._greetings_end_at:  # an empty payload ends a greeting
             self._greetings_end_at = now + _NEXT_GREETING
+
+    def _is_genuine(self, message: Msg) -> bool:
+        subject = message.subject
+        count = signed_count(self._stream_key, subject, message.data, (message.headers or {}).get(HEADER, ""))
+        if not count:
+            self._has_ignored = True
+            if self._warnings.allows(_UNSIGNED, self._time()):
+                log.warning("%s", _UNSIGNED)
+            return False
+        counts = self._peer(subject.rpartition(".")[2]).signed_counts
+        if count <= counts.get(subject, 0):  # a copy
+            return False
+        counts[subject] = count
+        return True
 
     def _peer(self, name: str) -> _NatsPeer:
         if name not in self._peers:

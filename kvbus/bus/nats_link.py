@@ -52,7 +52,7 @@ class NatsConnection:
         self._reported = FirstTimes()
         self._handlers, self._on_connection = handlers, on_connection
         self._client = Client()
-        self._outbox: asyncio.Queue[tuple[str, bytes, str]] = asyncio.Queue()
+        self._outbox: asyncio.Queue[tuple[str, bytes, str, dict[str, str] | None]] = asyncio.Queue()
         self._tasks = [asyncio.create_task(self._stay_connected()), asyncio.create_task(self._send_queued())]
 
     @property
@@ -71,18 +71,20 @@ class NatsConnection:
             self._is_local and is_loopback_host(info.get("host", "")) and all(map(is_loopback, cluster))
         )
 
-    def send(self, subject: str, payload: bytes, reply: str = "") -> None:
+    def send(
+        self, subject: str, payload: bytes, reply: str = "", *, headers: dict[str, str] | None = None
+    ) -> None:
         """Queue a message. If the connection is down or the queue is full, drop it: it would arrive stale."""
         if self.connected and self._queued_bytes < _MOST_QUEUED_BYTES:
             self._queued_bytes += len(payload)
-            self._outbox.put_nowait((subject, payload, reply))
+            self._outbox.put_nowait((subject, payload, reply, headers))
 
     async def _send_queued(self) -> None:
         while True:
-            subject, payload, reply = await self._outbox.get()
+            subject, payload, reply, headers = await self._outbox.get()
             self._queued_bytes -= len(payload)
             try:
-                await self._client.publish(subject, payload, reply)
+                await self._client.publish(subject, payload, reply, headers)
             except (NatsError, OSError) as error:
                 await self._on_error(error)
             self._outbox.task_done()

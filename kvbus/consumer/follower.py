@@ -83,7 +83,8 @@ class KnownWorker(NamedTuple):
 class Follower:
     """Turns the stream into an index.
 
-    Only one thread may drive it. Any thread may query `index`, and read `replicas` and `models_by_name`.
+    Only one thread may drive it. Any thread may query `index`, and read `replicas`, `models_by_name` and
+    `emptied_bridges`.
 
     Args:
         canonical: The hash under this consumer's secret.
@@ -111,6 +112,8 @@ class Follower:
         self.replicas: dict[str, Replica] = {}
         # Maps each name that a query may use to the models that it means. Two models can share an alias.
         self.models_by_name: dict[str, tuple[str, ...]] = {}
+        # The names of the bridges that have said goodbye for their last worker, and are still connected.
+        self.emptied_bridges: frozenset[str] = frozenset()
         self.heard_bookings: deque[tuple[Booked, float]] = deque(
             maxlen=_MOST_BOOKINGS
         )  # a router takes them out
@@ -218,11 +221,13 @@ class Follower:
         self._drop([replica for replica in self.replicas.values() if replica.peer is peer])
         self._clocks.pop(peer, None)
         self._challenges.pop(peer, None)
+        self.emptied_bridges -= {peer.name}
 
     def close(self) -> None:
         self._drop(list(self.replicas.values()))
         self._clocks = {}
         self._challenges = {}
+        self.emptied_bridges = frozenset()
 
     def tick(self) -> None:
         """Recover from a stall, drop workers that have timed out, and request the pages that are due."""
@@ -293,6 +298,7 @@ class Follower:
             self.index, self._budget, self.canonical.fingerprint, peer, message.worker, message.epoch
         )
         self.replicas[replica.name] = replica
+        self.emptied_bridges -= {peer.name}
         return replica
 
     def _take_stamp(self, replica: Replica, message: Message, now: float) -> None:
@@ -339,6 +345,10 @@ class Follower:
             replica.page(message)
         elif isinstance(message, Goodbye):
             self._drop([replica])
+            # Through a server, a bridge that has stopped would look the same.
+            peer = replica.peer
+            if not (peer.relayed or any(each.peer is peer for each in self.replicas.values())):
+                self.emptied_bridges |= {peer.name}
             return False
 
         self._note_fetch_state(replica)

@@ -200,9 +200,10 @@ class _IngestThread(threading.Thread):
     async def _follow(self) -> None:
         async with AsyncExitStack() as stack:
             transports = []
+            stream_key = self._follower.canonical.stream_key
             self._follower.call_soon = asyncio.get_running_loop().call_soon_threadsafe
             for address in self._addresses:
-                transports.append(bus.follow(address, self._follower, self._access))
+                transports.append(bus.follow(address, self._follower, self._access, stream_key=stream_key))
                 stack.push_async_callback(transports[-1].close)
             started = time.monotonic()
             while not self.stopping.is_set():

@@ -10,8 +10,6 @@ class Bridge:
     def greet(self, largest):
         return [b"hello 1", b"hello 2"]
 
-    has_secret = False
-
     def when_open(self, greet):
         greet()
 

@@ -3,15 +3,19 @@
 import asyncio
 import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import nats
 import pytest
+from blake3 import blake3
 
 import kvbus
 from harness.nats import NatsServer
 from harness.ports import free_ports
 from harness.processes import kvbus as run_kvbus
-from harness.waiting import until
-from kvbus import Access
+from harness.waiting import until, until_async
+from kvbus import Access, bus
+from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.consumer.control import drain, reset
@@ -61,6 +65,38 @@ def test_a_nats_server_that_admits_anyone_gets_no_stream_even_on_loopback(nats_p
         bridge = make_bridge(server.address.replace("//", "//needless:login@"))
         with pytest.raises(kvbus.KvbusError, match="asks for no login"):
             asyncio.run(bridge.run())
+
+
+@pytest.mark.anyio
+async def test_on_such_a_server_a_consumer_believes_only_what_a_bridge_has_signed(nats_program):
+    key = blake3(b"pepper", derive_key_context="kvbus canonical hash 1").digest(128)[96:]
+    subject, received = "kvbus.stream.tag.bridge", []
+
+    def signed(count, payload, subject=subject, key=key):
+        signature = blake3(f"{subject} {count} ".encode() + payload, key=key).hexdigest()
+        return {"Kvbus-Signature": f"{count} {signature}"}
+
+    listener = SimpleNamespace(models=None, receive=lambda _, payload: received.append(payload), gone=print)
+    with NatsServer(nats_program, *EVERY_INTERFACE) as server:
+        consumer = bus.follow(
+            server.address, listener, Access(), stream_key=canonical_hash("pepper").stream_key
+        )
+        async with await nats.connect(server.address) as client:
+            await until_async(lambda: not consumer.waiting_for())
+            await client.publish(subject, b"unsigned")
+            await until_async(lambda: "the same secret" in (consumer.waiting_for() or ""))
+            for payload, headers in (
+                (b"first", signed(1, b"first")),
+                (b"first", signed(1, b"first")),
+                (b"changed", signed(2, b"second")),
+                (b"moved", signed(3, b"moved", subject="kvbus.stream.tag.other")),
+                (b"other secret", signed(4, b"other secret", key=bytes(32))),
+                (b"last", signed(2, b"last")),
+            ):
+                await client.publish(subject, payload, headers=headers)
+            await until_async(lambda: b"last" in received)
+        await consumer.close()
+    assert received == [b"first", b"last"]
 
 
 def test_a_nats_login_is_proof_enough(nats_program, warm_engine, processes):

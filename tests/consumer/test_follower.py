@@ -254,3 +254,20 @@ class TestAge:
         assert (wire.match, wire.follower.waiting_for()) == (0, "the bridge has not answered a ping")
         wire.answer()
         assert (wire.match, wire.follower.waiting_for()) == (match, None)
+
+
+@pytest.mark.parametrize("is_gone", [True, False])
+def test_a_bridge_with_no_worker_left_is_told_from_one_that_has_stopped(is_gone):
+    wire = Wire()
+    other = feed_for(wire.publisher, "vllm", "other")
+    wire.send_heartbeats()
+    for feed, emptied in ((other, set()), (wire.feed, {"the bridge"})):
+        feed.close()
+        wire.send_heartbeats()
+        assert wire.follower.emptied_bridges == emptied
+    if is_gone:
+        wire.follower.gone(wire)
+    else:
+        feed_for(wire.publisher, "vllm")
+        wire.send_heartbeats()
+    assert not wire.follower.emptied_bridges

@@ -77,7 +77,9 @@ class FleetTracker:
         # that a worker of that bridge was removed.
         for name in own & known.keys():
             known[name] = known[name]._replace(bridge=_OWN_BRIDGE)
-        for name in self.fleet.sync(known, self.clock(), running=[_OWN_BRIDGE]):
+        for name in self.fleet.sync(
+            known, self.clock(), running=[_OWN_BRIDGE, *self.follower.emptied_bridges]
+        ):
             self._reported.pop(name, None)
         if self._listed_models is not self.fleet.models:
             self._listed_models = self.fleet.models

@@ -59,6 +59,7 @@ def test_a_router_announces_itself_through_a_bridge_that_runs():
     known, sent = heard("a") | heard("b", bridge="two"), []
     follower = SimpleNamespace(
         known_workers=lambda: dict(known),
+        emptied_bridges=(),
         heard_bookings=deque(),
         send_bookings=lambda _, loads: sent.append(loads),
     )
