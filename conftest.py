@@ -66,6 +66,13 @@ def processes(tmp_path):
         yield started
 
 
+@pytest.fixture(scope="module")
+def shared_processes(tmp_path_factory, request):
+    """For the servers that all the tests of a file use."""
+    with Processes(tmp_path_factory.mktemp(request.path.stem)) as started:
+        yield started
+
+
 @pytest.fixture
 def bus():
     """The address for a ZMQ bus."""

@@ -18,10 +18,10 @@ MINUTES ?= 10
 chaos: setup ## Kill and freeze real processes under load, for MINUTES
 	PYTHONPATH=tests $(BIN)/python -m harness.chaos $(MINUTES)
 
-live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache) ## Real vLLM on a CPU. PART: routing, layouts, choices, clients, doctor
+live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache) ## Real vLLM on a CPU. PART: routing, layouts, choices, clients, tenants, doctor
 	$(LIVE)
 
-live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients
+live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, tenants
 	$(LIVE)
 
 live-disaggregated: setup build/nixl/nixl $(call for_parts,vllm,$(VLLM)) $(call for_parts,sglang,$(SGLANG))

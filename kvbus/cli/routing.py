@@ -38,6 +38,12 @@ class RoutingOptions:
     client_route: Annotated[
         list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
     ] = None
+    client_hints: Annotated[
+        bool, Option("--client-hints", help="Pass clients' engine hints on, such as kv_transfer_params.")
+    ] = False
+    tenant_header: Annotated[
+        str | None, Option(metavar="NAME", help="The header in which a gateway names each request's tenant.")
+    ] = None
     policy: Annotated[
         str, Option(metavar="NAME", help="kv, baseline, least_loaded, round_robin, or a plugin's.")
     ] = "kv"
@@ -79,8 +85,12 @@ class RoutingOptions:
         check_seconds("--grace", self.grace)
         if not 0 <= self.unready <= 3600:
             raise KvbusError("--unready must be from 0 to 3600 seconds")
-        if self.session_header is not None and not re.fullmatch(r"[A-Za-z0-9_-]+", self.session_header):
-            raise KvbusError("--session-header is not a header's name; write it like X-Session-Id")
+        _check_header_name("--session-header", self.session_header, example="X-Session-Id")
+        _check_header_name("--tenant-header", self.tenant_header, example="X-Tenant")
+        if (self.tenant_header or "").lower() in ("authorization", "x-api-key", "x-kvbus-token"):
+            raise KvbusError(
+                "--tenant-header names a key's header, and tenants' names are logged; use another"
+            )
         if self.tls_key and not self.tls_cert:
             raise KvbusError("--tls-key needs a certificate; give --tls-cert FILE")
         if self.prefer_local and not self.tokenizer:
@@ -113,7 +123,9 @@ class RoutingOptions:
         from kvbus.router.observers.trace_file import TraceFile
         from kvbus.router.server.app import ServerSettings
         from kvbus.router.server.cors import Cors
-        from kvbus.router.server.credentials import ClientKeys, Credentials
+        from kvbus.router.server.credentials import Credentials
+        from kvbus.router.server.keys_file import ClientKeys
+        from kvbus.upstream.plugin_calls import inference_paths
         from kvbus.upstream.tokenizer import local
 
         buses = [bus_address(text) for text in self.bus or ()]
@@ -128,10 +140,12 @@ class RoutingOptions:
         token = key_from_environment("KVBUS_ROUTER_TOKEN")
         server = ServerSettings(
             credentials=Credentials(token.encode(), ClientKeys(api_keys) if api_keys else None),
-            cors=Cors(origins or ["*"]),
+            cors=Cors(origins or []),
             max_body=_size("--max-body", self.max_body),
             bodies=BodyBudget(_size("--max-in-flight", self.max_in_flight)),
         )
+        client_routes = self.client_route or []
+        shared_paths = [path for path in client_routes if path in inference_paths()]
         core = CoreSettings(
             selector=_selector(self.policy, self.settings or [], self.seed),
             tokenize_timeout=self.tokenize_timeout,
@@ -142,6 +156,9 @@ class RoutingOptions:
             read_engine_key=lambda: key_from_environment("KVBUS_API_KEY"),
             checks_client_keys=api_keys is not None,
             session_header=self.session_header,
+            tenant_header=self.tenant_header,
+            shared_paths=shared_paths,
+            keeps_hints=self.client_hints,
             trace=TraceFile(self.trace) if self.trace else None,
             access_log=AccessLog(self.access_log) if self.access_log else None,
         )
@@ -151,7 +168,7 @@ class RoutingOptions:
             bridge=bridge,
             core=core,
             server=server,
-            client_routes=self.client_route or [],
+            client_routes=[path for path in client_routes if path not in shared_paths],
             unready=self.unready,
             grace=self.grace,
         )
@@ -181,6 +198,11 @@ def with_routing_options(command: Callable[..., None]) -> Callable[..., None]:
 def check_seconds(flag: str, seconds: float) -> None:
     if not 0 < seconds <= 1e6:
         raise KvbusError(f"{flag} must be above 0 and at most a million seconds")
+
+
+def _check_header_name(flag: str, name: str | None, *, example: str) -> None:
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise KvbusError(f"{flag} is not a header's name; write it like {example}")
 
 
 def _selector(policy: str, pairs: list[str], seed: int | None) -> "Selector":

@@ -26,6 +26,12 @@ class Unauthorized(RequestError):
     status = 401
 
 
+class Forbidden(RequestError):
+    """The request may not be made from where it comes, or by its tenant."""
+
+    status = 403
+
+
 class NotFound(RequestError):
     """The request names something that is not known here."""
 

@@ -67,6 +67,38 @@ class Dialect:
     hand_off: ClassVar[HandOff | None] = None
     """How a request is split between a prefill worker and a decode worker, if the engine can do that."""
 
+    hints: ClassVar[tuple[str, ...]] = ()
+    """The fields that are meant for a router to set, such as those that name a host to dial or replace the prompt.
+
+    A client's own are dropped, as are the `fields` of `hand_off`. A dot leads into an object: "extra.peer".
+    """
+
+    uncached_routes: ClassVar[tuple[str, ...]] = ()
+    """Those of `routes` that do not use the KV cache, and so need no tenant's salt."""
+
+    routes_without_adapters: ClassVar[tuple[str, ...]] = ()
+    """The paths at which the engine serves the base model whatever it is asked for. `spell` is not told the path."""
+
+    response_id_field: ClassVar[str | None] = None
+    """The field, if any, in which a Responses request chooses its response's id.
+
+    The router sets it for a tenant, so that every router can tell whose a stored response is.
+    """
+
+    media_id_field: ClassVar[str | None] = None
+    """The key, if any, by which a client names an image in a cache that no salt divides. Tenants may not use it."""
+
+    def release(self, options: Any) -> str:
+        """Return the version of an engine with these `options`, or "". The bridge publishes it for routers."""
+        return ""
+
+    def keeps_salt(self, path: str, body: Body, release: str) -> bool:
+        """Return whether this `release` of the engine would keep a `cache_salt` that is added to the request.
+
+        Return False in doubt. A tenant's request is then sent to another worker, or refused.
+        """
+        return api_of(body) in ("completions", "chat")
+
     def adapter(self, value: Any) -> tuple[str, int | None]:
         """Return the adapter's name, and its id if it has one, from a request's `value` of `adapter_field`.
 
@@ -162,3 +194,8 @@ class Dialect:
         The router has already given the usage of a Responses or Messages request the shape of a chat's.
         """
         return (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def hints_of(dialect: Dialect) -> tuple[str, ...]:
+    """All the fields that are dropped from a client's request."""
+    return (*dialect.hints, *(dialect.hand_off.fields if dialect.hand_off else ()))

@@ -61,7 +61,7 @@ class RequestContext:
     method: str = "POST"
     route: str  # its path as metrics show it, with only the names of any parameters
     id: str = ""  # the client's X-Request-Id, or a new one, if there is an access log
-    client: bytes | None = None  # the digest of its API key, if the router checks keys
+    tenant: str | None = None  # that of its API key, to which intake adds any that a gateway names
     started: float = field(default_factory=perf_counter)
     kind: Kind = "inference"
     headers: Mapping[str, str] = field(default_factory=dict)  # those that an engine may see
@@ -71,6 +71,7 @@ class RequestContext:
     reservation: Reservation | None = None  # in place of a body
     allows: Callable[[FleetWorker], bool] | None = None  # which workers may give the response
     sees_response: bool = True  # if not, the end of the prefill is estimated
+    watches_hand_off: bool = False  # whether it runs a hand-off itself, rather than leave that to a sidecar
     booking_id: str = field(
         default_factory=lambda: f"#{next(_numbers)}"
     )  # no reservation can have such an id
@@ -139,7 +140,7 @@ class RequestContext:
         prompt_leg = self.prefill_leg or leg
         return RequestRecord(
             id=self.id,
-            client=self.client,
+            tenant=self.tenant,
             method=self.method,
             route=self.route,
             status=status,

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Self
@@ -30,6 +30,7 @@ from kvbus.router.stages.intake import Intake
 from kvbus.router.stages.placement import Placement
 from kvbus.router.stages.retries import Retries
 from kvbus.router.stages.tokenizing import Tokenizing
+from kvbus.router.tenants import Tenants
 from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.upstream.offload import Offloader
@@ -53,6 +54,9 @@ class CoreSettings:
     clock: Callable[[], float] = time.monotonic
     splits_requests: bool = True  # False if the front end can have no hand-off run
     session_header: str | None = None  # in which clients name their conversations
+    tenant_header: str | None = None  # in which a gateway names each request's tenant
+    shared_paths: Collection[str] = ()  # which tenants may use even if the engine drops their salt there
+    keeps_hints: bool = False  # whether clients' engine hints reach aggregated workers
     trace: TraceFile | None = None
     access_log: AccessLog | None = None
 
@@ -75,6 +79,7 @@ class RouterCore:
         self._offloader = Offloader()
         self._exit_stack = AsyncExitStack()
         self.fleet = Fleet()
+        self.tenants = Tenants(settings.secret, settings.tenant_header, settings.shared_paths)
         self.dispatcher = Dispatcher(selector, clock, index.follower)
         self.engines = FleetEngines(
             self._http,
@@ -128,6 +133,8 @@ class RouterCore:
                 pacer=pacer,
                 bridge=settings.bridge,
                 session_header=settings.session_header,
+                tenants=self.tenants,
+                keeps_hints=settings.keeps_hints,
             ),
             tokenizing=Tokenizing(
                 tokenizer=tokenizer,

@@ -149,7 +149,7 @@ class Lease:
             request.first_token_seconds = perf_counter() - request.started
             self._services.dispatcher.prefill_complete(self._leg.booking_id)
         self._is_at_start = request.body.api.reads_start and self._ends.add_to_start(chunk)
-        if self._may_be_stored and self._services.stored.note(self._ends.start, self.worker):
+        if self._may_be_stored and self._services.stored.note(self._ends.start, self.worker, request.tenant):
             self._is_at_start = False
 
     def _read_usage(self) -> _Hit:
@@ -190,7 +190,7 @@ class Lease:
         if not self.prefill:
             return self._leg.why_alone
         if self.request.outcome == "answered":
-            return "done" if self.prefill.has_hand_off else "not_offered"
+            return self.prefill.why_unused or "done"
         return self.request.outcome if self.request.outcome in ("late", "abandoned") else "failed"
 
     def _report(self, leg: Leg, outcome: Outcome | None, advice: str, hit: _Hit) -> None:

@@ -128,6 +128,7 @@ class Router:
         tokenize_timeout: The seconds after which a request is routed by load only.
         sidecars: Whether decode workers have a sidecar that runs a hand-off, if it is given `Lease.prefill_url`.
             Otherwise a request goes only to a worker that can serve it alone.
+        client_hints: Whether clients' engine hints, such as `kv_transfer_params`, reach aggregated workers.
         access_log: A file that gets a line of JSON for each request, or "-" for standard output.
         trace: A file to which each request's hashes are appended, for `kvbus replay`.
 
@@ -147,6 +148,7 @@ class Router:
         tokenizers: str | Iterable[str] = (),
         tokenize_timeout: float = 2.0,
         sidecars: bool = False,
+        client_hints: bool = False,
         access_log: str | PathLike[str] | None = None,
         trace: str | PathLike[str] | None = None,
     ) -> None:
@@ -160,6 +162,7 @@ class Router:
             read_engine_key=lambda: api_key,
             checks_client_keys=bool(api_key),
             splits_requests=sidecars,
+            keeps_hints=client_hints,
             trace=TraceFile(Path(trace)) if trace else None,
             access_log=AccessLog(fspath(access_log)) if access_log else None,
         )
@@ -189,6 +192,7 @@ class Router:
         headers: Mapping[str, str] | None = None,
         *,
         among: str | Collection[str] | None = None,
+        tenant: str | None = None,
     ) -> Lease:
         """Choose a worker for a request, and book its load there until the lease ends.
 
@@ -197,6 +201,7 @@ class Router:
             body: Its body, as bytes, as text or as a JSON object.
             headers: The client's headers. They also go to the engine that tokenizes the prompt.
             among: The root URLs of the engines that may be chosen, or None for all.
+            tenant: The name of the client's tenant. Its requests get a cache salt of their own.
 
         Raises:
             Refused: The request is wrong, or no worker can take it.
@@ -211,6 +216,7 @@ class Router:
         request = RequestContext(
             route=path if path in core.paths else "other",  # a metric's label must not be a client's text
             id=request_id,
+            tenant=tenant,
             headers=for_engine(given, "1.1", without_keys=core.settings.checks_client_keys),
         )
         if among is not None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvbus.http.server.listener import Listener
-from kvbus.net import addresses
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.core import RouterCore
@@ -95,6 +94,4 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
         config.health_port,
         metrics.url,
     )
-    if not (settings.credentials.token or addresses.is_loopback(metrics.url)):
-        log.warning("anyone who reaches %s can list the workers; set KVBUS_ROUTER_TOKEN", metrics.url)
     return [app]

@@ -52,7 +52,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     """
 
     id: str
-    client: bytes | None  # the digest of its API key
+    tenant: str | None
     method: str
     route: str
     status: int

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvbus.http.server.listener import Listener
-from kvbus.net import addresses
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.queries import QueryRoutes
@@ -60,22 +59,11 @@ async def _listen(config: RouterConfig, core: RouterCore, stack: AsyncExitStack)
         ]
     patience = min(config.timeout, _LONGEST_CLIENT_SILENCE)
     for address, served, flags in ports:
-        apps.append(app := App(served, server, core))
+        is_admin_port = address is config.admin_address
+        apps.append(app := App(served, server, core, is_admin_port=is_admin_port))
         listeners.append(listener := Listener(app, *address, tls=config.tls, patience=patience, flags=flags))
-        log.info(
-            "listening on %s%s", listener.url, " for operators" if address is config.admin_address else ""
-        )
-    if warning := exposure([listener.url for listener in listeners], server.credentials.token):
-        log.warning("%s", warning)
+        log.info("listening on %s%s", listener.url, " for operators" if is_admin_port else "")
     return apps
-
-
-def exposure(urls: Sequence[str], token: bytes) -> str | None:
-    """A warning if the operators' routes are open to the network. `urls` are the main port's and any admin port's."""
-    if token or addresses.is_loopback(urls[-1]):
-        return None
-    other_remedy = "" if len(urls) > 1 else ", or move those routes with --admin-port"
-    return f"anyone who reaches {urls[-1]} can query caches and drain workers; set KVBUS_ROUTER_TOKEN{other_remedy}"
 
 
 def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:

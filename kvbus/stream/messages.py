@@ -68,6 +68,10 @@ class Description(Struct, frozen=True, kw_only=True):
     hand_off: Annotated[
         dict[str, str | int | float], _about("What its engine's plugin needs to hand its prefills off.")
     ] = {}
+    release: Annotated[str, _about("The engine's version, if it is known.")] = ""
+    hints: Annotated[
+        tuple[str, ...], _about("The fields to drop from a client's request. A dot leads into an object.")
+    ] = ()
 
 
 class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):

@@ -6,6 +6,7 @@ To route another one by cache, add a subclass of `Api` and list it in `APIS`. Th
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 from kvbus.plugin import Body
@@ -41,9 +42,13 @@ class Api:
         """The body in the form to tokenize, or None if it does not hold exactly one prompt."""
         return body
 
+    def parts(self, body: Body) -> Iterable[Any]:
+        """The parts of the prompt's turns, where any media are. The routes that go by load nest turns in many ways."""
+        return _nested_objects(body)
+
     def has_media(self, body: Body) -> bool:
         """Whether the prompt has an image or another item that is not text."""
-        return False
+        return self.by_cache and _any_media(self.parts(body))
 
     def follows(self, body: Body) -> str | None:
         """The id of the stored response that this request continues, if any."""
@@ -65,7 +70,7 @@ class Api:
 
 
 class Listed(Api):
-    """A route that the operator has listed. The router knows nothing about its body, and never changes it."""
+    """A route that the operator has listed. The router changes only the hints and the salt in its body."""
 
     name = "listed"
 
@@ -74,6 +79,9 @@ class Completions(Api):
     """The prompt is a text, a list of token ids, or a list of either."""
 
     name, by_cache = "completions", True
+
+    def parts(self, body: Body) -> Iterable[Any]:
+        return ()
 
     def token_ids(self, body: Body) -> Sequence[int] | None:
         prompt = body.get("prompt")
@@ -95,8 +103,8 @@ class Chat(Api):
 
     name, by_cache = "chat", True
 
-    def has_media(self, body: Body) -> bool:
-        return _any_media(_parts(body.get("messages"), "content"))
+    def parts(self, body: Body) -> Iterable[Any]:
+        return _parts(body.get("messages"), "content")
 
 
 class Responses(Api):
@@ -105,8 +113,8 @@ class Responses(Api):
     name, by_cache, reads_start = "responses", True, True
     opening_events = (b"response.created", b"response.in_progress")
 
-    def has_media(self, body: Body) -> bool:
-        return any(_any_media(_parts(body.get("input"), key)) for key in ("content", "output"))
+    def parts(self, body: Body) -> Iterable[Any]:
+        return chain(_parts(body.get("input"), "content"), _parts(body.get("input"), "output"))
 
     def follows(self, body: Body) -> str | None:
         earlier = body.get("previous_response_id")
@@ -132,9 +140,9 @@ class Messages(Api):
     name, by_cache, reads_start = "messages", True, True
     opening_events = (b"message_start", b"ping")
 
-    def has_media(self, body: Body) -> bool:
+    def parts(self, body: Body) -> Iterable[Any]:
         blocks = list(_parts(body.get("messages"), "content"))
-        return _any_media(blocks) or _any_media(_parts(blocks, "content"))  # a tool's result has blocks too
+        return chain(blocks, _parts(blocks, "content"))  # a tool's result has blocks too
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         # A stream counts its input in its first event, and some engines do so again, better, in the last.
@@ -156,6 +164,16 @@ def _parts(items: Any, key: str) -> Iterator[Any]:
     for item in items if isinstance(items, list) else ():
         if isinstance(item, dict) and isinstance(parts := item.get(key), list):
             yield from parts
+
+
+def _nested_objects(body: Body) -> Iterator[Any]:
+    waiting = list(body.values())
+    while waiting:
+        if isinstance(value := waiting.pop(), dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
 
 
 def _any_media(parts: Iterable[Any]) -> bool:
@@ -180,13 +198,12 @@ def _usages(text: Bytes) -> Iterator[dict[str, Any]]:
 BY_LOAD = Api()
 LISTED = Listed()
 
+UNCACHED_PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")  # these use no KV cache
 _PATHS_BY_LOAD = (
     "/v1/embeddings",
     "/v1/rerank",
     "/v1/score",
-    "/tokenize",
-    "/detokenize",
-    "/v1/messages/count_tokens",
+    *UNCACHED_PATHS,
     "/v1/audio/transcriptions",
     "/v1/audio/translations",
     "/v1/audio/speech",

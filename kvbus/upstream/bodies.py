@@ -30,24 +30,34 @@ class PromptFacts(NamedTuple):
     token_ids: Sequence[int] | None = None  # if the client gave them
     is_single: bool = True
     has_media: bool = False
+    media_id_field: str | None = None  # as in `Dialect`, if the client has used one
     turns: Sequence[bytes] = ()  # only for a body that is too large to keep parsed
 
 
-def facts_of(api: Api, body: Body) -> PromptFacts:
-    return PromptFacts(api.token_ids(body), api.single_prompt(body) is not None, api.has_media(body))
+def facts_of(api: Api, body: Body, media_id_fields: Collection[str]) -> PromptFacts:
+    """`media_id_fields` are the keys to look for in the prompt's parts."""
+    used = (
+        key for key in media_id_fields for part in api.parts(body) if isinstance(part, dict) and part.get(key)
+    )
+    return PromptFacts(
+        token_ids=api.token_ids(body),
+        is_single=api.single_prompt(body) is not None,
+        has_media=api.has_media(body),
+        media_id_field=next(used, None),
+    )
 
 
-def survey(api: Api, raw: Bytes) -> tuple[PromptFacts, dict[str, slice]]:
+def survey(api: Api, raw: Bytes, media_id_fields: Collection[str]) -> tuple[PromptFacts, dict[str, slice]]:
     """The facts of a JSON body's prompt, and where in `raw` each field's value is."""
     places, at = {}, 0
     for name, value in split_fields(raw).items():
         # Equal bytes at an earlier place would do just as well. A repeated name is out of order.
         at = found if (found := raw.find(value, at)) >= 0 else raw.find(value)
         places[name] = slice(at, at + len(value))
-    if not api.by_cache:
+    if not (api.by_cache or media_id_fields):
         return PromptFacts(), places
-    facts = facts_of(api, body := parse_json(raw, dict[str, Any]))
-    return facts._replace(turns=() if facts.token_ids else turn_digests(body)), places
+    facts = facts_of(api, body := parse_json(raw, dict[str, Any]), media_id_fields)
+    return facts._replace(turns=turn_digests(body) if api.by_cache and not facts.token_ids else ()), places
 
 
 def split_fields(raw: Bytes) -> dict[str, msgspec.Raw]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from multidict import CIMultiDict
 
@@ -22,6 +22,7 @@ from kvbus.upstream.worker import EngineWorker
 
 _LARGEST_ANSWER = 64 << 20  # it may repeat the prompt's token ids
 _USABLE_SHARE = 0.5  # of a lease; the rest is for noticing a delay, and for the decode worker to renew it
+_SPARE_SHARE = 0.25  # of a lease; how much of that rest a prefill's answer may have used up unseen
 _CHECKS_IN_A_LEASE = 30
 _LAST_WAIT = 2.0  # seconds for the prefill worker's answer, once the decode worker's has begun
 
@@ -57,7 +58,7 @@ class PrefillLeg:
         was_started: False if no `HandOffExchange` has sent it, as when a sidecar does that.
         is_detached: Whether the decode worker has the blocks, so that the exchange will end this leg by itself.
         ends_request: Whether the decode worker's part no longer matters: this leg failed, or gave the answer.
-        has_hand_off: False if the worker's answer has turned out to offer none.
+        why_unused: Why the decode worker is sent no hand-off after all, if that is so.
     """
 
     worker: EngineWorker
@@ -67,7 +68,7 @@ class PrefillLeg:
     was_started: bool = False
     is_detached: bool = False
     ends_request: bool = False
-    has_hand_off: bool = True
+    why_unused: Literal["not_offered", "may_read_late"] | None = None
 
     def end(self, outcome: Outcome, answer: Bytes = b"", *, advice: str = "") -> None:
         """Only the first call counts."""
@@ -157,22 +158,33 @@ class HandOffExchange:
         lease_seconds = self._hand_off.lease_seconds(self._for_plugin)
         # The lease starts when the prefill ends, and this process may have been paused since. The last check
         # may have run after such a pause, so only the one before it is sure to precede the answer.
-        checks = deque([time.monotonic()], maxlen=2)
+        sent_at = time.monotonic()
+        checks = deque([sent_at], maxlen=2)
         with _checking(lease_seconds, lambda: checks.append(time.monotonic())):
             answer = await self._run_prefill(self._prefill_body())
         if (text := self._hand_off.finished(self.body.fields, answer)) is not None:
             self.prefill.ends_request = True
             kind = "application/json" if text.startswith("{") else "text/event-stream"
             raise PrefillAnswered(200, text.encode(), CIMultiDict({"Content-Type": kind}))
+        prefilled_at = checks[0]
+        if lease_seconds and not self._declines_late_reads():
+            # The answer may have been held up on its way, so the lease may have begun as soon as the leg was sent.
+            prefilled_at = min(prefilled_at, sent_at + lease_seconds * _SPARE_SHARE)
+            if time.monotonic() - sent_at > lease_seconds * _USABLE_SHARE:
+                self.prefill.why_unused = "may_read_late"
         decode = self._decode_request(answer)
         del answer
         with ExitStack() as stack:
-            if self.prefill.has_hand_off and lease_seconds:
-                exchange = await self._send_within_lease(stack, decode, lease_seconds, checks[0])
+            if lease_seconds and not self.prefill.why_unused:
+                exchange = await self._send_within_lease(stack, decode, lease_seconds, prefilled_at)
             else:
                 exchange = stack.enter_context(await self._send_decode(decode))
             del decode
             yield exchange
+
+    def _declines_late_reads(self) -> bool:
+        workers = self.prefill.worker, self.decode_worker
+        return all(self._hand_off.declines_late_reads(worker.release) for worker in workers)
 
     def _prefill_body(self) -> Payload:
         self.prefill.was_started = True
@@ -181,8 +193,10 @@ class HandOffExchange:
 
     def _decode_request(self, answer: Any) -> _DecodeRequest:
         """If the prefill worker's `answer` has no hand-off, the decode worker computes the prompt itself."""
-        changes = self._hand_off.decode(self.body.fields, self._prefill_changes, answer)
-        self.prefill.has_hand_off = changes is not None
+        changes = None
+        if not self.prefill.why_unused:
+            changes = self._hand_off.decode(self.body.fields, self._prefill_changes, answer)
+            self.prefill.why_unused = "not_offered" if changes is None else None
         headers = CIMultiDict(self.decode_headers)
         if changes is not None:
             headers.update(self._hand_off.decode_headers(changes))
@@ -207,7 +221,8 @@ class HandOffExchange:
 
                     def extend() -> None:
                         # A running engine renews the lease of a request that it has. A stream's head shows that
-                        # it has this one. Any other response shows nothing until it is whole.
+                        # it has this one. Any other response shows nothing until it is whole, so such a
+                        # request is split only among engines that decline a late read themselves.
                         has_it = exchange or not self.body.is_streamed
                         if has_it and worker.state != "down" and not deadline.expired():
                             deadline.reschedule(asyncio.get_running_loop().time() + usable)

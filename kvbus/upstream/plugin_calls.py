@@ -14,13 +14,22 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.http.errors import InvalidRequest, RequestError
-from kvbus.plugin import Dialect, HandOff
+from kvbus.plugin import Body, Dialect, HandOff
+from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
 from kvbus.selection import Candidate, Policy
+from kvbus.upstream.apis import APIS
 
 log = logging.getLogger("kvbus")
 
+
+class _WithoutPlugin(Dialect):
+    def keeps_salt(self, path: str, body: Body, release: str) -> bool:
+        return False
+
+
 _PLAIN_SERVER = Dialect()
+_WITHOUT_PLUGIN = _WithoutPlugin()
 _MAY_REFUSE = (Dialect.adapter, HandOff.cleared)  # for these, a KvbusError is the answer and no bug
 _Plugin = TypeVar("_Plugin", Dialect, HandOff)
 _reported = Throttle()  # one for the process, as the plugins are
@@ -86,6 +95,19 @@ def adapter_fields(api: str) -> dict[str, Dialect]:
 
 
 @cache
+def hints_for(engine: str, published: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that a worker's bridge has published, and those of the plugin here. Either may be missing."""
+    return tuple(dict.fromkeys((*published, *hints_of(_installed_dialect(engine)))))
+
+
+@cache
+def media_id_fields() -> set[str]:
+    """The keys by which some engine's clients name their media."""
+    dialects = (engine.dialect for engine in installed().added.values())
+    return {dialect.media_id_field for dialect in dialects if dialect.media_id_field}
+
+
+@cache
 def routing_headers() -> set[str]:
     """The headers by which the installed engines are told a rank or a hand-off, as far as their dialects say."""
     names: set[str] = set()
@@ -104,13 +126,18 @@ def own_routes() -> dict[str, set[str]]:
     return routes
 
 
+def inference_paths() -> list[str]:
+    """The paths of all the requests that the router reads and routes."""
+    return list(APIS | own_routes())
+
+
 @cache
 def _installed_dialect(engine: str) -> Dialect:
     try:
         return installed().engine(engine).dialect
     except KvbusError as error:
         log.warning("these workers' adapters and tokenize route cannot be used: %s", error)
-        return _PLAIN_SERVER
+        return _WITHOUT_PLUGIN
 
 
 def guard_policy(policy: Policy) -> Policy:

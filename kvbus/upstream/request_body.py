@@ -9,15 +9,16 @@ import msgspec
 
 from kvbus.base.hashing import check_lengths
 from kvbus.http.client.exchange import Payload
-from kvbus.http.errors import InvalidRequest, Unavailable, UnreadableRequest
-from kvbus.plugin import Body, Dialect, HandOff
-from kvbus.upstream import bodies
-from kvbus.upstream.apis import APIS, LISTED, Api, likely_path
+from kvbus.http.errors import Forbidden, InvalidRequest, Unavailable, UnreadableRequest
+from kvbus.plugin import Body, Dialect, HandOff, PrefillWorker
+from kvbus.upstream import bodies, hints
+from kvbus.upstream.apis import APIS, LISTED, UNCACHED_PATHS, Api, likely_path
 from kvbus.upstream.bodies import PromptFacts
 from kvbus.upstream.offload import LARGE, Offloader
 from kvbus.upstream.parsing import Bytes, parse_json, without_bom
-from kvbus.upstream.plugin_calls import adapter_fields, dialect_of, hand_off_of
-from kvbus.upstream.turns import turn_digests
+from kvbus.upstream.plugin_calls import adapter_fields, dialect_of, hand_off_of, hints_for, media_id_fields
+from kvbus.upstream.tenant import Tenant
+from kvbus.upstream.turns import turn_digests, under_salt
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
 _NO_FACTS = PromptFacts()
@@ -30,10 +31,30 @@ class RequestBody:
         fields: The parsed body. Unless `is_parsed`, its large fields are the client's bytes as `msgspec.Raw`.
             It is marked with its API, so that a plugin's `api_of` never has to guess.
         model: The model that it asks for, or None if it names none.
+        salt: The cache salt that the engine will get, which for a tenant is not the one in `fields`.
     """
 
-    def __init__(self, api: Api, raw: Bytes = b"", path: str = "") -> None:
+    def __init__(
+        self,
+        api: Api,
+        raw: Bytes = b"",
+        path: str = "",
+        *,
+        tenant: Tenant | None = None,
+        may_share_cache: bool = False,
+        keeps_hints: bool = False,
+        watches_hand_off: bool = False,
+    ) -> None:
+        """With `may_share_cache`, a worker that would drop the tenant's salt may be used too.
+
+        `watches_hand_off` says that a `HandOffExchange` will run any hand-off, and not a sidecar.
+        """
         self.api = api
+        self.tenant = tenant
+        self._may_share_cache = may_share_cache
+        self._keeps_hints = keeps_hints
+        self._watches_hand_off = watches_hand_off
+        self._media_id_fields = media_id_fields() if tenant and not may_share_cache else ()
         self.raw = raw
         self.path = path
         self.fields = _no_fields(api)
@@ -43,8 +64,10 @@ class RequestBody:
         self.adapter: str | None = None
         self.adapter_id: int | None = None
         self.salt: str | None = None
+        self._is_json = False
         self._raw_fields: dict[str, msgspec.Raw] | None = None
         self._model_in_form: slice | None = None
+        self._keeps_salt: dict[tuple[str, str], bool] = {}  # by engine and release
         self._splits: dict[str, bool] = {}  # by engine
         self._decodes_alone: dict[str, bool] = {}
 
@@ -79,25 +102,32 @@ class RequestBody:
 
     def resolve(self, models: Collection[str], adapters: Mapping[str, str]) -> None:
         """Work out the model, adapter and salt. The arguments are those of `split_model_name`."""
-        for field in ("model", "cache_salt"):
-            if not isinstance(self.fields.get(field), str | None):
-                raise InvalidRequest(f"`{field}` must be a string, of at most 64 KiB")
-        self.salt = self.fields.get("cache_salt") or None
-        named = self.fields.get("model")
+        named = self._text_field("model")
+        self.read_salt()
         self.model, self.adapter = split_model_name(named, models, adapters) if named else (None, None)
         for field, dialect in adapter_fields(self.api.name).items():
             if self.fields.get(field) is not None:
                 self._read_adapter(field, dialect)
-        check_scope(self.model or "", self.adapter, self.salt)
+        check_scope(self.model or "", self.adapter, None)
+
+    def read_salt(self) -> None:
+        """Work out the salt alone, which is all that a request to a named worker needs."""
+        given = self._text_field("cache_salt")
+        check_scope("", None, given)
+        self.salt = self.tenant.salt(given) if self.tenant else given
+        if field := self.facts.media_id_field:
+            raise Forbidden(
+                f"a media item's `{field}` names it in a cache that all tenants share; leave that out"
+            )
 
     def turn_digests(self) -> Sequence[bytes]:
         """Call this before `forget_parsed_prompt`."""
-        return turn_digests(self.fields) if self.is_parsed else self.facts.turns
+        digests = turn_digests(self.fields) if self.is_parsed else self.facts.turns
+        return under_salt(digests, self.salt) if self.salt else digests
 
     def forget_parsed_prompt(self) -> None:
         """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""
-        is_json = self._model_in_form is None and self.fields
-        if self.is_parsed and len(self.raw) > bodies.LARGE_FIELD and is_json:
+        if self.is_parsed and len(self.raw) > bodies.LARGE_FIELD and self._is_json:
             self._take_outline(bodies.split_fields(self.raw))
 
     def forget_prompt(self) -> None:
@@ -114,6 +144,25 @@ class RequestBody:
         """Whether this worker of the model can be asked for the adapter, if there is one."""
         return not self.adapter or self._model_fields(worker) is not None
 
+    def stays_private_on(self, worker: EngineWorker) -> bool:
+        """Whether no other tenant could find the prompt in this worker's cache, or the operator allows that."""
+        if not self.tenant or self._may_share_cache or self._uses_no_cache_on(worker):
+            return True
+        return self._takes_salt(worker)
+
+    def reads_cache_on(self, worker: EngineWorker) -> bool:
+        """Whether the hit follows from the prompt's tokens, adapter and salt."""
+        if self._keeps_hints and hints.removal_of(hints_for(worker.engine, worker.hints), self.fields):
+            return False
+        if self.tenant and not self._takes_salt(worker):
+            return False
+        return self.dialect(worker.engine).reads_cache(self.fields)
+
+    def hint_headers_for(self, worker: EngineWorker) -> Sequence[str]:
+        """The client's headers that this worker must not get."""
+        hand_off = hand_off_of(worker.engine)
+        return hand_off.headers if hand_off and self._drops_hints_for(worker) else ()
+
     def splits_on(self, worker: EngineWorker) -> bool:
         """Whether this is a prefill or decode worker that can take its leg of the request."""
         is_batch = self.api.by_cache and not (self.facts.is_single or self.facts.token_ids)
@@ -121,7 +170,15 @@ class RequestBody:
             return False
         if worker.engine not in self._splits:
             self._splits[worker.engine] = hand_off.splits(self.path, self.fields)
-        return self._splits[worker.engine]
+        return self._splits[worker.engine] and not self.may_be_read_late_on(worker)
+
+    def may_be_read_late_on(self, worker: EngineWorker) -> bool:
+        """Whether a hand-off through this worker could end in a read of blocks that now hold another prompt."""
+        # Only a stream shows when the decode worker has taken the prompt, and only to the one who sent it.
+        if (self.is_streamed and self._watches_hand_off) or not (hand_off := hand_off_for(worker)):
+            return False
+        has_lease = hand_off.lease_seconds(PrefillWorker(worker.url, None, worker.hand_off))
+        return bool(has_lease) and not hand_off.declines_late_reads(worker.release)
 
     def decodes_alone_on(self, worker: EngineWorker) -> bool:
         """Whether this is a decode worker that can serve the whole request."""
@@ -143,7 +200,10 @@ class RequestBody:
         return name if as_adapter == self._model_fields(worker) else None
 
     def for_worker(self, worker: EngineWorker, changes: Body | None = None) -> Payload:
-        """The body, with the model and adapter as this worker's engine names them, and a hand-off's `changes`."""
+        """The body as this worker should get it, with a hand-off's `changes`.
+
+        It names the model and adapter in the engine's own way, has the tenant's salt, and has no client's hints.
+        """
         wanted = self._model_fields(worker)
         if wanted is None:  # the adapter was unloaded while the request waited
             raise Unavailable(f"{worker.name} no longer has the adapter; try again")
@@ -153,8 +213,7 @@ class RequestBody:
             wanted = {}
         else:
             unwanted += [f for f in adapter_fields(self.api.name) if f in self.fields and f not in wanted]
-        if hand_off := hand_off_for(worker):
-            changes = {**hand_off.cleared(self.fields), **(changes or {})}
+        if changes := {**self._hint_removal(worker), **self._tenants_fields(worker), **(changes or {})}:
             wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
             unwanted += [field for field, value in changes.items() if value is None]
         if not unwanted and all(self.fields.get(field) == value for field, value in wanted.items()):
@@ -168,24 +227,71 @@ class RequestBody:
         if len(self.raw) <= LARGE:
             self._take_parsed(parse_json(self.raw, dict[str, Any]))
         else:
-            self.facts, places = await offloader.run(len(self.raw), bodies.survey, self.api, self.raw)
+            self.facts, places = await offloader.run(
+                len(self.raw), bodies.survey, self.api, self.raw, self._media_id_fields
+            )
             self._take_outline({name: msgspec.Raw(memoryview(self.raw)[at]) for name, at in places.items()})
 
     def _take_parsed(self, fields: Body) -> None:
         self.fields = self.api.for_dialect(fields)
-        self.facts = bodies.facts_of(self.api, fields)
+        self.facts = bodies.facts_of(self.api, fields, self._media_id_fields)
+        self._is_json = True
 
     def _take_outline(self, raw_fields: dict[str, msgspec.Raw]) -> None:
         self._raw_fields = raw_fields
         self.fields = self.api.for_dialect(bodies.outline(raw_fields))
         self.is_parsed = False
+        self._is_json = True
+
+    def _text_field(self, name: str) -> str | None:
+        if not isinstance(value := self.fields.get(name), str | None):
+            raise InvalidRequest(f"`{name}` must be a string, of at most 64 KiB")
+        return value or None
+
+    def _drops_hints_for(self, worker: EngineWorker) -> bool:
+        return (
+            not self._keeps_hints or worker.role != "aggregated"
+        )  # they would upset the router's own hand-off
+
+    def _hint_removal(self, worker: EngineWorker) -> Body:
+        if not self._drops_hints_for(worker):
+            return {}
+        changes = hints.removal_of(hints_for(worker.engine, worker.hints), self.fields)
+        hand_off = hand_off_of(worker.engine)
+        return {**changes, **hand_off.cleared(self.fields)} if hand_off else changes
+
+    def _uses_no_cache_on(self, worker: EngineWorker) -> bool:
+        return self.path in UNCACHED_PATHS or self.path in self.dialect(worker.engine).uncached_routes
+
+    def _takes_salt(self, worker: EngineWorker) -> bool:
+        if (key := (worker.engine, worker.release)) not in self._keeps_salt:
+            dialect = self.dialect(worker.engine)
+            self._keeps_salt[key] = self._is_json and dialect.keeps_salt(
+                self.path, self.fields, worker.release
+            )
+        return self._keeps_salt[key]
+
+    def _tenants_fields(self, worker: EngineWorker) -> Body:
+        if not self.tenant:
+            return {}
+        if not self.stays_private_on(worker):  # its engine has changed while the request waited
+            raise Unavailable(f"{worker.name} would no longer keep the tenant's cache salt; try again")
+        fields = {}
+        # A client's own salt is replaced on every route, or it could name the one that another tenant is given.
+        if self.fields.get("cache_salt") or self._takes_salt(worker):
+            fields["cache_salt"] = self.salt
+        if self.api.name == "responses" and (id_field := self.dialect(worker.engine).response_id_field):
+            fields[id_field] = self.tenant.new_response_id()
+        return fields
 
     def _model_fields(self, worker: EngineWorker) -> Body | None:
         """The fields that ask this worker for the model and adapter, or None if it cannot serve them."""
         if self.api is LISTED:
             return {} if not self.adapter or self.adapter in worker.adapters else None
-        model = worker.served_name(self.model)
-        return self.dialect(worker.engine).spell(self.fields, model, self.adapter, worker.adapters)
+        dialect = self.dialect(worker.engine)
+        if self.adapter and self.path in dialect.routes_without_adapters:
+            return None
+        return dialect.spell(self.fields, worker.served_name(self.model), self.adapter, worker.adapters)
 
     def _read_adapter(self, field: str, dialect: Dialect) -> None:
         try:

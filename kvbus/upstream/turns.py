@@ -1,6 +1,6 @@
 """Digests of a request's first turns, by which a conversation is recognised without its tokens. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ from blake3 import blake3
 from kvbus.plugin import Body
 
 # The fields that come before the turns in a prompt, or that keep its cache apart.
-_SETTING = ("model", "cache_salt", "lora_path", "lora_request", "system", "instructions", "tools")
+_SETTING = ("model", "lora_path", "lora_request", "system", "instructions", "tools")
 _TURNS = ("messages", "input", "prompt")
 _TEXT_STEP = 512  # characters of a plain text that count as one turn
 _MOST_TURNS = 2048
@@ -23,6 +23,12 @@ def turn_digests(body: Body) -> list[bytes]:
         hasher.update(msgspec.json.encode(turn))
         digests.append(hasher.digest(16))
     return digests
+
+
+def under_salt(digests: Sequence[bytes], salt: str) -> list[bytes]:
+    """The digests of the same turns in the cache that this salt selects."""
+    key = blake3(salt.encode()).digest()
+    return [blake3(digest, key=key).digest(16) for digest in digests]
 
 
 def _turns(prompt: Any) -> Iterator[Any]:

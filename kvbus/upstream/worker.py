@@ -20,6 +20,8 @@ class EngineWorker:
     rank: int = 0
     headers: Mapping[str, str] = field(default_factory=dict)
     hand_off: Mapping[str, str | int | float] = field(default_factory=dict)
+    release: str = ""  # this and the next are as in the stream's description
+    hints: tuple[str, ...] = ()
     state: str = "live"
     no_render_until: dict[str, float] = field(default_factory=dict)  # by path, once its engine has been asked
 

@@ -6,24 +6,18 @@ import threading
 from contextlib import asynccontextmanager
 from itertools import pairwise
 
-import aiohttp
 import pytest
 
-from harness.ports import free_endpoint, free_ports
-from harness.waiting import PATIENCE, until_async
+from harness.ports import free_endpoint
+from harness.waiting import until_async
 from kvbus.consumer.index import connect
 from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
-from kvbus.http.server.body_budget import BodyBudget
-from kvbus.http.server.listener import Listener
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.api.prompts import prompt_of
 from kvbus.router.api.shapes import Query
 from kvbus.router.context import RequestContext
 from kvbus.router.core import CoreSettings, RouterCore
-from kvbus.router.proxy.routes import ProxyRoutes
-from kvbus.router.server.app import App, ServerSettings
-from kvbus.router.server.cors import Cors
-from kvbus.router.server.credentials import ClientKeys, Credentials
+from kvbus.router.tenants import Tenants
 from kvbus.selection import Selector, Settings
 from support.rig import MODEL
 
@@ -170,28 +164,4 @@ def test_a_salt_or_an_adapter_over_its_limit_is_the_clients_fault(fleet, scope):
 @pytest.mark.parametrize("scope", [{"cache_salt": "s" * 65_537}, {"lora_name": "a" * 4097}])
 def test_a_query_with_a_salt_or_an_adapter_over_its_limit_is_refused(scope):
     with pytest.raises(InvalidRequest, match="has over"):
-        prompt_of(Query(model=MODEL, token_ids=TOKENS, **scope))
-
-
-def test_a_record_tells_clients_apart_by_their_keys(fleet, tmp_path):
-    (keys := tmp_path / "keys").write_text("first-key\nsecond-key\n")
-    settings = ServerSettings(
-        credentials=Credentials(b"", ClientKeys(keys)), cors=Cors([]), max_body=1000, bodies=BodyBudget(1000)
-    )
-    records = []
-
-    async def run():
-        async with core_on(fleet[0]) as core, aiohttp.ClientSession() as session:
-            core.director.observers.append(records.append)
-            app = App(ProxyRoutes(core, timeout=PATIENCE).routes, settings, core)
-            listener = Listener(app, "127.0.0.1", free_ports(1), tls=None, patience=PATIENCE, flags="")
-            for key in ("first-key", "second-key", "first-key", "wrong-key"):
-                async with session.post(listener.url + PATH, data=BODY, headers={"X-Api-Key": key}) as reply:
-                    await reply.read()
-            await listener.close(PATIENCE)
-
-    asyncio.run(run())
-    first, second, first_again, refused = (record.client for record in records)
-    assert (first == first_again != second, None in (first, second), refused) == (True, False, None)
-    assert [record.status for record in records] == [200, 200, 200, 401]
-    assert "-key" not in repr(records)
+        prompt_of(Query(model=MODEL, token_ids=TOKENS, **scope), Tenants(b"", None, ()))

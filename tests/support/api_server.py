@@ -1,5 +1,7 @@
 """The test server with the rest of vLLM's routes: stored responses, render, and an echo for any other."""
 
+from dataclasses import replace
+
 from aiohttp import web
 
 from kvbus.plugin import as_chat
@@ -64,5 +66,6 @@ class ApiServer(Server):
             del body["previous_response_id"]  # the simulated engine itself knows none
         answer = super()._plan_answer(path, body)
         if path == "/v1/responses":
+            answer = replace(answer, id=body.get("request_id", answer.id))
             self.stored[answer.id] = {"id": answer.id}
         return answer

@@ -3,7 +3,7 @@
 import re
 from random import Random
 
-from harness.client import fetch
+from harness.client import STREAMED, fetch
 from harness.comparison import Comparison
 from harness.processes import kvbus
 from harness.router import ROUTER, start_router, workers
@@ -52,7 +52,7 @@ def check_predictions(servers, *, chats):
     for _ in range(chats):
         chat = Prompt().plus("user", [new_question()])
         for _ in range(4):
-            reply = comparison.send(chat.as_chat() | {"max_tokens": 8, "temperature": 0})
+            reply = comparison.send(chat.as_chat() | {"max_tokens": 8, "temperature": 0} | STREAMED)
             chat = chat.plus("assistant", [reply.text]).plus("user", words(_random, _random.randint(5, 40)))
     comparison.check()
 

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 
 import pytest
 
@@ -51,12 +50,19 @@ def test_a_split_request_has_the_right_text_and_the_decode_worker_computes_no_pr
 
     checks.route_to_pair(processes, servers, *ALWAYS_SPLIT)
     computed_before = prompt_tokens("local_compute")
-    for api, stream in product(checks.APIS, (False, True)):
-        reply = checks.check_text(servers, api, request_for(api, new_question(), stream))
+    for api in checks.APIS:
+        reply = checks.check_text(servers, api, request_for(api, new_question(), stream=True))
         assert "X-Kvbus-Prefill-Worker" in reply.headers
     checks.check_predictions(servers, chats=6)
     assert prompt_tokens("external_kv_transfer") > 0
     assert prompt_tokens("local_compute") == computed_before
+
+
+def test_an_unstreamed_request_is_not_handed_off_as_this_release_would_read_late(processes, servers):
+    checks.route_to_pair(processes, servers, *ALWAYS_SPLIT)
+    for api in checks.APIS:
+        reply = checks.check_text(servers, api, request_for(api, new_question()))
+        assert "X-Kvbus-Prefill-Worker" not in reply.headers
 
 
 def test_a_batch_of_prompts_has_the_right_text(processes, servers):
@@ -75,7 +81,7 @@ def test_a_decode_worker_that_is_frozen_past_the_lease_gives_the_right_text(proc
     # The prompts are token ids, as the router might otherwise ask the frozen worker to tokenize them.
     *bodies, unguarded = (
         request_for("completions", aggregated.tokens_of(request_for("messages", new_question())), stream)
-        for stream in (False, True, False)
+        for stream in (True, True, False)
     )
     *right, right_unguarded = (complete(aggregated.url, body).text for body in (*bodies, unguarded))
     hand_off = {"max_tokens": 1, "min_tokens": 0, "kv_transfer_params": {"do_remote_decode": True}}

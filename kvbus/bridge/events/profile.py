@@ -7,6 +7,7 @@ import msgspec
 
 from kvbus.base.terms import Role
 from kvbus.plugin import Engine
+from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.ledger import MOST_HELD
 from kvbus.stream.messages import Description
 
@@ -29,7 +30,8 @@ class Profile:
 
     def describe(self, *, drained: bool = False, **of_worker: Any) -> Description:
         """A description for the stream. `of_worker` has the fields that differ between the engine's workers."""
-        hand_off = self.engine.dialect.hand_off if self.role == "prefill" else None
+        dialect = self.engine.dialect
+        hand_off = dialect.hand_off if self.role == "prefill" else None
         return Description(
             engine=self.engine.name,
             model=self.model,
@@ -41,6 +43,8 @@ class Profile:
             role=self.role,
             drained=drained or self.drained,
             hand_off=dict(hand_off.settings(self.options)) if hand_off else {},
+            release=dialect.release(self.options),
+            hints=hints_of(dialect),
             **of_worker,
         )
 

@@ -22,10 +22,11 @@ def run(
         list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for operators.")
     ] = None,
     api_keys: Annotated[
-        Path | None, Option(metavar="FILE", help="Clients' API keys, one on each line.")
+        Path | None, Option(metavar="FILE", help="Clients' API keys, one on each line. Each is a tenant.")
     ] = None,
     cors_origin: Annotated[
-        list[str] | None, Option(metavar="ORIGIN", help="Allow only these web origins. [default: *]")
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let web pages of this origin call the clients' routes."),
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
 ) -> None:

@@ -84,6 +84,12 @@ class Request(HeldRequest):
         self.source: Source | None = None
         self._chunked = False
 
+    @property
+    def peer(self) -> str:
+        """The IP address that the connection comes from, or "" if it has closed."""
+        address = self.transport.get_extra_info("peername")
+        return str(address[0]) if address else ""
+
     def respond(self, response: Response) -> None:
         headers = response.headers
         if response.status != 204:

@@ -22,7 +22,7 @@ class OperationRoutes:
             Route("POST", "/drain", self.drain, Drain, dict[str, Worker]),
             Route("GET", "/health", self.health, gives=Status, audience="anyone"),
             Route("GET", "/ready", self.ready, gives=Status, audience="anyone"),
-            Route("GET", "/metrics", self.metrics),
+            Route("GET", "/metrics", self.metrics, is_private=False),
         ]
 
     async def workers(self, call: Call) -> Response:

@@ -4,6 +4,7 @@ from kvbus.base.hashing import Media
 from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.router.api.shapes import Query
+from kvbus.router.tenants import Tenants
 from kvbus.upstream.request_body import check_scope
 
 FOREIGN_HASHES = (
@@ -12,7 +13,7 @@ FOREIGN_HASHES = (
 )
 
 
-def prompt_of(query: Query) -> TokenPrompt | HashPrompt:
+def prompt_of(query: Query, tenants: Tenants) -> TokenPrompt | HashPrompt:
     model = query.model_name or query.model
     if query.block_hashes is not None:
         raise UnreadableRequest(FOREIGN_HASHES)
@@ -23,12 +24,19 @@ def prompt_of(query: Query) -> TokenPrompt | HashPrompt:
         if len({item.offset for item in query.media}) < len(query.media):
             raise InvalidRequest("two items of `media` have one `offset`; give each its own position")
         media = [Media(item.id, item.offset) for item in query.media]
-        return TokenPrompt(query.token_ids, model, query.lora_name, query.cache_salt, media)
+        salt = (
+            query.cache_salt if query.tenant is None else tenants.named(query.tenant).salt(query.cache_salt)
+        )
+        return TokenPrompt(query.token_ids, model, query.lora_name, salt, media)
     if query.hashes is None or query.token_ids is not None:
         raise InvalidRequest("give either `token_ids` or `hashes`")
     if query.cache_salt or query.media:
         raise InvalidRequest(
             "`cache_salt` and `media` are part of `hashes`; hash with them, and leave them out"
+        )
+    if query.tenant is not None:
+        raise InvalidRequest(
+            "`tenant` needs `token_ids`, as `hashes` already hold a salt; give those instead"
         )
     if not query.block_size:
         raise InvalidRequest("`block_size` is missing; give the number of tokens between `hashes`")

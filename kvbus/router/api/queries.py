@@ -61,6 +61,6 @@ class QueryRoutes:
         return json_response(self._index.explain(*prompt))
 
     def _prompt_of_known_model(self, query: Query) -> TokenPrompt | HashPrompt:
-        prompt = prompt_of(query)
+        prompt = prompt_of(query, self._core.tenants)
         self._core.tracker.serving(prompt.model)
         return prompt

@@ -24,13 +24,13 @@ class ReservationRoutes:
 
     async def select(self, call: Call) -> Response:
         """Choose a worker, and book nothing."""
-        choice = await self._core.director.select(_context(call, read_json(call, Select), booking_id=""))
+        choice = await self._core.director.select(self._context(call, read_json(call, Select), booking_id=""))
         return json_response(self._selection(choice))
 
     async def reserve(self, call: Call) -> Response:
         """Choose a worker and book the load, until it is released or expires."""
         asked = read_json(call, Reserve)
-        context = _context(call, asked, booking_id=asked.id or uuid4().hex, worker=asked.worker)
+        context = self._context(call, asked, booking_id=asked.id or uuid4().hex, worker=asked.worker)
         return json_response(self._selection(await self._core.director.reserve(context)), 201)
 
     async def prefill_complete(self, call: Call) -> Response:
@@ -40,6 +40,12 @@ class ReservationRoutes:
     async def release(self, call: Call) -> Response:
         """The request has ended."""
         return _confirm(self._core.dispatcher.release(call.request.parameters["id"]))
+
+    def _context(
+        self, call: Call, asked: Select, *, booking_id: str, worker: str | None = None
+    ) -> RequestContext:
+        reservation = Reservation(prompt_of(asked, self._core.tenants), asked.lora_name, asked.role, worker)
+        return RequestContext(route=call.request.path, booking_id=booking_id, reservation=reservation)
 
     def _selection(self, choice: Choice) -> Selection:
         worker = self._core.fleet.workers[choice.worker]
@@ -51,11 +57,6 @@ class ReservationRoutes:
             prefill_tokens=choice.prefill_tokens,
             id=choice.request or None,
         )
-
-
-def _context(call: Call, asked: Select, *, booking_id: str, worker: str | None = None) -> RequestContext:
-    reservation = Reservation(prompt_of(asked), asked.lora_name, asked.role, worker)
-    return RequestContext(route=call.request.path, booking_id=booking_id, reservation=reservation)
 
 
 def _confirm(known: bool) -> Response:

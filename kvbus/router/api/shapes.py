@@ -29,6 +29,7 @@ class Query(Struct, kw_only=True):
     token_ids: list[U32] | None = None
     lora_name: str | None = None
     cache_salt: str | None = None
+    tenant: Annotated[str | None, _about("Ask about this tenant's cache.")] = None
     media: list[MediaItem] = []
     hashes: Annotated[list[Hash] | None, _about("Canonical hashes, as integers or in hex.")] = None
     block_size: Annotated[int, _about("Tokens between `hashes`.", ge=1, le=2**31)] | None = None

@@ -7,7 +7,7 @@ from functools import partial
 from kvbus.base.terms import TierMatch
 from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.consumer.view import View
-from kvbus.http.errors import NotFound, RequestError, Unavailable
+from kvbus.http.errors import Forbidden, NotFound, RequestError, Unavailable
 from kvbus.router.context import RequestContext, Reservation
 from kvbus.router.eligibility.roles import Roles, sort_by_role
 from kvbus.router.fleet.fleet import Fleet, FleetWorker, without_frozen
@@ -79,11 +79,12 @@ class Eligibility:
             listed = ", ".join(sorted({name for worker in workers for name in worker.adapters})[:50])
             raise NotFound(
                 f"no worker can be sent the adapter {body.adapter!r:.200} (listed: {listed or 'none'}); load "
-                "it, name it in the engine's own way, and install the engine's plugin beside the router",
+                "it, name it in the engine's own way on a route that takes adapters, and install the engine's "
+                "plugin beside the router",
             )
         if engines := self.engines_by_path.get(body.path):
-            return [worker for worker in capable if worker.engine in engines] or capable
-        return capable
+            capable = [worker for worker in capable if worker.engine in engines] or capable
+        return keeping_tenants_apart(body, capable) if body.tenant else capable
 
     def with_adapter_of(self, reservation: Reservation) -> list[FleetWorker]:
         """The model's workers that may have its adapter. Those of an engine with no URL were never discovered."""
@@ -182,6 +183,18 @@ class Eligibility:
             )
             raise Unavailable(f"every worker for this model {why}; see GET /workers")
         return untried
+
+
+def keeping_tenants_apart(body: RequestBody, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
+    """Those of the workers on which other tenants could not find this request's prompt. Some must be."""
+    if kept := [worker for worker in workers if body.stays_private_on(worker)]:
+        return kept
+    engine = f"{workers[0].engine} {workers[0].release}".strip()
+    raise Forbidden(
+        f"{engine} is not known to keep a cache salt on {body.path}, so tenants could share its cache there; "
+        "use another route or a newer engine, with its plugin installed beside the router, or have the "
+        f"operator allow that with --client-route {body.path}"
+    )
 
 
 def _serving(request: RequestContext, capable: Sequence[FleetWorker]) -> list[FleetWorker]:

@@ -76,6 +76,8 @@ class FleetWorker(EngineWorker):
         self.role = described.role
         self.rank = described.rank
         self.hand_off = described.hand_off
+        self.release = described.release
+        self.hints = described.hints
 
     def start_new_life(self) -> None:
         """Forget all that was learned from its engine's earlier process."""

@@ -4,11 +4,13 @@ import asyncio
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kvbus.http.client.exchange import NoResponse
-from kvbus.http.errors import Unavailable
+from kvbus.http.errors import NotFound, Unavailable
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
 from kvbus.upstream.client import EngineClient
+from kvbus.upstream.tenant import Tenant
 
 ID_PATTERN = r"[A-Za-z0-9_][A-Za-z0-9_.:-]*"  # these need no escaping, and cannot change a path
 
@@ -19,34 +21,50 @@ _SEARCH_TIMEOUT = 2.0
 _ASKED_AT_ONCE = 16
 
 
+class _Stored(NamedTuple):
+    worker: str
+    tenant: str | None
+
+
 class StoredResponses:
     """Remembers the latest ids. For any other, such as one that another router relayed, it asks the engines."""
 
     def __init__(self, fleet: Fleet, engines: EngineClient) -> None:
         self._fleet, self._engines = fleet, engines
-        self._workers: OrderedDict[str, str] = OrderedDict()  # names by id, the longest unused first
+        self._by_id: OrderedDict[str, _Stored] = OrderedDict()  # the longest unused first
 
-    def note(self, response_start: bytes, worker: FleetWorker) -> bool:
+    def note(self, response_start: bytes, worker: FleetWorker, tenant: str | None) -> bool:
         """Remember that this worker has the response with these first bytes. Return if they held its id."""
         if found := _FIRST_ID.search(response_start):
-            self._remember(found[1].decode("latin-1"), worker)
+            self._remember(found[1].decode("latin-1"), _Stored(worker.name, tenant))
         return found is not None
 
-    async def holder(self, response_id: str, headers: Mapping[str, str]) -> FleetWorker | None:
-        """The worker that has it, or None if none has. Raises Unavailable if that cannot be known."""
-        worker = self._fleet.workers.get(self._workers.get(response_id, ""))
+    async def holder(
+        self, response_id: str, tenant: Tenant | None, headers: Mapping[str, str]
+    ) -> FleetWorker | None:
+        """The worker that has it, or None if none has.
+
+        Raises:
+            NotFound: It is not this tenant's. The error does not tell whether it exists.
+            Unavailable: It cannot be known whether a worker has it.
+        """
+        stored = self._by_id.get(response_id)
+        # An engine that chooses its own ids leaves only this router's memory to tell the owner.
+        if tenant and not (tenant.owns(response_id) or (stored and stored.tenant == tenant.name)):
+            raise NotFound("there is no such response; it has expired, or was made with another tenant's key")
+        worker = self._fleet.workers.get(stored.worker) if stored else None
         if not worker and len(response_id) <= _LONGEST_ID and re.fullmatch(ID_PATTERN, response_id):
             worker = await self._search(response_id, headers)
         if worker:
-            self._remember(response_id, worker)
+            self._remember(response_id, _Stored(worker.name, stored.tenant if stored else None))
         return worker
 
-    def _remember(self, response_id: str, worker: FleetWorker) -> None:
+    def _remember(self, response_id: str, stored: _Stored) -> None:
         if len(response_id) <= _LONGEST_ID:
-            self._workers[response_id] = worker.name
-            self._workers.move_to_end(response_id)
-            if len(self._workers) > _MOST_REMEMBERED:
-                self._workers.popitem(last=False)
+            self._by_id[response_id] = stored
+            self._by_id.move_to_end(response_id)
+            if len(self._by_id) > _MOST_REMEMBERED:
+                self._by_id.popitem(last=False)
 
     async def _search(self, response_id: str, headers: Mapping[str, str]) -> FleetWorker | None:
         async def status_at(url: str) -> int:

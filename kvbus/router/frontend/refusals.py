@@ -17,6 +17,7 @@ CLIENT_LEFT = 499  # a status for the metric and the access log only, as in ngin
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

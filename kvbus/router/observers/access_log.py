@@ -21,6 +21,7 @@ _FIELDS = (
     "route",
     "status",
     "seconds",
+    "tenant",
     "model",
     "adapter",
     "worker",

@@ -41,6 +41,11 @@ class WorkerHealth:
                 f"{leg.prefill_worker} answered a prefill with no hand-off, so the decode worker computes the prompt "
                 "again; start it with its engine's KV transfer on"
             )
+        elif leg.hand_off == "may_read_late":
+            self._warn(
+                f"{worker.name} computes some prompts itself, as its release could read a hand-off's blocks after "
+                "they were freed; upgrade the engines (docs/disaggregation.md)"
+            )
 
     def _warn_of_failure(self, leg: LegRecord, outcome: str) -> None:
         self._warn(f"{leg.worker.name}: a request failed ({outcome}){leg.advice and f'; {leg.advice}'}")

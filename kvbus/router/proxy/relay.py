@@ -35,6 +35,7 @@ class Relay:
         Cancelling this closes the connection to the engine, which makes it abort the request.
         """
         answer: Response | None = None
+        context.watches_hand_off = True
         lease = await self._director.route(context)
         while True:
             with lease:

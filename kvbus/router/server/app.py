@@ -1,5 +1,6 @@
 """What happens to every request around its handler: finding its route, checking it, and giving errors a status."""
 
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from kvbus.router.frontend.headers import ID_HEADER, give_id
 from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
 from kvbus.router.server.cors import Cors
 from kvbus.router.server.credentials import Credentials
+from kvbus.router.server.local_operators import check_operator
 from kvbus.router.server.routes import Call, Route
 
 _LARGEST_OWN_BODY = 32 << 20  # on the router's own routes; a million token ids take at most 12 MB
@@ -34,11 +36,20 @@ class ServerSettings:
 class App:
     """The routes of one port, as a `kvbus.http` application."""
 
-    def __init__(self, routes: Sequence[Route], settings: ServerSettings, core: RouterCore) -> None:
+    def __init__(
+        self,
+        routes: Sequence[Route],
+        settings: ServerSettings,
+        core: RouterCore,
+        *,
+        is_admin_port: bool = False,
+    ) -> None:
         self.bodies = settings.bodies
         self.closing = False
         self._settings = settings
         self._core = core
+        self._is_admin_port = is_admin_port
+        self._own_name = socket.gethostname()
         by_path: dict[str, dict[str, Route]] = {}
         for route in routes:
             methods = by_path.setdefault(route.path, {})
@@ -55,19 +66,23 @@ class App:
         settings, headers = self._settings, request.headers
         methods, request.parameters = self._paths.find(request.path)
         route = methods.get(request.method)
-        if "Origin" in headers and "OPTIONS" in methods:
-            request.added_headers = settings.cors.headers(headers)
         context = self._context_for(request, route) if route and route.proxied else None
         try:
-            client = settings.credentials.check(route, headers)
+            if "Origin" in headers and "OPTIONS" in methods:
+                request.added_headers |= settings.cors.headers(headers)
+            tenant = settings.credentials.check(route, headers)
             if context:
-                context.client = client
+                context.tenant = tenant
             if not methods:
                 raise NotFound("this port has no such route; the operator's /openapi.json lists them")
             if not route:
                 request.added_headers["Allow"] = ",".join(sorted(methods))
                 raise WrongMethod(
                     "this path does not take that method; see the Allow header, or /openapi.json"
+                )
+            if route.audience == "operators" and route.is_private and not settings.credentials.token:
+                check_operator(
+                    request.peer, headers, is_admin_port=self._is_admin_port, own_name=self._own_name
                 )
             if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":
                 raise UnreadableRequest(

@@ -1,9 +1,10 @@
-"""Lets web pages call the clients' routes. No I/O."""
+"""Lets the listed web pages, and no others, call the clients' routes. No I/O."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from kvbus.base.errors import KvbusError
+from kvbus.http.errors import Forbidden
 
 _EXPOSED = (
     "X-Kvbus-Worker, X-Kvbus-Predicted-Tokens, X-Kvbus-Prefill-Worker, X-Kvbus-Prefill-Cached-Tokens, "
@@ -12,20 +13,24 @@ _EXPOSED = (
 
 
 class Cors:
-    """`origins` are those of the pages that may. A star allows any, as engines do by default."""
+    """`origins` are those of the pages that may. A star allows any."""
 
     def __init__(self, origins: Sequence[str]) -> None:
         self._origins = {_as_browsers_send(origin) for origin in origins}
 
     def headers(self, request_headers: Mapping[str, str]) -> dict[str, str]:
-        """The headers for the response to a request, or to its preflight, that has an Origin."""
+        """The headers for the response to a request, or to its preflight, that has an Origin.
+
+        An origin that is not listed is Forbidden. To leave the headers out would not do, as a browser sends
+        a POST of `text/plain` without asking first.
+        """
         origin = request_headers["Origin"]
         if "*" in self._origins:
             headers = {"Access-Control-Allow-Origin": "*"}
         elif origin.lower() in self._origins:
             headers = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
         else:
-            return {"Vary": "Origin"}
+            raise Forbidden("web pages of this Origin may not call the router; list it with --cors-origin")
         if not (method := request_headers.get("Access-Control-Request-Method")):
             return headers | {"Access-Control-Expose-Headers": _EXPOSED}
         return headers | {

@@ -47,19 +47,17 @@ def _document(routes: Sequence[Route]) -> dict[str, Any]:
             operation["parameters"] = [{"name": name, **in_path} for name in names]
         if route.audience == "anyone":
             operation["security"] = []
-        elif route.audience == "clients":
-            operation["security"] = [{}, {"token": []}, {"key": []}]
         paths.setdefault(path, {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvbus router", "version": version("kvbus")},
         "paths": paths,
-        "security": [{}, {"token": []}],
+        "security": [{}, {"token": []}, {"key": []}],
         "components": {
             "schemas": components,
             "securitySchemes": {
                 "token": {"type": "apiKey", "in": "header", "name": TOKEN_HEADER},
-                "key": {"type": "http", "scheme": "bearer"},
+                "key": {"type": "http", "scheme": "bearer", "description": "A client's key, or the token."},
             },
         },
     }

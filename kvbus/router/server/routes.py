@@ -30,6 +30,7 @@ class Route(NamedTuple):
     gives: Any = None  # the type of the response's JSON
     status: int = 200
     audience: Literal["anyone", "clients", "operators"] = "operators"
+    is_private: bool = True  # if not, an operators' route is open to all while no token is set
     proxied: bool = False  # whether it stands for an engine's route
 
 

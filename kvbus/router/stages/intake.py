@@ -1,4 +1,4 @@
-"""Reads a request: its API, model, adapter, salt and session, and whether only one worker can serve it."""
+"""Reads a request: its tenant, API, model, adapter, salt and session, and whether only one worker can serve it."""
 
 from dataclasses import dataclass, field
 
@@ -6,15 +6,17 @@ from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.http.pacing import Pacer
 from kvbus.plugin import Scope
 from kvbus.router.context import RequestContext
-from kvbus.router.eligibility.workers import Eligibility
+from kvbus.router.eligibility.workers import Eligibility, keeping_tenants_apart
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.tenants import Tenants
 from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
 from kvbus.upstream.offload import Offloader
-from kvbus.upstream.plugin_calls import own_routes
+from kvbus.upstream.plugin_calls import inference_paths
 from kvbus.upstream.request_body import RequestBody
+from kvbus.upstream.tenant import Tenant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +29,16 @@ class Intake:
     pacer: Pacer
     bridge: OwnBridge | None
     session_header: str | None  # in which clients name their conversations
-    paths: list[str] = field(default_factory=lambda: list(APIS | own_routes()))  # of inference requests
+    tenants: Tenants
+    keeps_hints: bool  # whether clients' engine hints reach aggregated workers
+    paths: list[str] = field(default_factory=inference_paths)
 
     async def read(self, request: RequestContext) -> None:
+        tenant = self.tenants.identify(request)
         if request.kind == "inference":
-            await self._read_inference(request)
+            await self._read_inference(request, tenant)
         else:
-            await self._read_as_it_is(request)
+            await self._read_as_it_is(request, tenant)
         if (only := request.only_worker) and request.allows and not request.allows(only):
             raise Unavailable(f"only {only.name} can serve this request, and it is not among those allowed")
 
@@ -45,10 +50,18 @@ class Intake:
         if (name := request.reservation.worker) is not None and name not in self.tracker.fleet.workers:
             raise NotFound(f"there is no `worker` {name!r:.200}; GET /workers lists them")
 
-    async def _read_inference(self, request: RequestContext) -> None:
+    async def _read_inference(self, request: RequestContext, tenant: Tenant | None) -> None:
         if request.route not in self.paths:
             raise NotFound(f"this path is not routed; use one of: {', '.join(self.paths)}")
-        body = request.body = RequestBody(APIS.get(request.route, BY_LOAD), request.raw_body, request.route)
+        body = request.body = RequestBody(
+            APIS.get(request.route, BY_LOAD),
+            request.raw_body,
+            request.route,
+            tenant=tenant,
+            may_share_cache=request.route in self.tenants.shared_paths,
+            keeps_hints=self.keeps_hints,
+            watches_hand_off=request.watches_hand_off,
+        )
         request.raw_body = b""
         # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
         await self.pacer.wait()
@@ -56,21 +69,28 @@ class Intake:
         if self.bridge and (body.salt or body.adapter):
             self.bridge.learn(Scope(body.adapter, body.salt), body.adapter_id)
         if earlier := body.api.follows(body.fields):
-            request.only_worker = await self.stored.holder(earlier, request.headers)
+            request.only_worker = await self.stored.holder(earlier, tenant, request.headers)
+            if request.only_worker:
+                keeping_tenants_apart(body, [request.only_worker])
         request.goes_by_cache = body.api.by_cache and not earlier  # only the engine has a stored prompt
         if self.session_header and body.api.by_cache and (name := request.headers.get(self.session_header)):
             request.session = hash((name, body.model, body.adapter, body.salt))
 
-    async def _read_as_it_is(self, request: RequestContext) -> None:
+    async def _read_as_it_is(self, request: RequestContext, tenant: Tenant | None) -> None:
         """If no worker has the stored response that it is about, any worker can say so in its own words."""
-        request.body = RequestBody(LISTED, request.raw_body)
+        request.body = RequestBody(
+            LISTED, request.raw_body, tenant=tenant, may_share_cache=True, keeps_hints=self.keeps_hints
+        )
         request.raw_body = b""
         if request.response_id:
-            request.only_worker = await self.stored.holder(request.response_id, request.headers)
+            request.only_worker = await self.stored.holder(request.response_id, tenant, request.headers)
         elif request.worker_name:
             request.only_worker = self.tracker.current().named(request.worker_name)[0]
         if not request.only_worker:
             await self._read_body(request)
+        elif request.body.raw:  # it may have hints, or a salt
+            await request.body.read(request.headers.get("Content-Type", ""), self.offloader)
+            request.body.read_salt()
 
     async def _read_body(self, request: RequestContext) -> None:
         body = request.body

@@ -18,7 +18,6 @@ from kvbus.selection import Choice, NoWorker
 from kvbus.selection.dispatcher import Booking, Dispatcher, decode_leg_of, prefill_leg_of
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.plugin_calls import PluginFailed
-from kvbus.upstream.request_body import hand_off_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,9 +119,8 @@ class Placement:
 
     def _headers_for(self, request: RequestContext, worker: FleetWorker) -> CIMultiDict[str]:
         headers = self.engines.client_headers(worker.url, request.headers)
-        if hand_off := hand_off_for(worker):
-            for name in hand_off.headers:
-                headers.popall(name, None)
+        for name in request.body.hint_headers_for(worker):
+            headers.popall(name, None)
         trial = request.rank_trial
         headers.update(trial.headers if trial and trial.worker is worker else worker.headers)
         return headers
@@ -143,5 +141,7 @@ def _whole_prompt(request: RequestContext, worker: FleetWorker) -> TokenPrompt |
 
 
 def _why_no_pair(request: RequestContext, worker: FleetWorker) -> str:
+    if request.body.may_be_read_late_on(worker):
+        return "may_read_late"
     can_split = not request.only_worker and request.body.splits_on(worker)
     return "no_usable_pair" if can_split else "cannot_split"

@@ -109,7 +109,9 @@ async def _exchange(prefill: WorkerClient, decode: WorkerClient, tokens: Sequenc
     except NoResponse as failure:
         raise explain((prefill if leg.ends_request else decode).http.url, failure) from None
     decode.http.check_status(decode.http.url + COMPLETIONS, status)
-    if not leg.has_hand_off:
+    if leg.why_unused == "may_read_late":
+        raise KvbusError("the prefill took over half of its lease")
+    if leg.why_unused:
         raise KvbusError("the prefill worker's answer has no hand-off in it")
     return _Result(await answer, was_decoded=True)
 

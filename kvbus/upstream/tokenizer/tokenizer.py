@@ -130,7 +130,7 @@ class Tokenizer:
         self, job: _Job, workers: Sequence[EngineWorker], timeout: float
     ) -> Tokens | Reason:
         try:
-            if not job.body.dialect(workers[0].engine).reads_cache(job.body.fields):
+            if not job.body.reads_cache_on(workers[0]):
                 return "unpredictable"
             with Deadline(timeout):
                 return await self._tokens(job, workers)

@@ -5,6 +5,8 @@ from typing import Any
 
 from kvbus.plugin import Body, Dialect, KvbusError, api_of, as_chat
 from kvbus_sglang.hand_off import BootstrapHandOff
+from kvbus_sglang.options import Options
+from kvbus_sglang.releases import release_of
 
 # /tokenize passes every other field on to the chat request that it renders, and which of them shape the prompt
 # depends on the model. So a chat is posted whole, except for these.
@@ -22,18 +24,38 @@ class _FromResponses(dict[str, Any]):
 
 class SglangDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages", "other")
+    uncached_routes = ("/v1/tokenize", "/v1/detokenize")
     routes = (
         "/generate",
         "/encode",
         "/classify",
         "/v1/classify",
-        "/v1/tokenize",
-        "/v1/detokenize",
         "/invocations",
+        "/v1/decisions",
+        "/v1/systemone",
+        *uncached_routes,
     )
     lists_adapters = True
+    routes_without_adapters = ("/v1/rerank", "/v1/classify", "/v1/audio/transcriptions")
     adapter_field = "lora_path"
     hand_off = BootstrapHandOff()
+    hints = (
+        *("kv_hints", "encoder_urls", "encoder_handoff", "http_worker_ipc"),  # these name a host or a socket
+        "session_params",  # it continues a prompt that the server holds
+        "lora_id",  # it selects an adapter that the router knows nothing of
+    )
+    response_id_field = "request_id"
+
+    def release(self, options: Options) -> str:
+        return options.version or ""
+
+    def keeps_salt(self, path: str, body: Body, release: str) -> bool:
+        if api_of(body) in ("completions", "chat", "responses"):
+            return True
+        if path == "/invocations":  # it is served as a chat or a completion if it has their field
+            return "messages" in body or "prompt" in body
+        # 0.5.15 has no salt on these two. Embeddings, scores and the rest have none in any release.
+        return path in ("/v1/messages", "/generate") and (release_of(release) or (0,)) >= (1, 0, 1)
 
     def adapter(self, value: Any) -> tuple[str, None]:
         if not (isinstance(value, str) and value):
@@ -42,7 +64,8 @@ class SglangDialect(Dialect):
 
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
         # The server lists a bare adapter name as a model, but serves the base model for it.
-        if adapter and adapter not in adapters:
+        # Responses accepts any adapter's name, and serves the base model too.
+        if adapter and (adapter not in adapters or api_of(body) == "responses"):
             return None
         fields = {"model": f"{model}:{adapter}" if adapter else model}
         # The routes that are SGLang's own have no `model`.

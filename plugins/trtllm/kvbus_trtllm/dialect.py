@@ -11,6 +11,10 @@ class TrtllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages")
     adapter_field = "lora_request"
     hand_off = ContextHandOff()
+    hints = ("kv_hints", "prompt_token_ids", "prompt_token_ids_b64")
+
+    def keeps_salt(self, path: str, body: Body, release: str) -> bool:
+        return api_of(body) == "chat"  # the other routes drop it or refuse it, by release
 
     def adapter(self, value: Any) -> tuple[str, int]:
         fields = value if isinstance(value, dict) else {}

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kvbus.plugin import Body, Dialect, Media, api_of, as_chat
-from kvbus_vllm.hand_off import NixlHandOff
+from kvbus_vllm.hand_off import NixlHandOff, echoes_logprobs
+from kvbus_vllm.options import Options
 
 _TEXT = ("model", "prompt", "add_special_tokens")
 _CHAT = (
@@ -20,6 +21,17 @@ RENDER_ROUTES = {
 }
 _BILLING_LINE = "x-anthropic-billing-header"  # Claude Code starts with one, which changes with each request
 _MISTRAL_ID_LENGTH = 9
+# The engine also reads a hand-off's fields from a request's extra arguments.
+_EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params.extra_args")
+_ALWAYS_SALTED = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
+# For other routes, the oldest minor release in whose source a salt was seen to reach the cache. Cohere's routes
+# and the audio routes have none.
+_SALTED_SINCE = {
+    **dict.fromkeys(("/v1/messages", "/v1/chat/completions/batch", "/inference/v1/generate"), 30),
+    **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify", "/invocations"), 30),
+    **dict.fromkeys(("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank"), 30),
+    **dict.fromkeys(("/generative_scoring", "/v1/decisions", "/v1/systemone"), 35),
+}
 
 RANK_HEADER = "X-data-parallel-rank"
 FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announce the blocks that it hits
@@ -27,14 +39,33 @@ FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announ
 
 class VllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages", "other")
-    routes = (
-        *("/rerank", "/v2/rerank", "/score", "/classify", "/pooling", "/v2/embed", "/generative_scoring"),
-        *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat", "/invocations"),
+    uncached_routes = (
         *("/v1/completions/render", *RENDER_ROUTES.values()),
         *("/v1/completions/derender", "/v1/chat/completions/derender"),
     )
+    routes = (
+        *("/rerank", "/v2/rerank", "/score", "/classify", "/pooling", "/v2/embed", "/generative_scoring"),
+        *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat", "/invocations"),
+        *("/v1/decisions", "/v1/systemone"),
+        *uncached_routes,
+    )
     lists_adapters = True
     hand_off = NixlHandOff()
+    hints = (
+        "kv_hints",
+        *(f"{holder}.{field}" for holder in _EXTRA_ARGUMENTS for field in NixlHandOff.fields),
+    )
+    response_id_field = "request_id"
+    media_id_field = "uuid"
+
+    def release(self, options: Options) -> str:
+        return options.version or ""
+
+    def keeps_salt(self, path: str, body: Body, release: str) -> bool:
+        options = Options(version=release)
+        if path in _ALWAYS_SALTED:
+            return not options.older_than(11)
+        return path in _SALTED_SINCE and options.older_than(_SALTED_SINCE[path]) is False
 
     def spell(self, body: Body, model: str, adapter: str | None, adapters: Sequence[str]) -> Body | None:
         return {"model": adapter or model} if not adapter or adapter in adapters else None
@@ -80,8 +111,8 @@ class VllmDialect(Dialect):
 
     def reads_cache(self, body: Body) -> bool:
         # Logprobs for the prompt need all of it computed.
-        echoed = body.get("echo") and body.get("logprobs") is not None and body["logprobs"] is not False
-        return not echoed and all(body.get(key) is None for key in ("prompt_logprobs", *_OTHER_PROMPT))
+        others = ("prompt_logprobs", *_OTHER_PROMPT)
+        return not echoes_logprobs(body) and all(body.get(key) is None for key in others)
 
     def notices(self, body: Body) -> Sequence[str]:
         extra = body.get("vllm_xargs")

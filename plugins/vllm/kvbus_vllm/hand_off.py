@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvbus.plugin import Body, HandOff, KvbusError, PrefillWorker, api_of
+from kvbus.plugin import Body, HandOff, PrefillWorker, api_of
 from kvbus_vllm.options import LEASE_SECONDS, Options
 
 _FIELD = "kv_transfer_params"
@@ -15,15 +15,6 @@ class NixlHandOff(HandOff):
 
     def settings(self, options: Options) -> Mapping[str, float]:
         return {"lease_seconds": options.kv_lease_duration or LEASE_SECONDS}
-
-    def cleared(self, body: Body) -> Body:
-        changes = dict(super().cleared(body))
-        # The engine reads both fields from a request's extra arguments, which a client can also set itself.
-        changes |= self._cleared_inside(body, "vllm_xargs")
-        sampling = _object_at(body, "sampling_params")
-        if inner := self._cleared_inside(sampling, "extra_args"):
-            changes["sampling_params"] = {**sampling, **inner}
-        return changes
 
     def splits(self, path: str, body: Body) -> bool:
         # A hand-off holds one sequence's blocks, and the first pull frees them. vLLM would give the same one to
@@ -46,16 +37,8 @@ class NixlHandOff(HandOff):
     def lease_seconds(self, worker: PrefillWorker) -> float:
         return float(worker.settings.get("lease_seconds", LEASE_SECONDS))
 
-    def _cleared_inside(self, holder: Body, key: str) -> Body:
-        arguments = _object_at(holder, key)
-        kept = {name: value for name, value in arguments.items() if name not in self.fields}
-        return {key: kept} if kept != arguments else {}
-
-
-def _object_at(holder: Body, key: str) -> Body:
-    if not isinstance(value := holder.get(key) or {}, dict):  # a large one cannot be looked into
-        raise KvbusError(f"`{key}` must be an object, of at most 64 KiB")
-    return value
+    def declines_late_reads(self, release: str) -> bool:
+        return Options(version=release).older_than(35) is False
 
 
 def _is_one_sequence(body: Body) -> bool:
@@ -72,5 +55,14 @@ def _is_one_sequence(body: Body) -> bool:
 def _needs_the_whole_prompt(body: Body) -> bool:
     """Whether the decode worker has to compute the prompt, or could cut it elsewhere than the prefill worker."""
     given = ("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens")
-    is_echoed = body.get("echo") and body.get("logprobs") is not None and body["logprobs"] is not False
-    return bool(is_echoed) or body.get("truncation") == "auto" or any(body.get(k) is not None for k in given)
+    return (
+        echoes_logprobs(body)
+        or body.get("truncation") == "auto"
+        or any(body.get(k) is not None for k in given)
+    )
+
+
+def echoes_logprobs(body: Body) -> bool:
+    """Chat's `echo` always asks for the prompt's logprobs, as `top_logprobs` is 0 by default and not None."""
+    asked = body.get("top_logprobs", 0) if api_of(body) == "chat" else body.get("logprobs")
+    return bool(body.get("echo")) and asked is not None

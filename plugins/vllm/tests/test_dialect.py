@@ -29,7 +29,9 @@ def test_what_only_chat_passes_to_the_template_goes_as_its_arguments():
     ("fields", "reads"),
     [
         ({"logprobs": 2}, True),
-        ({"echo": True, "logprobs": False}, True),
+        ({"echo": True}, True),
+        ({"echo": True, "messages": MESSAGES}, False),
+        ({"echo": True, "messages": MESSAGES, "top_logprobs": None}, True),
         ({"echo": True, "logprobs": 0}, False),
         ({"prompt_logprobs": 0}, False),
         ({"truncate_prompt_tokens": 8}, False),

@@ -1,9 +1,8 @@
 """The expectations are from vLLM 0.30.0's request models and its NIXL connector."""
 
-import msgspec
 import pytest
 
-from kvbus.plugin import KvbusError, PrefillWorker
+from kvbus.plugin import PrefillWorker
 from kvbus.plugin.dialect import ApiBody
 from kvbus_vllm import Vllm
 from support.discovery import discover_from
@@ -39,18 +38,6 @@ def test_only_one_sequence_with_one_prompt_is_split(api, body, splits):
 )
 def test_a_prefill_makes_one_token_and_stores_no_response(api, expected):
     assert expected.items() <= HAND_OFF.prefill(ApiBody(api, {}), WORKER).items()
-
-
-def test_a_hand_off_among_the_extra_arguments_is_dropped_too():
-    forged = {"kv_transfer_params": {"remote_host": "elsewhere"}, "kept": 1}
-    body = {"vllm_xargs": forged, "sampling_params": {"n": 1, "extra_args": forged}}
-    assert HAND_OFF.cleared(body) == {
-        "vllm_xargs": {"kept": 1},
-        "sampling_params": {"n": 1, "extra_args": {"kept": 1}},
-    }
-    with pytest.raises(KvbusError, match="sampling_params"):
-        HAND_OFF.cleared({"sampling_params": msgspec.Raw(b"{}")})
-    assert HAND_OFF.cleared({"vllm_xargs": {"kept": 1}, "sampling_params": {}}) == {}
 
 
 @pytest.mark.parametrize(

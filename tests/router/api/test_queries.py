@@ -185,7 +185,7 @@ def test_a_token_guards_every_route_but_two_and_no_worker_is_a_503(processes):
     router = Router(processes, env={"KVBUS_ROUTER_TOKEN": "sesame"})
     assert [router.get(path).status for path in ("/health", "/ready")] == [200, 503]
     paths = router.call("GET", "/openapi.json", **{"X-Kvbus-Token": "sesame"}).json["paths"]
-    for router.headers in ({}, {"X-Kvbus-Token": "s\xe9same"}, {"Authorization": "Bearer sesame"}):
+    for router.headers in ({}, {"X-Kvbus-Token": "s\xe9same"}, {"Authorization": "Basic sesame"}):
         for path in paths.keys() - {"/health", "/ready"}:
             assert router.call(next(iter(paths[path])).upper(), path.replace("{id}", "1")).status == 401
     router.headers = {"X-Kvbus-Token": "sesame"}

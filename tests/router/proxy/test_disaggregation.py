@@ -5,6 +5,7 @@ import json
 import signal
 import threading
 import time
+from functools import partial
 from itertools import count, product
 
 import pytest
@@ -211,6 +212,22 @@ def test_a_hand_off_is_never_used_after_its_lease(fleet):
     decode.fault = None
     served(connection, 2)
     assert router.booked() == 0 and router.metric("hand_offs_total", result="late") >= 4
+
+
+def test_a_release_that_would_read_late_is_handed_only_what_is_known_to_be_in_time(fleet):
+    old_release = partial(Vllm, routes={"/version": {"version": "0.30.0"}})
+    router, fabric, prefill, decode = fleet(old_release, "prefill decode", lease_seconds=2)
+    assert workers_of(router.complete(new_prompt())) == (None, decode.name)
+    router.process.wait_for_log("upgrade the engines")
+    until(lambda: router.complete(new_prompt(), **STREAM).status == 200 and fabric.pulls)
+
+    fabric.pinned.clear()
+    prefill.fault = "hold_midway"  # its answer is held up after the lease has begun
+    connection = router.send("POST", "/v1/completions", {"model": MODEL, "prompt": new_prompt()} | STREAM)
+    until(lambda: any(end < time.monotonic() for _, end in fabric.pinned.values()))
+    prefill.fault = None
+    assert b"two" in finish(connection).raw
+    assert (all(fabric.pulls), "kv_transfer_params" in decode.seen[-1].body) == (True, False)
 
 
 def test_a_stream_that_has_only_opened_is_still_guarded(fleet):

@@ -1,7 +1,6 @@
 """The router's ports: the operators' own, TLS, browsers, and closing."""
 
 import http.client
-import re
 import ssl
 import urllib.request
 from contextlib import closing
@@ -15,7 +14,6 @@ from harness.processes import kvbus
 from harness.waiting import PATIENCE, listening, until
 from kvbus.base.errors import KvbusError
 from kvbus.router.server.cors import Cors
-from kvbus.router.service import exposure
 from support.router import Router
 
 
@@ -40,18 +38,7 @@ def test_an_admin_port_takes_all_but_the_clients_routes(processes, api_server):
             each.call(method, path, {} if method == "POST" else None).status for each in (clients, operators)
         ]
         assert (path, statuses) == (path, [on_main, on_admin])
-    assert "anyone who reaches" not in clients.process.log
-
-
-def test_operators_routes_beyond_loopback_with_no_token_bring_a_warning():
-    everywhere, local = "http://0.0.0.0:8090", "http://127.0.0.1:8091"
-    assert exposure([everywhere], b"").endswith(
-        "set KVBUS_ROUTER_TOKEN, or move those routes with --admin-port"
-    )
-    assert re.search(r"reaches https://\[::\]:8091 .*TOKEN$", exposure([local, "https://[::]:8091"], b""))
-    assert exposure([everywhere], b"sesame") is None
-    for urls in ([local], ["http://localhost:8090"], ["https://[::1]:8090"], [everywhere, local]):
-        assert exposure(urls, b"") is None
+    assert operators.call("GET", "/workers", **{"X-Forwarded-For": "192.0.2.1"}).status == 200
 
 
 def test_an_admin_host_needs_its_port():
@@ -87,9 +74,9 @@ def test_tls_and_a_browsers_preflight(processes, server, certificate):
     allowed, _ = call("OPTIONS", asked | {"Origin": "https://app.example"})
     assert allowed["Access-Control-Allow-Origin"] == "https://app.example"
     assert allowed["Access-Control-Allow-Headers"] == "authorization"
-    assert (
-        "Access-Control-Allow-Origin" not in call("OPTIONS", asked | {"Origin": "https://other.example"})[0]
-    )
+    with pytest.raises(urllib.request.HTTPError, match="403") as refused:
+        call("OPTIONS", asked | {"Origin": "https://other.example"})
+    refused.value.close()
     with pytest.raises(OSError, match=r"closed|reset"):
         router.get("/health")
 

@@ -1,0 +1,60 @@
+"""Decides who may use the operators' routes while the router has no token. No I/O."""
+
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from urllib.parse import urlsplit
+
+from multidict import CIMultiDict
+
+from kvbus.http.errors import Forbidden
+
+_FORWARDING_HEADERS = (
+    "forwarded",
+    "via",
+    "x-forwarded-",
+    "x-real-ip",
+    "x-envoy-",
+)  # the starts of their names
+_REMEDY = "set KVBUS_ROUTER_TOKEN and send that token"
+
+
+def check_operator(peer: str, headers: CIMultiDict[str], *, is_admin_port: bool, own_name: str) -> None:
+    """Raise Forbidden unless a program on this host sent the request, or one that reaches the admin port.
+
+    `peer` is the address that the connection comes from, and `own_name` is this host's name.
+    """
+    if "Origin" in headers:
+        raise Forbidden(f"a web page may not use the operators' routes; {_REMEDY}")
+    address = _ip_address(peer)
+    is_local = address is not None and address.is_loopback
+    if not is_admin_port and (not is_local or _was_forwarded(headers)):
+        raise Forbidden(
+            f"with no token, this route serves only programs on its own host, and not through a proxy; {_REMEDY}"
+        )
+    # A page can point its own name at loopback, and its GET then has no Origin. Only the Host gives it away.
+    if is_local and not _is_local_name(headers.get("Host", "localhost"), own_name):
+        raise Forbidden(
+            f"with no token, this route must be called by an IP address or as localhost; use one, or {_REMEDY}"
+        )
+
+
+def _was_forwarded(headers: CIMultiDict[str]) -> bool:
+    return any(name.lower().startswith(_FORWARDING_HEADERS) for name in headers)
+
+
+def _is_local_name(host: str, own_name: str) -> bool:
+    """Whether this is a name that nobody could have registered in the public DNS."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return False
+    return (
+        "." not in name or name.endswith(".localhost") or name == own_name.lower() or bool(_ip_address(name))
+    )
+
+
+def _ip_address(text: str) -> IPv4Address | IPv6Address | None:
+    try:
+        address = ip_address(text)
+    except ValueError:
+        return None
+    return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address

@@ -1,0 +1,44 @@
+"""Works out a request's tenant, from its API key and from a gateway's header. No I/O."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from multidict import CIMultiDict
+
+from kvbus.http.errors import Forbidden, InvalidRequest
+from kvbus.router.context import RequestContext
+from kvbus.upstream.tenant import Tenant
+
+_LONGEST_NAME = 512
+# A proxy joins the lines of a header with commas, so a value that has one may begin with a client's own.
+_IN_A_HEADER = re.compile(r"[^,]{1,256}")
+
+
+@dataclass(frozen=True)
+class Tenants:
+    secret: bytes = field(repr=False)
+    header: str | None
+    shared_paths: Collection[str]  # which tenants may use even if the engine drops their salt there
+
+    def identify(self, request: RequestContext) -> Tenant | None:
+        """Complete the request's `tenant`, and return that tenant if there is one."""
+        if self.header and (request.kind != "passed" or self.header in request.headers):
+            named = self._named_in_header(request, self.header)
+            # The header names a tenant within the key's, so that no key can claim another's clients.
+            request.tenant = f"{request.tenant}/{named}" if request.tenant else named
+        return None if request.tenant is None else self.named(request.tenant)
+
+    def named(self, name: str) -> Tenant:
+        if not (0 < len(name) <= _LONGEST_NAME and name.encode(errors="replace").decode() == name):
+            raise InvalidRequest(f"a tenant's name must be valid text of 1 to {_LONGEST_NAME} characters")
+        return Tenant(name, self.secret)
+
+    def _named_in_header(self, request: RequestContext, header: str) -> str:
+        value = ",".join(CIMultiDict(request.headers).getall(header, ())).strip()
+        if not _IN_A_HEADER.fullmatch(value):
+            raise Forbidden(
+                f"the header {header} must name one tenant, in at most 256 characters with no comma; "
+                "have the gateway set it on every request, in place of any that the client sent"
+            )
+        return value

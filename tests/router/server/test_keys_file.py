@@ -1,0 +1,60 @@
+"""The file of clients' keys, as operators write and edit it."""
+
+import codecs
+import hashlib
+
+import pytest
+
+from kvbus.base.errors import KvbusError
+from kvbus.router.server import keys_file
+from kvbus.router.server.keys_file import ClientKeys
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys_file, "_REREAD_SECONDS", -1)
+    return tmp_path / "keys"
+
+
+def test_a_bare_key_is_a_tenant_of_its_own_and_a_name_joins_keys(path):
+    lines = "# teams\r\n\r\nk1 tenant=search\r\n  k2\tTenant = search  # rotated\r\nk#3 \r\nk4\r\nk4\r\n"
+    path.write_bytes(codecs.BOM_UTF8 + lines.encode())
+    keys = ClientKeys(path)
+    assert [keys.tenant_of(key) for key in ("k1", "k2", "search", "K1")] == ["search", "search", None, None]
+    for key in ("k#3", "k4"):
+        assert keys.tenant_of(key) == f"key-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# none yet\n", "has no key"),
+        ("k1\nBearer sk-private\n", "line 2: a key has no space"),
+        ("tenant=search sk-private\n", "line 1: the key must come first"),
+        ("sk-private tenant=\n", "line 1: .* KEY tenant=search"),
+        ("sk-private tenant=a/b\n", "line 1: .* letters, digits"),
+        ("sk-private tenant=a\nsk-private tenant=b\n", "line 2: the key is on an earlier line"),
+        ("sk-privat\xe9\n", "line 1: the key is not ASCII"),
+    ],
+)
+def test_a_faulty_file_is_refused_at_the_start_and_never_quoted(path, text, words):
+    path.write_text(text)
+    with pytest.raises(KvbusError, match=words) as raised:
+        ClientKeys(path)
+    assert "sk-privat" not in str(raised.value)
+
+
+def test_a_removed_key_is_revoked_whatever_else_the_edit_does(path):
+    def accepted():
+        return {key: tenant for key in ("k1", "k2", "k3") if (tenant := keys.tenant_of(key))}
+
+    path.write_text("k1 tenant=a\nk2 tenant=b\n")
+    keys = ClientKeys(path)
+    path.write_text("k2 tennant=c\nk3 tennant=c\n")
+    assert accepted() == {"k2": "b"}
+    path.unlink()  # as some editors do while they save
+    assert accepted() == {"k2": "b"}
+    path.write_text("")
+    assert accepted() == {}
+    path.write_text("k3 tenant=c")
+    assert accepted() == {"k3": "c"}
