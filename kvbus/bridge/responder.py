@@ -6,9 +6,10 @@ from collections.abc import Callable
 from kvbus.base.throttle import Throttle
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.events.publisher import Publisher
+from kvbus.bridge.evidence.reports import RouterReports
 from kvbus.bus.interfaces import Requester
 from kvbus.stream import codec
-from kvbus.stream.messages import Drain, Fetch, Message, Ping, Reset
+from kvbus.stream.messages import Drain, Fetch, Message, Notice, Ping, Reset, Verdicts
 from kvbus.stream.proofs import ProofChecker
 
 log = logging.getLogger("kvbus")
@@ -23,6 +24,7 @@ class BridgeResponder:
     def __init__(self, publisher: Publisher, commands: Commands, proofs: ProofChecker | None = None) -> None:
         self._publisher = publisher
         self._commands = commands
+        self._reports = RouterReports(publisher)
         self._proofs = proofs
         self._warnings = Throttle()
         self.is_open = False
@@ -56,7 +58,11 @@ class BridgeResponder:
             unproven = self._unproven(asked, request) if requester.is_stranger else None
             if isinstance(asked, Reset | Drain):
                 self._commands.obey(asked, largest, requester, unproven=unproven)
-            elif not unproven:
+            elif unproven:
+                return
+            elif isinstance(asked, Verdicts | Notice):
+                self._reports.take(asked)
+            else:
                 self._publisher.answer(asked, largest, requester.reply)
 
     def _unproven(self, asked: Message, request: bytes) -> str | None:

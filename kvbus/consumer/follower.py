@@ -118,6 +118,7 @@ class Follower:
             maxlen=_MOST_BOOKINGS
         )  # a router takes them out
         self.call_soon: Callable[[Callable[[], None]], object] | None = None  # runs it on the driving thread
+        self.on_update: Callable[[Update], None] | None = None  # a router's, called on the driving thread
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._clocks: dict[Peer, BridgeClock] = {}
@@ -207,6 +208,8 @@ class Follower:
                 replica.heard_at = now
                 if isinstance(message, Heartbeat):
                     self._challenges[peer] = message.challenge
+                elif isinstance(message, Update) and (on_update := self.on_update):
+                    on_update(message)
                 self._take_stamp(replica, message, now)
                 names_changed |= self._deliver(replica, message)
         if names_changed:

@@ -177,7 +177,8 @@ class Dialect:
     def notices(self, body: Body) -> Sequence[str]:
         """Return a name for each way in which `body` changes what the engine's events mean.
 
-        A router with its own bridge passes them to `Translator.notice`, for the worker that gets the request.
+        The router has the bridge pass them to `Translator.notice`, for the worker that gets the request. Each
+        has at most 64 characters.
         """
         return ()
 

@@ -13,6 +13,7 @@ from kvbus.http.errors import Unavailable
 from kvbus.http.pacing import Pacer
 from kvbus.router.director import Director
 from kvbus.router.eligibility.workers import Eligibility
+from kvbus.router.evidence.witness import Witness
 from kvbus.router.fleet.engines import FleetEngines
 from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.listings import Card, ModelListings
@@ -107,6 +108,7 @@ class RouterCore:
             splits_requests=settings.splits_requests,
         )
         self.metrics = RouterMetrics(index, self.fleet, self.dispatcher)
+        self._witness = Witness(index.follower, clock)
         self._listings = ModelListings(self.fleet, self.engines, bridge)
         self.director = self._make_director(settings)
         self.paths = self.director.intake.paths
@@ -120,7 +122,7 @@ class RouterCore:
         )
         leg_observers = [
             WorkerHealth(self.fleet, clock).observe,
-            PredictionCheck(self.metrics, clock).observe,
+            PredictionCheck(self.metrics, self._witness, clock).observe,
             self.metrics.observe_leg,
         ]
         return Director(
@@ -150,6 +152,7 @@ class RouterCore:
                 dispatcher=self.dispatcher,
                 engines=self.engines,
                 bridge=settings.bridge,
+                witness=self._witness,
                 hash_for_trace=trace.hash_prompt if trace else None,
             ),
             retries=Retries(
@@ -170,7 +173,12 @@ class RouterCore:
                 self._exit_stack.callback(resource.close)
         # A task group ends the body of the `async with` if one of its tasks fails.
         tasks = await self._exit_stack.enter_async_context(asyncio.TaskGroup())
-        for work in (self.tracker.keep_in_sync(), self.tracker.check_health(), self._listings.run()):
+        for work in (
+            self.tracker.keep_in_sync(),
+            self.tracker.check_health(),
+            self._listings.run(),
+            self._witness.run(),
+        ):
             self._exit_stack.callback(tasks.create_task(work).cancel)
         return self
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from kvbus.router.evidence.witness import Watch
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.upstream.responses import Outcome
 from kvbus.upstream.tokenizer.routes import Guess
@@ -25,6 +26,7 @@ class Prediction(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     guesses: Sequence[Guess]  # on which the prompt's tokens rest
+    watch: Watch | None = None  # if the comparison may be evidence for the worker's bridge
 
 
 class LegRecord(Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """The stream's messages. Their docstrings and descriptions become the JSON Schemas."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Final, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -17,6 +17,8 @@ else:
 def _about(text: str, **limits: Any) -> Meta:
     return Meta(description=text, **limits)
 
+
+MOST_VERDICTS: Final = 256  # in one message
 
 Count = Annotated[int, Meta(ge=0)]
 Size = Annotated[int, Meta(ge=0, le=2**31)]
@@ -168,6 +170,42 @@ class Booked(_WorkerMessage):
     ] = ()
 
 
+class Verdict(Struct, frozen=True, array_like=True, gc=False):
+    """One request's predicted hit beside the one that the engine reported, in tokens."""
+
+    prompt_tokens: Size
+    predicted: Size
+    reported: Size
+    tier: Annotated[
+        int, _about("The slowest that the prediction needed: 0 for gpu, up to 3 for remote.", ge=0, le=3)
+    ]
+
+    def whole_blocks(self, block_size: int) -> int:
+        """The reported hit as the index would give it. Some engines count part of a block, or a whole prompt."""
+        return max(min(self.reported, self.prompt_tokens - 1), 0) // block_size * block_size
+
+    def errs(self, block_size: int) -> Literal["high", "low"] | None:
+        """The direction in which the prediction was wrong, if it was."""
+        if self.reported < self.predicted:
+            return "high"
+        return "low" if self.whole_blocks(block_size) > self.predicted else None
+
+
+class Verdicts(_WorkerMessage):
+    """How a router's latest predictions compared with the engine's hits. It leaves out any that may be a race."""
+
+    verdicts: Annotated[list[Verdict], Meta(max_length=MOST_VERDICTS)]
+
+
+class Notice(_WorkerMessage):
+    """A router has sent the worker a request that changes what its engine's events mean."""
+
+    notices: Annotated[
+        list[Annotated[str, Meta(max_length=64)]],
+        _about("Names that the engine's plugin defines.", max_length=16),
+    ]
+
+
 class Ping(_WorkerMessage):
     """Asks for the bridge's time. Any of its workers may be named."""
 
@@ -182,5 +220,17 @@ class Pong(_WorkerMessage):
 
 
 Message: TypeAlias = (
-    Update | Heartbeat | Snapshot | Goodbye | Fetch | Reset | Drain | Outcome | Booked | Ping | Pong
+    Update
+    | Heartbeat
+    | Snapshot
+    | Goodbye
+    | Fetch
+    | Reset
+    | Drain
+    | Outcome
+    | Booked
+    | Verdicts
+    | Notice
+    | Ping
+    | Pong
 )

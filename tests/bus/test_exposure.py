@@ -19,6 +19,7 @@ from kvbus.base.hashing import canonical_hash
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.consumer.control import drain, reset
+from kvbus.stream.messages import Verdict, Verdicts
 from support.rig import MODEL
 from support.vllm import END, A, worker
 
@@ -131,6 +132,15 @@ def test_commands_and_reports_need_proof_of_the_secret(open_bus, warm_engine, pr
 
         load = {"w": (1, 2, 3, ())}
         until(lambda: stranger.follower.send_bookings(1, load) or "refused a `booked`" in bridge.log)
+        wrong = {"w": ([Verdict(17, 16, 0, 0)] * 8,)}
+        until(lambda: stranger.follower.send_reports(Verdicts, wrong) or "refused a `verdicts`" in bridge.log)
+        assert "keeps reporting" not in str(index.workers()["w"].reasons)
+        until(
+            lambda: (
+                index.follower.send_reports(Verdicts, wrong)
+                or "keeps reporting" in str(index.workers()["w"].reasons)
+            )
+        )
         until(lambda: index.follower.send_bookings(2, load) or index.follower.heard_bookings)
         assert {booked.router for booked, _ in list(index.follower.heard_bookings)} == {2}
         assert index.match(A + END, MODEL)

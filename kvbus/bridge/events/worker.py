@@ -311,7 +311,7 @@ class BridgeWorker:
         hashes = marks = b""
         if not self.queue.busy:
             native = self._ledger.native
-            hashes, marks = native.flush()
+            hashes, marks = self._ledger.flush()
             if self._unsent:
                 hashes, marks = map(b"".join, zip(*self._unsent, (hashes, marks), strict=True))
                 self._unsent = []
@@ -390,7 +390,7 @@ class BridgeWorker:
         native = self._ledger.native
         if (cost := native.flush_cost) >= self.queue.long_from:
             self._is_hidden |= native.voided or self.state != LIVE
-            self.queue.visit(cost, native.flush, self._keep_changes)
+            self.queue.visit(cost, self._ledger.flush, self._keep_changes)
             self._on_change(self)
 
     def _keep_changes(self, changes: tuple[bytes, bytes]) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from kvbus.base.throttle import Throttle
+from kvbus.router.evidence.witness import Watch, Witness
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.observers.metrics import RouterMetrics
 from kvbus.router.record import LegRecord
@@ -27,6 +28,7 @@ class Comparison(NamedTuple):
     block_size: int
     prompt_tokens: int  # this and the next are the engine's
     cached_tokens: int
+    watch: Watch | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -81,9 +83,10 @@ class HitReports:
 
 
 class PredictionCheck:
-    """Counts each verdict, logs the cause of a difference, and lets the tokenizer learn from the prompt's length."""
+    """Counts each verdict, logs the cause of a difference, and gives the figures to the tokenizer and the witness."""
 
-    def __init__(self, metrics: RouterMetrics, clock: Callable[[], float]) -> None:
+    def __init__(self, metrics: RouterMetrics, witness: Witness, clock: Callable[[], float]) -> None:
+        self._witness = witness
         self._metrics = metrics
         self._clock = clock
         self._reports: WeakKeyDictionary[FleetWorker, HitReports] = WeakKeyDictionary()
@@ -91,6 +94,8 @@ class PredictionCheck:
 
     def observe(self, leg: LegRecord) -> None:
         worker, prediction = leg.worker, leg.prediction
+        if prediction and prediction.watch:
+            self._witness.end(prediction.watch, will_report=leg.prompt_tokens == prediction.prompt_tokens)
         if not prediction or leg.prompt_tokens is None:
             return
         for guess in prediction.guesses:
@@ -101,12 +106,20 @@ class PredictionCheck:
             block_size=worker.description.block_size,
             prompt_tokens=leg.prompt_tokens,
             cached_tokens=leg.cached_tokens or 0,
+            watch=prediction.watch,
         )
         reports = self._reports.get(worker)
         if not reports or reports.life != worker.life:
             reports = self._reports[worker] = HitReports(worker.life)
         for each in reports.settle(comparison, reported=leg.cached_tokens is not None):
             self._count(worker, each)
+            if each.watch:
+                self._witness.report(
+                    each.watch,
+                    prompt_tokens=each.length,
+                    predicted=each.predicted,
+                    reported=each.cached_tokens,
+                )
 
     def _count(self, worker: FleetWorker, comparison: Comparison) -> None:
         metrics, name, verdict = self._metrics, worker.name, comparison.verdict

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from multidict import CIMultiDict
 
+from kvbus.base.terms import TierMatch
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.http.errors import Unavailable
 from kvbus.plugin import Prompt
 from kvbus.router.context import Leg, RequestContext
 from kvbus.router.eligibility.workers import Eligibility
+from kvbus.router.evidence.witness import Watch, Witness
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.record import Prediction, TracedPrompt
@@ -18,6 +20,8 @@ from kvbus.selection import Choice, NoWorker
 from kvbus.selection.dispatcher import Booking, Dispatcher, decode_leg_of, prefill_leg_of
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.plugin_calls import PluginFailed
+
+_NO_MATCH = TierMatch(0, 0, 0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,7 @@ class Placement:
     dispatcher: Dispatcher
     engines: EngineClient
     bridge: OwnBridge | None
+    witness: Witness
     hash_for_trace: Callable[[TokenPrompt, str], TracedPrompt] | None
 
     def choose(self, request: RequestContext) -> None:
@@ -101,14 +106,17 @@ class Placement:
         worker = self.fleet.workers[choice.worker]
         dialect = body.dialect(worker.engine)
         tokens = request.tokens.get(worker.engine)
+        if notices := dialect.notices(body.fields):
+            self.witness.notice(worker.name, notices)
         if self.bridge:
             is_text = not body.facts.has_media
             told = Prompt(tokens.ids, body.adapter_on(worker), body.salt) if tokens and is_text else None
-            self.bridge.routed(worker.name, told, dialect.notices(body.fields))
+            self.bridge.routed(worker.name, told, notices)
         prediction = None
         with suppress(PluginFailed):
             if tokens and _whole_prompt(request, worker) and dialect.reports_hit(body.fields):
-                prediction = Prediction(len(tokens.ids), choice.cached_tokens, tokens.guesses)
+                watch = self._watch(request, worker, choice)
+                prediction = Prediction(len(tokens.ids), choice.cached_tokens, tokens.guesses, watch)
         return Leg(
             booking_id=choice.request,
             worker=worker,
@@ -116,6 +124,17 @@ class Placement:
             predicted_tokens=choice.cached_tokens if tokens else None,
             prediction=prediction,
         )
+
+    def _watch(self, request: RequestContext, worker: FleetWorker, choice: Choice) -> Watch | None:
+        prompt = request.prompt_for(worker.engine)
+        # On a later try, the job's matches may be older than the choice.
+        if not (prompt and request.job) or request.tries:
+            return None
+        match = request.job.request.matches.get(worker.name, _NO_MATCH)
+        if not isinstance(match, TierMatch) or match.remote != choice.cached_tokens:
+            return None
+        prompt = prompt._replace(adapter=request.body.adapter_on(worker))
+        return self.witness.watch(worker.name, prompt, request.tokens[worker.engine].origin, match)
 
     def _headers_for(self, request: RequestContext, worker: FleetWorker) -> CIMultiDict[str]:
         headers = self.engines.client_headers(worker.url, request.headers)

@@ -4,7 +4,7 @@ The functions here may run in another process, so they take names and bytes, and
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -18,6 +18,13 @@ from kvbus.upstream.tokenizer.start_tokens import StartTokensGuess
 
 Guess: TypeAlias = RewritesGuess | StartTokensGuess
 
+Origin: TypeAlias = Literal["engine", "tokenized_chat", "imitated"]
+"""How sure it is that a prompt's tokens are the engine's.
+
+"engine" is ids that the client gave, a rendered request or a tokenized text. A chat that the engine's tokenize route
+has put through its template is nearly as sure. Anything that kvbus converted, made or remembered is "imitated".
+"""
+
 
 class Tokens(NamedTuple):
     """A prompt as an engine will have it.
@@ -29,6 +36,7 @@ class Tokens(NamedTuple):
     ids: Sequence[int]
     media: Sequence[Media] = ()
     guesses: tuple[Guess, ...] = ()
+    origin: Origin = "imitated"
 
 
 class TokenizeCall(NamedTuple):

@@ -24,7 +24,7 @@ from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.tokenizer import routes
 from kvbus.upstream.tokenizer.local import ANY_MODEL, LocalTokenizer
 from kvbus.upstream.tokenizer.rewrites import Rewrites, RewritesGuess
-from kvbus.upstream.tokenizer.routes import TokenizeCall, Tokens
+from kvbus.upstream.tokenizer.routes import Origin, TokenizeCall, Tokens
 from kvbus.upstream.tokenizer.start_tokens import StartTokens, StartTokensGuess
 from kvbus.upstream.worker import EngineWorker
 
@@ -33,6 +33,10 @@ Reason: TypeAlias = Literal["no_route", "timeout", "failed", "batch", "unpredict
 
 _MOST_TRIES = 2  # engines that are asked, not counting those that cannot be reached
 _RENDER_RECHECK = 60.0  # seconds before an engine that has its render route off is asked again
+_ORIGINS_BY_API: dict[str, Origin] = {
+    "completions": "engine",
+    "chat": "tokenized_chat",
+}  # from the tokenize route
 _NO_RENDER_ROUTE = (403, 404, 405, 501)
 _LARGEST_FOR_LOCAL = 4 << 20  # bytes; a local tokenizer needs the body parsed in this process
 
@@ -146,7 +150,7 @@ class Tokenizer:
     async def _tokens(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
         """Try each source of tokens in turn. The workers are of one kind of engine."""
         if (given := await self._given_ids(job.body, workers[0].engine)) is not None:
-            return Tokens(given)
+            return Tokens(given, origin="engine")
         if not job.body.facts.is_single:
             raise NoTokens("batch")
         local = self._local_for(workers[0]) if self._local else None
@@ -155,14 +159,15 @@ class Tokenizer:
                 return await self._with_start_tokens(job, workers, await _run_locally(job, local))
         with suppress(NoTokens, PluginFailed):
             if rendered := await self._render(job, workers):
-                return rendered
+                return rendered._replace(origin="engine")
         try:
             tokens = await self._ask_tokenize_route(job, workers)
         except (NoTokens, PluginFailed):
             if not local or self._prefer_local:
                 raise
-            tokens = await _run_locally(job, local)
-        return await self._with_start_tokens(job, workers, tokens)
+            return await self._with_start_tokens(job, workers, await _run_locally(job, local))
+        tokens = await self._with_start_tokens(job, workers, tokens)
+        return tokens._replace(origin=_ORIGINS_BY_API.get(job.body.api.name, "imitated"))
 
     def _local_for(self, worker: EngineWorker) -> LocalTokenizer | None:
         names = (worker.model, *worker.aliases, ANY_MODEL)

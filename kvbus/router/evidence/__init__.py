@@ -1,0 +1,1 @@
+"""Tells each bridge how its workers' predicted hits compared with the reported ones."""
