@@ -35,6 +35,7 @@ Text = Annotated[str, Meta(min_length=1, max_length=512)]
 _MOST_RANKS = 1024
 _Endpoints = Text | int | Annotated[list[Text | int], Meta(min_length=1, max_length=_MOST_RANKS)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
+_ANY_ENGINE = "auto"  # the server is asked which engine it is
 _POD_URL = "http://pod"  # each Pod's address and port take the place of its host
 
 
@@ -92,12 +93,23 @@ class PodQuery:
         return f"{what} in {self.namespace}" if self.namespace else what
 
 
+class UncheckedOptions(msgspec.Struct, frozen=True):
+    """The options of an entry that names no engine. Fleet discovery checks them once it knows the plugin."""
+
+    given: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return "UncheckedOptions(...)"  # they may hold salts
+
+
 @dataclass(frozen=True)
 class InstanceConfig:
     """The checked settings of one instance: a running engine, which has a worker for each rank."""
 
     name: str
-    engine: Engine[Any]  # its plugin
+    plugin: (
+        Engine[Any] | None
+    )  # None, with `UncheckedOptions`, if the server is to be asked which engine it is
     options: msgspec.Struct
     model: str | None = None
     url: str | None = None
@@ -112,9 +124,16 @@ class InstanceConfig:
     ca_file: str | None = None
     pods: PodQuery | None = None  # with `pods` or `pool`, the Pods that each have such an engine
     role_label: str = ROLE_LABEL
+    rank_in_pod: int | None = None  # how many data-parallel ranks its Pod has at earlier ports
     drained: bool = field(
         default=False, compare=False
     )  # its Pod is leaving or not ready; it needs no restart
+
+    @property
+    def engine(self) -> Engine[Any]:
+        """Its plugin. Fleet discovery gives only configs that have one."""
+        assert self.plugin
+        return self.plugin
 
 
 @dataclass(frozen=True)
@@ -203,10 +222,12 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     lowered_role = {key: str(value).lower() for key, value in raw.items() if key.lower() == "role"}
     table = settings.convert({**raw, **lowered_role}, WorkerTable, where)
     with _errors_prefixed(f"{where}: `engine`"):
-        engine = installed().engine(table.engine)
+        engine = None if table.engine.lower() == _ANY_ENGINE else installed().engine(table.engine)
     with _errors_prefixed(where):
         if pods := _pod_query(table):
             table.url = table.url or _POD_URL
+    if not (table.url or engine):
+        raise KvbusError(f"{where}: only a `url` can show which engine it is; give one, or name the `engine`")
     if not table.url and not (table.model and table.events):
         missing = "`url`" if not (table.model or table.events) else "`events`" if table.model else "`model`"
         raise KvbusError(f"{where}: {missing} is missing; give the engine's `url`, or `model` and `events`")
@@ -219,9 +240,11 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
     sources = _sources(table, url, where)
     if pods:
         _check_in_pod(sources, url or "", where)
-    options = settings.convert(table.options, engine.options, f"{where}: options")
-    with _errors_prefixed(f"{where}: options"):
-        _reload(engine, options)
+    options: msgspec.Struct = UncheckedOptions(table.options)
+    if engine:
+        options = settings.convert(table.options, engine.options, f"{where}: options")
+        with _errors_prefixed(f"{where}: options"):
+            _reload(engine, options)
     with _errors_prefixed(where):
         access.tls_context(table.ca_file)
         api_key = table.api_key_file and read_key("api_key_file", table.api_key_file)
@@ -232,7 +255,7 @@ def instance_config(raw: Mapping[str, Any], where: str) -> InstanceConfig:
         raise KvbusError(f"{where}: `follow_dns` stands for many engines, each at its own address; {remedy}")
     return InstanceConfig(
         name=table.name or str(pods or addresses.host_and_port(advertised or sources[0].events)),
-        engine=engine,
+        plugin=engine,
         options=options,
         model=table.model,
         url=url,
@@ -302,11 +325,13 @@ def _reload(engine: Engine[Any], options: msgspec.Struct) -> None:
 
 
 def _from_argument(text: str) -> dict[str, Any]:
-    """Read ENGINE=URL[,KEY=VALUE...]. A key that is not a [[worker]] table's is one of the plugin's options."""
+    """Read [ENGINE=]URL[,KEY=VALUE...]. A key that is not a [[worker]] table's is one of the plugin's options."""
     engine, equals, rest = text.partition("=")
-    if not (engine and equals and rest):
+    if ":" in engine:  # no engine's name has a colon, and every address has
+        engine, rest = _ANY_ENGINE, text
+    elif not (engine and equals and rest):
         raise KvbusError(
-            f"{addresses.without_login(text)!r} is not ENGINE=URL; `kvbus plugins` lists the engines"
+            f"{addresses.without_login(text)!r} is not a URL or ENGINE=URL; `kvbus plugins` lists the engines"
         )
     in_kubernetes, rest = _pods_in_argument(rest)
     url, *pairs = re.split(r",\s*(?=\w+=)", rest)
@@ -318,8 +343,8 @@ def _from_argument(text: str) -> dict[str, Any]:
         given.setdefault(key.lower(), []).append(value.strip())
     values = {key: each[0] if len(each) == 1 else each for key, each in given.items()}
     # A misspelt key goes where the nearest known one belongs, so that the error can suggest that.
-    plugin = installed().added.get(engine.lower())
-    options = plugin.options.__struct_fields__ if plugin else ()
+    plugins = [plugin for name, plugin in installed().added.items() if engine.lower() in (name, _ANY_ENGINE)]
+    options = [key for plugin in plugins for key in plugin.options.__struct_fields__]
     keys = [*WorkerTable.__struct_fields__, *options]
     table = {
         k: v

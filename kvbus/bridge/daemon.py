@@ -17,6 +17,7 @@ from kvbus.bridge.checkpoints.store import CheckpointStore
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.engines.instance import BridgeResources, Instance
+from kvbus.bridge.engines.without_events import FirstStepAdvice
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.flush_pacing import FlushPacing
 from kvbus.bridge.events.ledger_queue import Threads
@@ -48,7 +49,7 @@ _LEDGER_THREADS = 4
 class Bridge:
     """Joins the engines of a config to its bus. It owns the timers that drive the state machines."""
 
-    def __init__(self, config: BridgeConfig) -> None:
+    def __init__(self, config: BridgeConfig, *, is_embedded: bool = False) -> None:
         """Raises a KvbusError if strangers could work out prompts from the stream."""
         if not config.secret:
             exposure.require_keys(config.bus, config.access)
@@ -56,6 +57,7 @@ class Bridge:
         self._proofs = ProofChecker(canonical.proof_key, time.monotonic) if config.secret else None
         self._stream_key = canonical.stream_key
         self._config = config
+        self._first_step = FirstStepAdvice() if is_embedded else None
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
         self._flush_timer: asyncio.TimerHandle | None = None
@@ -96,7 +98,9 @@ class Bridge:
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
             http = stack.enter_context(open_http_client())
-            resources = BridgeResources(self.publisher, http, checkpoints, config.load_interval)
+            resources = BridgeResources(
+                self.publisher, http, checkpoints, config.load_interval, self._first_step
+            )
             fleet = Reconciler(fleet_discovery(config), resources)
             stack.callback(fleet.close)
             self.instances = fleet.instances

@@ -24,7 +24,7 @@ class RoutingOptions:
     """Each field is an argument or a flag of the commands that are marked `with_routing_options`."""
 
     workers: Annotated[
-        list[str] | None, Argument(metavar="[ENGINE=URL]...", help="Engines for a bridge in this process.")
+        list[str] | None, Argument(metavar="[[ENGINE=]URL]...", help="Engines for a bridge in this process.")
     ] = None
     config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file for that bridge.")] = None
     checkpoint: Checkpoint = None

@@ -27,6 +27,7 @@ from kvbus.plugin.hand_off import HandOff, PrefillWorker
 from kvbus.plugin.imitation import BlocksEvicted, BlocksStored, CacheEvent, Imitation, RankState, ServerState
 from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
+from kvbus.plugin.model_cards import models_owner
 from kvbus.plugin.packed_hashes import unpack_hashes
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "api_of",
     "as_chat",
     "hookimpl",
+    "models_owner",
     "offset_port",
     "reachable",
     "read_gauges",

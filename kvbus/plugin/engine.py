@@ -299,6 +299,13 @@ class Engine(ABC, Generic[Options]):
     def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
         """Return a new translator with these `options`, which writes to one worker's empty `ledger`."""
 
+    async def recognizes(self, http: Http) -> bool:
+        """Return whether the server is of this engine, for a URL that is given without the engine's name.
+
+        It may be any engine's, so GET only routes that are harmless on all. A KvbusError from `http` may pass through.
+        """
+        return False
+
     async def load(self, http: Http) -> Mapping[int, EngineLoad]:
         """Ask a running engine for each rank's load, by the rank's number. The bridge calls this every second.
 

@@ -35,7 +35,7 @@ class EmbeddedBridge(Collector):
         self.address = reachable(config.bus, "http://127.0.0.1")
         self.access = replace(config.access, curve_bridge=config.access.curve_key)
         self.secret = config.secret
-        self._bridge = Bridge(config)
+        self._bridge = Bridge(config, is_embedded=True)
         self.descriptions = self._bridge.descriptions
         self.routed = self._bridge.routed
         self.learn = ScopeLimiter(self._bridge.learn, clock).learn

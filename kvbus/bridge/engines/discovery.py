@@ -13,6 +13,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.text import read_key
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.engines.pod_ranks import at_global_ranks, moved_sources
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
 from kvbus.http.client.pool import HttpClient, Tls
@@ -60,6 +61,8 @@ async def discover(
         len(found.adapters),
         [without_login(source.events) for source in found.sources],
     )
+    if moved := await moved_sources(config, found.sources, connected):
+        return replace(found, sources=moved)
     sources = [each if each in connected else await transport_of(each).checked() for each in found.sources]
     return replace(found, sources=sources)
 
@@ -68,6 +71,8 @@ def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Sourc
     """Configured sources override discovered ones, but take their headers for reaching each rank."""
     if len(config.sources) != len(found.sources):
         return config.sources or found.sources
+    if at_global_ranks(config, found.sources) == list(found.sources):
+        return found.sources
     pairs = zip(config.sources, found.sources, strict=True)
     return [_with_discovered(source, other) for source, other in pairs]
 

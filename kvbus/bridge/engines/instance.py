@@ -16,6 +16,7 @@ from kvbus.bridge.engines.endpoint_claims import EndpointClaims
 from kvbus.bridge.engines.endpoint_proof import EndpointProof
 from kvbus.bridge.engines.endpoints import ASSUMED, UNREAD_RANKS, EngineEndpoints
 from kvbus.bridge.engines.load_reader import follow_load
+from kvbus.bridge.engines.without_events import FirstStepAdvice, are_only_guesses
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import Profile
 from kvbus.bridge.events.publisher import Publisher
@@ -41,6 +42,9 @@ class BridgeResources:
     http: HttpClient
     checkpoints: FeedStore
     load_interval: float
+    first_step: FirstStepAdvice | None = (
+        None  # if a router in this process can use engines that have no events
+    )
     claims: EndpointClaims = field(default_factory=EndpointClaims)
 
 
@@ -55,6 +59,7 @@ class Instance:
         self.config = config
         self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
         self.http = http_of(config, resources.http)
+        self._first_step = resources.first_step
         self.deployment: Deployment[Any] | None = None
         self._discover_at = 0.0
         self.profile: Profile | None = None  # known once the model is, even if the engine has no events
@@ -138,7 +143,11 @@ class Instance:
 
     def _report(self, error: Exception) -> None:
         problem = _describe_failure(error)
-        if problem != self.problem:
+        if problem == self.problem:
+            return
+        if self._first_step and self.deployment and problem == self.deployment.no_sources:
+            self._first_step.give(self.config.name, self.config.engine.name, problem)
+        else:
             log.warning("%s: %s", self.config.name, problem)
         self.problem = problem
 
@@ -151,7 +160,7 @@ class Instance:
         if config.url and time.monotonic() >= self._discover_at:
             try:
                 connected = [s for s, feed in zip(self._sources, self.feeds, strict=True) if feed.connections]
-                self.deployment = await discover(config, self.http, connected)
+                self.deployment = await self._discover(connected)
                 self._discover_at = time.monotonic() + _DISCOVERY_INTERVAL
                 discovered = True
             except KvbusError as error:
@@ -163,6 +172,13 @@ class Instance:
         if failure:
             raise failure
         self._warn_of_unconnected(time.monotonic())
+
+    async def _discover(self, connected: Sequence[Source]) -> Deployment[Any]:
+        found = await discover(self.config, self.http, connected)
+        has_events = connected or self.config.sources
+        if self._first_step and not has_events and await are_only_guesses(found.sources):
+            return replace(found, sources=())
+        return found
 
     def _warn_of_unconnected(self, now: float) -> None:
         for source, feed in zip(self._sources, self.feeds, strict=True):

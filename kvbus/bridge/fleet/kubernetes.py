@@ -99,4 +99,5 @@ def _in_pod(entry: InstanceConfig, query: PodQuery, engine: PodEngine) -> Instan
         drained=engine.drained,
         dns_name=dns.host_of(template) if template.startswith("https://") else None,
         pods=None,
+        rank_in_pod=engine.position * len(entry.sources),
     )

@@ -140,6 +140,8 @@ class Eligibility:
         for engine in request.tokens:
             prompt = request.prompt_for(engine)
             assert prompt
+            if prompt.model not in self.index.follower.models_by_name:  # none of its engines has events
+                continue
             found = prompt.match(self.index)
             for worker in fleet.models.get(prompt.model, ()) if fleet.adapters and not prompt.adapter else ():
                 if adapter := request.body.adapter_on(worker):

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from kvbus.base.throttle import Throttle
 from kvbus.router.evidence.witness import Watch, Witness
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.fleet import UNHEARD, FleetWorker
 from kvbus.router.observers.metrics import RouterMetrics
 from kvbus.router.record import LegRecord
 from kvbus.stream.messages import Description
@@ -127,6 +127,8 @@ class PredictionCheck:
         metrics.count(metrics.prompt, name, amount=comparison.prompt_tokens)
         metrics.count(metrics.predicted, name, amount=comparison.predicted)
         metrics.count(metrics.reported, name, amount=comparison.cached_tokens)
-        if verdict != "agrees" and self._warnings.allows((name, verdict), self._clock()):
+        # With no events, every hit is a surprise. The bridge has said why.
+        is_expected = worker.state == UNHEARD and verdict == "too_low"
+        if verdict != "agrees" and not is_expected and self._warnings.allows((name, verdict), self._clock()):
             why = comparison.explain(worker.state, worker.description)
             log.warning("%s (%s, %s): %s", name, worker.state, worker.description.accuracy, why)

@@ -19,6 +19,7 @@ from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines import discovery
 from kvbus.bridge.events.profile import Profile
+from kvbus.bridge.fleet.engine_kinds import with_its_engine
 from kvbus.bridge.sources import transport_of
 from kvbus.net.addresses import without_login
 from kvbus.tools.recordings.format import Header, RecordedMessage
@@ -52,6 +53,7 @@ async def record(
     `poll` allows reading a source that a running bridge may need. The file is valid however this ends.
     """
     with open_http_client() as client:
+        config = await with_its_engine(config, client)
         http = discovery.http_of(config, client)
         found = await discovery.discover(config, http)
         sources = {source.rank: source for source in discovery.sources_of(config, found)}

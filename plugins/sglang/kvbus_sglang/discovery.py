@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, offset_port, reachable
+from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, models_owner, offset_port, reachable
 from kvbus_sglang import server_info
 from kvbus_sglang.options import Options
 
@@ -23,6 +23,13 @@ _ONE_PORT = (
     "before 0.5.15, the replicas of --dp-size all publish as rank 0 on one port; "
     "upgrade, or run a server for each"
 )
+
+
+async def recognizes(http: Http) -> bool:
+    if owner := await models_owner(http):
+        return owner == "sglang"
+    server = await http.json("/server_info") or await http.json("/get_server_info") or {}
+    return "internal_states" in server or "kv_events_config" in server
 
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:

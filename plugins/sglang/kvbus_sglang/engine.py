@@ -21,6 +21,7 @@ class Sglang(Engine[Options]):
         | {"bootstrap_host", "bootstrap_port"}
     )
 
+    recognizes = staticmethod(discovery.recognizes)
     discover = staticmethod(discovery.discover)
     load = staticmethod(load.read)
     translator = SglangTranslator

@@ -27,6 +27,7 @@ class Trtllm(Engine[Options]):
         "over ZMQ, the socket dropped them"
     )
 
+    recognizes = staticmethod(discovery.recognizes)
     discover = staticmethod(discovery.discover)
     load = staticmethod(load.read)
     measure = staticmethod(backoff.measure)

@@ -4,9 +4,16 @@ from typing import get_args
 
 import msgspec
 
-from kvbus.plugin import Deployment, Http
+from kvbus.plugin import Deployment, Http, models_owner
 from kvbus_trtllm import releases
 from kvbus_trtllm.options import HashAlgo, Options
+
+
+async def recognizes(http: Http) -> bool:
+    if owner := await models_owner(http):
+        return owner == "tensorrt_llm"
+    server = await http.json("/server_info") or {}
+    return any(key in server for key in ("kv_cache_hash_algo", "tokens_per_block", "disaggregated_params"))
 
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:

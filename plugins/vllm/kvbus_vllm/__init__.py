@@ -23,6 +23,7 @@ class Vllm(Engine[Options]):
         | {"drafter_window", "batch_invariant", "silent_tiers", "offload_loads"}
     )
 
+    recognizes = staticmethod(discovery.recognizes)
     discover = staticmethod(discovery.discover)
     load = staticmethod(load.read)
     measure = staticmethod(measuring.measure)

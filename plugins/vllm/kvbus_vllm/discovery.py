@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from msgspec import json
 from msgspec.structs import replace
 
-from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, offset_port, reachable
+from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, models_owner, offset_port, reachable
 from kvbus_vllm.dialect import RANK_HEADER
 from kvbus_vllm.options import Options
 from kvbus_vllm.server_facts import NIXL_CONNECTORS, with_metrics
@@ -20,6 +20,13 @@ _EVENTS = "tcp://*:5557"
 _REPLAY, _REPLAY_OF_RANKS = "tcp://*:5558", "tcp://*:5657"
 _FIRST_EPHEMERAL_PORT = 32768
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
+
+
+async def recognizes(http: Http) -> bool:
+    if owner := await models_owner(http):
+        return owner == "vllm"
+    # Of the engines that have /version, only vLLM lacks /server_info, outside its development mode.
+    return await http.text("/version") is not None and await http.text("/server_info") is None
 
 
 async def discover(http: Http, options: Options) -> Deployment[Options]:
