@@ -58,4 +58,4 @@ class Sglang(Vllm):
     """It wraps its events as vLLM does."""
 
     engine = "sglang"
-    usual_options: ClassVar = {"sliding_window": False, "recurrent": False}
+    usual_options: ClassVar = {"sliding_window": False, "recurrent": False, "storage": False}

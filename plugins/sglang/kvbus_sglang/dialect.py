@@ -15,6 +15,7 @@ _NOT_FOR_TOKENIZE = {
     *("stream", "stream_options"),  # /tokenize refuses to stream
     *("cache_salt", "extra_key", "lora_path"),  # they select a scope, and change no token
 }
+EXTRA_KEY = "extra_key"  # a notice: the default format announces such a request's blocks as plain text
 _DEVELOPER_LABEL = "Developer instructions:\n"
 
 
@@ -100,6 +101,9 @@ class SglangDialect(Dialect):
     def reads_cache(self, body: Body) -> bool:
         # An `extra_key` is a scope that events do not name, and logprobs for the prompt need it computed.
         return not body.get("extra_key") and not (body.get("echo") and body.get("logprobs") is not None)
+
+    def notices(self, body: Body) -> Sequence[str]:
+        return (EXTRA_KEY,) if body.get("extra_key") else ()
 
     def reports_hit(self, body: Body) -> bool:
         # For several samples SGLang first caches the prompt, and then reports the hit that the samples had.

@@ -11,9 +11,11 @@ import msgspec
 from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, models_owner, offset_port, reachable
 from kvbus_sglang import server_info
 from kvbus_sglang.options import Options
+from kvbus_sglang.releases import release_of
 
 log = logging.getLogger("kvbus")
 
+_REPORTS_ADAPTER_IDS = (1, 0, 1)  # the first release that does
 _EVENTS_OFF = (
     "the engine publishes no KV events; start it with --kv-events-config "
     '\'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
@@ -46,6 +48,8 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     found = server_info.options_of(server | {"kv_events_config": config}, model)
     found["layout_unknown"] = any(has is None and key not in given for key, has in layout.items())
     options = msgspec.convert(found | given, Options)
+    is_before_ids = (release_of(options.version) or _REPORTS_ADAPTER_IDS) < _REPORTS_ADAPTER_IDS
+    options = msgspec.structs.replace(options, hides_adapter_loads=bool(options.lora and is_before_ids))
 
     cards = (await http.json("/v1/models") or {}).get("data", ())
     names = (info.get(key) for key in ("served_model_name", "model_path") for info in (model, server))

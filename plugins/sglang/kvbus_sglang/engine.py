@@ -18,7 +18,7 @@ class Sglang(Engine[Options]):
     dialect = SglangDialect()
     checkpoint_ignores = frozenset(
         {"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids", "unknown_hit_rule", "elastic_ep"}
-        | {"bootstrap_host", "bootstrap_port"}
+        | {"bootstrap_host", "bootstrap_port", "hides_adapter_loads"}
     )
 
     recognizes = staticmethod(discovery.recognizes)
@@ -34,10 +34,12 @@ class Sglang(Engine[Options]):
         return msgspec.convert(server_info.options_of(server, header.config), Options)
 
     def discover_recorded(self, header: RecordingHeader, options: Options) -> Options:
-        # Whoever wrote down the settings knew the model, so a window or state that they leave out is not there.
+        # Whoever wrote down the settings knew the model, so a pool or a backend that they leave out is not there.
         settings = header.config | (header.options or {})
+        storage = options.storage if "storage" in settings else bool(options.storage)
         return msgspec.structs.replace(
             options,
+            storage=storage if settings else None,
             version=options.version or header.version or None,
             layout_unknown=options.layout_unknown if "layout_unknown" in settings else not settings,
         )

@@ -31,6 +31,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     # Discovery sets these. A user has no need to.
     layout_unknown: bool | None = None  # neither the server nor the user has ruled out a window and state
     adapter_ids: dict[str, str] | None = None
+    hides_adapter_loads: bool | None = None  # it can load an adapter again, and does not report the ids
     unknown_hit_rule: bool | None = None  # the cache is a third party's, or the model is a diffusion model
     elastic_ep: bool | None = None
 

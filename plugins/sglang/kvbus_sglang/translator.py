@@ -21,6 +21,7 @@ from kvbus.plugin import (
 from kvbus_sglang import tap_reports
 from kvbus_sglang.adapter_loads import AdapterLoads
 from kvbus_sglang.caveats import RELEASES, Observations, caveats, hides_adapters, hides_scopes, is_hybrid
+from kvbus_sglang.dialect import EXTRA_KEY
 from kvbus_sglang.events import Cleared, Events, Removed, Report, Skipped, Stored
 from kvbus_sglang.options import Options
 from kvbus_sglang.scopes import FirstPage, Unmatchable, likely_chains, scope_of
@@ -46,6 +47,10 @@ class SglangTranslator(Translator[Options]):
         self.options = options
         self._loads.set_ids(options.adapter_ids)
         self._update_rules()
+
+    def notice(self, notice: str) -> None:
+        if notice == EXTRA_KEY and self.options.format != "dynamo":
+            self._observe(hidden_scope=True)
 
     def native_chains(self, prompt: Prompt, orphan: Orphan) -> Mapping[Hashable, Iterable[int]]:
         options, adapter_id = self.options, (self.options.adapter_ids or {}).get(prompt.adapter or "")

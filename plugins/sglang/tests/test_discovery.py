@@ -3,6 +3,7 @@ from functools import partial
 
 import msgspec
 import pytest
+from msgspec.structs import asdict
 
 import kvbus
 from harness.waiting import until
@@ -151,3 +152,9 @@ def test_a_url_is_enough_and_the_taps_reports_survive_replay(processes, replay_t
         with CannedServer(server(config)) as http, kvbus.connect(bus) as index:
             processes.start("bridge", f"sglang={http.url}", "--bus", bus)
             assert until(lambda: index.match(prompt, model="m")) == {http.name: 48}
+
+
+@pytest.mark.parametrize(("version", "accuracy"), [("0.5.23", "at_most"), ("1.0.1", "exact")])
+def test_a_release_that_hides_an_adapters_reload_is_not_exact(version, accuracy):
+    found = discover_from("sglang", {"/server_info": server_info(version=version, enable_lora=True)})
+    assert Sglang(stored(list(range(16))), **asdict(found.options)).status.accuracy == accuracy

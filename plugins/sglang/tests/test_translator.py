@@ -4,6 +4,7 @@ import pytest
 from kvbus.base.hashing import canonical_hash
 from kvbus.plugin import KvbusError, Media
 from kvbus.plugin.ledger import BridgeLedger
+from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.engine import Sglang as Engine
 from kvbus_sglang.options import Options
 from support import vllm
@@ -272,3 +273,22 @@ def test_an_unknown_event_or_a_newer_release_costs_the_label():
         "exact",
         "estimate",
     ]
+
+
+@pytest.mark.parametrize(
+    ("body", "format_", "accuracy"),
+    [
+        ({"extra_key": "k"}, "default", "at_most"),
+        ({"extra_key": "k"}, "dynamo", "exact"),
+        ({}, "default", "exact"),
+    ],
+)
+def test_a_routed_request_with_an_extra_key_costs_the_label_where_events_hide_it(body, format_, accuracy):
+    rig = Sglang(stored(list(range(16, 32))), format=format_)
+    rig.worker.notice(SglangDialect().notices(body))
+    rig.send(stored(list(range(16))))
+    assert rig.status.accuracy == accuracy
+
+
+def test_a_host_tier_may_have_a_storage_backend_behind_it():
+    assert Sglang(stored(list(range(16)), medium="CPU_PINNED"), storage=None).status.accuracy == "at_least"

@@ -27,6 +27,11 @@ BLOCKS = PollWait(
 )
 
 
+def delays_every_event(version: str | None) -> bool:
+    """Return whether this release answers a poll 2 s after its first event at the soonest, as `BLOCKS` describes."""
+    return re.match(r"1\.2(?!\d)", version or "") is not None
+
+
 def number_in(version: str | None) -> str | None:
     """Return the release that the body of /version names."""
     found = re.search(r"\d{1,9}\.\d{1,9}[\w.]{0,32}", version or "")

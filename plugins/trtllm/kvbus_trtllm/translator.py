@@ -19,7 +19,7 @@ from kvbus_trtllm.events import (
 )
 from kvbus_trtllm.groups import Groups
 from kvbus_trtllm.options import Options
-from kvbus_trtllm.releases import RELEASES
+from kvbus_trtllm.releases import RELEASES, delays_every_event
 from kvbus_trtllm.scopes import Scopes
 from kvbus_trtllm.solver import FirstBlock
 from kvbus_trtllm.stores import V2_MEDIA, Stores, native, read_streamed_tokens
@@ -30,6 +30,7 @@ _TIERS = {0: Tier.GPU, 1: Tier.CPU}  # any further level is a disk
 _HIDES_EVICTIONS = (
     "the V1 manager does not announce every eviction, such as that of a block whose parent has gone"
 )
+_LATE = "TensorRT-LLM 1.2 announces its {} 2 to 4 s late; upgrade to 1.3"
 _HIDES_WINDOWS = "the ZMQ stream leaves out sliding windows; set `sliding_windows = false` if there are none"
 _HIDES_STATE = (
     "the ZMQ stream leaves out state-space layers; set `state_space_layers = false` if there are none"
@@ -82,6 +83,9 @@ class TrtllmTranslator(Translator[Options]):
         options = self.options
         self.ledger.reserve = 1 + (options.reuse_match_backoff or 0)
         self.ledger.caveat("high", backoff.REASON, applies=bool(options.reuse_match_backoff))
+        is_late = delays_every_event(options.version) and not self._is_streamed
+        self.ledger.caveat("high", _LATE.format("removals"), applies=is_late)
+        self.ledger.caveat("low", _LATE.format("stores"), applies=is_late)
         for doubt in RELEASES.doubts:
             self.ledger.doubt(doubt, applies=RELEASES.exclude(options.version))
         self.ledger.caveat("high", _HIDES_WINDOWS, applies=self._is_streamed and options.sliding_windows)

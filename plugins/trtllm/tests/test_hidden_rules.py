@@ -213,6 +213,7 @@ def test_a_store_that_the_ledger_refuses_is_skipped_with_the_ledgers_reason():
         ({"reuse_match_backoff": None}, "at_most"),
         ({"optional_groups": None}, "at_least"),
         ({"version": "1.3.0rc9"}, "exact"),
+        ({"version": "1.2.1"}, "estimate"),
         ({"version": "1.4.0"}, "estimate"),
     ],
 )

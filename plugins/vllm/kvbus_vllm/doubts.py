@@ -38,6 +38,9 @@ SILENT_TIERS = Doubt(
     "a KV connector may load blocks that it never announced, as from files or from a peer; "
     "set `silent_tiers = false` if it announces all that it can load",
 )
+LATE_EVICTIONS = Doubt(
+    "high", "LMCache announces its evictions only while the engine takes steps, so an idle engine's come late"
+)
 
 
 def _write_only(tier: Tier) -> Doubt:
@@ -74,6 +77,8 @@ def doubts(
 
     # vLLM's own connector sends the same events whether or not it has further tiers behind the CPU's.
     yield SILENT_TIERS, offload.shares_hashes if options.silent_tiers is None else options.silent_tiers
+
+    yield LATE_EVICTIONS, bool(options.silent_tiers) and offload.in_use and not offload.shares_hashes
 
     for tier, doubt in WRITE_ONLY.items():
         yield doubt, tier in offload.tiers and is_after_0_30 and options.offload_loads is None

@@ -132,3 +132,8 @@ def test_the_metrics_settle_only_what_they_prove(metrics, option, value):
 def test_each_form_of_nixl_gives_the_role(transfer, role):
     info = {"vllm_config": {"kv_transfer_config": transfer}}
     assert discovered(RUNNING + NIXL, **{"/server_info?config_format=json": info}).role == role
+
+
+def test_lmcache_that_the_metrics_show_may_err_both_ways():
+    score = score_of(LAYOUTS["live-lmcache"], options={"eagle": False, "silent_tiers": True})
+    assert (score.accuracy, score.mislabelled) == ("estimate", [])
