@@ -35,7 +35,9 @@ _SILENT = "before 0.5.12, SGLang sends no events for a model with a sliding wind
 _HIDES_SPLITS = "0.5.6 reports a split of a tree node as a removal"
 _HIDES_HOST = "before 0.5.11, SGLang does not report what HiCache holds"
 _HIDES_STORAGE = "the engine also loads prefixes from a storage backend or an external cache, with no events"
-_MAY_HAVE_STORAGE = "HiCache may have a storage backend, which loads prefixes with no events; set `storage = false` if it has none"
+_MAY_HAVE_STORAGE = (
+    "HiCache may have a storage backend, which sends no events; set `storage = false` if it has none"
+)
 _HIDES_RELOADS = (
     "this release does not say when an adapter is loaded again, which strands its blocks; upgrade to 1.0.1"
 )
