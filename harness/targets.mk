@@ -4,6 +4,7 @@
 export VLLM_CPU ?= build/vllm-cpu
 export SGLANG_CPU ?= build/sglang-cpu
 VLLM := $(VLLM_CPU)/bin/vllm build/models/.made
+VLLM_TAP := build/vllm-tap/.installed
 SGLANG := $(SGLANG_CPU)/bin/sglang build/models/.made build/sglang/tap/.installed
 ENVOY := build/envoy/envoy
 
@@ -18,7 +19,9 @@ MINUTES ?= 10
 chaos: setup ## Kill and freeze real processes under load, for MINUTES
 	PYTHONPATH=tests $(BIN)/python -m harness.chaos $(MINUTES)
 
-live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache) ## Real vLLM on a CPU. PART: routing, layouts, choices, clients, tenants, doctor
+live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
+live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
+live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, tenants, doctor
 	$(LIVE)
 
 live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, tenants
@@ -42,12 +45,15 @@ SGLANG_RECORDER_NEEDS := $(SGLANG_CPU)/bin/sglang build/sglang/tap/.installed $(
 sglang_recorder = for release in "" $(SGLANG_OLD:%=build/sglang/release-%:); do \
 	PATH="$(abspath $(SGLANG_CPU))/bin:$$PATH" PYTHONPATH="$${release}build/sglang/tap" \
 	$(SGLANG_CPU)/bin/python -m harness.recorders.sglang $(1) $(ARGS) || exit; done
+# The release of vLLM whose scheduler is recorded.
+RELEASE ?= 0.36
 RECORDINGS = build/recordings/$(PART)
 
-record: setup ## Record an engine's real cache code, and check each answer. PART: vllm, sglang
-ifeq ($(PART),vllm)
-record: $(VLLM_CPU)/bin/vllm build/vllm-0.35/vllm
-	PYTHONPATH=build/vllm-0.35 $(VLLM_CPU)/bin/python -m harness.recorders.vllm $(RECORDINGS) $(ARGS)
+record: setup ## Record an engine's real cache code, and check each answer. PART: vllm, vllm-tap, sglang
+ifneq ($(filter vllm vllm-tap,$(PART)),)
+record: $(VLLM_CPU)/bin/vllm build/vllm-$(RELEASE)/vllm $(VLLM_TAP)
+	PYTHONPATH=build/vllm-$(RELEASE):$(dir $(VLLM_TAP)) $(VLLM_CPU)/bin/python -m harness.recorders.vllm \
+		$(RECORDINGS) $(if $(filter vllm-tap,$(PART)),--tap) $(ARGS)
 	$(BIN)/kvbus verify --labels $(RECORDINGS)/*.jsonl.gz
 else ifeq ($(PART),sglang)
 record: $(SGLANG_RECORDER_NEEDS)
@@ -55,7 +61,7 @@ record: $(SGLANG_RECORDER_NEEDS)
 	$(BIN)/kvbus verify $(RECORDINGS)/*.jsonl.gz
 else
 record:
-	$(error give PART=vllm or PART=sglang)
+	$(error give PART=vllm, PART=vllm-tap or PART=sglang)
 endif
 
 # The rest installs what those need.
@@ -78,10 +84,20 @@ build/sglang/release-%/sglang: | setup
 	$(INSTALL) --no-deps --target $(@D) sglang==$*
 
 # The scheduler is plain Python, so the GPU wheel's source runs on the CPU environment's dependencies.
-build/vllm-0.35/vllm: | setup
-	$(BIN)/pip download --quiet --no-deps --dest $(@D) vllm==0.35.0
-	unzip -q -o $(@D)/vllm-0.35.0-*.whl '*.py' '*/METADATA' -d $(@D)
-	rm $(@D)/vllm-0.35.0-*.whl
+build/vllm-0.%/vllm: | setup
+	$(BIN)/pip download --quiet --no-deps --dest $(@D) vllm==0.$*.0
+	unzip -q -o $(@D)/vllm-0.$*.0-*.whl '*.py' '*/METADATA' -d $(@D)
+	rm $(@D)/vllm-0.$*.0-*.whl
+
+# The plugin is kept out of vLLM's environment, so that only the runs that put it on PYTHONPATH have a tap.
+$(VLLM_TAP): plugins/vllm/pyproject.toml $(shell find -L plugins/vllm/kvbus_vllm_tap -name '*.py') | setup
+	$(INSTALL) --no-build-isolation --upgrade --target $(@D) ./plugins/vllm
+	touch $@
+
+# What a server of a later release needs beyond the CPU environment's packages.
+build/vllm-no-model/.installed: | setup
+	$(INSTALL) --no-deps --upgrade --target $(@D) meteorjson oss-harmony
+	touch $@
 
 # LMCache's requirements include CUDA packages, so only those that it needs on a CPU are installed.
 build/lmcache/lmcache: | setup

@@ -85,9 +85,10 @@ class Server:
     def wait_for_router(self) -> None:
         """Wait until the router has applied every batch that the server has published."""
         self.read_events()
+        until(
+            lambda: self._applied() >= len(self.batches), f"the router to apply the events of {self.name}", 60
+        )
 
-        def applied() -> int:
-            ranks = [each for name, each in workers().items() if name.partition("/")[0] == self.name]
-            return sum(each["counters"].get("batches", 0) for each in ranks)
-
-        until(lambda: applied() >= len(self.batches), f"the router to apply the events of {self.name}", 60)
+    def _applied(self) -> int:
+        ranks = [each for name, each in workers().items() if name.partition("/")[0] == self.name]
+        return sum(each["counters"].get("batches", 0) for each in ranks)

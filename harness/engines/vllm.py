@@ -38,8 +38,18 @@ _MODEL_FLAGS = {
 _RANDOM_MODEL_FLAGS = "--load-format dummy --dtype bfloat16 --max-model-len 1024 --max-num-batched-tokens 256"
 
 
+def serve_arguments(model: str, *, blocks: int, number: int = 0) -> list[str]:
+    """`model` is a folder of `MODELS`, `blocks` the size of the cache, and `number` picks the port."""
+    flags = (
+        f"--served-model-name {MODEL} --port {http_port(number)} --enforce-eager --block-size {BLOCK_SIZE} "
+        f"--num-gpu-blocks-override {blocks} --enable-prompt-tokens-details "
+        + _MODEL_FLAGS.get(model, _RANDOM_MODEL_FLAGS)
+    )
+    return ["serve", str(MODELS / model), *flags.split()]
+
+
 def serve_command(model: str, *, blocks: int, number: int = 0, kept_batches: int = 10_000) -> list[str]:
-    """`model` is a folder of `MODELS`, `blocks` the size of the cache, and `number` picks the ports."""
+    """With vLLM's own events on, and a replay socket that keeps `kept_batches`."""
     events = {
         "enable_kv_cache_events": True,
         "publisher": "zmq",
@@ -47,13 +57,8 @@ def serve_command(model: str, *, blocks: int, number: int = 0, kept_batches: int
         "replay_endpoint": f"tcp://*:{events_port(number) + 1}",
         "buffer_steps": kept_batches,
     }
-    flags = (
-        f"--served-model-name {MODEL} --port {http_port(number)} --enforce-eager --block-size {BLOCK_SIZE} "
-        f"--num-gpu-blocks-override {blocks} --enable-prompt-tokens-details "
-        + _MODEL_FLAGS.get(model, _RANDOM_MODEL_FLAGS)
-    )
-    program = str(ENVIRONMENT / "bin/vllm")
-    return [program, "serve", str(MODELS / model), *flags.split(), "--kv-events-config", json.dumps(events)]
+    arguments = serve_arguments(model, blocks=blocks, number=number)
+    return [str(ENVIRONMENT / "bin/vllm"), *arguments, "--kv-events-config", json.dumps(events)]
 
 
 class Vllm(Server):

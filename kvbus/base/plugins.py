@@ -84,8 +84,13 @@ def installed_plugins() -> Plugins:
         try:
             plugin = point.load()
         except Exception as error:
+            # A plugin that also runs inside its engine keeps the bridge's dependencies in an extra.
+            extras = (point.dist and point.dist.metadata.get_all("Provides-Extra")) or ()
+            how = (
+                f" with its extra: pip install './plugins/{point.name}[bridge]'" if "bridge" in extras else ""
+            )
             plugins.refused[point.name] = (
-                f"plugin {package} cannot be imported: {_cause(error)}; reinstall it"
+                f"plugin {package} cannot be imported: {_cause(error)}; reinstall it{how}"
             )
         else:
             plugins.register(plugin, point.name, package)

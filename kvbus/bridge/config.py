@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
@@ -125,6 +125,7 @@ class InstanceConfig:
     pods: PodQuery | None = None  # with `pods` or `pool`, the Pods that each have such an engine
     role_label: str = ROLE_LABEL
     rank_in_pod: int | None = None  # how many data-parallel ranks its Pod has at earlier ports
+    secret: bytes = field(default=b"", repr=False)  # the fleet's, for reading a tap
     drained: bool = field(
         default=False, compare=False
     )  # its Pod is leaving or not ready; it needs no restart
@@ -196,6 +197,7 @@ def load(
     with _errors_prefixed(str(path) if path else "the environment"):
         access.check(bus_access, bridge=True)
         secret = file.secret_file and access.read_secret("secret_file", file.secret_file)
+    fleet_secret = secret or access.secret_from_environment()
     listen, prompts_file = metrics or file.metrics, prompts or file.prompts
     named = "--metrics" if metrics else f"{path}: `metrics`"
 
@@ -204,10 +206,10 @@ def load(
 
     return BridgeConfig(
         bus=_parsed(bus.parse_address, address or file.bus, "--bus" if address else f"{path}: `bus`"),
-        instances=tuple(instances.values()),
+        instances=tuple(replace(each, secret=fleet_secret) for each in instances.values()),
         heartbeat=file.heartbeat,
         load_interval=file.load_interval,
-        secret=secret or access.secret_from_environment(),
+        secret=fleet_secret,
         checkpoint=checkpoint or (Path(file.checkpoint) if file.checkpoint else None),
         access=bus_access,
         metrics=None if listen is None else _parsed(_host_and_port, str(listen), named),

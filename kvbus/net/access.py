@@ -1,6 +1,5 @@
 """Keys and certificates for the bus, and the hash secret."""
 
-import codecs
 import os
 import re
 import ssl
@@ -15,6 +14,7 @@ import zmq.auth
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.text import read_text
+from kvbus.tap.keys import secret_in
 
 _Loaded = TypeVar("_Loaded")
 
@@ -146,7 +146,7 @@ def _keys_in(key: str, folder: Path) -> set[bytes]:
 
 def read_secret(key: str, path: str | Path) -> bytes:
     """Read a hash secret, which is any bytes, without a byte order mark and line ending. `key` names the setting."""
-    secret = _load(key, path, "a file", Path(path).read_bytes).removeprefix(codecs.BOM_UTF8).strip(b"\r\n")
+    secret = secret_in(_load(key, path, "a file", Path(path).read_bytes))
     if not secret:
         raise KvbusError(f"`{key}`: {path} is empty; put the secret in it")
     return secret

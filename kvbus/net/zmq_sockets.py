@@ -215,7 +215,8 @@ class Subscriber:
 
     No message from before a break is delivered after it. Making one raises OSError if the address cannot
     be used. A lack of descriptors is no error: the socket is opened as soon as it can be. With the option
-    `rcvhwm=0`, too large a backlog counts as a break. `paused` is as for a `Reader`.
+    `rcvhwm=0`, too large a backlog counts as a break. `paused` is as for a `Reader`. With a `kind` of DEALER and
+    no topics, it can also `send`.
 
     Attributes:
         shortage: Why the socket cannot be opened just now, or "" if it is open.
@@ -230,8 +231,10 @@ class Subscriber:
         on_connection: Callable[[bool], None],
         bind: bool = False,
         paused: Callable[[], bool] | None = None,
+        kind: int = zmq.SUB,
         **options: Any,
     ) -> None:
+        self._kind = kind
         self._address, self._topics, self._bind, self._options = address, topics, bind, options
         self._on_message, self._on_connection = on_message, on_connection
         self.refused = False  # whether the other end answered and then broke off the handshake
@@ -258,7 +261,7 @@ class Subscriber:
         self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
 
     def _open_sockets(self) -> None:
-        socket = self._to_close.enter_context(open_socket(zmq.SUB, self._address, **self._options))
+        socket = self._to_close.enter_context(open_socket(self._kind, self._address, **self._options))
         for topic in self._topics:
             socket.subscribe(topic)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _HANDSHAKE_FAILED
@@ -294,6 +297,10 @@ class Subscriber:
     @property
     def backlog(self) -> float:
         return self._reader.backlog if self._reader else 0.0
+
+    def send(self, frames: list[bytes]) -> None:
+        if self._reader:
+            self._reader.send(frames)
 
     def start_over(self) -> None:
         """Drop all that is queued, as at a break in the connection."""

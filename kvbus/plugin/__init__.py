@@ -19,6 +19,7 @@ from kvbus.plugin.engine import (
     Prompt,
     RecordingHeader,
     Source,
+    TapSource,
     Translator,
     ZmqSource,
 )
@@ -29,6 +30,7 @@ from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orpha
 from kvbus.plugin.measuring import LiveWorker, Measurement
 from kvbus.plugin.model_cards import models_owner
 from kvbus.plugin.packed_hashes import unpack_hashes
+from kvbus.plugin.taps import TapListing, find_taps
 
 __all__ = [
     "AgreedHit",
@@ -68,12 +70,15 @@ __all__ = [
     "Scope",
     "ServerState",
     "Source",
+    "TapListing",
+    "TapSource",
     "Tier",
     "Tokens",
     "Translator",
     "ZmqSource",
     "api_of",
     "as_chat",
+    "find_taps",
     "hookimpl",
     "models_owner",
     "offset_port",

@@ -84,7 +84,28 @@ class PollSource:
     health: str | None = None
 
 
-Source: TypeAlias = ZmqSource | PollSource
+@dataclass(frozen=True)
+class TapSource:
+    """The socket of a tap inside the engine, which sends a snapshot and then events. `find_taps` makes these.
+
+    Attributes:
+        events: The socket's endpoint.
+        identity: Tells this tap from any other that may come to have its port.
+        encrypted: Whether it admits only readers that have the fleet's secret. If not, it is on loopback.
+        rank: The data-parallel rank that it is in.
+        headers: The HTTP headers that direct a request to this rank.
+        secret: The fleet's secret. The bridge fills it in.
+    """
+
+    events: str
+    identity: str
+    encrypted: bool = False
+    rank: int = 0
+    headers: Mapping[str, str] = field(default_factory=dict)
+    secret: bytes = field(default=b"", repr=False)
+
+
+Source: TypeAlias = ZmqSource | PollSource | TapSource
 
 
 @dataclass(frozen=True)
@@ -98,6 +119,9 @@ class Deployment(Generic[Options]):
         adapters: The names of its LoRA adapters.
         no_sources: The message to show if `sources` is empty, in the form "cause; remedy".
         role: "aggregated", "prefill" or "decode", if the engine tells. A `role` in the config overrides it.
+        taps: The tap in each rank, from `find_taps`. If they all answer, the bridge reads them and not `sources`.
+        tap_options: The options to use then, if they differ from `options`.
+        tap_problem: Why the engine's tap cannot be used, if it has one, in the form "cause; remedy".
     """
 
     options: Options
@@ -106,6 +130,9 @@ class Deployment(Generic[Options]):
     adapters: Sequence[str] = ()
     no_sources: str = "it publishes no KV events"
     role: Role | None = None
+    taps: Sequence[TapSource] = ()
+    tap_options: Options | None = None
+    tap_problem: str = ""
 
 
 class Http(Protocol):

@@ -29,7 +29,7 @@ class EngineCatalog(Catalog[Engine[Any]]):
             raise KvbusError(f"no plugin for the engine {name!r}; did you mean `{close[0]}`?")
         raise KvbusError(
             f"no plugin for the engine {name!r} (installed: {', '.join(sorted(self.added)) or 'none'}). "
-            f"Install kvbus-{key} from a kvbus checkout: pip install ./plugins/{key}"
+            f"Install kvbus-{key} from a kvbus checkout: pip install './plugins/{key}[bridge]'"
         )
 
 

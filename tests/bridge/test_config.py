@@ -59,7 +59,7 @@ def test_a_sidecar_is_named_by_the_url_that_it_advertises_and_no_login_is_publis
         (URL + 'events = "tcp://*:5557"', "`events` has a wildcard host"),
         (URL + URL, "worker 2: the name 'gpu-1:8000' is taken"),
         (URL.replace("http://", ""), "`url` is not a usable address"),
-        (URL.replace("vllm", "other"), "pip install ./plugins/other"),
+        (URL.replace("vllm", "other"), "pip install './plugins/other"),
         (URL.replace("vllm", "vlm"), "did you mean `vllm`?"),
         ('[[worker]]\nurl = "http://a"', "`engine` is missing"),
         ('[[worker]]\nengine = "vllm"\nmodel = "m"', "`events` is missing"),

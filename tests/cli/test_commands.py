@@ -41,7 +41,7 @@ def test_verify_exits_1_when_an_answer_differs(tmp_path):
         (b"", "does not begin with"),
         (LIVE.read_bytes()[:9000], "cut short"),
         (f"{LINES[0]}\n\nnot json".encode(), "line 3"),
-        (LINES[0].replace('"vllm"', '"other"').encode(), "pip install ./plugins/other"),
+        (LINES[0].replace('"vllm"', '"other"').encode(), "pip install './plugins/other"),
     ],
     ids=range(5),
 )

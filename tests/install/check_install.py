@@ -21,9 +21,12 @@ PLUGINS = sorted(path.name for path in ROOT.glob("plugins/*"))
 CORE_WHEEL = list(ROOT.glob(f"dist/kvbus-*-cp3{sys.version_info.minor}-*.whl"))
 GIT = f"git+{ROOT.as_uri()}"
 SOURCES = {
-    "wheels": [*CORE_WHEEL, *ROOT.glob("dist/kvbus_*.whl")],
-    "sdists": list(ROOT.glob("dist/*.tar.gz")),
-    "git": [GIT, *(f"{GIT}#subdirectory=plugins/{name}" for name in PLUGINS)],
+    "wheels": [*CORE_WHEEL, *(f"{path}[bridge]" for path in ROOT.glob("dist/kvbus_*.whl"))],
+    "sdists": [
+        *ROOT.glob("dist/kvbus-*.tar.gz"),
+        *(f"{path}[bridge]" for path in ROOT.glob("dist/kvbus_*.tar.gz")),
+    ],
+    "git": [GIT, *(f"kvbus-{name}[bridge] @ {GIT}#subdirectory=plugins/{name}" for name in PLUGINS)],
 }
 
 CONSUMER = """
@@ -67,10 +70,10 @@ def core(tmp_path_factory):
 
 
 def test_the_core_alone_says_which_plugin_to_install(core):
-    assert "pip install ./plugins/" in core.run("kvbus", "demo", status=2)
+    assert "pip install './plugins/" in core.run("kvbus", "demo", status=2)
     for name in PLUGINS:
         said = core.run("kvbus", "bridge", f"{name}=http://127.0.0.1:1", status=2)
-        assert f"pip install ./plugins/{name}" in said
+        assert f"pip install './plugins/{name}[bridge]'" in said
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -89,3 +92,11 @@ def test_the_demo_runs_and_a_bridge_feeds_a_consumer_that_has_only_the_core(sour
                 bridge.terminate()
                 log = bridge.communicate()
     assert (json.loads(found), bridge.returncode) == ({"w": 32}, 0), log
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_vllms_tap_runs_where_there_is_no_kvbus(source, tmp_path):
+    [plugin] = (str(each).replace("[bridge]", "") for each in SOURCES[source] if "vllm" in str(each))
+    engine = Environment(tmp_path, [plugin, "pyzmq", "msgspec"])  # vLLM has those two
+    check = "import importlib.util, kvbus_vllm_tap.hooks; assert not importlib.util.find_spec('kvbus')"
+    engine.run("python", "-c", check)

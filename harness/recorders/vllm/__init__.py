@@ -1,4 +1,4 @@
-"""Records the KV events of vLLM 0.35's scheduler on the cache layouts of popular models, with its own answers.
+"""Records the KV events of vLLM's scheduler on the cache layouts of popular models, with its own answers.
 
 The scheduler, the cache managers, the hasher, the publisher and the scheduler's half of each offload connector
 are vLLM's. The forward pass, the drafter and the copies between tiers are stand-ins, so no GPU or model is needed.

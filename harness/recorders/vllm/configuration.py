@@ -5,16 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from vllm import config
-from vllm.v1 import kv_cache_interface as interface
-from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from harness.recorders.vllm.layouts import Group, Layout
+from harness.recorders.vllm.groups import BYTES_PER_BLOCK
+from harness.recorders.vllm.layouts import Layout
 
 VOCABULARY = 216
-_BYTES_PER_BLOCK = 4096
 _LONGEST_PROMPT = 32768
+_files = tempfile.TemporaryDirectory()  # for a file tier, until this process ends
 _MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -26,7 +24,8 @@ _MODEL = {
 }
 
 
-def engine_config(layout: Layout, endpoint: str) -> config.VllmConfig:
+def engine_config(layout: Layout, endpoint: str | None) -> config.VllmConfig:
+    """vLLM's own events go to `endpoint`, or are off."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_MODEL))
         model = config.ModelConfig(model=folder, skip_tokenizer_init=True, dtype="float16")
@@ -42,25 +41,21 @@ def engine_config(layout: Layout, endpoint: str) -> config.VllmConfig:
             scheduler_config=config.SchedulerConfig(
                 max_model_len=_LONGEST_PROMPT,
                 is_encoder_decoder=False,
-                max_num_seqs=4,
+                max_num_seqs=layout.most_running,
                 async_scheduling=False,
                 max_num_batched_tokens=8 * layout.length_unit,
                 enable_chunked_prefill=True,
             ),
-            kv_events_config=config.KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint),
+            kv_events_config=endpoint
+            and config.KVEventsConfig(enable_kv_cache_events=True, endpoint=endpoint),
             **_optional_parts(layout, model),
         )
     made.cache_config.num_gpu_blocks = layout.blocks
+    if hasattr(made.cache_config, "mamba_cache_mode") and any(
+        group.kind == "mamba" for group in layout.groups
+    ):
+        made.cache_config.mamba_cache_mode = "align"
     return made
-
-
-def cache_config(layout: Layout) -> interface.KVCacheConfig:
-    groups = [_cache_group(f"layer{number}", group, layout) for number, group in enumerate(layout.groups)]
-    size = layout.blocks * _BYTES_PER_BLOCK
-    tensors = [interface.KVCacheTensor(size, ["layer0"], size, _BYTES_PER_BLOCK)]
-    return interface.KVCacheConfig(
-        layout.blocks, tensors, groups, prefix_cache_retention_interval=layout.retention
-    )
 
 
 def _optional_parts(layout: Layout, model: config.ModelConfig) -> dict[str, Any]:
@@ -74,28 +69,10 @@ def _optional_parts(layout: Layout, model: config.ModelConfig) -> dict[str, Any]
             target_parallel_config=config.ParallelConfig(),
         )
     if layout.connector:
-        extra = {"cpu_bytes_to_use": layout.cpu_blocks * _BYTES_PER_BLOCK, **layout.connector_config}
+        extra = {"cpu_bytes_to_use": layout.cpu_blocks * BYTES_PER_BLOCK, **layout.connector_config}
+        if tiers := extra.get("secondary_tiers"):
+            extra["secondary_tiers"] = [{"root_dir": _files.name, **tier} for tier in tiers]
         parts["kv_transfer_config"] = config.KVTransferConfig(
             kv_connector=layout.connector, kv_role="kv_both", kv_connector_extra_config=extra
         )
     return parts
-
-
-def _cache_group(layer: str, group: Group, layout: Layout) -> interface.KVCacheGroup:
-    size = group.block_size
-    is_mla = group.kind in ("mla", "window_mla", "replayed")
-    spec_class = interface.MLAAttentionSpec if is_mla else interface.AttentionSpec
-    spec = spec_class(block_size=size, num_kv_heads=1, head_size=64, dtype=torch.float16)
-    if group.kind == "mamba":
-        spec = interface.MambaSpec(block_size=size, shapes=((1, 1),), dtypes=(torch.float16,))
-        manager = managers.MambaManager.config(
-            enable_prefix_caching=True, num_speculative_blocks=layout.drafts
-        )
-    elif group.kind == "chunked":
-        manager = managers.ChunkedLocalAttentionManager.config(attention_chunk_size=group.reach)
-    elif group.reach:
-        replayed = group.kind == "replayed"
-        manager = managers.SlidingWindowManager.config(sliding_window=group.reach, bounded_replay=replayed)
-    else:
-        manager = managers.FullAttentionManager.config()
-    return interface.KVCacheGroup({layer: spec}, manager, size)

@@ -7,14 +7,15 @@ from typing import Any
 
 from harness.traffic import PLAIN, Scope
 
-SCOPED = (PLAIN, PLAIN, Scope(adapter="sql-lora"), Scope(salt="tenant-a"), Scope(salt="tenant-b"))
+ADAPTER = "sql-lora"
+SCOPED = (PLAIN, PLAIN, Scope(adapter=ADAPTER), Scope(salt="tenant-a"), Scope(salt="tenant-b"))
 
 
 @dataclass(frozen=True)
 class Group:
     """One of vLLM's KV cache groups."""
 
-    kind: str  # full, mla, window, window_mla, replayed, mamba or chunked
+    kind: str  # full, mla, window, window_mla, replayed, mamba, chunked, dflash, rswa or ring
     block_size: int = 16
     reach: int = 0  # the window or the chunk, in tokens
 
@@ -36,6 +37,12 @@ class Layout:
     hash_algo: str = "sha256"
     scopes: tuple[Scope, ...] = (PLAIN,)
     requests: int = 100
+    most_running: int = 4
+    mamba_settings: dict[str, int] = field(default_factory=dict)
+    is_turbulent: bool = (
+        False  # whether requests are aborted and, with the tap, the cache is reset and adapters replaced
+    )
+    since: int = 30  # the minor number of the first release in which it can be recorded
 
 
 _FULL, _MAMBA, _WINDOW = Group("full"), Group("mamba"), Group("window", 16, 64)
@@ -46,6 +53,9 @@ _DEEPSEEK_REAL = (
     Group("mla", 256),
     *(Group("window_mla", *sizes) for sizes in ((64, 128), (4, 8), (8, 128))),
 )
+
+
+_CHECKPOINTS = {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": 16}
 
 
 def _offload(about: str, groups: tuple[Group, ...], blocks: int, **config: Any) -> Layout:
@@ -86,6 +96,7 @@ LAYOUTS = {
         "MLA, and a window that is computed again after each hit, as in DeepSeek-V4.1.",
         (Group("mla", 32), Group("replayed", 16, 32)),
         110,
+        since=35,
     ),
     "qwen3-next": Layout("Three Mamba groups and full attention.", _QWEN, 130, 32, scopes=SCOPED),
     "qwen3-next-unit": Layout("As qwen3-next, with hits inside blocks.", _QWEN, 150, 32, match_unit=16),
@@ -119,6 +130,57 @@ LAYOUTS = {
     "offload-mamba": _offload("A Mamba group, full attention and OffloadingConnector.", (_MAMBA, _FULL), 80),
     "offload-simple": _simple_offload("Full attention and SimpleCPUOffloadConnector.", (_FULL,), 70),
     "offload-simple-window": _simple_offload("As offload-simple, with a window.", (_WINDOW, _FULL), 110),
+    "turbulent": Layout(
+        "Full attention in a crowded pool, with upheavals.", (_FULL,), 60, scopes=SCOPED, is_turbulent=True
+    ),
+    "gemma4-turbulent": Layout("As gemma4, with upheavals.", _GEMMA, 200, scopes=SCOPED, is_turbulent=True),
+    "window-interval": Layout("A window that is retained at intervals.", (_WINDOW, _FULL), 220, retention=64),
+    "dflash": Layout(
+        "Full attention and a DFlash drafter's window.", (_FULL, Group("dflash", 16, 64)), 200, since=35
+    ),
+    "rswa": Layout("R-SWA attention.", (Group("rswa", 16, 64),), 110, since=35),
+    "ring": Layout("Full attention and a ring buffer.", (_FULL, Group("ring")), 130, since=35),
+    "qwen3-next-checkpoints": Layout(
+        "As qwen3-next, with the prefill checkpoints that it has on a GPU.",
+        _QWEN,
+        150,
+        32,
+        mamba_settings=_CHECKPOINTS,
+        since=35,
+    ),
+    "mamba-batch-invariant": Layout(
+        "Gated DeltaNet under VLLM_BATCH_INVARIANT.",
+        _QWEN,
+        150,
+        32,
+        mamba_settings=_CHECKPOINTS | {"prefill_chunk_alignment": 16},
+        since=36,
+    ),
+    "offload-turbulent": replace(_offload("As offload, with upheavals.", (_FULL,), 70), is_turbulent=True),
+    "offload-simple-turbulent": replace(
+        _simple_offload("As offload-simple, with upheavals.", (_FULL,), 70), is_turbulent=True
+    ),
+    "offload-simple-lazy": replace(
+        _simple_offload("As offload-simple, but lazy.", (_FULL,), 70), connector_config={"lazy_offload": True}
+    ),
+    "offload-arc": _offload("As offload, with ARC.", (_FULL,), 70, eviction_policy="arc"),
+    "offload-threshold": _offload(
+        "As offload, but only of blocks seen twice.", (_FULL,), 70, store_threshold=2
+    ),
+    "offload-eagle": replace(_offload("As offload, with EAGLE.", (_FULL,), 80), drafts=2, since=35),
+    "offload-write-only": replace(
+        _offload("An offload tier that is never read.", (_FULL,), 70, access_mode="write"), since=35
+    ),
+    "offload-files": replace(
+        _offload(
+            "A CPU tier, and a file tier that announces nothing.",
+            (_FULL,),
+            70,
+            spec_name="TieringOffloadingSpec",
+            secondary_tiers=[{"type": "fs", "n_read_threads": 1, "n_write_threads": 1}],
+        ),
+        since=35,
+    ),
 }
 
 

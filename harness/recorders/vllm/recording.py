@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 import vllm
-import zmq
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from harness.recorders.vllm.configuration import VOCABULARY
 from harness.recorders.vllm.engine import Engine
-from harness.recorders.vllm.layouts import SCOPED, Layout
+from harness.recorders.vllm.layouts import ADAPTER, SCOPED, Layout
+from harness.recorders.vllm.readers import StockReader, TapReader
 from harness.recordings import Line, message_line, probe_line
 from harness.traffic import TOKEN_IDS, Prompt, Traffic
 
@@ -18,27 +18,32 @@ _UNSEEN_TOKEN = VOCABULARY - 1
 
 
 class Recorder:
-    """Most probes repeat the scheduler's lookup. Some are then sent as requests, whose hit must equal it."""
+    """Most probes repeat the scheduler's lookup. Some are then sent as requests, whose hit must equal it.
 
-    def __init__(self, name: str, layout: Layout, seed: int) -> None:
-        self._name, self._layout, self._seed = name, layout, seed
+    With `tap`, vLLM's own events are off. Reading starts only once the cache has been evicting for a while, and
+    starts again later, so the recording has two snapshots of a busy engine.
+    """
+
+    def __init__(self, name: str, layout: Layout, seed: int, *, tap: bool) -> None:
+        self._name = name
+        self._layout = layout
+        self._seed = seed
+        self._has_tap = tap
         endpoint = f"inproc://{name}-{seed}"
-        self._engine = Engine(layout, endpoint)
+        self._engine = Engine(layout, None if tap else endpoint)
         self._traffic = Traffic(seed, TOKEN_IDS, unit=layout.length_unit, scopes=layout.scopes)
-        self._publisher = self._engine.scheduler.kv_event_publisher
-        self._subscriber = zmq.Context.instance().socket(zmq.SUB)
-        self._subscriber.rcvtimeo = 60_000
-        self._subscriber.subscribe(b"")
-        self._subscriber.connect(endpoint)
+        scheduler = self._engine.scheduler
+        self._reader = TapReader(scheduler) if tap else StockReader(scheduler, endpoint)
         self._lines: list[Line] = []
         self._running: dict[Request, Prompt] = {}
-        self._received = 0
+        self._probes = 0
 
     def record(self) -> list[Line]:
         scheduler = self._engine.scheduler
         traffic = self._traffic
+        requests = self._layout.requests
         sent = {}
-        for number in range(self._layout.requests):
+        for number in range(requests):
             prompt = traffic.next_prompt()
             if traffic.random.random() < 0.4:
                 self._run_while(scheduler.has_requests)
@@ -48,18 +53,44 @@ class Recorder:
             scheduler.add_request(request)
             self._running[request] = prompt
             self._step()
+            if self._has_tap and number in (requests // 5, 2 * requests // 5):
+                self._lines += map(message_line, self._reader.subscribe())
             self._probe_a_variation()
+            if self._layout.is_turbulent:
+                self._cause_upheaval(request)
             most = traffic.random.choice((1, 2, 2, 2))
             self._run_while(lambda most=most: scheduler.get_num_unfinished_requests() > most)
             for _ in range(3):
                 self._probe_a_variation()
         self._run_while(scheduler.has_requests)
-        self._publisher.shutdown()
-        self._subscriber.close()
+        self._reader.close()
+        scheduler.shutdown()
         for name, line in sent.items():
-            assert line["cached_tokens"] == self._engine.reported[name], "the lookup differs from a real hit"
-            line["sent"] = True
+            if name in self._engine.reported:  # or else it was aborted
+                assert line["cached_tokens"] == self._engine.reported[name], (
+                    "the lookup differs from a real hit"
+                )
+                line["sent"] = True
         return self._lines
+
+    def _cause_upheaval(self, request: Request) -> None:
+        """vLLM's own events show neither a reset of an idle engine nor a new adapter, so those need the tap."""
+        scheduler = self._engine.scheduler
+        roll = self._traffic.random.random()
+        if roll < 0.15:
+            scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+            self._step()
+        elif roll < 0.3 and self._has_tap:
+            self._run_while(scheduler.has_requests)
+            if roll < 0.22:
+                scheduler.reset_prefix_cache(reset_connector=roll < 0.18)
+            else:
+                self._engine.replace_adapter(ADAPTER)
+            self._read()
+            self._probe_a_variation()
+
+    def _read(self) -> None:
+        self._lines += map(message_line, self._reader.new_messages())
 
     def _run_while(self, busy: Callable[[], bool]) -> None:
         for _ in range(_MOST_STEPS):
@@ -70,12 +101,7 @@ class Recorder:
 
     def _step(self) -> None:
         self._engine.step()
-        self._publisher._event_queue.join()
-        while self._received < len(self._publisher._buffer):
-            frames = self._subscriber.recv_multipart()
-            assert int.from_bytes(frames[1]) == self._received, "a message was lost"
-            self._received += 1
-            self._lines.append(message_line(frames))
+        self._read()
         for request in [request for request in self._running if request.is_finished()]:
             self._traffic.finish(self._running.pop(request), request.output_token_ids)
 
@@ -83,7 +109,10 @@ class Recorder:
         self._probe(self._traffic.variation(SCOPED).plus("user", [_UNSEEN_TOKEN]))
 
     def _probe(self, prompt: Prompt) -> Line | None:
-        hit = self._engine.look_up(self._engine.request(f"probe-{len(self._lines)}", prompt))
+        if not self._reader.is_reading:
+            return None
+        self._probes += 1
+        hit = self._engine.look_up(self._engine.request(f"probe-{self._probes}", prompt))
         assert not self._engine.scheduler.kv_cache_manager.block_pool.kv_event_queue, "some events are unsent"
         if hit is None:
             return None
@@ -92,13 +121,18 @@ class Recorder:
 
     def header(self) -> Line:
         layout = self._layout
-        return {
+        part = "vllm-tap" if self._has_tap else "vllm"
+        header = {
             "engine": "vllm",
             "version": vllm.__version__,
             "model": f"example/{self._name}",
             "about": layout.about,
             "origin": "vLLM's scheduler, cache managers, connector and publisher on a CPU, with declared cache "
-            f"groups and no model. Made by `make record PART=vllm`, with seed {self._seed}.",
+            f"groups and no model. Made by `make record PART={part}`, with seed {self._seed}.",
+        }
+        if self._has_tap:
+            return header | {"options": {"tap": True}}
+        return header | {
             "config": {
                 "num_gpu_blocks": layout.blocks,
                 "kv_cache_groups": [asdict(group) for group in layout.groups],

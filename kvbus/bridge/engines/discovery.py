@@ -3,6 +3,7 @@
 Finding which engines there are is fleet discovery, in `kvbus.bridge.fleet`.
 """
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,10 +17,11 @@ from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines.pod_ranks import at_global_ranks, moved_sources
 from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.sources import transport_of
+from kvbus.bridge.sources.tap_connection import why_unreadable
 from kvbus.http.client.pool import HttpClient, Tls
 from kvbus.net.access import tls_context
 from kvbus.net.addresses import without_login
-from kvbus.plugin import Deployment, PollSource, Source
+from kvbus.plugin import Deployment, PollSource, Source, TapSource
 from kvbus.upstream.client import ApiKey, EngineClient
 from kvbus.upstream.engine_http import EngineHttp
 
@@ -37,7 +39,8 @@ async def discover(
 ) -> Deployment[Any]:
     """Have the plugin query the engine. Without a URL, the result is empty. A failure is a KvbusError.
 
-    `connected` are the sources that the bridge reads already, and that need not be tried again.
+    `connected` are the sources that the bridge reads already, and that need not be tried again. If the engine
+    has taps that can be read, and the config names no source, the taps become its sources.
     """
     if not config.url:
         return Deployment(config.options, ())
@@ -61,10 +64,24 @@ async def discover(
         len(found.adapters),
         [without_login(source.events) for source in found.sources],
     )
+    if not config.sources:
+        found = await _prefer_taps(found, config.secret, connected)
     if moved := await moved_sources(config, found.sources, connected):
         return replace(found, sources=moved)
     sources = [each if each in connected else await transport_of(each).checked() for each in found.sources]
     return replace(found, sources=sources)
+
+
+async def _prefer_taps(found: Deployment[Any], secret: bytes, connected: Sequence[Source]) -> Deployment[Any]:
+    taps = [replace(tap, secret=secret) for tap in found.taps]
+    untried = [tap for tap in taps if tap not in connected]
+    if not taps:  # a busy engine may fail to list them once, so those that are in use stay while they answer
+        taps = untried = [source for source in connected if isinstance(source, TapSource)]
+    problem = next(filter(None, await asyncio.gather(*map(why_unreadable, untried))), "")
+    if taps and not problem:
+        return replace(found, sources=taps, options=found.tap_options or found.options, tap_problem="")
+    problem = problem if found.taps else found.tap_problem
+    return replace(found, tap_problem=problem, no_sources=problem or found.no_sources)
 
 
 def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:

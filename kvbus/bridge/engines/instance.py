@@ -160,7 +160,7 @@ class Instance:
         if config.url and time.monotonic() >= self._discover_at:
             try:
                 connected = [s for s, feed in zip(self._sources, self.feeds, strict=True) if feed.connections]
-                self.deployment = await self._discover(connected)
+                self._adopt(await self._discover(connected))
                 self._discover_at = time.monotonic() + _DISCOVERY_INTERVAL
                 discovered = True
             except KvbusError as error:
@@ -179,6 +179,14 @@ class Instance:
         if self._first_step and not has_events and await are_only_guesses(found.sources):
             return replace(found, sources=())
         return found
+
+    def _adopt(self, found: Deployment[Any]) -> None:
+        is_news = not self.deployment or found.tap_problem != self.deployment.tap_problem
+        if found.tap_problem and found.sources and is_news:
+            log.warning(
+                "%s: reading the engine's own events, because %s", self.config.name, found.tap_problem
+            )
+        self.deployment = found
 
     def _warn_of_unconnected(self, now: float) -> None:
         for source, feed in zip(self._sources, self.feeds, strict=True):

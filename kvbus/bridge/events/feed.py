@@ -74,6 +74,15 @@ class Feed:
                 rank.sequencer.disconnected()
             self._sync_state(rank)
 
+    def await_snapshot(self, now: float) -> None:
+        """The reader has connected to a tap, which will send a snapshot. The worker is hidden until it ends."""
+        self._first.sequencer.await_snapshot()
+        self.on_connection(True, now)
+
+    def snapshot_ended(self) -> None:
+        self._first.sequencer.snapshot_ended()
+        self._sync_state(self._first)
+
     def confirm_model(self, connection: int) -> None:
         """Record that the engine named its model during this connection, counted as in `connections`.
 

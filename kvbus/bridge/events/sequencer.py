@@ -26,6 +26,8 @@ applied in order and at most once. Wherever one may have been missed, the sequen
   worker's answers may be too low from then on.
 - When the engine is quiet, the sequencer requests a replay of anything newer, because nothing else would
   reveal that the last batch was dropped.
+- A tap numbers its messages from 0 for each snapshot, so a snapshot is treated as a new life. The state is
+  `syncing` from the connection until the tap says that the snapshot is whole.
 - No batch from before an operator's reset may undo it. resets.py explains how.
 
 This module does no I/O and reads no clock. Its callers pass the time in.
@@ -40,7 +42,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from kvbus.base.terms import LONGEST_LAG, State, is_behind
-from kvbus.bridge.events.resets import BatchId, ResetLog, ResetSink
+from kvbus.bridge.events.resets import BatchId, ResetLog, ResetSink, SavedResets
 
 REPLAY_TIMEOUT = 2.0  # seconds to wait for the next part of a replay
 _WHOLE_REPLAY_TIMEOUT = 10.0  # the same, for a replay from batch 0 that no live batch is waiting for
@@ -61,8 +63,8 @@ class Sink(ResetSink, Protocol):
     def warn(self, problem: str) -> None:
         """Tell the operator about a fault in the set-up."""
 
-    def restart(self) -> None:
-        """The engine's life begins here, with an empty cache."""
+    def restart(self, *, is_clear: bool = True) -> None:
+        """The engine's life begins here, with an empty cache. Without `is_clear`, it is a snapshot that begins."""
 
 
 class NumberedBatch(msgspec.Struct, gc=False):
@@ -105,6 +107,7 @@ class Sequencer:
         self._connected: bool | None = None  # None until the first connection
         self._restart_possible = False  # until a replay proves that the engine life is the same
         self._unresponsive = False
+        self._awaits_snapshot = False
         self._replay_works = self._warned_of_no_replay = False
         self._lag, self._behind = 0.0, False
         self.resets = ResetLog(sink)
@@ -123,7 +126,7 @@ class Sequencer:
             return "down"
         if self._pending or self._behind or (self._request and self._request.hides_worker):
             return "syncing"
-        return "syncing" if self.resets.hides_worker else "live"
+        return "syncing" if self.resets.hides_worker or self._awaits_snapshot else "live"
 
     @property
     def last(self) -> BatchId | None:
@@ -143,6 +146,15 @@ class Sequencer:
             self._sink.lose(_UNSEEN)
         if self.request_replay and self._connected:  # a large checkpoint takes a while to read
             self._start_replay(now, hides_worker=True)
+
+    def await_snapshot(self) -> None:
+        """A snapshot has been asked for. It shows the effect of every earlier reset, so those are forgotten."""
+        self._awaits_snapshot = True
+        self._expected = self._last_out_of_turn = None
+        self.resets.restore(SavedResets())
+
+    def snapshot_ended(self) -> None:
+        self._awaits_snapshot = False
 
     def set_unresponsive(self, unresponsive: bool) -> None:
         """The engine's process has stopped answering, or answers again, on a connection that still stands."""
@@ -314,7 +326,9 @@ class Sequencer:
     def _apply(self, batch: NumberedBatch, *, replayed: bool = False) -> None:
         sequence = batch.sequence
         if sequence != self._expected:
-            if sequence == 0:
+            if sequence == 0 and self._awaits_snapshot:
+                self._sink.restart(is_clear=False)
+            elif sequence == 0:
                 self._sink.restart()
             elif self._expected is not None:
                 self._sink.lose(f"events were lost: {self._gap_cause}")

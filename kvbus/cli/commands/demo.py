@@ -29,7 +29,7 @@ def run() -> None:
     if not paths:
         raise KvbusError(
             "the demo's recordings come with the engine plugins, and none is installed. "
-            "In a kvbus checkout, install one or all: pip install ./plugins/*"
+            "In a kvbus checkout, install one: pip install './plugins/NAME[bridge]'"
         )
     console = Console(markup=False, highlight=False)
     console.print("recorded engine -> socket -> bridge -> ZMQ bus -> consumer -> match()")

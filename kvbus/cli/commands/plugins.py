@@ -27,7 +27,7 @@ def run() -> None:
         show(f"scaler {name}", scalers.packages[name], scaler)
     if not engines.added:
         print(
-            "No engine plugin is installed. In a kvbus checkout, install one or all: pip install ./plugins/*"
+            "No engine plugin is installed. In a kvbus checkout, install one: pip install './plugins/NAME[bridge]'"
         )
     # Every catalog lists a plugin that could not be loaded at all, so repeats are dropped.
     reasons = dict.fromkeys(

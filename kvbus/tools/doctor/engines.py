@@ -186,6 +186,11 @@ def _about_engine(config: InstanceConfig, found: Deployment[Any]) -> Iterator[Fi
         return
     served = ", ".join(found.models)
     yield Finding("ok", config.name, "engine", f"{config.engine.name} answers, and serves {served}")
+    if found.tap_problem:
+        yield Finding.from_message("warning", config.name, "tap_unused", found.tap_problem)
+    elif found.taps and config.sources:
+        text = "it has a kvbus tap, which is not read because `events` is set"
+        yield Finding("warning", config.name, "tap_unused", text, "remove `events` and `replay`")
     if config.model and config.model not in found.models:
         text = f"its blocks are published as {config.model!r}, which is not a name that it serves"
         fix = f'unless those are one model, set `model = "{found.models[0]}"` or remove it'

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import Batch, Engine, Prompt, RecordingHeader, hookimpl
-from kvbus_vllm import discovery, events, load, measuring, native_hash, server_facts
+from kvbus.plugin import Batch, Engine, Ledger, Prompt, RecordingHeader, Translator, hookimpl
+from kvbus_vllm import discovery, events, load, measuring, native_hash, server_facts, tap_translator
 from kvbus_vllm.dialect import VllmDialect
 from kvbus_vllm.imitation import VllmImitation
 from kvbus_vllm.options import Options
@@ -20,17 +20,21 @@ class Vllm(Engine[Options]):
     imitation = VllmImitation()
     checkpoint_ignores = frozenset(
         {"minimum_hit", "salts", "adapter_paths", "speculative", "kv_lease_duration"}
-        | {"drafter_window", "batch_invariant", "silent_tiers", "offload_loads"}
+        | {"drafter_window", "batch_invariant", "silent_tiers", "offload_loads", "tap"}
     )
 
     recognizes = staticmethod(discovery.recognizes)
     discover = staticmethod(discovery.discover)
     load = staticmethod(load.read)
     measure = staticmethod(measuring.measure)
-    translator = VllmTranslator
 
     def decode(self, payload: bytes) -> tuple[Batch]:
-        return (events.decode(payload),)
+        decode = tap_translator.decode if tap_translator.is_from_tap(payload) else events.decode
+        return (decode(payload),)
+
+    def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
+        kind = tap_translator.TapTranslator if options.tap else VllmTranslator
+        return kind(options, ledger)
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         config = header.config

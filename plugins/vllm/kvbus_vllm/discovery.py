@@ -9,7 +9,17 @@ from urllib.parse import urlsplit
 from msgspec import json
 from msgspec.structs import replace
 
-from kvbus.plugin import Deployment, Http, KvbusError, Role, ZmqSource, models_owner, offset_port, reachable
+from kvbus.plugin import (
+    Deployment,
+    Http,
+    KvbusError,
+    Role,
+    ZmqSource,
+    find_taps,
+    models_owner,
+    offset_port,
+    reachable,
+)
 from kvbus_vllm.dialect import RANK_HEADER
 from kvbus_vllm.options import Options
 from kvbus_vllm.server_facts import NIXL_CONNECTORS, with_metrics
@@ -41,7 +51,10 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     published = await http.json("/kv_event_sources")
     metrics = await _metrics(http, are_needed=published is None)
     options = with_metrics(options, metrics)
-    nixl = await _nixl_config(http, metrics)
+    taps = await find_taps(http, RANK_HEADER)
+    nixl = _nixl_config(
+        taps.ranks[0].get("transfer") if taps.ranks else await _transfer_config(http, metrics)
+    )
     lease = (nixl.get("kv_connector_extra_config") or {}).get("kv_lease_duration")
     options = replace(options, kv_lease_duration=options.kv_lease_duration or lease)
     configs = _assumed(metrics) if published is None else {int(r): c for r, c in published.items()}
@@ -56,13 +69,18 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     may_share_host = urlsplit(http.url).port != _HTTP_PORT
     if published is None:
         sources = [dataclasses.replace(source, assumed=True, doubtful=may_share_host) for source in sources]
+    if not all(rank.get("own_events") for rank in taps.ranks):  # so nothing is at the assumed endpoints
+        sources = []
     return Deployment(
-        options,
+        replace(options, tap=False),
         models=[str(card["id"]) for card in listing["data"] if not card.get("parent")],
         adapters=[str(card["id"]) for card in adapters],
         sources=sources,
         no_sources=_events_off(published is None, len(configs), may_share_host),
         role=_ROLES.get(nixl.get("kv_role", "")),
+        taps=taps.sources,
+        tap_options=replace(options, tap=True),
+        tap_problem=taps.problem,
     )
 
 
@@ -76,15 +94,20 @@ async def _metrics(http: Http, *, are_needed: bool) -> str:
         return ""
 
 
-async def _nixl_config(http: Http, metrics: str) -> dict[str, Any]:
-    """The server's --kv-transfer-config if that names NIXL. It shows it only with VLLM_SERVER_DEV_MODE=1."""
+async def _transfer_config(http: Http, metrics: str) -> Any:
+    """The --kv-transfer-config of a server that has NIXL and no tap. It shows it only with VLLM_SERVER_DEV_MODE=1."""
     info: dict[str, Any] = {}
     # The route is slow, so only a server with NIXL's metrics is asked. Its first answer may take too long.
     with suppress(KvbusError):
         if "vllm:nixl_" in metrics:
             info = await http.json("/server_info?config_format=json") or {}
     config = info.get("vllm_config")
-    transfer = (config.get("kv_transfer_config") if isinstance(config, dict) else None) or {}
+    return config.get("kv_transfer_config") if isinstance(config, dict) else None
+
+
+def _nixl_config(transfer: dict[str, Any] | None) -> dict[str, Any]:
+    """The part of a --kv-transfer-config that is NIXL's, if any."""
+    transfer = transfer or {}
     # MultiConnector lists its connectors, each with a config of the same form.
     inner = (transfer.get("kv_connector_extra_config") or {}).get("connectors") or ()
     nixl = next((each for each in (transfer, *inner) if each.get("kv_connector") in NIXL_CONNECTORS), None)

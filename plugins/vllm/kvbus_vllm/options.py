@@ -12,6 +12,7 @@ LEASE_SECONDS = 30.0  # the default of `kv_lease_duration`
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
+    tap: bool = False  # whether the events are those of kvbus's tap. Discovery sets it
     version: str | None = None
     eagle: bool | None = None
     count_copies: bool = True
