@@ -62,14 +62,16 @@ def doubts(
 ) -> Iterator[tuple[Doubt, bool]]:
     """Each doubt, with whether it stands. A release that is not known may be any of those that were checked."""
     kinds = {spec.kind for spec in groups.specs.values()}
-    is_after_0_30 = not options.older_than(31)
 
     # Such a drafter has a group beside the model's own, and its hashes cover no tokens after a block.
     may_have_drafter = "sliding_window" in kinds and len(groups.specs) > 1 and not has_lookahead
-    yield DRAFTER_WINDOW, may_have_drafter and is_after_0_30 and options.drafter_window is not False
+    yield (
+        DRAFTER_WINDOW,
+        may_have_drafter and not options.older_than(35) and options.drafter_window is not False,
+    )
 
     may_replay = bool(kinds & {"mla_attention", "sliding_window_mla"}) and "mamba" not in kinds
-    yield MINIMUM_HIT, may_replay and is_after_0_30 and options.minimum_hit is None
+    yield MINIMUM_HIT, may_replay and not options.older_than(31) and options.minimum_hit is None
 
     # The rule shortens only the GPU's part of a hit, which the ledger cannot express if there are other tiers.
     is_unanswered = options.batch_invariant is None or (options.batch_invariant and offload.in_use)
@@ -81,7 +83,7 @@ def doubts(
     yield LATE_EVICTIONS, bool(options.silent_tiers) and offload.in_use and not offload.shares_hashes
 
     for tier, doubt in WRITE_ONLY.items():
-        yield doubt, tier in offload.tiers and is_after_0_30 and options.offload_loads is None
+        yield doubt, tier in offload.tiers and not options.older_than(35) and options.offload_loads is None
 
     for doubt in RELEASES.doubts:
         yield doubt, RELEASES.exclude(options.version)

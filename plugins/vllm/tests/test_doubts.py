@@ -49,7 +49,7 @@ class Untold(Vllm):
         (["full_attention"], "0.36.0+cpu", "exact"),
         (["full_attention"], "0.37.0rc1.dev4", "estimate"),
         (["sliding_window"], "0.36.0", "exact"),
-        (["full_attention", "sliding_window"], "0.30.0", "exact"),
+        (["full_attention", "sliding_window"], "0.34.0", "exact"),
         (["full_attention", "sliding_window"], None, "at_least"),
         (["mla_attention"], "0.30.0", "exact"),
         (["mla_attention"], "0.35.0", "at_most"),
