@@ -151,6 +151,7 @@ class RoutingOptions:
             tokenize_timeout=self.tokenize_timeout,
             local_tokenizers=local.load(self.tokenizer or ()),
             prefer_local=self.prefer_local,
+            kept_token_bytes=server.bodies.most // 4,
             bridge=bridge,
             secret=bridge.secret if bridge else secret_from_environment(),
             read_engine_key=lambda: key_from_environment("KVBUS_API_KEY"),

@@ -88,6 +88,12 @@ class Dialect:
     media_id_field: ClassVar[str | None] = None
     """The key, if any, by which a client names an image in a cache that no salt divides. Tenants may not use it."""
 
+    dropped_system_blocks: ClassVar[tuple[str, ...]] = ()
+    """The starts of the blocks that the engine leaves out of a Messages request's `system`.
+
+    A conversation is still recognized if such a block changes in each turn.
+    """
+
     def release(self, options: Any) -> str:
         """Return the version of an engine with these `options`, or "". The bridge publishes it for routers."""
         return ""

@@ -17,8 +17,8 @@ from kvbus.upstream.apis import LISTED
 from kvbus.upstream.parsing import Bytes
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.responses import Outcome
+from kvbus.upstream.tokenizer.asking import Reason
 from kvbus.upstream.tokenizer.routes import Tokens
-from kvbus.upstream.tokenizer.tokenizer import Reason
 
 Kind: TypeAlias = Literal[
     "inference",  # served by the best worker
@@ -87,8 +87,9 @@ class RequestContext:
     untokenized: tuple[tuple[str, Reason], ...] = ()
     tokenize_seconds: float | None = None
     fleet_model: str | None = None
-    hashes: Sequence[int] = ()  # this and the next are for `kvbus.selection.Request`
-    turns: Sequence[bytes] = ()
+    hashes: Sequence[int] = ()  # this and the next two are for `kvbus.selection.Request`
+    turns: Sequence[int] = ()
+    is_seen_by_index: bool = False
 
     # Admission.
     job: Job | None = None

@@ -36,6 +36,7 @@ from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.upstream.offload import Offloader
 from kvbus.upstream.plugin_calls import guard_policy
+from kvbus.upstream.tokenizer import long_prompts
 from kvbus.upstream.tokenizer.local import LocalTokenizer
 from kvbus.upstream.tokenizer.tokenizer import Tokenizer
 
@@ -48,6 +49,7 @@ class CoreSettings:
     tokenize_timeout: float  # seconds, after which a request is routed by load
     local_tokenizers: Mapping[str, LocalTokenizer] = field(default_factory=dict)
     prefer_local: bool = False  # whether to try those before asking an engine
+    kept_token_bytes: int = long_prompts.DEFAULT_BYTES  # the room for the tokens of long conversations
     bridge: OwnBridge | None = None
     secret: bytes = field(default=b"", repr=False)  # of the canonical hash
     read_engine_key: Callable[[], str] = str  # for engines whose key the bridge does not have
@@ -118,8 +120,13 @@ class RouterCore:
         pacer = Pacer()
         stored = StoredResponses(self.fleet, self.engines)
         tokenizer = Tokenizer(
-            self.engines, self._offloader, settings.local_tokenizers, prefer_local=settings.prefer_local
+            self.engines,
+            self._offloader,
+            settings.local_tokenizers,
+            prefer_local=settings.prefer_local,
+            kept_bytes=settings.kept_token_bytes,
         )
+        self._exit_stack.callback(tokenizer.close)
         leg_observers = [
             WorkerHealth(self.fleet, clock).observe,
             PredictionCheck(self.metrics, self._witness, clock).observe,
@@ -135,12 +142,14 @@ class RouterCore:
                 pacer=pacer,
                 bridge=settings.bridge,
                 session_header=settings.session_header,
+                secret=settings.secret,
                 tenants=self.tenants,
                 keeps_hints=settings.keeps_hints,
             ),
             tokenizing=Tokenizing(
                 tokenizer=tokenizer,
                 timeout=settings.tokenize_timeout,
+                secret=settings.secret,
                 eligibility=eligibility,
                 pacer=pacer,
                 clock=clock,

@@ -8,8 +8,8 @@ from msgspec import Struct
 from kvbus.router.evidence.witness import Watch
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.upstream.responses import Outcome
+from kvbus.upstream.tokenizer.asking import Reason
 from kvbus.upstream.tokenizer.routes import Guess
-from kvbus.upstream.tokenizer.tokenizer import Reason
 
 
 class TracedPrompt(NamedTuple):

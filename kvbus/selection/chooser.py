@@ -112,12 +112,14 @@ class Chooser:
         if not policy.guesses or request.role == "decode":
             return None
         recall = self._conversations.recall
-        if not (visit := recall(reversed(request.turns))) and self._any_errs_low:
+        visit = None if request.is_seen_by_index else recall(reversed(request.turns))
+        if not visit and self._any_errs_low:
             visit = recall(reversed(request.hashes))
             if visit and self._workers[visit.worker].accuracy not in MAY_BE_LOW:
                 visit = None
-        if not (named := recall([request.session])):
+        if not (named := recall([request.session])) or _is_cached_elsewhere(request, named.worker):
             return visit
+        named = named._replace(by_session=True)
         # A session's last request may have been a short aside, such as one for a title.
         return visit if visit and (visit.number == named.number or visit.tokens >= named.tokens) else named
 
@@ -158,3 +160,9 @@ class Chooser:
         """Return how many of the request's hashes the best of the candidates has."""
         tokens = max(max(candidate.match.remote, candidate.cached_tokens) for candidate in candidates)
         return min(int(tokens) // self._settings.hash_tokens, len(request.hashes))
+
+
+def _is_cached_elsewhere(request: Request, worker: str) -> bool:
+    """Whether another worker has most of the prompt, and more than this one. Conversations may share a session."""
+    tokens = {name: each if isinstance(each, int) else each.remote for name, each in request.matches.items()}
+    return max(tokens.values(), default=0) > max(tokens.get(worker, 0), request.tokens // 2)

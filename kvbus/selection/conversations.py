@@ -18,7 +18,7 @@ class Visit(NamedTuple):
     tokens: int
     number: int  # later visits have higher ones
     written: float  # the worker's `WorkerWrites.total` at the time
-    by_session: bool  # if so, nothing shows that a later request begins with the same tokens
+    by_session: bool = False  # if so, nothing shows that a later request begins with the same tokens
 
 
 class Conversations:
@@ -36,8 +36,8 @@ class Conversations:
     def remember(self, request: Request, worker: str) -> list[Hashable]:
         """Return the keys under which it was remembered, for `undo`."""
         lengths: dict[Hashable, int] = dict(self.prefixes(request))
-        lengths |= dict.fromkeys(filter(None, (request.session, *request.turns[-1:])), request.tokens)
-        self.add(lengths.items(), worker, request.session)
+        lengths |= dict.fromkeys(self._names(request), request.tokens)
+        self.add(lengths.items(), worker)
         return list(lengths)
 
     def prefixes(self, request: Request) -> list[tuple[int, int]]:
@@ -46,12 +46,22 @@ class Conversations:
         ends = (blocks - back for back in _KEPT_HASHES if back < blocks)
         return [(request.hashes[end - 1], end * self._hash_tokens) for end in ends]
 
-    def add(self, lengths: Iterable[tuple[Hashable, int]], worker: str, session: Hashable = None) -> None:
+    def to_share(self, request: Request, *, with_hashes: bool) -> list[tuple[int, int]]:
+        """Return the keys and lengths for other routers. Only a number of 64 bits can go on the bus."""
+        named = [
+            (key, request.tokens) for key in self._names(request) if isinstance(key, int) and 0 < key < 2**64
+        ]
+        return [*self.prefixes(request), *named] if with_hashes else named
+
+    def _names(self, request: Request) -> Iterable[Hashable]:
+        return filter(None, (request.session, *request.turns[-1:]))
+
+    def add(self, lengths: Iterable[tuple[Hashable, int]], worker: str) -> None:
         self._count += 1
         written = self._space.workers[worker].total
         for key, tokens in lengths:
             self._visits.pop(key, None)
-            self._visits[key] = Visit(worker, tokens, self._count, written, key == session)
+            self._visits[key] = Visit(worker, tokens, self._count, written)
         while len(self._visits) > self._size:
             self._visits.popitem(last=False)
 

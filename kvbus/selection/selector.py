@@ -423,8 +423,9 @@ class Selector:
         rank_is_known = worker.addressable or all(other is worker for other in ranks)
         may_guess = self.policy.guesses and rank_is_known and request.role != "decode"
         keys = self._conversations.remember(request, worker.name) if may_guess else ()
-        if may_guess and worker.accuracy in MAY_BE_LOW:
-            self._unshared.extend((worker.name, prefix) for prefix in self._conversations.prefixes(request))
+        if may_guess:
+            shared = self._conversations.to_share(request, with_hashes=worker.accuracy in MAY_BE_LOW)
+            self._unshared.extend((worker.name, prefix) for prefix in shared)
         until = now + settings.reservation_seconds
         reservation = self._reservations[request.id] = _Reservation(
             bookings, request.tokens, hashes, until, decision.visit, keys

@@ -58,6 +58,8 @@ class Request(Struct, frozen=True):
         session: The client's name for its conversation, if it gave one. It is used as `turns` is.
         streamed: False if its first token will not be seen, so that `Selector.prefill_complete` comes late.
         whole_on_decode: True if a decode worker may serve it as an aggregated worker would, with no hand-off.
+        is_seen_by_index: True if `matches` can be trusted. Its `turns` are then only remembered, in case a later
+            turn's cannot be.
     """
 
     id: str
@@ -70,6 +72,7 @@ class Request(Struct, frozen=True):
     session: Hashable = None
     streamed: bool = True
     whole_on_decode: bool = False
+    is_seen_by_index: bool = False
 
 
 class Choice(Struct, frozen=True):
@@ -100,8 +103,8 @@ class Load(Struct, frozen=True):
         prefill_tokens: The prefill that is booked and not done yet.
         decode_tokens: The tokens in those requests' prompts, with a shared prefix counted once.
         draining: Whether the worker is being sent no new requests.
-        prefixes: Only from `Selector.changed_loads`, and for a worker whose matches may be too low: the hash and
-            length of each prefix that has just been sent there.
+        prefixes: Only from `Selector.changed_loads`: the key and length of each conversation that has just been
+            sent there. A key is a session, a digest of turns or, if the worker's matches may be too low, a hash.
     """
 
     requests: int

@@ -164,7 +164,7 @@ class Booked(_WorkerMessage):
     prefixes: Annotated[
         Sequence[tuple[Count, Size]],
         _about(
-            "The canonical hash and length of prefixes just sent there, if its matches may be too low.",
+            "The key and length of conversations just sent there: a canonical hash, or a keyed digest.",
             max_length=MOST_SHARED_PREFIXES,
         ),
     ] = ()

@@ -15,7 +15,7 @@ from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.plugin import Body
 from kvbus.upstream.apis import Api
 from kvbus.upstream.parsing import Bytes, parse_json
-from kvbus.upstream.turns import turn_digests
+from kvbus.upstream.turns import Turns, read_turns
 
 LARGE_FIELD = 64 << 10  # bytes; a larger field is not kept parsed
 
@@ -31,7 +31,7 @@ class PromptFacts(NamedTuple):
     is_single: bool = True
     has_media: bool = False
     media_id_field: str | None = None  # as in `Dialect`, if the client has used one
-    turns: Sequence[bytes] = ()  # only for a body that is too large to keep parsed
+    turns: Turns = Turns()  # only for a body that is too large to keep parsed
 
 
 def facts_of(api: Api, body: Body, media_id_fields: Collection[str]) -> PromptFacts:
@@ -47,7 +47,9 @@ def facts_of(api: Api, body: Body, media_id_fields: Collection[str]) -> PromptFa
     )
 
 
-def survey(api: Api, raw: Bytes, media_id_fields: Collection[str]) -> tuple[PromptFacts, dict[str, slice]]:
+def survey(
+    api: Api, raw: Bytes, media_id_fields: Collection[str], stamp_starts: tuple[str, ...]
+) -> tuple[PromptFacts, dict[str, slice]]:
     """The facts of a JSON body's prompt, and where in `raw` each field's value is."""
     places, at = {}, 0
     for name, value in split_fields(raw).items():
@@ -57,7 +59,8 @@ def survey(api: Api, raw: Bytes, media_id_fields: Collection[str]) -> tuple[Prom
     if not (api.by_cache or media_id_fields):
         return PromptFacts(), places
     facts = facts_of(api, body := parse_json(raw, dict[str, Any]), media_id_fields)
-    return facts._replace(turns=turn_digests(body) if api.by_cache and not facts.token_ids else ()), places
+    has_turns = api.by_cache and not facts.token_ids
+    return facts._replace(turns=read_turns(body, stamp_starts)) if has_turns else facts, places
 
 
 def split_fields(raw: Bytes) -> dict[str, msgspec.Raw]:

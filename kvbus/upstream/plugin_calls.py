@@ -101,6 +101,12 @@ def hints_for(engine: str, published: tuple[str, ...]) -> tuple[str, ...]:
 
 
 @cache
+def stamp_starts(api: str) -> tuple[str, ...]:
+    """The starts of the system blocks that some engine drops."""
+    return tuple(start for name in installed().added for start in dialect_of(name, api).dropped_system_blocks)
+
+
+@cache
 def media_id_fields() -> set[str]:
     """The keys by which some engine's clients name their media."""
     dialects = (engine.dialect for engine in installed().added.values())

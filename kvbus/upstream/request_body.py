@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import msgspec
@@ -16,9 +16,16 @@ from kvbus.upstream.apis import APIS, LISTED, UNCACHED_PATHS, Api, likely_path
 from kvbus.upstream.bodies import PromptFacts
 from kvbus.upstream.offload import LARGE, Offloader
 from kvbus.upstream.parsing import Bytes, parse_json, without_bom
-from kvbus.upstream.plugin_calls import adapter_fields, dialect_of, hand_off_of, hints_for, media_id_fields
+from kvbus.upstream.plugin_calls import (
+    adapter_fields,
+    dialect_of,
+    hand_off_of,
+    hints_for,
+    media_id_fields,
+    stamp_starts,
+)
 from kvbus.upstream.tenant import Tenant
-from kvbus.upstream.turns import turn_digests, under_salt
+from kvbus.upstream.turns import Turns, read_turns
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
 _NO_FACTS = PromptFacts()
@@ -120,10 +127,21 @@ class RequestBody:
                 f"a media item's `{field}` names it in a cache that all tenants share; leave that out"
             )
 
-    def turn_digests(self) -> Sequence[bytes]:
-        """Call this before `forget_parsed_prompt`."""
-        digests = turn_digests(self.fields) if self.is_parsed else self.facts.turns
-        return under_salt(digests, self.salt) if self.salt else digests
+    @cached_property
+    def turns(self) -> Turns:
+        """Read this before `forget_parsed_prompt`."""
+        if self.is_parsed and not self.facts.token_ids:
+            return read_turns(self.fields, stamp_starts(self.api.name))
+        return self.facts.turns
+
+    async def excerpt(self, raw: bytes, offloader: Offloader) -> Self:
+        """A request for the same model, adapter and tenant, whose JSON has a part of this one's prompt."""
+        part = type(self)(self.api, raw, self.path, tenant=self.tenant, may_share_cache=self._may_share_cache)
+        await part.read("application/json", offloader)
+        part.model = self.model
+        part.adapter = self.adapter
+        part.salt = self.salt
+        return part
 
     def forget_parsed_prompt(self) -> None:
         """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""
@@ -135,6 +153,7 @@ class RequestBody:
         self.raw = b""
         self.fields = _no_fields(self.api)
         self.facts = _NO_FACTS
+        self.turns = _NO_FACTS.turns
         self._raw_fields = self.salt = None
 
     def dialect(self, engine: str) -> Dialect:
@@ -228,7 +247,12 @@ class RequestBody:
             self._take_parsed(parse_json(self.raw, dict[str, Any]))
         else:
             self.facts, places = await offloader.run(
-                len(self.raw), bodies.survey, self.api, self.raw, self._media_id_fields
+                len(self.raw),
+                bodies.survey,
+                self.api,
+                self.raw,
+                self._media_id_fields,
+                stamp_starts(self.api.name),
             )
             self._take_outline({name: msgspec.Raw(memoryview(self.raw)[at]) for name, at in places.items()})
 

@@ -1,34 +1,84 @@
-"""Digests of a request's first turns, by which a conversation is recognised without its tokens. No I/O."""
+"""Digests of a request's first turns, by which a conversation is recognized without its tokens. No I/O."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import msgspec
 from blake3 import blake3
 
 from kvbus.plugin import Body
 
-# The fields that come before the turns in a prompt, or that keep its cache apart.
-_SETTING = ("model", "lora_path", "lora_request", "system", "instructions", "tools")
+TEXT_STEP = 512  # characters of a plain text that count as one turn
+
+_BEFORE_THE_TURNS = ("model", "lora_path", "lora_request", "instructions")
 _TURNS = ("messages", "input", "prompt")
-_TEXT_STEP = 512  # characters of a plain text that count as one turn
-_MOST_TURNS = 2048
+_MOST_TURNS = 4096
+# These change no token of the prompt, and may differ in each turn. Any other field is taken to change some.
+_NOT_IN_THE_PROMPT = frozenset(
+    (
+        *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens", "stop", "stop_sequences"),
+        *("temperature", "top_p", "top_k", "seed", "n", "stream", "stream_options", "store", "include"),
+        *("user", "metadata", "client_metadata", "prompt_cache_key", "priority", "request_id", "rid"),
+    )
+)
+_DIGESTED_APART = frozenset((*_BEFORE_THE_TURNS, *_TURNS, "system", "tools"))
 
 
-def turn_digests(body: Body) -> list[bytes]:
-    """A digest of the first turn, one of the first two turns, and so on."""
-    hasher = blake3(msgspec.json.encode([body.get(field) for field in _SETTING]))
+class Turns(NamedTuple):
+    """What a later turn of the same conversation has in common with a request."""
+
+    digests: Sequence[bytes] = ()  # of the first turn, of the first two turns, and so on
+    options: bytes = b""  # a digest of the other fields that may change the prompt's tokens
+    stamps: bytes = b""  # a digest of the system blocks that the two above leave out, as some engines do
+    is_whole: bool = False  # whether the last digest covers all the turns
+    rest_of_text: str = ""  # of a plain text, what follows its last whole step
+
+
+def turns_field(body: Body) -> str | None:
+    """The name of the field that holds the body's turns, or its plain text."""
+    return next((field for field in _TURNS if body.get(field)), None)
+
+
+def read_turns(body: Body, stamp_starts: tuple[str, ...] = ()) -> Turns:
+    """A system block that begins with one of `stamp_starts` may change in each turn of a conversation."""
+    stamps: list[Any] = []
+    system = body.get("system")
+    if isinstance(system, list):
+        stamps = [block for block in system if _is_stamp(block, stamp_starts)]
+        system = [_unmarked(block) for block in system if block not in stamps]
+    tools = body.get("tools")
+    if isinstance(tools, list):
+        tools = list(map(_unmarked, tools))
+    hasher = blake3(msgspec.json.encode([system, tools, *map(body.get, _BEFORE_THE_TURNS)]))
+    prompt = body.get(turns_field(body) or "")
     digests = []
-    for turn in _turns(next((body[field] for field in _TURNS if body.get(field)), None)):
+    for turn in _turns(prompt):
         hasher.update(msgspec.json.encode(turn))
         digests.append(hasher.digest(16))
-    return digests
+    options = {k: v for k, v in body.items() if k not in _NOT_IN_THE_PROMPT and k not in _DIGESTED_APART}
+    is_whole = 0 < len(digests) < _MOST_TURNS
+    return Turns(
+        digests=digests,
+        options=_digest(options),
+        stamps=_digest(stamps),
+        is_whole=is_whole,
+        rest_of_text=prompt[len(digests) * TEXT_STEP :] if is_whole and isinstance(prompt, str) else "",
+    )
 
 
-def under_salt(digests: Sequence[bytes], salt: str) -> list[bytes]:
-    """The digests of the same turns in the cache that this salt selects."""
-    key = blake3(salt.encode()).digest()
-    return [blake3(digest, key=key).digest(16) for digest in digests]
+def keyed(digests: Sequence[bytes], secret: bytes, salt: str | None) -> list[int]:
+    """The digests as numbers that may go on the bus. They differ for each salt, and need the secret to test."""
+    key = blake3(msgspec.msgpack.encode(["conversation", secret, salt])).digest()
+    return [int.from_bytes(blake2b(digest, digest_size=8, key=key).digest()) for digest in digests]
+
+
+def _digest(value: Any) -> bytes:
+    return blake3(msgspec.json.encode(value)).digest(16) if value else b""
+
+
+def _is_stamp(block: Any, starts: tuple[str, ...]) -> bool:
+    return isinstance(block, dict) and isinstance(text := block.get("text"), str) and text.startswith(starts)
 
 
 def _turns(prompt: Any) -> Iterator[Any]:
@@ -36,8 +86,8 @@ def _turns(prompt: Any) -> Iterator[Any]:
         yield from map(_without_cache_marks, prompt[:_MOST_TURNS])
     elif isinstance(prompt, str):
         # Only whole steps, since the text that follows this one will extend its last.
-        stops = range(_TEXT_STEP, len(prompt) + 1, _TEXT_STEP)[:_MOST_TURNS]
-        yield from (prompt[stop - _TEXT_STEP : stop] for stop in stops)
+        stops = range(TEXT_STEP, len(prompt) + 1, TEXT_STEP)[:_MOST_TURNS]
+        yield from (prompt[stop - TEXT_STEP : stop] for stop in stops)
 
 
 def _without_cache_marks(turn: Any) -> Any:
@@ -54,6 +104,6 @@ def _without_cache_marks(turn: Any) -> Any:
 
 
 def _unmarked(part: Any) -> Any:
-    if not isinstance(part, dict):
+    if not isinstance(part, dict) or "cache_control" not in part:
         return part
     return {key: value for key, value in part.items() if key != "cache_control"}

@@ -23,7 +23,8 @@ class EngineWorker:
     release: str = ""  # this and the next are as in the stream's description
     hints: tuple[str, ...] = ()
     state: str = "live"
-    no_render_until: dict[str, float] = field(default_factory=dict)  # by path, once its engine has been asked
+    renders: set[str] = field(default_factory=set)  # the render routes that its engine has answered
+    no_render_until: dict[str, float] = field(default_factory=dict)  # by path, for one that it has not
 
     @property
     def kind(self) -> tuple[str, str]:

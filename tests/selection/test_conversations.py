@@ -84,3 +84,15 @@ def test_another_router_is_told_where_a_conversation_went_only_if_the_index_may_
     ((worker, load),) = one.changed_loads(0).items()
     other.report_bookings(worker, "one", load, 0)
     assert bool(load.prefixes) == stays(other, later) == (accuracy == "at_least")
+
+
+def test_turns_that_the_index_sees_are_only_remembered_for_a_later_turn_that_it_does_not():
+    first, later = LATER_TURNS["turns"]
+    serve(made := selector(), replace(first, is_seen_by_index=True), 0, "b")
+    assert made.select(replace(later, is_seen_by_index=True), 60).guessed_tokens == 0
+    assert stays(made, later)
+
+
+def test_a_session_that_conversations_share_does_not_take_one_from_its_cache():
+    serve(made := selector(), Request("r", 9000, session="s"), 0, "b")
+    assert made.select(Request("r", 4000, matches={"a": 3000}, session="s"), 60).worker == "a"

@@ -14,6 +14,7 @@ from kvbus.upstream.apis import APIS, BY_LOAD
 from kvbus.upstream.offload import Offloader
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.tenant import Tenant
+from kvbus.upstream.turns import keyed
 from kvbus.upstream.worker import EngineWorker
 
 TENANT = Tenant("orchard", b"")
@@ -107,7 +108,8 @@ def test_a_tenant_may_use_only_a_route_that_keeps_its_salt(engine, release, path
 def test_two_tenants_conversations_are_not_taken_for_one(padding):
     def digests(name):
         fields = {"messages": TURNS, "user": padding}
-        return read("/v1/chat/completions", fields, tenant=Tenant(name, b"")).turn_digests()
+        body = read("/v1/chat/completions", fields, tenant=Tenant(name, b""))
+        return keyed(body.turns.digests, b"", body.salt)
 
     assert digests("orchard") == digests("orchard") != digests("quarry")
 

@@ -14,7 +14,7 @@ from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.bridge.late_start.hot_prompts import HotPrompts
 from kvbus.bridge.late_start.prompt_file import HotPrompt
-from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
+from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer, RoutedPrompts
 from kvbus.plugin import Prompt
 from kvbus.upstream.engine_http import EngineHttp
 
@@ -35,6 +35,7 @@ class KnownPrompts:
     def __init__(self, publisher: Publisher, hot: Sequence[HotPrompt]) -> None:
         self._publisher, self._hot = publisher, HotPrompts(hot) if hot else None
         self._budget = HashBudget(time.monotonic)
+        self._routed = RoutedPrompts()
         self._recognizers: dict[BridgeWorker, PromptRecognizer] = {}
 
     def routed(self, worker: BridgeWorker, prompt: Prompt) -> None:
@@ -43,6 +44,7 @@ class KnownPrompts:
             self._recognizer_of(worker).routed(prompt)
 
     def tick(self) -> None:
+        self._routed.expire(self._budget.clock())
         for worker, recognizer in list(self._recognizers.items()):
             if self._publisher.workers.get(worker.identity.name) is not worker:
                 del self._recognizers[worker]
@@ -81,5 +83,5 @@ class KnownPrompts:
 
     def _recognizer_of(self, worker: BridgeWorker) -> PromptRecognizer:
         if worker not in self._recognizers:
-            self._recognizers[worker] = PromptRecognizer(worker, self._budget)
+            self._recognizers[worker] = PromptRecognizer(worker, self._budget, self._routed)
         return self._recognizers[worker]

@@ -15,7 +15,7 @@ after the next store under it.
 import itertools
 import math
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,6 +28,7 @@ _LONGEST_BURST = 0.025  # seconds
 _SLICE = 4096  # tokens that are hashed between looks at the clock
 # How much is kept of the prompts that were routed to one worker.
 _ROUTED_PROMPTS, _ROUTED_TOKENS, _ROUTED_SECONDS = 64, 1 << 20, 120.0
+_ALL_ROUTED_TOKENS = 4 << 20  # for all workers together
 _MOST_WAITING = 64
 
 
@@ -90,14 +91,47 @@ class _Routed(NamedTuple):
     expires: float
 
 
+class RoutedPrompts:
+    """The prompts that were lately routed to each worker, within one bound for the whole process."""
+
+    def __init__(self) -> None:
+        self._by_worker: dict[BridgeWorker, deque[_Routed]] = {}
+        self._tokens: Counter[BridgeWorker] = Counter()
+
+    def of(self, worker: BridgeWorker) -> Sequence[_Routed]:
+        """The oldest is first."""
+        return self._by_worker.get(worker, ())
+
+    def add(self, worker: BridgeWorker, prompt: Prompt, now: float) -> None:
+        if len(prompt.tokens) > _ROUTED_TOKENS:
+            return
+        self._by_worker.setdefault(worker, deque()).append(
+            _Routed(KnownPrompt(prompt), now + _ROUTED_SECONDS)
+        )
+        self._tokens[worker] += len(prompt.tokens)
+        while self._tokens[worker] > _ROUTED_TOKENS or len(self.of(worker)) > _ROUTED_PROMPTS:
+            self._forget_oldest(worker)
+        while self._tokens.total() > _ALL_ROUTED_TOKENS:
+            self._forget_oldest(min(self._by_worker, key=lambda each: self.of(each)[0].expires))
+
+    def expire(self, now: float) -> None:
+        for worker in list(self._by_worker):
+            while (routed := self.of(worker)) and routed[0].expires < now:
+                self._forget_oldest(worker)
+
+    def _forget_oldest(self, worker: BridgeWorker) -> None:
+        self._tokens[worker] -= len(self._by_worker[worker].popleft().known.prompt.tokens)
+        if not self._by_worker[worker]:
+            del self._by_worker[worker], self._tokens[worker]
+
+
 class PromptRecognizer:
     """The prompts that one worker may hold without the bridge having seen them stored."""
 
-    def __init__(self, worker: BridgeWorker, budget: HashBudget) -> None:
+    def __init__(self, worker: BridgeWorker, budget: HashBudget, routed: RoutedPrompts) -> None:
         self._worker, self._budget = worker, budget
         self._hot: Sequence[KnownPrompt] = []
-        self._routed: deque[_Routed] = deque()
-        self._routed_tokens = 0
+        self._routed = routed
         self._waiting: deque[Orphan] = deque(maxlen=_MOST_WAITING)
         self._confirmed: set[Hashable] = set()  # the schemes that this engine has been seen to use
 
@@ -109,22 +143,15 @@ class PromptRecognizer:
 
     def routed(self, prompt: Prompt) -> None:
         """Take note of a prompt that is about to be sent to the worker."""
-        if len(prompt.tokens) > _ROUTED_TOKENS:
-            return
-        self._routed.append(_Routed(KnownPrompt(prompt), self._budget.clock() + _ROUTED_SECONDS))
-        self._routed_tokens += len(prompt.tokens)
-        while self._routed_tokens > _ROUTED_TOKENS or len(self._routed) > _ROUTED_PROMPTS:
-            self._forget_oldest()
+        self._routed.add(self._worker, prompt, self._budget.clock())
         self._watch_for_orphans()
 
     def tick(self) -> bool:
         """Go on with the parents that ran out of time. Return whether there were any."""
-        while self._routed and self._routed[0].expires < self._budget.clock():
-            self._forget_oldest()
         ledger = self._worker.idle_ledger  # it is a new one after each restart of the engine
         if not ledger:
             return False
-        is_needed = (self._hot or self._routed) and not ledger.complete
+        is_needed = (self._hot or self._routed.of(self._worker)) and not ledger.complete
         ledger.before_orphans(self._before_orphan if is_needed else None)
         if not is_needed:
             self._waiting.clear()
@@ -135,9 +162,6 @@ class PromptRecognizer:
 
     def _watch_for_orphans(self) -> None:
         self._worker.queue.run(lambda: self._worker.ledger.before_orphans(self._before_orphan))
-
-    def _forget_oldest(self) -> None:
-        self._routed_tokens -= len(self._routed.popleft().known.prompt.tokens)
 
     def _before_orphan(self, orphan: Orphan) -> None:
         if not self._recognize(orphan):
@@ -162,7 +186,7 @@ class PromptRecognizer:
         # Most orphans are the next block of an old request, and searching the operator's prompts for each would
         # use up the budget. A prefix that requests share ends in a block that is unknown, or that has a child.
         hot = self._hot if not parent or parent.has_children else ()
-        prompts = [*(each.known for each in reversed(self._routed)), *hot]
+        prompts = [*(each.known for each in reversed(self._routed.of(self._worker))), *hot]
         for known, scheme, chain in self._chains(prompts, orphan):
             while not (hashes := chain.up_to(orphan.parent)):
                 if self._budget.clock() > deadline:

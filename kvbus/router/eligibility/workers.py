@@ -105,6 +105,7 @@ class Eligibility:
             hashes=request.hashes,
             allowed=_names(workers),
             turns=request.turns,
+            is_seen_by_index=request.is_seen_by_index,
             session=request.session,
             streamed=request.sees_response and (body.is_streamed or not body.api.by_cache),
             whole_on_decode=True,

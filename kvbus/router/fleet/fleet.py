@@ -40,6 +40,7 @@ class FleetWorker(EngineWorker):
     failures: int = 0  # requests in a row
     probe_at: float | None = None  # set while it rests: when the router will next try a request of its own
     busy_until: float = 0.0
+    tokens_doubted_until: float = 0.0  # its engine has given a prompt another length than the router had
     is_drained_here: bool = False  # at this router alone
     counters: Mapping[str, int] = field(default_factory=dict)
     load: tuple[EngineLoad, float] | None = None  # the engine's report, and when it was true
@@ -85,6 +86,7 @@ class FleetWorker(EngineWorker):
         self.reachable = True
         self.failures = 0
         self.probe_at = None
+        self.renders = set()
         self.no_render_until = {}
 
     @property

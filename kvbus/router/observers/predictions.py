@@ -16,6 +16,7 @@ from kvbus.stream.messages import Description
 log = logging.getLogger("kvbus")
 
 _MOST_UNCONFIRMED = 16
+_DOUBT_SECONDS = 3600.0  # longer than the pauses in a conversation whose cache could last
 
 Verdict = Literal["agrees", "template", "too_high", "too_low"]
 
@@ -98,8 +99,6 @@ class PredictionCheck:
             self._witness.end(prediction.watch, will_report=leg.prompt_tokens == prediction.prompt_tokens)
         if not prediction or leg.prompt_tokens is None:
             return
-        for guess in prediction.guesses:
-            guess.learn_from(leg.prompt_tokens)
         comparison = Comparison(
             length=prediction.prompt_tokens,
             predicted=prediction.cached_tokens,
@@ -108,6 +107,11 @@ class PredictionCheck:
             cached_tokens=leg.cached_tokens or 0,
             watch=prediction.watch,
         )
+        missed_hit = leg.cached_tokens is not None and comparison.verdict == "too_high"
+        for guess in prediction.guesses:
+            guess.learn_from(leg.prompt_tokens, missed_hit=missed_hit)
+        if leg.prompt_tokens != prediction.prompt_tokens:
+            worker.tokens_doubted_until = self._clock() + _DOUBT_SECONDS
         reports = self._reports.get(worker)
         if not reports or reports.life != worker.life:
             reports = self._reports[worker] = HitReports(worker.life)

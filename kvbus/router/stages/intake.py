@@ -11,6 +11,7 @@ from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.sessions import session_of
 from kvbus.router.tenants import Tenants
 from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
 from kvbus.upstream.offload import Offloader
@@ -29,6 +30,7 @@ class Intake:
     pacer: Pacer
     bridge: OwnBridge | None
     session_header: str | None  # in which clients name their conversations
+    secret: bytes = field(repr=False)  # of the canonical hash
     tenants: Tenants
     keeps_hints: bool  # whether clients' engine hints reach aggregated workers
     paths: list[str] = field(default_factory=inference_paths)
@@ -73,8 +75,8 @@ class Intake:
             if request.only_worker:
                 keeping_tenants_apart(body, [request.only_worker])
         request.goes_by_cache = body.api.by_cache and not earlier  # only the engine has a stored prompt
-        if self.session_header and body.api.by_cache and (name := request.headers.get(self.session_header)):
-            request.session = hash((name, body.model, body.adapter, body.salt))
+        if body.api.by_cache:
+            request.session = session_of(body, request.headers, self.session_header, self.secret)
 
     async def _read_as_it_is(self, request: RequestContext, tenant: Tenant | None) -> None:
         """If no worker has the stored response that it is about, any worker can say so in its own words."""

@@ -1,7 +1,7 @@
 """Gets a request's token ids within a deadline, once for each kind of engine that might serve it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -9,7 +9,10 @@ from kvbus.base.throttle import Throttle
 from kvbus.http.pacing import Pacer
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility
-from kvbus.upstream.tokenizer.tokenizer import Reason, Tokenizer
+from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.upstream.tokenizer.asking import Reason
+from kvbus.upstream.tokenizer.tokenizer import Tokenizer
+from kvbus.upstream.turns import keyed
 
 log = logging.getLogger("kvbus")
 
@@ -24,6 +27,7 @@ _REMEDIES: dict[Reason, str] = {
 class Tokenizing:
     tokenizer: Tokenizer
     timeout: float  # seconds, after which a request is routed by load
+    secret: bytes = field(repr=False)  # of the canonical hash
     eligibility: Eligibility
     pacer: Pacer
     clock: Callable[[], float]
@@ -31,15 +35,18 @@ class Tokenizing:
 
     async def tokenize(self, request: RequestContext) -> None:
         if request.goes_by_cache:
-            await self._get_tokens(request)
+            workers = self.eligibility.workers(request)
+            request.turns = keyed(request.body.turns.digests, self.secret, request.body.salt)
+            await self._get_tokens(request, workers)
             await self.pacer.wait()  # an engine's answers come in bursts too
-            self._describe_prefixes(request)
+            self._describe_prefixes(request, workers)
         request.body.forget_parsed_prompt()
 
-    async def _get_tokens(self, request: RequestContext) -> None:
-        workers = self.eligibility.workers(request)
+    async def _get_tokens(self, request: RequestContext, workers: Sequence[FleetWorker]) -> None:
         started = perf_counter()
-        found = await self.tokenizer.tokens_by_engine(request.body, workers, request.headers, self.timeout)
+        found = await self.tokenizer.tokens_by_engine(
+            request.body, workers, request.headers, self.timeout, request.turns
+        )
         request.tokenize_seconds = perf_counter() - started
         request.fleet_model = workers[0].model
         for engine, tokens in found.items():
@@ -49,7 +56,7 @@ class Tokenizing:
             else:
                 request.tokens[engine] = tokens
 
-    def _describe_prefixes(self, request: RequestContext) -> None:
+    def _describe_prefixes(self, request: RequestContext, workers: Sequence[FleetWorker]) -> None:
         """Give the selector the means to see that requests share a prefix, where the index cannot show that yet."""
         has_media = request.body.facts.has_media
         engine = max(request.tokens, key=lambda name: len(request.tokens[name].ids), default="")
@@ -57,8 +64,12 @@ class Tokenizing:
         # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
         if longest and (longest.media or not has_media):
             request.hashes = self.eligibility.prefix_hashes(longest)
-        if not request.hashes and (has_media or not longest):
-            request.turns = request.body.turn_digests()
+            now = self.clock()
+            request.is_seen_by_index = not (
+                request.untokenized
+                or any(tokens.origin == "imitated" for tokens in request.tokens.values())
+                or any(worker.tokens_doubted_until > now for worker in workers)
+            )
 
     def _warn(self, engine: str, reason: Reason) -> None:
         if reason in _REMEDIES and self.warnings.allows((engine, reason), self.clock()):

@@ -13,10 +13,11 @@ from kvbus.plugin.dialect import ApiBody
 from kvbus.upstream.apis import Api
 from kvbus.upstream.parsing import U32, Bytes, as_token_ids, parse_json, parse_with_token_ids
 from kvbus.upstream.plugin_calls import PluginFailed, dialect_of, has_own_tokens_method, report_bug
+from kvbus.upstream.tokenizer.long_prompts import Trust
 from kvbus.upstream.tokenizer.rewrites import RewritesGuess
 from kvbus.upstream.tokenizer.start_tokens import StartTokensGuess
 
-Guess: TypeAlias = RewritesGuess | StartTokensGuess
+Guess: TypeAlias = RewritesGuess | StartTokensGuess | Trust
 
 Origin: TypeAlias = Literal["engine", "tokenized_chat", "imitated"]
 """How sure it is that a prompt's tokens are the engine's.

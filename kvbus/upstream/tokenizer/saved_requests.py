@@ -7,7 +7,8 @@ from kvbus.http.errors import RequestError
 from kvbus.plugin import Body, Prompt
 from kvbus.upstream.engine_http import EngineHttp, explaining_failure
 from kvbus.upstream.request_body import RequestBody
-from kvbus.upstream.tokenizer.tokenizer import NoTokens, Tokenizer
+from kvbus.upstream.tokenizer.asking import NoTokens
+from kvbus.upstream.tokenizer.tokenizer import Tokenizer
 from kvbus.upstream.worker import EngineWorker
 
 _TIMEOUT = 30.0

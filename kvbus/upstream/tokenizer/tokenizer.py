@@ -1,19 +1,19 @@
-"""Asks an engine's render route for a request's tokens, or else its tokenize route, or a local tokenizer."""
+"""Gets a request's tokens from an engine's render route, or else its tokenize route, or a local tokenizer.
+
+Of a long conversation, only the new turns are sent there.
+"""
 
 import asyncio
-import itertools
 import math
-import time
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import msgspec
 
-from kvbus.http.client.exchange import NoResponse, Payload
-from kvbus.http.client.pool import OutOfSockets
 from kvbus.http.client.watchdog import Deadline
 from kvbus.http.errors import RequestError
 from kvbus.upstream.client import EngineClient
@@ -21,38 +21,19 @@ from kvbus.upstream.offload import Offloader
 from kvbus.upstream.parsing import as_token_ids, parse_json
 from kvbus.upstream.plugin_calls import PluginFailed
 from kvbus.upstream.request_body import RequestBody
-from kvbus.upstream.tokenizer import routes
+from kvbus.upstream.tokenizer import joining, long_prompts, routes
+from kvbus.upstream.tokenizer.asking import Asker, NoTokens, Question, Reason
+from kvbus.upstream.tokenizer.joining import Joined
 from kvbus.upstream.tokenizer.local import ANY_MODEL, LocalTokenizer
+from kvbus.upstream.tokenizer.long_prompts import Found, KeptPrompt, LongPrompts, Trust
+from kvbus.upstream.tokenizer.rendering import Renderer
 from kvbus.upstream.tokenizer.rewrites import Rewrites, RewritesGuess
 from kvbus.upstream.tokenizer.routes import Origin, TokenizeCall, Tokens
 from kvbus.upstream.tokenizer.start_tokens import StartTokens, StartTokensGuess
 from kvbus.upstream.worker import EngineWorker
 
-Reason: TypeAlias = Literal["no_route", "timeout", "failed", "batch", "unpredictable", "plugin_error"]
-"""Why a request has no tokens. "batch" is a request that holds several prompts."""
-
-_MOST_TRIES = 2  # engines that are asked, not counting those that cannot be reached
-_RENDER_RECHECK = 60.0  # seconds before an engine that has its render route off is asked again
-_ORIGINS_BY_API: dict[str, Origin] = {
-    "completions": "engine",
-    "chat": "tokenized_chat",
-}  # from the tokenize route
-_NO_RENDER_ROUTE = (403, 404, 405, 501)
+_ORIGINS_BY_API: dict[str, Origin] = {"completions": "engine", "chat": "tokenized_chat"}  # by tokenize route
 _LARGEST_FOR_LOCAL = 4 << 20  # bytes; a local tokenizer needs the body parsed in this process
-
-
-class NoTokens(Exception):
-    """`status` is that of the engine's last answer, and `failure` is why the last engine gave none."""
-
-    def __init__(self, reason: Reason, *, status: int = 0, failure: NoResponse | None = None) -> None:
-        self.reason = reason
-        self.status = status
-        self.failure = failure
-
-    @property
-    def is_refusal(self) -> bool:
-        """Whether an engine blames the request. They answer 500 when a request breaks their chat template."""
-        return self.status in (400, 413, 422, 500)
 
 
 @dataclass(slots=True)
@@ -61,7 +42,8 @@ class _Job:
 
     body: RequestBody
     headers: Mapping[str, str]
-    turn: int  # spreads the work over an engine's workers
+    timeout: float = math.inf
+    turns: Sequence[int] = ()  # the body's digests, as `keyed` gives them
     local_run: asyncio.Future[list[int] | None] | None = None  # one run serves every kind of engine
 
     def key(self, worker: EngineWorker) -> tuple[str, str, str]:
@@ -77,6 +59,7 @@ class Tokenizer:
         offloader: Reads large bodies. By default they are read in this process.
         local: Tokenizers by model, or under ANY_MODEL, for when an engine cannot tokenize.
         prefer_local: Whether to try those before asking an engine.
+        kept_bytes: The room for the tokens of long conversations.
     """
 
     def __init__(
@@ -86,26 +69,39 @@ class Tokenizer:
         local: Mapping[str, LocalTokenizer] | None = None,
         *,
         prefer_local: bool = False,
+        kept_bytes: int = long_prompts.DEFAULT_BYTES,
     ) -> None:
-        self._client = client
+        self._asker = Asker(client)
         self._offloader = offloader or Offloader(large=math.inf)
         self._local = local or {}
         self._prefer_local = prefer_local
-        self._turns = itertools.count()
+        self._renderer = Renderer(self._asker, self._offloader)
+        self._long_prompts = LongPrompts(kept_bytes)
         self._start_tokens: dict[tuple[str, str, str], StartTokens] = defaultdict(StartTokens)
         self._rewrites: dict[tuple[str, str, str], Rewrites] = defaultdict(Rewrites)
 
+    def close(self) -> None:
+        self._asker.close()
+
     async def tokens_by_engine(
-        self, body: RequestBody, workers: Sequence[EngineWorker], headers: Mapping[str, str], timeout: float
+        self,
+        body: RequestBody,
+        workers: Sequence[EngineWorker],
+        headers: Mapping[str, str],
+        timeout: float,
+        turns: Sequence[int] = (),
     ) -> dict[str, Tokens | Reason]:
-        """The tokens that decide the request's cache hit on each kind of engine, or why they are not known."""
+        """The tokens that decide the request's cache hit on each kind of engine, or why they are not known.
+
+        `turns` are the body's digests under its salt. Without them, a long conversation is tokenized whole.
+        """
         by_engine: dict[str, list[EngineWorker]] = {}
         for worker in workers:
             by_engine.setdefault(worker.engine, []).append(worker)
-        job = _Job(body, headers, next(self._turns))
+        job = _Job(body, headers, timeout, turns)
         try:
             # `gather` makes a task for each engine, which the usual fleet of one kind can do without.
-            runs = [self._tokens_or_reason(job, each, timeout) for each in by_engine.values()]
+            runs = [self._tokens_or_reason(job, each) for each in by_engine.values()]
             found = await asyncio.gather(*runs) if len(runs) > 1 else [await runs[0]]
         finally:
             # A run that nobody waits for would hold up the thread pool, and later runs would time out.
@@ -119,7 +115,7 @@ class Tokenizer:
         This is for a caller that sees no responses, and so cannot learn which is right. It raises NoTokens, or a
         RequestError.
         """
-        job = _Job(body, {}, turn=0)
+        job = _Job(body, {})
         tokens = await self._tokens(job, [worker])
         start: list[int] = []
         if any(isinstance(guess, StartTokensGuess) for guess in tokens.guesses):
@@ -130,13 +126,11 @@ class Tokenizer:
                     raise
         return [tokens, Tokens([*start, *tokens.ids])] if start else [tokens]
 
-    async def _tokens_or_reason(
-        self, job: _Job, workers: Sequence[EngineWorker], timeout: float
-    ) -> Tokens | Reason:
+    async def _tokens_or_reason(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens | Reason:
         try:
             if not job.body.reads_cache_on(workers[0]):
                 return "unpredictable"
-            with Deadline(timeout):
+            with Deadline(job.timeout):
                 return await self._tokens(job, workers)
         except NoTokens as error:
             return error.reason
@@ -148,17 +142,71 @@ class Tokenizer:
             return "failed"
 
     async def _tokens(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
-        """Try each source of tokens in turn. The workers are of one kind of engine."""
+        """The workers are of one kind of engine."""
         if (given := await self._given_ids(job.body, workers[0].engine)) is not None:
             return Tokens(given, origin="engine")
         if not job.body.facts.is_single:
             raise NoTokens("batch")
+        if job.turns and len(job.body.raw) >= long_prompts.SHORTEST_KEPT and job.body.turns.is_whole:
+            return await self._conversations_tokens(job, workers)
+        return await self._whole_prompt(job, workers)
+
+    async def _conversations_tokens(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
+        """Build on the tokens of an earlier request if they are kept, and keep these for the next."""
+        turns = job.body.turns
+        drops_stamps = job.body.dialect(workers[0].engine).dropped_system_blocks
+        setting = job.key(workers[0]), turns.options, b"" if drops_stamps else turns.stamps
+        earlier = self._long_prompts.find(setting, job.turns)
+        joined = None
+        if earlier and earlier.prompt.trust.allows_join:
+            with suppress(NoTokens, RequestError):  # an engine may refuse an excerpt, and take the whole
+                joined = await self._joined(job, workers, earlier)
+        tokens = joined or await self._whole_prompt(job, workers)
+        if (length := len(tokens.ids)) < long_prompts.SHORTEST_KEPT:
+            return tokens
+        trust = (
+            earlier.prompt.trust.after(length, is_joined=bool(joined)) if earlier else Trust(length=length)
+        )
+        kept = KeptPrompt(array("I", tokens.ids), tokens.media, turns.rest_of_text, trust)
+        self._long_prompts.keep(setting, job.turns[-1], kept)
+        return tokens._replace(guesses=(*tokens.guesses, trust))
+
+    async def _joined(self, job: _Job, workers: Sequence[EngineWorker], earlier: Found) -> Tokens | None:
+        body, prompt = job.body, earlier.prompt
+        if earlier.turns == len(job.turns) and prompt.rest_of_text == body.turns.rest_of_text:
+            return Tokens(prompt.ids, prompt.media)
+        whole = body.fields if body.is_parsed else body.raw
+        excerpts = await self._offloader.run(
+            len(body.raw), joining.excerpts, whole, earlier.turns, prompt.rest_of_text
+        )
+        if len(excerpts.old) + len(excerpts.new) > len(body.raw):
+            return None
+
+        async def tokens_of(raw: bytes) -> Tokens:
+            excerpt = await body.excerpt(raw, self._offloader)
+            return await self._whole_prompt(_Job(excerpt, job.headers, job.timeout), workers)
+
+        old, new = await asyncio.gather(*map(tokens_of, excerpts), return_exceptions=True)
+        if isinstance(old, BaseException):
+            raise old
+        if isinstance(new, BaseException):
+            raise new
+        joined = joining.join(
+            Joined(prompt.ids, prompt.media),
+            old.ids,
+            Joined(new.ids, new.media),
+            is_text=body.api.name == "completions",
+        )
+        return Tokens(joined.ids, joined.media) if joined else None
+
+    async def _whole_prompt(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
+        """Try each source of tokens in turn."""
         local = self._local_for(workers[0]) if self._local else None
         if local and self._prefer_local:
             with suppress(NoTokens):
                 return await self._with_start_tokens(job, workers, await _run_locally(job, local))
         with suppress(NoTokens, PluginFailed):
-            if rendered := await self._render(job, workers):
+            if rendered := await self._renderer.render(job.body, workers, job.headers, job.timeout / 2):
                 return rendered._replace(origin="engine")
         try:
             tokens = await self._ask_tokenize_route(job, workers)
@@ -180,28 +228,6 @@ class Tokenizer:
         if isinstance(in_own_field, msgspec.Raw):
             return await self._offloader.run(len(in_own_field), routes.read_token_ids, bytes(in_own_field))
         return body.facts.token_ids
-
-    async def _render(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens | None:
-        """Have an engine render the very request. That is exact, and gives the hashes of any images."""
-        body = job.body
-        engine = workers[0].engine
-        if not (path := body.dialect(engine).render(body.fields)):
-            return None
-        now = time.monotonic()
-        able = [w for w in workers if now >= w.no_render_until.get(path, now) and body.can_be_sent_to(w)]
-        if not able:
-            return None
-        worker, status, answer = await self._post(job, able, path, body.for_worker)
-        if status == 200:
-            tokens = await self._offloader.run(len(answer), routes.read_rendered, engine, body.api, answer)
-            if tokens:
-                worker.no_render_until[path] = now
-                return tokens
-        # An engine that has rendered before and now answers 404 has more likely lost the request's adapter.
-        lost_adapter = status == 404 and body.adapter and path in worker.no_render_until
-        if status in (200, *_NO_RENDER_ROUTE) and not lost_adapter:
-            worker.no_render_until[path] = now + _RENDER_RECHECK
-        return None
 
     async def _ask_tokenize_route(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
         rewrites = self._rewrites[job.key(workers[0])]
@@ -263,7 +289,9 @@ class Tokenizer:
         # The call names the model as the first worker does, so only workers that agree can be asked.
         name = workers[0].served_name(job.body.model)
         alike = [worker for worker in workers if worker.served_name(job.body.model) == name]
-        worker, status, answer = await self._post(job, alike, call.path, lambda _: [call.json])
+        worker, status, answer = await self._asker.ask(
+            alike, Question(call.path, job.headers, lambda _: [call.json])
+        )
         if status == 200:
             tokens = await self._offloader.run(
                 len(answer), routes.read_tokenized, worker.engine, job.body.api, answer
@@ -271,36 +299,6 @@ class Tokenizer:
             if tokens:
                 return tokens
         raise NoTokens("no_route" if status in (404, 405) else "failed", status=status)
-
-    async def _post(
-        self,
-        job: _Job,
-        workers: Sequence[EngineWorker],
-        path: str,
-        body_for: Callable[[EngineWorker], Payload],
-    ) -> tuple[EngineWorker, int, bytearray]:
-        """Post to one of the workers, and to another if it fails. Return the last worker's status and answer."""
-        last_answer = last_failure = None
-        tries = 0
-        for step in range(len(workers)):
-            worker = workers[(job.turn + step) % len(workers)]
-            headers = self._client.client_headers(worker.url, job.headers)
-            try:
-                status, answer = await self._client.post(worker.url, path, headers, body_for(worker), None)
-                last_answer = worker, status, answer
-                if status < 500 and status != 429:
-                    break
-            except NoResponse as failure:
-                last_failure = failure.with_traceback(None)
-                if isinstance(failure, OutOfSockets):
-                    break
-                if failure.fault == "unreachable":
-                    continue
-            if (tries := tries + 1) == _MOST_TRIES:
-                break
-        if not last_answer:
-            raise NoTokens("failed", failure=last_failure)
-        return last_answer
 
 
 async def _run_locally(job: _Job, tokenizer: LocalTokenizer) -> Tokens:

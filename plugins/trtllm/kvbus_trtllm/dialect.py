@@ -11,7 +11,8 @@ class TrtllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages")
     adapter_field = "lora_request"
     hand_off = ContextHandOff()
-    hints = ("kv_hints", "prompt_token_ids", "prompt_token_ids_b64")
+    # Chat refuses a field that it does not know, and `prompt_cache_key` is only for the router.
+    hints = ("kv_hints", "prompt_token_ids", "prompt_token_ids_b64", "prompt_cache_key")
 
     def keeps_salt(self, path: str, body: Body, release: str) -> bool:
         return api_of(body) == "chat"  # the other routes drop it or refuse it, by release

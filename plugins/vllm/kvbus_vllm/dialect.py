@@ -57,6 +57,7 @@ class VllmDialect(Dialect):
     )
     response_id_field = "request_id"
     media_id_field = "uuid"
+    dropped_system_blocks = (_BILLING_LINE,)
 
     def release(self, options: Options) -> str:
         return options.version or ""

@@ -1,12 +1,13 @@
 """A bridge that starts after its engine has cached a prompt, and that knows the prompt's tokens."""
 
 import itertools
+from array import array
 
 import pytest
 
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import RankIdentity
-from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer
+from kvbus.bridge.late_start.recognizer import HashBudget, KnownPrompt, PromptRecognizer, RoutedPrompts
 from kvbus.plugin import Prompt
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, Recording
@@ -32,7 +33,7 @@ def late_start(path, knows_prompts):
     feed.on_connection(True, 0.0)
     probes = [each for each in records if isinstance(each, Probe) and not each.media and knows_prompts]
     known = [KnownPrompt(Prompt(probe.tokens, probe.adapter, probe.salt)) for probe in probes]
-    PromptRecognizer(feed.workers[0], HashBudget(float)).supply(known)
+    PromptRecognizer(feed.workers[0], HashBudget(float), RoutedPrompts()).supply(known)
     for record in records:
         if isinstance(record, Probe):
             pipeline.settle()
@@ -64,7 +65,7 @@ def test_known_prompts_bring_back_most_hits_and_never_too_many(name):
 def late_worker(clock=float, **options):
     rig = Vllm(**options)
     rig.send(sequence=900)
-    return rig, PromptRecognizer(rig.worker, HashBudget(clock))
+    return rig, PromptRecognizer(rig.worker, HashBudget(clock), RoutedPrompts())
 
 
 def store(start, stop, tokens=PROMPT, salt=None, **options):
@@ -136,7 +137,7 @@ def test_each_way_in_which_tensorrt_llm_hashes(manager):
     rig = trtllm.Trtllm(adapters={"sql": 7})
     rig.ids[None] = 900
     rig.send(manager.removed())
-    PromptRecognizer(rig.worker, HashBudget(float)).routed(Prompt(trtllm.PROMPT, "sql", "s"))
+    PromptRecognizer(rig.worker, HashBudget(float), RoutedPrompts()).routed(Prompt(trtllm.PROMPT, "sql", "s"))
     rig.send(manager.stored(trtllm.PROMPT, only=[6, 7], adapter=7, salt="s"))
     assert rig.match(trtllm.PROMPT + END, adapter="sql", salt="s") == 32
 
@@ -159,3 +160,12 @@ def test_hot_prompts_are_not_searched_for_each_block_that_an_old_request_generat
     for block in range(5, 10):
         rig.send(store(block, block + 1))
     assert len(asked) == 1
+
+
+def test_the_prompts_kept_for_all_workers_share_one_bound_and_the_oldest_go_first():
+    routed, prompt = RoutedPrompts(), Prompt(array("I", bytes(2_000_000)))
+    for worker in range(20):
+        routed.add(worker, prompt, now=worker)
+    assert [worker for worker in range(20) if routed.of(worker)] == list(range(12, 20))
+    routed.expire(now=1000)
+    assert not routed.of(19)

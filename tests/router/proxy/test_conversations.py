@@ -1,5 +1,7 @@
 """A conversation stays on its worker where the index cannot show its prefix."""
 
+from itertools import count
+
 from harness.ports import free_endpoint
 from harness.waiting import until
 from support.rig import MODEL
@@ -73,3 +75,60 @@ def test_chats_that_cannot_be_tokenized_stay_until_the_cache_is_cleared(server, 
     # One request there outweighs a chat that is forgotten, and would not outweigh one that is remembered.
     router.post("/reservations", id="r", model=MODEL, token_ids=[1] * 100, worker=home.name)
     assert chat(router, "a", 4) != home.name
+
+
+def test_agents_sessions_and_untokenized_turns_are_known_to_every_router_with_no_setup(
+    server, front, processes
+):
+    engines = [server() for _ in range(3)]
+    first = front(engines)
+    second = Router(processes, bus=first.bus).wait_for(3)
+
+    def worker_for(router, text, turns=1, headers=None, **fields):
+        messages = [{"role": "user", "content": f"{text} {turn} " * 60} for turn in range(turns)]
+        body = {"model": MODEL, "messages": messages} | fields
+        return router.call("POST", "/v1/chat/completions", body, **headers or {}).headers["X-Kvbus-Worker"]
+
+    def sessions(router, text):
+        return [
+            worker_for(router, f"{text} a", headers={"x-claude-code-session-id": "s"}),
+            worker_for(
+                router, f"{text} b", headers={"x-claude-code-session-id": "s", "x-claude-code-agent-id": "1"}
+            ),
+            worker_for(router, f"{text} c", headers={"session-id": "s", "thread-id": "t"}),
+            worker_for(router, f"{text} d", prompt_cache_key="k"),
+        ]
+
+    def is_shared(attempt):
+        for engine in engines:
+            engine.tokenize = tokenize
+        homes = [*sessions(first, attempt), worker_for(first, f"{attempt} e")]
+        for engine in engines:
+            engine.tokenize = None
+        later = [worker_for(second, f"{attempt} e", turns=2), *sessions(second, f"{attempt} reworded")]
+        return homes[0] != homes[1] and later == [homes[-1], *homes[:-1]]
+
+    attempts = count()  # the routers hear of each other within a second
+    until(lambda: is_shared(next(attempts)))
+
+
+def test_a_conversation_stays_once_responses_show_that_its_tokens_are_wrong(server, front):
+    engines = [server() for _ in range(3)]
+    for engine in engines:
+        engine.tokenize = lambda body: [7, *tokenize(body)]
+    router = front(engines, "--set", "guess_seconds=0")
+
+    def worker_for(topic, turns):
+        messages = [{"role": "user", "content": f"{topic} {turn} " * 60} for turn in range(turns)]
+        return router.post("/v1/chat/completions", model=MODEL, messages=messages).headers["X-Kvbus-Worker"]
+
+    homes = {topic: worker_for(topic, 1) for topic in "abcd"}
+    assert {topic: worker_for(topic, 2) for topic in "dbac"} == homes
+
+
+def test_an_engine_that_does_not_give_tokens_is_passed_over(server, front):
+    quick, stuck = server(), server()
+    stuck.tokenize = "hold"
+    router = front([quick, stuck], "--tokenize-timeout", 1)
+    replies = [router.complete(f"prompt {number} of several") for number in range(10)]
+    assert sum("X-Kvbus-Predicted-Tokens" not in reply.headers for reply in replies) == 1
