@@ -145,7 +145,8 @@ class Instance:
         problem = _describe_failure(error)
         if problem == self.problem:
             return
-        if self._first_step and self.deployment and problem == self.deployment.no_sources:
+        found = self.deployment
+        if self._first_step and found and problem == found.no_sources and not found.tap_problem:
             self._first_step.give(self.config.name, self.config.engine.name, problem)
         else:
             log.warning("%s: %s", self.config.name, problem)

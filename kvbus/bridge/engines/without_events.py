@@ -20,8 +20,8 @@ class FirstStepAdvice:
         if engine not in self._advised:
             self._advised.add(engine)
             log.info(
-                "with kvbus's plugin in %s, or its own events, the router would also know shared prefixes, evictions "
-                "and what other clients have cached. For now, %s",
+                "with kvbus's plugin in %s, the router would also know shared prefixes, evictions and what other "
+                "clients have cached. For now, %s",
                 engine,
                 no_sources,
             )

@@ -19,7 +19,7 @@ from kvbus.bridge.sources import transport_of
 from kvbus.http.client.pool import HttpClient
 from kvbus.plugin import Deployment, Source
 from kvbus.tools.doctor import wiring
-from kvbus.tools.doctor.findings import Finding
+from kvbus.tools.doctor.findings import Finding, Level
 from kvbus.tools.doctor.workers import about_worker
 from kvbus.tools.pipeline import Pipeline
 from kvbus.upstream.engine_http import EngineHttp
@@ -154,7 +154,9 @@ async def _open_engine(
     if conflict := endpoints.conflict(sources):
         return [Finding.from_message("fault", name, "shared_endpoint", conflict)], []
     if not sources:
-        return [Finding.from_message("fault", name, "events_off", found.no_sources, "turn them on")], []
+        # A router can use an engine that has no events. But a tap that cannot be read was meant to work.
+        level: Level = "fault" if found.tap_problem else "warning"
+        return [Finding.from_message(level, name, "events_off", found.no_sources, "turn them on")], []
     try:
         profile = discovery.profile_of(config, found)
     except KvbusError as error:

@@ -136,7 +136,10 @@ def _events_off(assumed: bool, ranks: int, may_share_host: bool) -> str:
         "endpoint": _EVENTS,
         "replay_endpoint": replay,
     }
-    message = f"the engine publishes no KV events; start it with --kv-events-config '{json.encode(config).decode()}'"
+    message = (
+        "the engine publishes no KV events; install kvbus-vllm in its environment, "
+        f"or start it with --kv-events-config '{json.encode(config).decode()}'"
+    )
     if not may_share_host:
         return message
     then = ", and give them as `events` and `replay`" if assumed else ""

@@ -57,7 +57,7 @@ def test_the_wrong_port_is_given_the_right_one(tmp_path):
 def test_events_off():
     with StandIn(events=False) as engine:
         report = doctor(engine.argument)
-    assert report.faults == {"events_off"}
+    assert (report.faults, report.warnings) == (set(), {"events_off"})
     assert "--kv-events-config" in report["events_off"]["fix"]
 
 
