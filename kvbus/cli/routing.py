@@ -38,6 +38,10 @@ class RoutingOptions:
     client_route: Annotated[
         list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
     ] = None
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Let web pages of this origin call the clients' routes."),
+    ] = None
     client_hints: Annotated[
         bool, Option("--client-hints", help="Pass clients' engine hints on, such as kv_transfer_params.")
     ] = False
@@ -106,9 +110,8 @@ class RoutingOptions:
         command: str,
         *,
         api_keys: Path | None = None,
-        origins: list[str] | None = None,
     ) -> "RoutingConfig":
-        """Read the files and the environment. The keywords are flags that only `kvbus router` has."""
+        """Read the files and the environment. Only `kvbus router` has `api_keys`."""
         import time
 
         from kvbus.base.text import key_from_environment
@@ -140,7 +143,7 @@ class RoutingOptions:
         token = key_from_environment("KVBUS_ROUTER_TOKEN")
         server = ServerSettings(
             credentials=Credentials(token.encode(), ClientKeys(api_keys) if api_keys else None),
-            cors=Cors(origins or []),
+            cors=Cors(self.cors_origin or []),
             max_body=_size("--max-body", self.max_body),
             bodies=BodyBudget(_size("--max-in-flight", self.max_in_flight)),
         )

@@ -85,8 +85,8 @@ class Dialect:
     The router sets it for a tenant, so that every router can tell whose a stored response is.
     """
 
-    media_id_field: ClassVar[str | None] = None
-    """The key, if any, by which a client names an image in a cache that no salt divides. Tenants may not use it."""
+    media_id_fields: ClassVar[tuple[str, ...]] = ()
+    """The keys by which a client names an image in a cache that no salt divides. Tenants may not use them."""
 
     dropped_system_blocks: ClassVar[tuple[str, ...]] = ()
     """The starts of the blocks that the engine leaves out of a Messages request's `system`.

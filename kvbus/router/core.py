@@ -31,7 +31,7 @@ from kvbus.router.stages.intake import Intake
 from kvbus.router.stages.placement import Placement
 from kvbus.router.stages.retries import Retries
 from kvbus.router.stages.tokenizing import Tokenizing
-from kvbus.router.tenants import Tenants
+from kvbus.router.tenant_names import Tenants
 from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.upstream.offload import Offloader

@@ -49,6 +49,7 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
     picker = Picker(
         core,
         client_routes=config.routing.client_routes,
+        cors=settings.cors,
         fallbacks=config.fallbacks,
         bodies=settings.bodies,
         max_body=settings.max_body,

@@ -28,6 +28,7 @@ class Api:
     name: ClassVar[str] = "other"  # what `kvbus.plugin.api_of` gives a dialect
     by_cache: ClassVar[bool] = False
     reads_start: ClassVar[bool] = False  # whether a response's first bytes tell the router anything
+    follows_field: ClassVar[str | None] = None  # in which a request names a stored response to continue
     opening_events: ClassVar[tuple[bytes, ...]] = ()  # those that a stream may send before it has a token
 
     def for_dialect(self, body: Body) -> ApiBody:
@@ -49,10 +50,6 @@ class Api:
     def has_media(self, body: Body) -> bool:
         """Whether the prompt has an image or another item that is not text."""
         return self.by_cache and _any_media(self.parts(body))
-
-    def follows(self, body: Body) -> str | None:
-        """The id of the stored response that this request continues, if any."""
-        return None
 
     def stores(self, body: Body) -> bool:
         """Whether the engine may keep its response to this request, for later ones to refer to."""
@@ -111,14 +108,11 @@ class Responses(Api):
     """OpenAI's Responses API. The prompt is `instructions` and `input`, after any stored response."""
 
     name, by_cache, reads_start = "responses", True, True
+    follows_field = "previous_response_id"
     opening_events = (b"response.created", b"response.in_progress")
 
     def parts(self, body: Body) -> Iterable[Any]:
         return chain(_parts(body.get("input"), "content"), _parts(body.get("input"), "output"))
-
-    def follows(self, body: Body) -> str | None:
-        earlier = body.get("previous_response_id")
-        return earlier if isinstance(earlier, str) and earlier else None
 
     def stores(self, body: Body) -> bool:
         return body.get("store") is not False

@@ -16,13 +16,16 @@ from kvbus.http.errors import RequestError, Unavailable
 from kvbus.plugin import Body, PrefillWorker
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.parsing import Bytes, parse_json
-from kvbus.upstream.request_body import RequestBody, hand_off_for
+from kvbus.upstream.plugin_calls import hand_off_for
+from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.responses import Outcome, outcome_of
+from kvbus.upstream.splitting import would_read_late
 from kvbus.upstream.worker import EngineWorker
 
 _LARGEST_ANSWER = 64 << 20  # it may repeat the prompt's token ids
 _USABLE_SHARE = 0.5  # of a lease; the rest is for noticing a delay, and for the decode worker to renew it
-_SPARE_SHARE = 0.25  # of a lease; how much of that rest a prefill's answer may have used up unseen
+# Of a lease. If a prefill's answer was held up, this much of the lease may be gone without the router knowing.
+_SPARE_SHARE = 0.25
 _CHECKS_IN_A_LEASE = 30
 _LAST_WAIT = 2.0  # seconds for the prefill worker's answer, once the decode worker's has begun
 
@@ -167,7 +170,8 @@ class HandOffExchange:
             kind = "application/json" if text.startswith("{") else "text/event-stream"
             raise PrefillAnswered(200, text.encode(), CIMultiDict({"Content-Type": kind}))
         prefilled_at = checks[0]
-        if lease_seconds and not self._declines_late_reads():
+        workers = self.prefill.worker, self.decode_worker
+        if lease_seconds and any(would_read_late(self._hand_off, worker) for worker in workers):
             # The answer may have been held up on its way, so the lease may have begun as soon as the leg was sent.
             prefilled_at = min(prefilled_at, sent_at + lease_seconds * _SPARE_SHARE)
             if time.monotonic() - sent_at > lease_seconds * _USABLE_SHARE:
@@ -181,10 +185,6 @@ class HandOffExchange:
                 exchange = stack.enter_context(await self._send_decode(decode))
             del decode
             yield exchange
-
-    def _declines_late_reads(self) -> bool:
-        workers = self.prefill.worker, self.decode_worker
-        return all(self._hand_off.declines_late_reads(worker.release) for worker in workers)
 
     def _prefill_body(self) -> Payload:
         self.prefill.was_started = True

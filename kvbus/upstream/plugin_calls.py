@@ -19,6 +19,7 @@ from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
 from kvbus.selection import Candidate, Policy
 from kvbus.upstream.apis import APIS
+from kvbus.upstream.worker import EngineWorker
 
 log = logging.getLogger("kvbus")
 
@@ -75,6 +76,11 @@ def hand_off_of(engine: str) -> HandOff | None:
     return _guarded(hand_off, HandOff, engine) if hand_off else None
 
 
+def hand_off_for(worker: EngineWorker) -> HandOff | None:
+    """The hand-off in which this worker takes part, if it is a prefill or decode worker."""
+    return None if worker.role == "aggregated" else hand_off_of(worker.engine)
+
+
 @cache
 def dialect_of(engine: str, api: str) -> Dialect:
     """This engine's dialect if it knows the API, and otherwise that of a plain OpenAI server."""
@@ -110,7 +116,7 @@ def stamp_starts(api: str) -> tuple[str, ...]:
 def media_id_fields() -> set[str]:
     """The keys by which some engine's clients name their media."""
     dialects = (engine.dialect for engine in installed().added.values())
-    return {dialect.media_id_field for dialect in dialects if dialect.media_id_field}
+    return {field for dialect in dialects for field in dialect.media_id_fields}
 
 
 @cache

@@ -1,7 +1,6 @@
 """A request's body: what it asks for, and how it must be worded for each worker."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -10,9 +9,9 @@ import msgspec
 from kvbus.base.hashing import check_lengths
 from kvbus.http.client.exchange import Payload
 from kvbus.http.errors import Forbidden, InvalidRequest, Unavailable, UnreadableRequest
-from kvbus.plugin import Body, Dialect, HandOff, PrefillWorker
+from kvbus.plugin import Body, Dialect
 from kvbus.upstream import bodies, hints
-from kvbus.upstream.apis import APIS, LISTED, UNCACHED_PATHS, Api, likely_path
+from kvbus.upstream.apis import APIS, LISTED, Api, likely_path
 from kvbus.upstream.bodies import PromptFacts
 from kvbus.upstream.offload import LARGE, Offloader
 from kvbus.upstream.parsing import Bytes, parse_json, without_bom
@@ -21,10 +20,9 @@ from kvbus.upstream.plugin_calls import (
     dialect_of,
     hand_off_of,
     hints_for,
-    media_id_fields,
     stamp_starts,
 )
-from kvbus.upstream.tenant import Tenant
+from kvbus.upstream.tenant_rules import TenantRules
 from kvbus.upstream.turns import Turns, read_turns
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
@@ -47,21 +45,13 @@ class RequestBody:
         raw: Bytes = b"",
         path: str = "",
         *,
-        tenant: Tenant | None = None,
-        may_share_cache: bool = False,
+        tenant_rules: TenantRules | None = None,
         keeps_hints: bool = False,
-        watches_hand_off: bool = False,
     ) -> None:
-        """With `may_share_cache`, a worker that would drop the tenant's salt may be used too.
-
-        `watches_hand_off` says that a `HandOffExchange` will run any hand-off, and not a sidecar.
-        """
         self.api = api
-        self.tenant = tenant
-        self._may_share_cache = may_share_cache
+        self.tenant_rules = tenant_rules
         self._keeps_hints = keeps_hints
-        self._watches_hand_off = watches_hand_off
-        self._media_id_fields = media_id_fields() if tenant and not may_share_cache else ()
+        self._media_id_fields = tenant_rules.forbidden_media_fields if tenant_rules else ()
         self.raw = raw
         self.path = path
         self.fields = _no_fields(api)
@@ -74,9 +64,6 @@ class RequestBody:
         self._is_json = False
         self._raw_fields: dict[str, msgspec.Raw] | None = None
         self._model_in_form: slice | None = None
-        self._keeps_salt: dict[tuple[str, str], bool] = {}  # by engine and release
-        self._splits: dict[str, bool] = {}  # by engine
-        self._decodes_alone: dict[str, bool] = {}
 
     @classmethod
     def from_json(cls, fields: Body, worker: EngineWorker) -> Self:
@@ -92,6 +79,11 @@ class RequestBody:
     def is_streamed(self) -> bool:
         return self.fields.get("stream") is True
 
+    @property
+    def follows(self) -> str | None:
+        """The id of the stored response that this request continues, if any."""
+        return self._text_field(self.api.follows_field) if self.api.follows_field else None
+
     async def read(self, content_type: str, offloader: Offloader) -> None:
         if not self.api.by_cache and content_type.lower().startswith("multipart/"):
             place = await offloader.run(
@@ -101,8 +93,12 @@ class RequestBody:
                 self._model_in_form = place
                 self.fields = self.api.for_dialect({"model": self.raw[place].decode(errors="replace")})
         elif self.api is LISTED:
-            with suppress(UnreadableRequest, InvalidRequest):
+            try:
                 await self._read_json(offloader)
+            except (UnreadableRequest, InvalidRequest):
+                # An engine's parser may take what this one does not, and with it any hints and salt.
+                if _may_be_an_object(self.raw, content_type):
+                    raise
         else:
             self.raw = without_bom(self.raw)
             await self._read_json(offloader)
@@ -121,7 +117,7 @@ class RequestBody:
         """Work out the salt alone, which is all that a request to a named worker needs."""
         given = self._text_field("cache_salt")
         check_scope("", None, given)
-        self.salt = self.tenant.salt(given) if self.tenant else given
+        self.salt = self.tenant_rules.tenant.salt(given) if self.tenant_rules else given
         if field := self.facts.media_id_field:
             raise Forbidden(
                 f"a media item's `{field}` names it in a cache that all tenants share; leave that out"
@@ -136,7 +132,7 @@ class RequestBody:
 
     async def excerpt(self, raw: bytes, offloader: Offloader) -> Self:
         """A request for the same model, adapter and tenant, whose JSON has a part of this one's prompt."""
-        part = type(self)(self.api, raw, self.path, tenant=self.tenant, may_share_cache=self._may_share_cache)
+        part = type(self)(self.api, raw, self.path, tenant_rules=self.tenant_rules)
         await part.read("application/json", offloader)
         part.model = self.model
         part.adapter = self.adapter
@@ -163,17 +159,11 @@ class RequestBody:
         """Whether this worker of the model can be asked for the adapter, if there is one."""
         return not self.adapter or self._model_fields(worker) is not None
 
-    def stays_private_on(self, worker: EngineWorker) -> bool:
-        """Whether no other tenant could find the prompt in this worker's cache, or the operator allows that."""
-        if not self.tenant or self._may_share_cache or self._uses_no_cache_on(worker):
-            return True
-        return self._takes_salt(worker)
-
     def reads_cache_on(self, worker: EngineWorker) -> bool:
         """Whether the hit follows from the prompt's tokens, adapter and salt."""
         if self._keeps_hints and hints.removal_of(hints_for(worker.engine, worker.hints), self.fields):
             return False
-        if self.tenant and not self._takes_salt(worker):
+        if self.tenant_rules and not self.tenant_rules.keeps_salt(self.fields, worker):
             return False
         return self.dialect(worker.engine).reads_cache(self.fields)
 
@@ -181,31 +171,6 @@ class RequestBody:
         """The client's headers that this worker must not get."""
         hand_off = hand_off_of(worker.engine)
         return hand_off.headers if hand_off and self._drops_hints_for(worker) else ()
-
-    def splits_on(self, worker: EngineWorker) -> bool:
-        """Whether this is a prefill or decode worker that can take its leg of the request."""
-        is_batch = self.api.by_cache and not (self.facts.is_single or self.facts.token_ids)
-        if self.api is LISTED or is_batch or not (hand_off := hand_off_for(worker)):
-            return False
-        if worker.engine not in self._splits:
-            self._splits[worker.engine] = hand_off.splits(self.path, self.fields)
-        return self._splits[worker.engine] and not self.may_be_read_late_on(worker)
-
-    def may_be_read_late_on(self, worker: EngineWorker) -> bool:
-        """Whether a hand-off through this worker could end in a read of blocks that now hold another prompt."""
-        # Only a stream shows when the decode worker has taken the prompt, and only to the one who sent it.
-        if (self.is_streamed and self._watches_hand_off) or not (hand_off := hand_off_for(worker)):
-            return False
-        has_lease = hand_off.lease_seconds(PrefillWorker(worker.url, None, worker.hand_off))
-        return bool(has_lease) and not hand_off.declines_late_reads(worker.release)
-
-    def decodes_alone_on(self, worker: EngineWorker) -> bool:
-        """Whether this is a decode worker that can serve the whole request."""
-        if worker.role != "decode" or not (hand_off := hand_off_for(worker)):
-            return False
-        if worker.engine not in self._decodes_alone:
-            self._decodes_alone[worker.engine] = hand_off.decodes_alone(self.path, self.fields)
-        return self._decodes_alone[worker.engine]
 
     def adapter_on(self, worker: EngineWorker) -> str | None:
         """The adapter that this worker would use. An adapter with the model's own name may take its place."""
@@ -232,7 +197,8 @@ class RequestBody:
             wanted = {}
         else:
             unwanted += [f for f in adapter_fields(self.api.name) if f in self.fields and f not in wanted]
-        if changes := {**self._hint_removal(worker), **self._tenants_fields(worker), **(changes or {})}:
+        for_tenant = self.tenant_rules.fields_for(self.fields, worker) if self.tenant_rules else {}
+        if changes := {**self._hint_removal(worker), **for_tenant, **(changes or {})}:
             wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
             unwanted += [field for field, value in changes.items() if value is None]
         if not unwanted and all(self.fields.get(field) == value for field, value in wanted.items()):
@@ -273,9 +239,8 @@ class RequestBody:
         return value or None
 
     def _drops_hints_for(self, worker: EngineWorker) -> bool:
-        return (
-            not self._keeps_hints or worker.role != "aggregated"
-        )  # they would upset the router's own hand-off
+        # On a prefill or decode worker, they would upset the router's own hand-off.
+        return not self._keeps_hints or worker.role != "aggregated"
 
     def _hint_removal(self, worker: EngineWorker) -> Body:
         if not self._drops_hints_for(worker):
@@ -283,30 +248,6 @@ class RequestBody:
         changes = hints.removal_of(hints_for(worker.engine, worker.hints), self.fields)
         hand_off = hand_off_of(worker.engine)
         return {**changes, **hand_off.cleared(self.fields)} if hand_off else changes
-
-    def _uses_no_cache_on(self, worker: EngineWorker) -> bool:
-        return self.path in UNCACHED_PATHS or self.path in self.dialect(worker.engine).uncached_routes
-
-    def _takes_salt(self, worker: EngineWorker) -> bool:
-        if (key := (worker.engine, worker.release)) not in self._keeps_salt:
-            dialect = self.dialect(worker.engine)
-            self._keeps_salt[key] = self._is_json and dialect.keeps_salt(
-                self.path, self.fields, worker.release
-            )
-        return self._keeps_salt[key]
-
-    def _tenants_fields(self, worker: EngineWorker) -> Body:
-        if not self.tenant:
-            return {}
-        if not self.stays_private_on(worker):  # its engine has changed while the request waited
-            raise Unavailable(f"{worker.name} would no longer keep the tenant's cache salt; try again")
-        fields = {}
-        # A client's own salt is replaced on every route, or it could name the one that another tenant is given.
-        if self.fields.get("cache_salt") or self._takes_salt(worker):
-            fields["cache_salt"] = self.salt
-        if self.api.name == "responses" and (id_field := self.dialect(worker.engine).response_id_field):
-            fields[id_field] = self.tenant.new_response_id()
-        return fields
 
     def _model_fields(self, worker: EngineWorker) -> Body | None:
         """The fields that ask this worker for the model and adapter, or None if it cannot serve them."""
@@ -329,15 +270,16 @@ class RequestBody:
             self.adapter_id = number
 
 
+def _may_be_an_object(raw: Bytes, content_type: str) -> bool:
+    media_type = content_type.partition(";")[0].strip().lower()
+    is_json = not media_type or media_type.endswith(("/json", "+json"))
+    return is_json and b"{" in raw and not raw.startswith(b"[")
+
+
 @cache
 def _no_fields(api: Api) -> Body:
     """Thousands of open streams share this."""
     return api.for_dialect({})
-
-
-def hand_off_for(worker: EngineWorker) -> HandOff | None:
-    """The hand-off in which this worker takes part, if it is a prefill or decode worker."""
-    return None if worker.role == "aggregated" else hand_off_of(worker.engine)
 
 
 def check_scope(model: str, adapter: str | None, salt: str | None) -> None:

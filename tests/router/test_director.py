@@ -17,7 +17,7 @@ from kvbus.router.api.prompts import prompt_of
 from kvbus.router.api.shapes import Query
 from kvbus.router.context import RequestContext
 from kvbus.router.core import CoreSettings, RouterCore
-from kvbus.router.tenants import Tenants
+from kvbus.router.tenant_names import Tenants
 from kvbus.selection import Selector, Settings
 from support.rig import MODEL
 

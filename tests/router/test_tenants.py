@@ -11,7 +11,7 @@ import kvbus
 from harness.ports import free_endpoint
 from harness.waiting import until, until_async
 from kvbus.router.context import RequestContext
-from kvbus.router.tenants import Tenants
+from kvbus.router.tenant_names import Tenants
 from kvbus.upstream.tenant import Tenant
 from support.api_server import ApiServer
 from support.picker import Picker, Stream
@@ -114,6 +114,14 @@ def test_a_stored_response_is_its_tenants_alone_on_every_router(fleet):
                     fleet.ask(key, f"/v1/responses/{mine}{more}", method=method, router=router).status
                     == status
                 )
+    # So many fields leave the id among those that the router does not parse.
+    padded = {f"field {number}": " " * 300 for number in range(900)} | {
+        "input": " " * (1 << 20),
+        "model": MODEL,
+    }
+    escaped_id = "".join(f"\\u{ord(letter):04x}" for letter in mine)
+    raw = f'{json.dumps(padded)[:-1]}, "previous_response_id": "{escaped_id}"}}'
+    assert fleet.router.call("POST", "/v1/responses", raw, Authorization="Bearer quarry").status == 422
     assert fleet.ask("quarry", "/v1/responses", {"input": "hi", "request_id": mine}).json["id"] != mine
 
 
@@ -125,6 +133,8 @@ def test_what_an_engine_would_cache_with_no_salt_is_refused(fleet):
     turns = [{"role": "user", "content": [image]}]
     for path, body in (("/v1/chat/completions", {"messages": turns}), ("/v1/embeddings", {"input": [turns]})):
         assert fleet.ask("quarry", path, body).status == 403
+    named = {"token_ids": [1], "features": {"mm_hashes": {"image": ["a hash"]}}}
+    assert fleet.ask("quarry", "/inference/v1/generate", named).status == 403
     assert (len(fleet.engine.calls), len(fleet.engine.seen)) == served
     assert fleet.ask("quarry", "/tokenize", {"prompt": "hi"}).status == 200
     assert "cache_salt" not in fleet.engine.tokenized[-1].body
@@ -156,6 +166,7 @@ def test_a_gateway_and_a_python_program_name_the_tenant_and_get_the_same_salt(fl
     assert [pick(headers).status for headers in ({}, {"x-team": " "}, {"x-team": "orchard,quarry"})] == [
         403
     ] * 3
+    assert pick({"x-team": "orchard", "origin": "https://elsewhere.example"}).status == 403
     assert picker.call("GET", "/workers", **{"X-Forwarded-For": "192.0.2.1"}).status == 403
 
     async def lease():

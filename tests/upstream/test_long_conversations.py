@@ -135,7 +135,7 @@ async def test_later_turns_are_joined_and_right(engine, path, request_with):
 
 async def test_a_body_too_large_to_keep_parsed_is_joined_too(engine):
     async with session_with(engine) as session:
-        results = [await session.turn(chat(turns, first="_" * (1 << 20))) for turns in range(3)]
+        results = [await session.turn(chat(turns, first=FILE * 20)) for turns in range(3)]
     assert results == [(True, False), (True, True), (True, True)]
 
 

@@ -7,13 +7,15 @@ from itertools import product
 
 import pytest
 
-from kvbus.http.errors import InvalidRequest
+from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
-from kvbus.upstream.apis import APIS, BY_LOAD
+from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
 from kvbus.upstream.offload import Offloader
 from kvbus.upstream.request_body import RequestBody
+from kvbus.upstream.splitting import Splitting
 from kvbus.upstream.tenant import Tenant
+from kvbus.upstream.tenant_rules import TenantRules
 from kvbus.upstream.turns import keyed
 from kvbus.upstream.worker import EngineWorker
 
@@ -96,19 +98,30 @@ def test_a_field_that_is_too_large_to_search_for_hints_is_refused():
 )
 def test_a_tenant_may_use_only_a_route_that_keeps_its_salt(engine, release, path, is_salted):
     worker = worker_of(engine, release=release)
-    assert read(path, {}, tenant=TENANT).stays_private_on(worker) is is_salted
-    allowed = read(path, {}, tenant=TENANT, may_share_cache=True)
-    assert allowed.stays_private_on(worker)
-    assert sent(allowed, worker).get("cache_salt") == (TENANT.salt(None) if is_salted else None)
-    named = read(path, {"cache_salt": "another's"}, tenant=TENANT, may_share_cache=True)
+    strict, lenient = (TenantRules(TENANT, path, may_share_cache=each) for each in (False, True))
+    body = read(path, {}, tenant_rules=lenient)
+    assert [rules.allow(body.fields, worker) for rules in (strict, lenient)] == [is_salted, True]
+    assert sent(body, worker).get("cache_salt") == (TENANT.salt(None) if is_salted else None)
+    named = read(path, {"cache_salt": "another's"}, tenant_rules=lenient)
     assert sent(named, worker)["cache_salt"] == TENANT.salt("another's")
+
+
+def test_a_listed_route_refuses_json_that_only_the_engine_could_read():
+    def read_listed(raw, content_type):
+        asyncio.run(RequestBody(LISTED, raw).read(content_type, Offloader(large=math.inf)))
+
+    for raw in (b'{"t": NaN, "kv_transfer_params": {}}', '{"kv_transfer_params": {}}'.encode("utf-16")):
+        read_listed(raw, "application/octet-stream")
+        with pytest.raises(UnreadableRequest):
+            read_listed(raw, "application/json; charset=utf-8")
 
 
 @pytest.mark.parametrize("padding", ["", " " * (2 << 20)], ids=["small", "large"])
 def test_two_tenants_conversations_are_not_taken_for_one(padding):
     def digests(name):
+        rules = TenantRules(Tenant(name, b""), "/v1/chat/completions", may_share_cache=False)
         fields = {"messages": TURNS, "user": padding}
-        body = read("/v1/chat/completions", fields, tenant=Tenant(name, b""))
+        body = read("/v1/chat/completions", fields, tenant_rules=rules)
         return keyed(body.turns.digests, b"", body.salt)
 
     assert digests("orchard") == digests("orchard") != digests("quarry")
@@ -134,5 +147,7 @@ def test_unless_vllm_declines_a_late_read_only_a_watched_stream_is_split(release
     for role in ("prefill", "decode"):
         worker = worker_of("vllm", role=role, release=release)
         for stream, is_watched in product((False, True), repeat=2):
-            body = read("/v1/completions", {"prompt": "hi", "stream": stream}, watches_hand_off=is_watched)
-            assert body.splits_on(worker) is (declines or (stream and is_watched))
+            body = read("/v1/completions", {"prompt": "hi", "stream": stream})
+            assert Splitting(body, is_watched=is_watched).splits_on(worker) is (
+                declines or (stream and is_watched)
+            )

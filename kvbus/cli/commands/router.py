@@ -24,10 +24,6 @@ def run(
     api_keys: Annotated[
         Path | None, Option(metavar="FILE", help="Clients' API keys, one on each line. Each is a tenant.")
     ] = None,
-    cors_origin: Annotated[
-        list[str] | None,
-        Option(metavar="ORIGIN", help="Let web pages of this origin call the clients' routes."),
-    ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The longest silence from a worker.")] = 600.0,
 ) -> None:
     """Answer queries over HTTP, and proxy OpenAI and Anthropic requests to the best worker.
@@ -43,7 +39,7 @@ def run(
     if admin_host and not admin_port:
         raise KvbusError("--admin-host moves no route without a port; give --admin-port NUMBER")
     router = service.RouterConfig(
-        routing=shared.assemble("router", api_keys=api_keys, origins=cors_origin),
+        routing=shared.assemble("router", api_keys=api_keys),
         address=(shared.host, port),
         admin_address=(admin_host or "127.0.0.1", admin_port) if admin_port else None,
         tls=server_tls(shared.tls_cert, shared.tls_key) if shared.tls_cert else None,

@@ -4,7 +4,7 @@ from kvbus.base.hashing import Media
 from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.router.api.shapes import Query
-from kvbus.router.tenants import Tenants
+from kvbus.router.tenant_names import Tenants
 from kvbus.upstream.request_body import check_scope
 
 FOREIGN_HASHES = (

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from kvbus.http.errors import InvalidRequest, Unavailable
 from kvbus.router.fleet.fleet import FleetWorker
-from kvbus.upstream.request_body import RequestBody, hand_off_for
+from kvbus.upstream.plugin_calls import hand_off_for
+from kvbus.upstream.splitting import Splitting
 
 
 class Roles(NamedTuple):
@@ -18,7 +19,7 @@ class Roles(NamedTuple):
 
 
 def sort_by_role(
-    body: RequestBody,
+    request: Splitting,
     *,
     capable: Sequence[FleetWorker],
     serving: Sequence[FleetWorker],
@@ -29,8 +30,8 @@ def sort_by_role(
 
     `best_of` keeps the workers that are worth trying now, or raises Unavailable. So does this.
     """
-    whole = [w for w in serving if w.role == "aggregated" or body.decodes_alone_on(w)]
-    splitting = [w for w in serving if may_split and body.splits_on(w)]
+    whole = [w for w in serving if w.role == "aggregated" or request.decodes_alone_on(w)]
+    splitting = [w for w in serving if may_split and request.splits_on(w)]
     prefill = [w for w in splitting if w.role == "prefill"]
     # A decode worker that seems to be down would waste a prefill, so it is tried alone if it can be.
     decode = [
@@ -45,7 +46,7 @@ def sort_by_role(
         prefill = []
     decode = _with_partners(decode, prefill)
     if not (whole or decode):
-        raise _why_none(body, capable, may_split)
+        raise _why_none(request, capable, may_split)
     best = best_of(list(dict.fromkeys([*whole, *decode])))
     whole, decode = ([worker for worker in some if worker in best] for some in (whole, decode))
     return Roles(
@@ -62,16 +63,16 @@ def _with_partners(workers: Sequence[FleetWorker], others: Sequence[FleetWorker]
 
 
 def _why_none(
-    body: RequestBody, capable: Sequence[FleetWorker], may_split: bool
+    request: Splitting, capable: Sequence[FleetWorker], may_split: bool
 ) -> InvalidRequest | Unavailable:
     decode = [worker for worker in capable if worker.role == "decode"]
-    if any(w.role == "aggregated" or body.decodes_alone_on(w) for w in capable):
+    if any(w.role == "aggregated" or request.decodes_alone_on(w) for w in capable):
         return Unavailable("every worker for this model is drained, asleep or unreachable; see GET /workers")
     if not decode:
         return Unavailable("this model has only prefill workers; add a decode worker or an aggregated one")
-    if any(map(body.splits_on, decode)) and not may_split:
+    if any(map(request.splits_on, decode)) and not may_split:
         return Unavailable("this model's workers need a hand-off, and none is run here; use `kvbus router`")
-    if any(map(body.splits_on, decode)):
+    if any(map(request.splits_on, decode)):
         return Unavailable(
             "this request needs a prefill worker and a decode worker of one engine, and no such pair is usable; "
             "see GET /workers"

@@ -15,6 +15,7 @@ from kvbus.selection import Request
 from kvbus.selection.queue import Job, Pair
 from kvbus.upstream.plugin_calls import own_routes
 from kvbus.upstream.request_body import RequestBody
+from kvbus.upstream.splitting import Splitting
 
 _BYTES_PER_TOKEN = 4  # to estimate the load of a prompt that was not tokenized
 _MOST_ESTIMATED = 32_768  # tokens; most of a larger body is images or audio
@@ -76,15 +77,10 @@ class Eligibility:
         if not (capable := [worker for worker in workers or fleet.serving("") if worker.url]):
             raise Unavailable("the proxy needs a worker with a `url`, and this model has none")
         if body.adapter and not (capable := list(filter(body.can_be_sent_to, capable))):
-            listed = ", ".join(sorted({name for worker in workers for name in worker.adapters})[:50])
-            raise NotFound(
-                f"no worker can be sent the adapter {body.adapter!r:.200} (listed: {listed or 'none'}); load "
-                "it, name it in the engine's own way on a route that takes adapters, and install the engine's "
-                "plugin beside the router",
-            )
+            raise _why_no_adapter(body, workers)
         if engines := self.engines_by_path.get(body.path):
             capable = [worker for worker in capable if worker.engine in engines] or capable
-        return keeping_tenants_apart(body, capable) if body.tenant else capable
+        return keeping_tenants_apart(body, capable)
 
     def with_adapter_of(self, reservation: Reservation) -> list[FleetWorker]:
         """The model's workers that may have its adapter. Those of an engine with no URL were never discovered."""
@@ -157,7 +153,7 @@ class Eligibility:
     def _roles(self, request: RequestContext) -> Roles:
         capable = self.capable(request.body)
         return sort_by_role(
-            request.body,
+            Splitting(request.body, is_watched=request.watches_hand_off),
             capable=capable,
             serving=_serving(request, capable),
             best_of=partial(self._worth_trying, request),
@@ -190,13 +186,31 @@ class Eligibility:
 
 def keeping_tenants_apart(body: RequestBody, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
     """Those of the workers on which other tenants could not find this request's prompt. Some must be."""
-    if kept := [worker for worker in workers if body.stays_private_on(worker)]:
+    if not (rules := body.tenant_rules):
+        return workers
+    if kept := [worker for worker in workers if rules.allow(body.fields, worker)]:
         return kept
-    engine = f"{workers[0].engine} {workers[0].release}".strip()
+    worker = workers[0]
+    remedies = ["use another route", "upgrade the engine", "install its plugin beside the router"]
+    if not worker.release:
+        remedies.insert(0, "make its release known by upgrading its bridge or with the option `version`")
     raise Forbidden(
-        f"{engine} is not known to keep a cache salt on {body.path}, so tenants could share its cache there; "
-        "use another route or a newer engine, with its plugin installed beside the router, or have the "
-        f"operator allow that with --client-route {body.path}"
+        f"{worker.engine} {worker.release or 'of an unknown release'} may drop a cache salt on {body.path}, so "
+        f"tenants could see each other's prompts there; {', or '.join(remedies)}. An operator who accepts that "
+        f"can give --client-route {body.path}"
+    )
+
+
+def _why_no_adapter(body: RequestBody, workers: Sequence[FleetWorker]) -> NotFound:
+    if having := next((worker for worker in workers if body.adapter in worker.adapters), None):
+        return NotFound(
+            f"{having.engine} has the adapter {body.adapter!r:.200}, but would serve the base model for this request "
+            f"to {body.path}; ask on chat or completions, and install the engine's plugin beside the router"
+        )
+    listed = ", ".join(sorted({name for worker in workers for name in worker.adapters})[:50])
+    return NotFound(
+        f"no worker can be sent the adapter {body.adapter!r:.200} (listed: {listed or 'none'}); load "
+        "it, name it in the engine's own way, and install the engine's plugin beside the router",
     )
 
 

@@ -22,6 +22,7 @@ from kvbus.router.picker.addresses import Endpoint, Subset
 from kvbus.router.picker.directory import Directory
 from kvbus.router.picker.reading import DESTINATION
 from kvbus.router.picker.replies import Pick
+from kvbus.router.server.cors import Cors
 from kvbus.upstream.plugin_calls import routing_headers
 
 PREFILL_HEADER = "x-prefiller-host-port"
@@ -50,6 +51,7 @@ class Picker:
         core: RouterCore,
         *,
         client_routes: Sequence[str],
+        cors: Cors,
         fallbacks: int,
         bodies: BodyBudget,
         max_body: int,
@@ -58,6 +60,7 @@ class Picker:
         self.bodies = bodies
         self.max_body = max_body
         self.directory = Directory(core.fleet)
+        self._cors = cors
         self._fallbacks = fallbacks
         routes = engine_routes.standard(core.paths)
         routes += engine_routes.listed("--client-route", client_routes, [route.path for route in routes])
@@ -93,6 +96,8 @@ class Picker:
         request_id = give_id(request.headers) if self.core.settings.access_log else ""
         route = without_patterns(request.route.path)
         request.context = RequestContext(method=request.method, route=route, id=request_id)
+        if "Origin" in request.headers:
+            self._cors.check(request.headers["Origin"])
         return request.context
 
     def forbidden_headers(self, request: GatewayRequest) -> set[str]:

@@ -15,9 +15,9 @@ from kvbus.router.context import RequestContext
 from kvbus.router.core import RouterCore
 from kvbus.router.frontend.headers import ID_HEADER, give_id
 from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
+from kvbus.router.server.callers import check_browsers_host, check_operator
 from kvbus.router.server.cors import Cors
 from kvbus.router.server.credentials import Credentials
-from kvbus.router.server.local_operators import check_operator
 from kvbus.router.server.routes import Call, Route
 
 _LARGEST_OWN_BODY = 32 << 20  # on the router's own routes; a million token ids take at most 12 MB
@@ -80,10 +80,8 @@ class App:
                 raise WrongMethod(
                     "this path does not take that method; see the Allow header, or /openapi.json"
                 )
-            if route.audience == "operators" and route.is_private and not settings.credentials.token:
-                check_operator(
-                    request.peer, headers, is_admin_port=self._is_admin_port, own_name=self._own_name
-                )
+            if not (settings.credentials.token or tenant):
+                self._check_caller(request, route)
             if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":
                 raise UnreadableRequest(
                     "the only Transfer-Encoding that the router reads is chunked; compress with Content-Encoding"
@@ -95,6 +93,13 @@ class App:
         except RequestError as error:
             request.refusal = error
         return partial(self._serve, route, Call(request, context))
+
+    def _check_caller(self, request: Request, route: Route) -> None:
+        headers = request.headers
+        if route.audience == "operators" and route.is_private:
+            check_operator(request.peer, headers, is_admin_port=self._is_admin_port, own_name=self._own_name)
+        elif route.audience == "clients" and route.method in ("GET", "HEAD") and "Origin" not in headers:
+            check_browsers_host(request.peer, headers, self._settings.cors.lists_host, self._own_name)
 
     def _context_for(self, request: Request, route: Route) -> RequestContext:
         request_id = ""

@@ -18,19 +18,25 @@ class Cors:
     def __init__(self, origins: Sequence[str]) -> None:
         self._origins = {_as_browsers_send(origin) for origin in origins}
 
-    def headers(self, request_headers: Mapping[str, str]) -> dict[str, str]:
-        """The headers for the response to a request, or to its preflight, that has an Origin.
+    def lists_host(self, host: str) -> bool:
+        """Whether a listed origin has this host and port. A page's GET to its own origin has no Origin."""
+        return "*" in self._origins or any(origin.endswith(f"://{host.lower()}") for origin in self._origins)
 
-        An origin that is not listed is Forbidden. To leave the headers out would not do, as a browser sends
-        a POST of `text/plain` without asking first.
+    def check(self, origin: str) -> None:
+        """Raise Forbidden unless the origin is listed.
+
+        To leave a response's headers out would not do, as a browser sends a POST of `text/plain` without asking.
         """
-        origin = request_headers["Origin"]
+        if "*" not in self._origins and origin.lower() not in self._origins:
+            raise Forbidden("web pages of this Origin may not call the engines; list it with --cors-origin")
+
+    def headers(self, request_headers: Mapping[str, str]) -> dict[str, str]:
+        """Check a request, or its preflight, that has an Origin, and return the headers for its response."""
+        self.check(origin := request_headers["Origin"])
         if "*" in self._origins:
             headers = {"Access-Control-Allow-Origin": "*"}
-        elif origin.lower() in self._origins:
-            headers = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
         else:
-            raise Forbidden("web pages of this Origin may not call the router; list it with --cors-origin")
+            headers = {"Access-Control-Allow-Origin": origin, "Vary": "Origin"}
         if not (method := request_headers.get("Access-Control-Request-Method")):
             return headers | {"Access-Control-Expose-Headers": _EXPOSED}
         return headers | {

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import re
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from kvbus.base.throttle import Throttle
 log = logging.getLogger("kvbus")
 
 _REREAD_SECONDS = 1.0
+_UNREADABLE_SECONDS = 30.0  # for which the earlier keys hold, as a file may be missing while it is replaced
 _KEY = re.compile(r"[!-~]+")
 _TENANT = re.compile(r"tenant\s*=\s*([\w.@-]{1,64})", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -31,8 +31,8 @@ class ClientKeys:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._warnings = Throttle()
-        self._read_at = time.monotonic()
-        self._tenants, faults = _parse(self._text(), earlier={})
+        self._read_at = self._readable_at = time.monotonic()
+        self._tenants, faults = _parse(self._text())
         if faults:
             raise KvbusError(f"`--api-keys`: {path}, {faults[0]}")
         if not self._tenants:
@@ -53,19 +53,24 @@ class ClientKeys:
 
     def _read_again(self, now: float) -> None:
         try:
-            self._tenants, faults = _parse(self._text(), earlier=self._tenants)
+            self._tenants, faults = _parse(self._text())
         except KvbusError as error:
-            if self._warnings.allows("read", now):
-                log.warning("%s. The earlier keys still hold", error)
+            # The edit that broke the file may have revoked a key.
+            if now > self._readable_at + _UNREADABLE_SECONDS:
+                self._tenants = {}
+            if self._warnings.allows(("read", not self._tenants), now):
+                then = f"The earlier keys hold for up to {_UNREADABLE_SECONDS:g} s"
+                log.warning("%s. %s", error, then if self._tenants else "Every client is refused")
             return
+        self._readable_at = now
         if faults and self._warnings.allows("line", now):
             log.warning("`--api-keys`: %s, %s. Its other lines are in force", self._path, faults[0])
         if not self._tenants and self._warnings.allows("empty", now):
             log.warning("`--api-keys`: %s has no key, so every client is refused", self._path)
 
 
-def _parse(text: str, earlier: Mapping[bytes, str]) -> _Contents:
-    """A faulty line must not hold up the revoking of another key, so it only leaves its own key as it was."""
+def _parse(text: str) -> _Contents:
+    """A faulty line must not hold up the revoking of another key, so it is only skipped."""
     contents = _Contents({}, [])
     for number, line in enumerate(text.splitlines(), 1):
         if not (words := _COMMENT.sub("", line).split(maxsplit=1)):
@@ -77,8 +82,6 @@ def _parse(text: str, earlier: Mapping[bytes, str]) -> _Contents:
                 raise ValueError("the key is on an earlier line too, with another tenant; keep one of them")
         except ValueError as error:
             contents.faults.append(f"line {number}: {error}")
-            if digest in earlier:
-                contents.tenants.setdefault(digest, earlier[digest])
     return contents
 
 

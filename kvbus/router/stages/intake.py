@@ -12,12 +12,13 @@ from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
 from kvbus.router.sessions import session_of
-from kvbus.router.tenants import Tenants
+from kvbus.router.tenant_names import Tenants
 from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
 from kvbus.upstream.offload import Offloader
 from kvbus.upstream.plugin_calls import inference_paths
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.tenant import Tenant
+from kvbus.upstream.tenant_rules import TenantRules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +56,14 @@ class Intake:
     async def _read_inference(self, request: RequestContext, tenant: Tenant | None) -> None:
         if request.route not in self.paths:
             raise NotFound(f"this path is not routed; use one of: {', '.join(self.paths)}")
+        is_shared = request.route in self.tenants.shared_paths
+        rules = TenantRules(tenant, request.route, may_share_cache=is_shared) if tenant else None
         body = request.body = RequestBody(
             APIS.get(request.route, BY_LOAD),
             request.raw_body,
             request.route,
-            tenant=tenant,
-            may_share_cache=request.route in self.tenants.shared_paths,
+            tenant_rules=rules,
             keeps_hints=self.keeps_hints,
-            watches_hand_off=request.watches_hand_off,
         )
         request.raw_body = b""
         # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
@@ -70,7 +71,7 @@ class Intake:
         await self._read_body(request)
         if self.bridge and (body.salt or body.adapter):
             self.bridge.learn(Scope(body.adapter, body.salt), body.adapter_id)
-        if earlier := body.api.follows(body.fields):
+        if earlier := body.follows:
             request.only_worker = await self.stored.holder(earlier, tenant, request.headers)
             if request.only_worker:
                 keeping_tenants_apart(body, [request.only_worker])
@@ -80,9 +81,8 @@ class Intake:
 
     async def _read_as_it_is(self, request: RequestContext, tenant: Tenant | None) -> None:
         """If no worker has the stored response that it is about, any worker can say so in its own words."""
-        request.body = RequestBody(
-            LISTED, request.raw_body, tenant=tenant, may_share_cache=True, keeps_hints=self.keeps_hints
-        )
+        rules = TenantRules(tenant, request.route, may_share_cache=True) if tenant else None
+        request.body = RequestBody(LISTED, request.raw_body, tenant_rules=rules, keeps_hints=self.keeps_hints)
         request.raw_body = b""
         if request.response_id:
             request.only_worker = await self.stored.holder(request.response_id, tenant, request.headers)

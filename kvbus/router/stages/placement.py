@@ -20,6 +20,7 @@ from kvbus.selection import Choice, NoWorker
 from kvbus.selection.dispatcher import Booking, Dispatcher, decode_leg_of, prefill_leg_of
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.plugin_calls import PluginFailed
+from kvbus.upstream.splitting import Splitting
 
 _NO_MATCH = TierMatch(0, 0, 0, 0)
 
@@ -160,7 +161,8 @@ def _whole_prompt(request: RequestContext, worker: FleetWorker) -> TokenPrompt |
 
 
 def _why_no_pair(request: RequestContext, worker: FleetWorker) -> str:
-    if request.body.may_be_read_late_on(worker):
+    splitting = Splitting(request.body, is_watched=request.watches_hand_off)
+    if splitting.may_be_read_late_on(worker):
         return "may_read_late"
-    can_split = not request.only_worker and request.body.splits_on(worker)
+    can_split = not request.only_worker and splitting.splits_on(worker)
     return "no_usable_pair" if can_split else "cannot_split"

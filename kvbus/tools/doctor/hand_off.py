@@ -16,7 +16,7 @@ from kvbus.upstream.client import read_whole
 from kvbus.upstream.engine_http import explain
 from kvbus.upstream.hand_off import HandOffExchange, PrefillAnswered, PrefillLeg
 from kvbus.upstream.parsing import Bytes
-from kvbus.upstream.request_body import hand_off_for
+from kvbus.upstream.plugin_calls import hand_off_for
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 136, 2
 _CHECK_TRANSFER = (

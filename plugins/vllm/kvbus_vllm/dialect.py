@@ -56,7 +56,7 @@ class VllmDialect(Dialect):
         *(f"{holder}.{field}" for holder in _EXTRA_ARGUMENTS for field in NixlHandOff.fields),
     )
     response_id_field = "request_id"
-    media_id_field = "uuid"
+    media_id_fields = ("uuid", "mm_hashes")
     dropped_system_blocks = (_BILLING_LINE,)
 
     def release(self, options: Options) -> str:

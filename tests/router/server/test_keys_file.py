@@ -44,13 +44,13 @@ def test_a_faulty_file_is_refused_at_the_start_and_never_quoted(path, text, word
     assert "sk-privat" not in str(raised.value)
 
 
-def test_a_removed_key_is_revoked_whatever_else_the_edit_does(path):
+def test_a_removed_key_is_revoked_whatever_else_the_edit_does(path, monkeypatch):
     def accepted():
         return {key: tenant for key in ("k1", "k2", "k3") if (tenant := keys.tenant_of(key))}
 
     path.write_text("k1 tenant=a\nk2 tenant=b\n")
     keys = ClientKeys(path)
-    path.write_text("k2 tennant=c\nk3 tennant=c\n")
+    path.write_text("k1 revoked\nk2 tenant=b\nk3 tennant=c\n")
     assert accepted() == {"k2": "b"}
     path.unlink()  # as some editors do while they save
     assert accepted() == {"k2": "b"}
@@ -58,3 +58,6 @@ def test_a_removed_key_is_revoked_whatever_else_the_edit_does(path):
     assert accepted() == {}
     path.write_text("k3 tenant=c")
     assert accepted() == {"k3": "c"}
+    monkeypatch.setattr(keys_file, "_UNREADABLE_SECONDS", -1)
+    path.write_bytes(b"# caf\xe9\n")
+    assert accepted() == {}

@@ -6,7 +6,7 @@ import pytest
 from multidict import CIMultiDict
 
 from kvbus.http.errors import Forbidden
-from kvbus.router.server.local_operators import check_operator
+from kvbus.router.server.callers import check_operator
 from support.rig import MODEL
 from support.router import Router
 
@@ -58,6 +58,9 @@ def test_with_no_flag_neither_a_page_nor_a_proxys_client_is_an_operator(front, s
 
     for router.headers in (proxied, {"Host": "llm.example"}):
         assert router.complete().status == 200
+        assert router.get("/v1/models").status == 200
+    router.headers = {"Host": "rebound.example", "User-Agent": "Mozilla/5.0"}
+    assert [router.get(path).status for path in ("/v1/models", "/v1/responses/resp_1")] == [403, 403]
     router.headers = PAGE
     for refused in (router.complete(), router.call("OPTIONS", "/v1/completions"), router.get("/v1/models")):
         assert (refused.status, "Access-Control-Allow-Origin" in refused.headers) == (403, False)

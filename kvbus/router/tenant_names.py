@@ -23,7 +23,7 @@ class Tenants:
 
     def identify(self, request: RequestContext) -> Tenant | None:
         """Complete the request's `tenant`, and return that tenant if there is one."""
-        if self.header and (request.kind != "passed" or self.header in request.headers):
+        if self.header and (request.kind != "passed" or request.raw_body):
             named = self._named_in_header(request, self.header)
             # The header names a tenant within the key's, so that no key can claim another's clients.
             request.tenant = f"{request.tenant}/{named}" if request.tenant else named

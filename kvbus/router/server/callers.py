@@ -1,5 +1,6 @@
-"""Decides who may use the operators' routes while the router has no token. No I/O."""
+"""Judges a request that has shown no token or key by where it comes from. No I/O."""
 
+from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
@@ -14,7 +15,9 @@ _FORWARDING_HEADERS = (
     "x-real-ip",
     "x-envoy-",
 )  # the starts of their names
-_REMEDY = "set KVBUS_ROUTER_TOKEN and send that token"
+_REMEDY = (
+    "set KVBUS_ROUTER_TOKEN and send that token, which clients then need too unless they have --api-keys"
+)
 
 
 def check_operator(peer: str, headers: CIMultiDict[str], *, is_admin_port: bool, own_name: str) -> None:
@@ -28,7 +31,8 @@ def check_operator(peer: str, headers: CIMultiDict[str], *, is_admin_port: bool,
     is_local = address is not None and address.is_loopback
     if not is_admin_port and (not is_local or _was_forwarded(headers)):
         raise Forbidden(
-            f"with no token, this route serves only programs on its own host, and not through a proxy; {_REMEDY}"
+            f"with no token, this route serves only programs on its own host, and not through a proxy; "
+            f"give the router --admin-port, or {_REMEDY}"
         )
     # A page can point its own name at loopback, and its GET then has no Origin. Only the Host gives it away.
     if is_local and not _is_local_name(headers.get("Host", "localhost"), own_name):
@@ -58,3 +62,17 @@ def _ip_address(text: str) -> IPv4Address | IPv6Address | None:
     except ValueError:
         return None
     return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
+
+
+def check_browsers_host(
+    peer: str, headers: CIMultiDict[str], is_listed: Callable[[str], bool], own_name: str
+) -> None:
+    """Raise Forbidden if a page on this host seems to have pointed its own name at loopback, to read an open route.
+
+    A proxy on this host passes any name on too, so only requests that look like a browser's are judged.
+    """
+    if not headers.get("User-Agent", "").startswith("Mozilla/") and "Referer" not in headers:
+        return
+    address, host = _ip_address(peer), headers.get("Host", "localhost")
+    if address and address.is_loopback and not (_is_local_name(host, own_name) or is_listed(host)):
+        raise Forbidden("a browser may not call the router by this name; list that origin with --cors-origin")

@@ -1,0 +1,48 @@
+"""Which part a prefill or decode worker can play in a request. No I/O."""
+
+from kvbus.plugin import HandOff, PrefillWorker
+from kvbus.upstream.apis import LISTED
+from kvbus.upstream.plugin_calls import hand_off_for
+from kvbus.upstream.request_body import RequestBody
+from kvbus.upstream.worker import EngineWorker
+
+
+class Splitting:
+    """Asks each engine's plugin once, however many workers it has."""
+
+    def __init__(self, body: RequestBody, *, is_watched: bool) -> None:
+        """`is_watched` says that a `HandOffExchange` will run any hand-off, and not a sidecar."""
+        self._body = body
+        # Only a stream shows when the decode worker has taken the prompt, and only to the one who sent it.
+        self._shows_a_delay = is_watched and body.is_streamed
+        self._splits: dict[str, bool] = {}  # by engine
+        self._decodes_alone: dict[str, bool] = {}
+
+    def splits_on(self, worker: EngineWorker) -> bool:
+        """Whether this is a prefill or decode worker that can take its leg of the request."""
+        body = self._body
+        is_batch = body.api.by_cache and not (body.facts.is_single or body.facts.token_ids)
+        if body.api is LISTED or is_batch or not (hand_off := hand_off_for(worker)):
+            return False
+        if worker.engine not in self._splits:
+            self._splits[worker.engine] = hand_off.splits(body.path, body.fields)
+        return self._splits[worker.engine] and not self.may_be_read_late_on(worker)
+
+    def may_be_read_late_on(self, worker: EngineWorker) -> bool:
+        """Whether the router could not keep a hand-off through this worker from being read late."""
+        hand_off = hand_off_for(worker)
+        return not self._shows_a_delay and hand_off is not None and would_read_late(hand_off, worker)
+
+    def decodes_alone_on(self, worker: EngineWorker) -> bool:
+        """Whether this is a decode worker that can serve the whole request."""
+        if worker.role != "decode" or not (hand_off := hand_off_for(worker)):
+            return False
+        if worker.engine not in self._decodes_alone:
+            self._decodes_alone[worker.engine] = hand_off.decodes_alone(self._body.path, self._body.fields)
+        return self._decodes_alone[worker.engine]
+
+
+def would_read_late(hand_off: HandOff, worker: EngineWorker) -> bool:
+    """Whether this worker's release goes on with a hand-off after its blocks have gone to another prompt."""
+    has_lease = hand_off.lease_seconds(PrefillWorker(worker.url, None, worker.hand_off))
+    return bool(has_lease) and not hand_off.declines_late_reads(worker.release)
