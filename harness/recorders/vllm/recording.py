@@ -143,5 +143,6 @@ class Recorder:
                 "prefix_caching_hash_algo": layout.hash_algo,
                 "kv_connector": layout.connector,
                 "kv_connector_extra_config": layout.connector_config,
+                "VLLM_BATCH_INVARIANT": "prefill_chunk_alignment" in layout.mamba_settings,
             },
         }
