@@ -15,8 +15,10 @@ help: ## List these targets. PART picks a part of one, and ARGS is passed on to 
 demo: setup ## Play recorded engine traffic through a real bridge
 	$(BIN)/kvbus demo
 
-# Many tests wait on real processes, so two run at once.
+# Many tests wait on real processes, so two run at once. Each process would compile the source again wherever
+# PYTHONDONTWRITEBYTECODE is set, which doubles the time that it takes to start.
 test: setup ## Run the tests, which need no GPU and no engine
+	$(BIN)/python -m compileall -q kvbus harness $(wildcard plugins/*/kvbus_*)
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: setup ## Check the style, the layers and the types

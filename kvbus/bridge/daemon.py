@@ -27,7 +27,6 @@ from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.responder import BridgeResponder
-from kvbus.bridge.routes import serve_routes
 from kvbus.bus import exposure
 from kvbus.net import addresses
 from kvbus.plugin import Prompt, Scope
@@ -105,6 +104,8 @@ class Bridge:
             stack.callback(fleet.close)
             self.instances = fleet.instances
             if config.metrics:
+                from kvbus.bridge.routes import serve_routes  # aiohttp takes a third of the time to start
+
                 metrics = BridgeMetrics(self.publisher.workers, self.instances)
                 await stack.enter_async_context(serve_routes(*config.metrics, metrics, self._status))
             fleet.start()
