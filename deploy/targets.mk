@@ -43,7 +43,7 @@ else
 check-deploy: setup $(MANIFESTS)
 	$(MAKE) check-deploy PART=alerts
 	diff -r deploy/kubernetes build/manifests || { echo "deploy/kubernetes is stale; run: make generate"; false; }
-	$(HELM) lint --strict $(CHART) --set pool.name=pool,picker.enabled=true,router.enabled=true
+	$(HELM) lint --strict $(CHART) --set pool.name=pool,pool.matchLabels.app=pool,picker.enabled=true,router.enabled=true
 	hadolint deploy/Dockerfile
 	install -D -t build/compose deploy/compose-secrets.sh && build/compose/compose-secrets.sh
 	docker-compose --env-file build/compose/.env -f deploy/compose.yaml config --quiet

@@ -1,6 +1,30 @@
 # Written by `make generate` from deploy/helm/kvbus, with the values in deploy/helm/manifests/central.yaml.
 # One bridge for all the Pods of a headless service, here named trtllm.
 ---
+# Source: kvbus/templates/network-policies.yaml
+# These engines serve their events, which hold prompt tokens, on the same port as requests. So only the bridge, routers,
+# gateways and the engines themselves may reach them. To admit more, add a policy of your own.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kvbus-engines-0
+  labels: {kvbus/policy: engines}
+spec:
+  podSelector: {"matchExpressions":[],"matchLabels":{"app":"trtllm"}}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: kvbus-bridge}
+        - podSelector: {"matchExpressions":[],"matchLabels":{"app":"trtllm"}}
+        - podSelector:
+            matchExpressions: [{key: app, operator: In, values: [kvbus-router, kvbus-picker]}]
+        - podSelector:
+            matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: Exists}]
+        - podSelector:
+            matchExpressions: [{key: gateway.envoyproxy.io/owning-gateway-name, operator: Exists}]
+
+---
 # Source: kvbus/templates/bridge.yaml
 apiVersion: v1
 kind: ConfigMap

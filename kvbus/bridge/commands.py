@@ -41,7 +41,7 @@ class _Command:
 class Commands:
     """Carries out commands on the workers of `feeds`, which gives those that are open. Call `tick` regularly.
 
-    `save_now` is that of a `FeedStore`.
+    `save_now` is that of a `FeedStore`. `wall_clock` dates each command, in seconds since 1970.
     """
 
     def __init__(
@@ -51,11 +51,13 @@ class Commands:
         save_now: Callable[[Feed, Callable[[str], None]], None],
         *,
         anyone_may_reset: bool = True,
+        wall_clock: Callable[[], float] = float,
     ) -> None:
         self._publisher = publisher
         self._feeds = feeds
         self._save_now = save_now
         self._anyone_may_reset = anyone_may_reset
+        self._wall_clock = wall_clock
         self._unsaved: list[_Command] = []
 
     def obey(
@@ -103,6 +105,7 @@ class Commands:
 
     def _apply(self, command: _Command) -> None:
         message = command.message
+        command.feed.commanded_at = max(int(self._wall_clock() * 1e6), command.feed.commanded_at + 1)
         if isinstance(message, Drain):
             log.info(
                 "%s: %s by an operator",

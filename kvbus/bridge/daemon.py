@@ -12,7 +12,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
 from kvbus.bridge import descriptor_budget
 from kvbus.bridge.checkpoints.command_store import CommandStore, state_folder
-from kvbus.bridge.checkpoints.interfaces import FeedStore
+from kvbus.bridge.checkpoints.feed_store import FeedStore
 from kvbus.bridge.checkpoints.store import CheckpointStore
 from kvbus.bridge.commands import Commands
 from kvbus.bridge.config import BridgeConfig
@@ -80,26 +80,24 @@ class Bridge:
         config = self._config
         self._loop = asyncio.get_running_loop()
         async with AsyncExitStack() as stack:
-            checkpoints: FeedStore = (
-                CheckpointStore(config.checkpoint)
-                if config.checkpoint
-                else CommandStore(state_folder(config.bus))
+            store = FeedStore(
+                commands=CommandStore(state_folder(config.bus)),
+                checkpoints=CheckpointStore(config.checkpoint) if config.checkpoint else None,
             )
-            stack.callback(checkpoints.close)
+            stack.callback(store.close)
             commands = Commands(
                 self.publisher,
                 self._feeds,
-                checkpoints.save_now,
+                store.save_now,
                 anyone_may_reset=config.reset_by == "anyone",
+                wall_clock=time.time,
             )
             self._responder = BridgeResponder(self.publisher, commands, self._proofs)
             self._bus = bus.serve(config.bus, self._responder, config.access, stream_key=self._stream_key)
             stack.push_async_callback(self._bus.close)
             stack.callback(self._flush)
             http = stack.enter_context(open_http_client())
-            resources = BridgeResources(
-                self.publisher, http, checkpoints, config.load_interval, self._first_step
-            )
+            resources = BridgeResources(self.publisher, http, store, config.load_interval, self._first_step)
             fleet = Reconciler(fleet_discovery(config), resources)
             stack.callback(fleet.close)
             self.instances = fleet.instances
@@ -122,7 +120,7 @@ class Bridge:
                         self._watch_descriptors(),
                         fleet.run(),
                         self._prompts.tokenize_hot_prompts(self.instances),
-                        checkpoints.run(),
+                        store.run(),
                     ):
                         tasks.create_task(coroutine)
             except ExceptionGroup as group:

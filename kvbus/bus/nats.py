@@ -11,7 +11,7 @@ from kvbus.base.throttle import Throttle
 from kvbus.bus.exposure import open_server_error
 from kvbus.bus.interfaces import Listener, Peer, Requester, Responder, model_tag
 from kvbus.bus.nats_link import NatsConnection
-from kvbus.bus.nats_signatures import HEADER, Signer, signed_count
+from kvbus.bus.nats_signatures import HEADER, ReplayGuard, Signer, signed_count
 from kvbus.net.access import Access, nats_user
 
 log = logging.getLogger("kvbus")
@@ -28,6 +28,7 @@ _UNSIGNED = (
 # A consumer cannot know how many bridges there are. It waits this many seconds for the first greeting,
 # and then for each further one.
 _FIRST_GREETING, _NEXT_GREETING = 2.0, 0.25
+_HELLO_INTERVAL = 0.25  # seconds, at least, between hellos for the sake of an unknown bridge
 
 
 class NatsBridgeTransport:
@@ -109,7 +110,6 @@ class _NatsPeer:
     def __init__(self, connection: NatsConnection, bridge: str, inbox: str) -> None:
         self.name = f"bridge {bridge} on {connection.name}"
         self._connection, self._bridge, self._inbox = connection, bridge, inbox
-        self.signed_counts: dict[str, int] = {}  # the latest on each subject, as order holds only within one
 
     def ask(self, request: bytes, kind: str = _ASK) -> None:
         self._connection.send(f"{kind}.{self._bridge}", request, self._inbox)
@@ -123,6 +123,8 @@ class NatsConsumerTransport:
         self._stream_key = stream_key
         self._checks_signatures = False
         self._has_ignored = False
+        self._replays = ReplayGuard()
+        self._next_hello_at = 0.0
         self._warnings = Throttle()
         self._inbox = _new_inbox(nats_user(address, access))
         self._peers: dict[str, _NatsPeer] = {}
@@ -176,11 +178,14 @@ class NatsConsumerTransport:
             if self._warnings.allows(_UNSIGNED, self._time()):
                 log.warning("%s", _UNSIGNED)
             return False
-        counts = self._peer(subject.rpartition(".")[2]).signed_counts
-        if count <= counts.get(subject, 0):  # a copy
-            return False
-        counts[subject] = count
-        return True
+        bridge = subject.rpartition(".")[2]
+        if self._replays.knows(bridge) or subject.startswith(self._inbox):
+            return self._replays.is_new(bridge, subject, count)
+        # It is a new bridge's, or a recording of a dead one's. Only the first will answer.
+        if (now := self._time()) >= self._next_hello_at:
+            self._next_hello_at = now + _HELLO_INTERVAL
+            self._connection.send(_HELLO, b"", self._inbox)
+        return False
 
     def _peer(self, name: str) -> _NatsPeer:
         if name not in self._peers:

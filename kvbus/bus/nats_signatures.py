@@ -23,6 +23,28 @@ class Signer:
         return f"{count} {_signature(self._key, subject, count, payload)}"
 
 
+class ReplayGuard:
+    """Tells a bridge's new messages from recorded ones, given their signed counts.
+
+    A consumer's inbox has a random name, so a message that is signed for it was made since the consumer started.
+    """
+
+    def __init__(self) -> None:
+        self._first_counts: dict[str, int] = {}  # of each bridge's first message to the inbox
+        self._latest_counts: dict[str, int] = {}  # by subject, as order holds only within one
+
+    def knows(self, bridge: str) -> bool:
+        return bridge in self._first_counts
+
+    def is_new(self, bridge: str, subject: str, count: int) -> bool:
+        """For a bridge that it does not know yet, give only a message to the inbox."""
+        first = self._first_counts.setdefault(bridge, count)
+        if count < first or count <= self._latest_counts.get(subject, 0):
+            return False
+        self._latest_counts[subject] = count
+        return True
+
+
 def signed_count(key: bytes, subject: str, payload: bytes, header: str) -> int:
     """The message's number among all that its bridge has sent, or 0 if the header does not prove it."""
     if not (parts := re.fullmatch(r"([0-9]{1,19}) ([0-9a-f]{64})", header)):

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 
 from kvbus import bus
 from kvbus.base.errors import KvbusError
+from kvbus.base.hashing import canonical_hash
 from kvbus.bus.interfaces import Peer
 from kvbus.net.access import Access
 from kvbus.net.waiting import wait_until
@@ -25,12 +26,12 @@ class BusListener:
 
     models: frozenset[str] | None = None  # it wants the streams of all models
 
-    def __init__(self, address: str, access: Access) -> None:
+    def __init__(self, address: str, access: Access, secret: bytes = b"") -> None:
         self.bridges: dict[str, Peer] = {}
         self._received: list[Message] = []
         self._arrived = asyncio.Event()
         self._unreadable: str | None = None
-        self.connection = bus.follow(address, self, access)
+        self.connection = bus.follow(address, self, access, stream_key=canonical_hash(secret).stream_key)
 
     @property
     def problem(self) -> str | None:
@@ -61,9 +62,12 @@ class BusListener:
 
 
 @asynccontextmanager
-async def listen(address: str, access: Access) -> AsyncIterator[BusListener]:
-    """A bus that does not answer at the start is a KvbusError. Later it is only a `problem`."""
-    listener = BusListener(address, access)
+async def listen(address: str, access: Access, secret: bytes) -> AsyncIterator[BusListener]:
+    """A bus that does not answer at the start is a KvbusError. Later it is only a `problem`.
+
+    Where strangers can publish, only what is signed with the hash `secret` gets through, if there is one.
+    """
+    listener = BusListener(address, access, secret)
     try:
         await wait_until(lambda: not listener.problem, _CONNECT_TIMEOUT)
         if listener.problem:

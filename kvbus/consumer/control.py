@@ -51,7 +51,7 @@ async def drain(
 async def _command(
     address: str, access: Access, secret: bytes, worker: str, message: Callable[[Heartbeat], Reset | Drain]
 ) -> list[tuple[Heartbeat, Outcome]]:
-    async with listen(address, access) as listener:
+    async with listen(address, access, secret) as listener:
         heartbeats = {each.worker: each for each in await listener.take() if isinstance(each, Heartbeat)}
         asked = [beat for name, beat in heartbeats.items() if worker in (name, beat.description.instance)]
         if not asked:

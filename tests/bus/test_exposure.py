@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -86,18 +87,24 @@ async def test_on_such_a_server_a_consumer_believes_only_what_a_bridge_has_signe
             await until_async(lambda: not consumer.waiting_for())
             await client.publish(subject, b"unsigned")
             await until_async(lambda: "the same secret" in (consumer.waiting_for() or ""))
+            hellos = await client.subscribe("kvbus.hello")
+            await client.publish(subject, b"recorded", headers=signed(1, b"recorded"))
+            inbox = f"{(await hellos.next_msg(timeout=30)).reply}.bridge"
+            await client.publish(inbox, b"greeting", headers=signed(10, b"greeting", subject=inbox))
+            await until_async(lambda: received)
             for payload, headers in (
-                (b"first", signed(1, b"first")),
-                (b"first", signed(1, b"first")),
-                (b"changed", signed(2, b"second")),
-                (b"moved", signed(3, b"moved", subject="kvbus.stream.tag.other")),
-                (b"other secret", signed(4, b"other secret", key=bytes(32))),
-                (b"last", signed(2, b"last")),
+                (b"recorded", signed(1, b"recorded")),
+                (b"first", signed(11, b"first")),
+                (b"first", signed(11, b"first")),
+                (b"changed", signed(12, b"second")),
+                (b"moved", signed(13, b"moved", subject="kvbus.stream.tag.other")),
+                (b"other secret", signed(14, b"other secret", key=bytes(32))),
+                (b"last", signed(12, b"last")),
             ):
                 await client.publish(subject, payload, headers=headers)
             await until_async(lambda: b"last" in received)
         await consumer.close()
-    assert received == [b"first", b"last"]
+    assert received == [b"greeting", b"first", b"last"]
 
 
 def test_a_nats_login_is_proof_enough(nats_program, warm_engine, processes):
@@ -125,7 +132,16 @@ def test_commands_and_reports_need_proof_of_the_secret(open_bus, warm_engine, pr
     with ExitStack() as stack:
         index, stranger = (stack.enter_context(kvbus.connect(address, secret=s)) for s in ("pepper", ""))
         until(lambda: index.match(A + END, MODEL))
-        for secret in (b"", b"salt"):
+        is_on_nats = address.startswith("nats")
+        if (
+            is_on_nats
+        ):  # the bridge's signatures are of another secret, so its messages are taken for a stranger's
+            env = os.environ | {"KVBUS_SECRET": "salt"}
+            commands = (("drain", "w"), ("reset", "w"), ("top", "--once"), ("tail", "--count=1"))
+            with ThreadPoolExecutor() as threads:
+                for done in threads.map(lambda words: run_kvbus(*words, "--bus", address, env=env), commands):
+                    assert (done.returncode, done.stdout, "the same secret" in done.stderr) == (2, "", True)
+        for secret in (b"",) if is_on_nats else (b"", b"salt"):
             [drained] = asyncio.run(drain(address, Access(), "w", drained=True, secret=secret))
             [cleared] = asyncio.run(reset(address, Access(), "w", None, secret=secret))
             assert "set KVBUS_SECRET" in drained.error == cleared.error

@@ -19,8 +19,12 @@ TRANSFER_PORTS = [
 
 
 def selects(selector, labels):
-    assert all(each["operator"] == "Exists" for each in selector.get("matchExpressions", ()))
-    has_keys = all(each["key"] in labels for each in selector.get("matchExpressions", ()))
+    expressions = selector.get("matchExpressions", ())
+    assert all(each["operator"] in ("Exists", "In") for each in expressions)
+    has_keys = all(
+        each["key"] in labels and (each["operator"] == "Exists" or labels[each["key"]] in each["values"])
+        for each in expressions
+    )
     return has_keys and selector.get("matchLabels", {}).items() <= labels.items()
 
 
@@ -54,3 +58,10 @@ def test_the_bridge_reaches_the_events():
 def test_only_a_gateway_may_ask_the_picker():
     assert reached("picker", GATEWAY, PICKER, [9002]) == [9002]
     assert reached("picker", STRANGER, PICKER, [9002, 9003, 9090]) == [9003, 9090]
+
+
+def test_the_port_of_a_polled_engine_is_closed_to_strangers():
+    engine = {"app": "trtllm"}
+    assert reached("central", STRANGER, engine, [8000, *EVENT_PORTS]) == []
+    for source in (BRIDGE, {"app": "kvbus-router"}, PICKER, GATEWAY, engine):
+        assert reached("central", source, engine, [8000]) == [8000]

@@ -10,16 +10,21 @@ secret:
   name: ""
   key: secret # the hash secret
   tokenKey: token # the token for the operators' routes of routers and pickers
-  apiKeysKey: api-keys # the routers' --api-keys file; with "", they check no client's key
+  # The routers' --api-keys file. With "" and no such flag of your own, they check no key and have no token. They then
+  # admit only your gateway, and serve the operators' routes only inside their Pods.
+  apiKeysKey: api-keys
 
 networkPolicy:
   enabled: true
   # Only the bridge may reach these ports of the engines' Pods, and any that a table gives as `events` or `replay`.
   eventPorts: {first: 5557, last: 5599}
+  # The engines' Pods, as in app=llama, where the chart cannot find them from a pool or a `url`. With "none", it leaves
+  # those engines' ports to you.
+  enginePods: ""
   # Whether a policy of your own already selects the engines' Pods. If so, the chart's only adds the bridge to it.
   # Otherwise it opens their other ports to all. It must be set if their namespace has any policy of yours.
   enginesIsolated: null
-  # The pickers admit the gateways' Pods of this namespace. By default, the release's.
+  # Pickers, and routers with no keys, admit the gateways' Pods of this namespace. By default, the release's.
   gatewayNamespace: ""
   # NetworkPolicy peers to admit in place of those, such as an ipBlock for a gateway outside the cluster.
   gatewayPeers: []

@@ -2,3 +2,4 @@
 bridge:
   workers:
     - {engine: trtllm, url: "http://trtllm:8000", follow_dns: true}
+networkPolicy: {enginePods: app=trtllm}

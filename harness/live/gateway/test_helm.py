@@ -6,6 +6,7 @@ from contextlib import ExitStack, aclosing
 from urllib.error import HTTPError
 
 import pytest
+import yaml
 
 from harness import ROOT
 from harness.client import fetch
@@ -15,6 +16,9 @@ from harness.live.gateway.workloads import POOL, stand_in_engines
 from harness.waiting import START_PATIENCE, until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.fleet.kubernetes_api import KubernetesApi
+
+ROUTERS = "--set=router.enabled=true,bridge.enabled=false,secret.apiKeysKey="
+BY_URL = '--set-json=bridge.workers=[{"engine": "vllm", "url": "http://engines:8000"}]'
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +107,29 @@ def test_the_policies_select_the_engines_and_open_nothing_that_was_closed(cluste
     cluster.helm("uninstall", "net")
     cluster.kubectl("delete", "networkpolicy/deny-all", "service/engines", "inferencepool/llama")
     until(lambda: not cluster.kubectl("get", "pods", "-o", "name"), "no Pod", START_PATIENCE)
+
+
+def rendered(*options):
+    """What `helm template` makes of the chart, with no cluster to look in."""
+    text = run(ROOT / "build/helm/bin/helm", "template", "a", ROOT / "deploy/helm/kvbus", *options)
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each}
+
+
+@pytest.mark.parametrize(("args", "has_keys"), [("[]", False), ('["--api-keys", "/own"]', True)])
+def test_routers_have_both_keys_and_a_token_or_admit_only_the_gateway(args, has_keys):
+    objects = rendered(ROUTERS, f"--set-json=router.args={args}")
+    [container] = objects["Deployment", "a-router"]["spec"]["template"]["spec"]["containers"]
+    assert ("KVBUS_ROUTER_TOKEN" in [each["name"] for each in container["env"]]) == has_keys
+    assert (("NetworkPolicy", "a-router") in objects) != has_keys
+
+
+@pytest.mark.parametrize("engines", [BY_URL, "--set=pool.name=llama"])
+def test_engines_that_are_not_found_are_not_left_open(engines):
+    with pytest.raises(AssertionError, match="event ports would stay open"):
+        rendered(engines)
+    policy = rendered(engines, "--set=networkPolicy.enginePods=team=llm")["NetworkPolicy", "a-engines-0"]
+    assert policy["spec"]["podSelector"]["matchLabels"] == {"team": "llm"}
+    assert ("NetworkPolicy", "a-engines-0") not in rendered(engines, "--set=networkPolicy.enginePods=none")
 
 
 def test_the_namespace_does_refuse_other_pods(cluster):

@@ -1,4 +1,4 @@
-"""Keeps operators' drains and resets across restarts of a bridge that has no checkpoint folder.
+"""Keeps operators' drains and resets across restarts of a bridge, with or without checkpoints.
 
 Unlike a checkpoint, they hold nothing of any prompt, so they are kept without being asked for. Each bus has a folder
 under XDG_STATE_HOME, with a file for each source that has something to keep. So bridges that share a NATS bus never
@@ -17,6 +17,7 @@ from typing import Annotated
 import msgspec
 
 from kvbus.base.errors import KvbusError
+from kvbus.bridge.checkpoints.file_format import Timestamp
 from kvbus.bridge.checkpoints.files import file_stem, set_aside, write_atomically
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.resets import SavedResets
@@ -36,6 +37,7 @@ class SavedCommands(msgspec.Struct, frozen=True):
 
     drained_ranks: Annotated[tuple[_RankNumber | None, ...], msgspec.Meta(max_length=1024)]
     resets: SavedResets
+    commanded_at: Timestamp = 0  # it keeps the file after an undo, to overrule an older checkpoint
 
 
 _NOTHING = SavedCommands(drained_ranks=(), resets=SavedResets())
@@ -51,6 +53,10 @@ def state_folder(bus: str) -> Path | None:
     if not os.path.isabs(home):
         return None
     servers = ",".join(sorted(host_and_port(server).lower() for server in bus.split(",")))
+    if bus.startswith(
+        "tcp://"
+    ):  # the bridge binds this port itself, and its interface may be given in many ways
+        servers = f"port-{servers.rpartition(':')[2]}"
     machine = b""
     with suppress(OSError):  # machines that share a home may each have a bus of the same address
         machine = Path("/etc/machine-id").read_bytes()
@@ -58,12 +64,13 @@ def state_folder(bus: str) -> Path | None:
 
 
 class CommandStore:
-    """A `FeedStore` for drains and resets alone. A `folder` that cannot be written fails only those commands."""
+    """Its methods are those of `FeedStore`. A `folder` that cannot be written fails only drains and resets."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._feeds: set[Feed] = set()
         self._on_disk: dict[str, SavedCommands] = {}  # by the name of the feed, once it has been adopted
+        self._commanded_at: dict[str, int] = {}  # of the feeds that have been released
         self._failing: set[str] = set()
         self._writer = ThreadPoolExecutor(1)  # one, so that a file's writes keep their order
 
@@ -73,12 +80,15 @@ class CommandStore:
             saved = self._read(feed.name)
             self._on_disk[feed.name] = _NOTHING if saved is _UNKNOWN else saved
             _restore(feed, saved)
+        else:
+            feed.commanded_at = self._commanded_at.get(feed.name, 0)
         self._feeds.add(feed)
 
-    def release(self, feed: Feed, *, keep: bool) -> None:
-        """The file stays even without `keep`, as an engine may be removed for the very work that it was drained for."""
+    def release(self, feed: Feed) -> None:
+        """The file stays, as an engine may be removed for the very work that it was drained for."""
         if feed in self._feeds:
             self._feeds.remove(feed)
+            self._commanded_at[feed.name] = feed.commanded_at
             self._save(feed)
 
     def save_now(self, feed: Feed, then: Callable[[str], None]) -> None:
@@ -146,10 +156,12 @@ def _commands_of(feed: Feed) -> SavedCommands:
         drained_ranks=tuple(number for number, rank in ranks.items() if rank.worker.drained),
         # With no replay, nothing can bring the blocks back.
         resets=sequencer.resets.save() if sequencer.request_replay else SavedResets(),
+        commanded_at=feed.commanded_at,
     )
 
 
 def _restore(feed: Feed, saved: SavedCommands) -> None:
+    feed.commanded_at = saved.commanded_at
     if feed.ranks.first.sequencer.request_replay:
         feed.ranks.first.sequencer.resets.restore(saved.resets)
     for number in saved.drained_ranks:

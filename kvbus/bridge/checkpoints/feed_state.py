@@ -10,21 +10,33 @@ import msgspec
 from kvbus.bridge.checkpoints.file_format import Checkpoint, Owner, SavedRank, digest_of
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.ranks import Rank
+from kvbus.bridge.events.resets import SavedResets
 from kvbus.bridge.events.worker import SAVED_BLOCK_BYTES, RestoreCallback, SavedWorker, raise_if_any
 
 
 def progress_of(feed: Feed) -> object:
     """A value that changes whenever there is something new to save."""
-    return feed.resets, [
-        (worker.stream.epoch, worker.stream.sequence, worker.drained, sequencer.resets.save(), sequencer.last)
-        for worker, sequencer in feed.ranks.all
-    ]
+    return (
+        feed.resets,
+        feed.commanded_at,
+        [
+            (
+                worker.stream.epoch,
+                worker.stream.sequence,
+                worker.drained,
+                sequencer.resets.save(),
+                sequencer.last,
+            )
+            for worker, sequencer in feed.ranks.all
+        ],
+    )
 
 
 def save(feed: Feed, then: Callable[[Checkpoint | None], None]) -> None:
     """Pass on a checkpoint of this moment, or None if there can be none."""
     ranks = dict(feed.ranks.by_number) or {None: feed.ranks.first}
     options = digest_of(feed.profile)
+    commanded_at = feed.commanded_at
     saved: dict[int | None, SavedRank | None] = {}
 
     def save_rank(number: int | None, rank: Rank) -> None:
@@ -35,7 +47,8 @@ def save(feed: Feed, then: Callable[[Checkpoint | None], None]) -> None:
             saved[number] = SavedRank(number, last, *state, resets, rank.worker.drained) if state else None
             if len(saved) == len(ranks):
                 usable = [part for each in ranks if (part := saved[each])]
-                then(Checkpoint(_owner_of(feed), options, usable) if len(usable) == len(ranks) else None)
+                checkpoint = Checkpoint(_owner_of(feed), options, usable, commanded_at)
+                then(checkpoint if len(usable) == len(ranks) else None)
 
         rank.worker.save(collect)
 
@@ -49,7 +62,9 @@ def resume(feed: Feed, checkpoint: Checkpoint, then: RestoreCallback = raise_if_
     `then` is given None or, if the checkpoint cannot be used and the feed is left as new, a ValueError. Its text
     says what is wrong, such as "was made for another model", and is logged after the file's name.
     """
+    has_latest_drains = checkpoint.commanded_at > feed.commanded_at or not feed.commanded_at
     try:
+        _take_commands(checkpoint, feed, has_latest_drains=has_latest_drains)
         ranks = _ranks_in(checkpoint, feed)
     except ValueError as error:
         then(error)
@@ -68,7 +83,8 @@ def resume(feed: Feed, checkpoint: Checkpoint, then: RestoreCallback = raise_if_
         then(error)
 
     for rank, saved in ranks.items():
-        rank.worker.drained = saved.drained
+        if has_latest_drains:
+            rank.worker.drained = saved.drained
         rank.worker.restore(saved.ledger, saved.translator, same_options=same_options, then=collect)
         if not any(results):
             feed.resume(rank, saved.last if same_options else None)
@@ -99,12 +115,24 @@ def _owner_of(feed: Feed) -> Owner:
     )
 
 
-def _ranks_in(checkpoint: Checkpoint, feed: Feed) -> dict[Rank, SavedRank]:
+def _take_commands(checkpoint: Checkpoint, feed: Feed, *, has_latest_drains: bool) -> None:
+    """Join the checkpoint's commands to the feed's own. They hold even if nothing else in the checkpoint does."""
     if not checkpoint.ranks:
         raise ValueError("is damaged")
-    # Each reset names its own batch, so they hold even if nothing else in the checkpoint does.
-    feed.ranks.first.sequencer.resets.restore(checkpoint.ranks[0].resets)
-    feed.ranks.first.worker.drained = checkpoint.ranks[0].drained
+    worker, sequencer = feed.ranks.first
+    theirs = checkpoint.ranks[0].resets
+    ours = sequencer.resets.save()
+    if checkpoint.commanded_at < feed.commanded_at and (ours.unsettled or set(ours.past) - set(theirs.past)):
+        past = sorted(dict.fromkeys(theirs.past + ours.past), key=lambda reset: reset.after[0])
+        sequencer.resets.restore(SavedResets(tuple(past), ours.unsettled or theirs.unsettled))
+        raise ValueError("is older than a reset of the worker")
+    sequencer.resets.restore(theirs)
+    if has_latest_drains:
+        worker.drained = checkpoint.ranks[0].drained
+        feed.commanded_at = checkpoint.commanded_at
+
+
+def _ranks_in(checkpoint: Checkpoint, feed: Feed) -> dict[Rank, SavedRank]:
     for key, theirs in msgspec.structs.asdict(checkpoint.owner).items():
         if theirs != getattr(_owner_of(feed), key):
             raise ValueError(f"was made for another {key}")

@@ -1,7 +1,7 @@
 """What a checkpoint holds, and its bytes: a magic word, a version, a BLAKE3 checksum and MessagePack."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 from blake3 import blake3
@@ -18,6 +18,7 @@ _BIN32 = b"\xc6"  # how MessagePack starts a byte string with a 4-byte length
 
 
 Part: TypeAlias = bytes | memoryview
+Timestamp: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]  # microseconds since 1970
 
 
 class SavedRank(msgspec.Struct):
@@ -44,6 +45,7 @@ class Checkpoint(msgspec.Struct):
     owner: Owner
     options: str  # a digest of the plugin's options
     ranks: list[SavedRank]
+    commanded_at: Timestamp = 0
 
 
 def encode(checkpoint: Checkpoint) -> list[Part]:

@@ -45,7 +45,7 @@ class _Released(NamedTuple):
 
 
 class CheckpointStore:
-    """A `FeedStore` for all that a feed knows. If `folder` cannot be written, making the store is a KvbusError."""
+    """Saves all that a feed knows. If `folder` cannot be written, making the store is a KvbusError."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.checkpoints.interfaces import FeedStore
+from kvbus.bridge.checkpoints.feed_store import FeedStore
 from kvbus.bridge.config import InstanceConfig
 from kvbus.bridge.engines.discovery import discover, http_of, identity_of, profile_of, sources_of
 from kvbus.bridge.engines.endpoint_claims import EndpointClaims
@@ -40,7 +40,7 @@ class BridgeResources:
 
     publisher: Publisher
     http: HttpClient
-    checkpoints: FeedStore
+    store: FeedStore
     load_interval: float
     first_step: FirstStepAdvice | None = (
         None  # if a router in this process can use engines that have no events
@@ -57,7 +57,8 @@ class Instance:
 
     def __init__(self, config: InstanceConfig, resources: BridgeResources) -> None:
         self.config = config
-        self._publisher, self._checkpoints = resources.publisher, resources.checkpoints
+        self._publisher = resources.publisher
+        self._store = resources.store
         self.http = http_of(config, resources.http)
         self._first_step = resources.first_step
         self.deployment: Deployment[Any] | None = None
@@ -126,7 +127,7 @@ class Instance:
 
     def _close_readers(self, *, removed: bool = False) -> None:
         for reader in self._readers:
-            self._checkpoints.release(reader.feed, keep=not removed)
+            self._store.release(reader.feed, keep=not removed)
             reader.close()
         self._proofs, self._unconnected = {}, {}
         self._readers, self._sources, self._readers_profile = [], (), None
@@ -247,7 +248,7 @@ class Instance:
                 self._unconnected[reader.feed] = time.monotonic() + _LONGEST_CONNECTING
                 events = without_login(source.events)
                 log.info("%s: reading %s for the model %s", identity.name, events, profile.model)
-                self._checkpoints.adopt(reader.feed)
+                self._store.adopt(reader.feed)
         except Exception:
             self._close_readers()
             raise

@@ -28,6 +28,7 @@ class Feed:
         lag: The seconds by which the bridge was behind the engine at the last tick.
         connections: How many times the source has connected.
         resets: How many times an operator has reset one of its workers.
+        commanded_at: When an operator last drained or reset one, in microseconds since 1970, or 0.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Feed:
         self.lag = 0.0
         self.connections = 0
         self.resets = 0
+        self.commanded_at = 0
         self._publisher = publisher
         self._first = self.ranks.first
         self._doubts: tuple[str, ...] = ()

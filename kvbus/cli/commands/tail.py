@@ -22,10 +22,17 @@ def run(
     Example: kvbus tail --worker gpu-1:8000 --json
     """
     from kvbus.cli.process import bus_access, bus_address, serve
+    from kvbus.net.access import secret_from_environment
     from kvbus.tools.monitor.tail import tail
 
     serve(
         tail(
-            bus_address(bus), bus_access(), worker=worker, heartbeats=heartbeats, count=count, as_json=as_json
+            bus_address(bus),
+            bus_access(),
+            secret=secret_from_environment(),
+            worker=worker,
+            heartbeats=heartbeats,
+            count=count,
+            as_json=as_json,
         )
     )

@@ -18,6 +18,7 @@ def run(
     Example: kvbus top --bus nats://127.0.0.1:4222
     """
     from kvbus.cli.process import bus_access, bus_address, serve
+    from kvbus.net.access import secret_from_environment
     from kvbus.tools.monitor.top import top
 
-    serve(top(bus_address(bus), bus_access(), once=once, as_json=as_json))
+    serve(top(bus_address(bus), bus_access(), secret=secret_from_environment(), once=once, as_json=as_json))

@@ -22,12 +22,19 @@ _FIRST_BLOCK = 8
 
 
 async def tail(
-    address: str, access: Access, *, worker: str | None, heartbeats: bool, count: int | None, as_json: bool
+    address: str,
+    access: Access,
+    *,
+    secret: bytes,
+    worker: str | None,
+    heartbeats: bool,
+    count: int | None,
+    as_json: bool,
 ) -> None:
     """A worker's first heartbeat is always shown, as it says what the worker is."""
     introduced: set[str] = set()
     printed, problem = 0, None
-    async with listen(address, access) as listener:
+    async with listen(address, access, secret) as listener:
         messages = await listener.take()  # the bridges' greetings
         if worker and worker not in (known := {name for each in messages for name in _names(each)}):
             hint = suggest(worker, known) if known else "the bridge's log says why"

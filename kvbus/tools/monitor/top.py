@@ -19,10 +19,10 @@ _REDRAW_INTERVAL = 0.5
 _LONGEST_WAIT_FOR_RATES = 3.0
 
 
-async def top(address: str, access: Access, *, once: bool, as_json: bool) -> None:
+async def top(address: str, access: Access, *, secret: bytes, once: bool, as_json: bool) -> None:
     """Redraw the table until cancelled. With `once` or `as_json`, or in a pipe, print it once."""
     console, tracker = Console(highlight=False), HeartbeatTracker()
-    async with listen(address, access) as listener:
+    async with listen(address, access, secret) as listener:
         if console.is_terminal and not (once or as_json):
             with Live(console=console, auto_refresh=False, screen=True) as live:
                 while True:

@@ -1,6 +1,7 @@
-"""With no checkpoint, a drain or a reset outlives the bridge, and a reset ends with the engine's life."""
+"""A drain or a reset outlives the bridge and its checkpoint, and a reset ends with the engine's life."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -8,7 +9,12 @@ import kvbus
 from harness.waiting import until
 from kvbus import Access
 from kvbus.bridge.checkpoints.command_store import CommandStore, state_folder
+from kvbus.bridge.checkpoints.feed_store import FeedStore
+from kvbus.bridge.checkpoints.store import CheckpointStore
+from kvbus.bridge.commands import Commands
+from kvbus.bus.interfaces import Requester
 from kvbus.consumer.control import drain, reset
+from kvbus.stream.messages import Drain, Reset
 from kvbus.tools.pipeline import Pipeline
 from support.engines import ZmqEngine
 from support.rig import MODEL, feed_for
@@ -20,10 +26,10 @@ BUS = "nats://a:4222,nats://b:4222"
 class Bridge:
     """A new process on this bus, whose worker has replayed `history`. Leaving a `with` block stops it."""
 
-    def __init__(self, history=(), name="w", bus=BUS):
+    def __init__(self, history=(), name="w", bus=BUS, checkpoint=None):
         self.history, self.asked, self.pipeline = history, [], Pipeline()
         self.feed = feed_for(self.pipeline.publisher, "vllm", name, request_replay=self.asked.append)
-        self.store = CommandStore(state_folder(bus))
+        self.store = FeedStore(CommandStore(state_folder(bus)), checkpoint and CheckpointStore(checkpoint))
         self.store.adopt(self.feed)
         self.feed.on_connection(True, 0.0)
         self.replay()
@@ -35,7 +41,14 @@ class Bridge:
                 self.feed.on_replay_frames([b"", number.to_bytes(8), payload], 0.0)
 
     def reset(self):
-        self.feed.reset(self.feed.ranks.first, None, 0.0)
+        self.obey(Reset("w", 0, 0))
+
+    def drain(self, drained=True):
+        self.obey(Drain("w", 0, 0, drained))
+
+    def obey(self, command):
+        commands = Commands(self.pipeline.publisher, lambda: [self.feed], lambda feed, then: None)
+        commands.obey(command, 2**20, Requester(print, is_operator=True, has_roles=False, is_stranger=False))
         self.replay()
 
     def save(self):
@@ -149,3 +162,41 @@ def test_the_folder_is_in_the_home_unless_there_is_none(monkeypatch, tmp_path):
     with Bridge() as bridge:
         bridge.worker.drained = True
         assert "has no home" in bridge.save()
+
+
+@pytest.mark.parametrize("change", ["interface", "new checkpoint", "damaged checkpoint", "lost home"])
+def test_both_outlive_a_change_of_the_setup(tmp_path, state_home, change):
+    folder = None if change in ("interface", "new checkpoint") else tmp_path / "first"
+    with Bridge(history := new_life(), bus="tcp://10.0.0.1:7600", checkpoint=folder) as bridge:
+        bridge.reset()
+        bridge.drain()
+    if change == "new checkpoint":
+        folder = tmp_path / "second"
+    elif change == "damaged checkpoint":
+        next(folder.iterdir()).write_bytes(b"damaged")
+    elif change == "lost home":
+        shutil.rmtree(state_home)
+    with Bridge(history, bus="tcp://0.0.0.0:7600", checkpoint=folder) as bridge:
+        assert (bridge.state, bridge.worker.drained) == ((0, "exact"), True)
+
+
+def test_an_older_checkpoint_undoes_neither_an_undo_nor_a_reset(tmp_path):
+    with Bridge(history := new_life(), checkpoint=tmp_path / "state") as bridge:
+        bridge.drain()
+    with Bridge(history) as bridge:
+        bridge.drain(False)
+    with Bridge(history, checkpoint=tmp_path / "state") as bridge:
+        assert (bridge.state, bridge.worker.drained) == ((16, "exact"), False)
+    with Bridge(history) as bridge:
+        bridge.reset()
+    with Bridge(history, checkpoint=tmp_path / "state") as bridge:
+        assert (bridge.state, bridge.worker.drained) == ((0, "exact"), False)
+
+
+def test_a_newer_checkpoint_overrules_what_an_earlier_home_has(tmp_path):
+    for bus, drained in ((BUS, True), ("nats://elsewhere:4222", False)):
+        with Bridge(new_life(), bus=bus, checkpoint=tmp_path / "state") as bridge:
+            bridge.drain(drained)
+    for folder in (tmp_path / "state", None):
+        with Bridge(new_life(), checkpoint=folder) as bridge:
+            assert not bridge.worker.drained

@@ -13,6 +13,7 @@ from harness.processes import kvbus as run_kvbus
 from harness.processes import toml
 from harness.waiting import until, until_async
 from kvbus.bridge.checkpoints.command_store import CommandStore
+from kvbus.bridge.checkpoints.feed_store import FeedStore
 from kvbus.bridge.config import load
 from kvbus.bridge.engines.instance import BridgeResources
 from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
@@ -158,7 +159,9 @@ async def test_engines_stay_until_an_edited_table_has_been_listed():
     kept, edited = load(None, ["vllm=http://127.0.0.1:1", "vllm=http://127.0.0.1:2"]).instances
     discovery = SimpleNamespace(complete=True, wanted=lambda: [kept, edited])
     with open_http_client() as http:
-        reconciler = Reconciler(discovery, BridgeResources(Pipeline().publisher, http, CommandStore(None), 0))
+        reconciler = Reconciler(
+            discovery, BridgeResources(Pipeline().publisher, http, FeedStore(CommandStore(None)), 0)
+        )
         counts = []
         for discovery.complete in (True, False, True):
             reconciler.start()

@@ -5,13 +5,20 @@
 
 {{- define "kvbus.secretName" }}{{ .Values.secret.name | default (printf "%s-hash" .Release.Name) }}{{ end }}
 
+{{/* Not empty if the routers check no client's key. A token would then be asked of clients too, so they get none. */}}
+{{- define "kvbus.isBehindGateway" }}
+{{- if not (or .Values.secret.apiKeysKey (regexMatch `"--api-keys["=]` (toJson .Values.router.args))) }}true{{ end }}
+{{- end }}
+
 {{/* A container's variables. It is given the root, the command, and the user's own, which replace any of the same name. */}}
 {{- define "kvbus.variables" }}
 {{- $given := list }}
 {{- range .env }}{{ $given = append $given (trimSuffix "_FILE" .name) }}{{ end }}
 {{- $keys := dict "KVBUS_SECRET" .root.Values.secret.key }}
 {{- if ne .command "bridge" }}
+{{- if or (eq .command "picker") (not (include "kvbus.isBehindGateway" .root)) }}
 {{- $_ := set $keys "KVBUS_ROUTER_TOKEN" .root.Values.secret.tokenKey }}
+{{- end }}
 {{- else if not (has "XDG_STATE_HOME" $given) }}
 - {name: XDG_STATE_HOME, value: /var/lib/kvbus}
 {{- end }}

@@ -40,8 +40,7 @@ It is given the root, the table and its namespace. */}}
 {{- range .spec.targetPorts }}{{ $_ := set $found "ports" (append $found.ports .number) }}{{ end }}
 {{- end }}
 {{- end }}
-{{- $_ := set $found "isGuess" (not $labels) }}
-{{- $_ := set $found "selector" (dict "matchLabels" ($labels | default (dict "app" $table.pool))) }}
+{{- with $labels }}{{ $_ := set $found "selector" (dict "matchLabels" .) }}{{ end }}
 {{- else if $table.url }}
 {{- $host := (urlParse $table.url).hostname | splitList "." }}
 {{- if or (eq (len $host) 1) (eq (first (rest $host)) .namespace) }}
@@ -50,7 +49,27 @@ It is given the root, the table and its namespace. */}}
 {{- end }}
 {{- end }}
 {{- end }}
+{{- $given := .root.Values.networkPolicy.enginePods }}
+{{- if and (not $found.selector) $given (ne $given "none") }}
+{{- $_ := set $found "selector" (include "kvbus.labelSelector" $given | fromJson) }}
+{{- end }}
 {{- toJson $found }}
+{{- end }}
+
+{{/* The gateways' Pods, as a rule's `from`. It is given the values under networkPolicy. */}}
+{{- define "kvbus.gateways" }}
+{{- with .gatewayPeers }}
+{{- toYaml . }}
+{{- else }}
+{{- range $label := list "gateway.networking.k8s.io/gateway-name" "gateway.envoyproxy.io/owning-gateway-name" }}
+- podSelector:
+    matchExpressions: [{key: {{ $label }}, operator: Exists}]
+  {{- with $.gatewayNamespace }}
+  namespaceSelector:
+    matchLabels: {kubernetes.io/metadata.name: {{ quote . }}}
+  {{- end }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* Every port but those of KV events, as a rule's `ports`. A policy cannot deny a port, only allow the others.

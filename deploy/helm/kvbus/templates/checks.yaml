@@ -12,7 +12,7 @@
 {{- $parts := dict "router" $frontEnd "picker" $frontEnd "secret" (list "name" "key" "tokenKey" "apiKeysKey") }}
 {{- $_ := set $parts "bridge" (concat (list "workers" "settings" "storage" "storageClassName") $common) }}
 {{- $_ := set $parts "pool" (list "name" "engine" "settings" "create" "matchLabels" "targetPorts") }}
-{{- $_ := set $parts "networkPolicy" (list "enabled" "eventPorts" "enginesIsolated" "gatewayNamespace" "gatewayPeers") }}
+{{- $_ := set $parts "networkPolicy" (list "enabled" "eventPorts" "enginePods" "enginesIsolated" "gatewayNamespace" "gatewayPeers") }}
 {{- range $part, $keys := $parts }}
 {{- range $key, $value := get $.Values $part }}
 {{- if not (has $key $keys) }}
@@ -40,4 +40,11 @@
 {{- end }}
 {{- if and .Values.pool.create (not (and .Values.pool.name .Values.pool.matchLabels .Values.picker.enabled)) }}
 {{- fail "a new InferencePool needs a name, Pods and a picker; set pool.name, pool.matchLabels and picker.enabled=true" }}
+{{- end }}
+{{- if and .Values.bridge.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.enginePods) }}
+{{- range include "kvbus.workers" . | fromJsonArray }}
+{{- if not (include "kvbus.enginePods" (dict "root" $ "table" . "namespace" (.namespace | default $.Release.Namespace)) | fromJson).selector }}
+{{- fail (printf "the Pods of %s were not found, so their event ports would stay open; set networkPolicy.enginePods to their selector, as in app=llama, or to none if you close those ports yourself" (.pool | default .url | default "a worker")) }}
+{{- end }}
+{{- end }}
 {{- end }}

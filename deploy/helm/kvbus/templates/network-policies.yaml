@@ -14,11 +14,14 @@
 {{- end }}
 {{- end }}
 {{- $isElsewhere := ne $namespace $.Release.Namespace }}
+{{- $isPolled := and (eq ($table.engine | default "") "trtllm") (not (contains "tcp://" (toJson $table.events))) }}
 ---
+{{- if $isPolled }}
+# These engines serve their events, which hold prompt tokens, on the same port as requests. So only the bridge, routers,
+# gateways and the engines themselves may reach them. To admit more, add a policy of your own.
+{{- else }}
 # The engines' events hold prompt tokens, so only the bridge may reach their ports. Requests, KV transfers and probes
 # use other ports, which stay open.
-{{- if $pods.isGuess }}
-# The pool could not be read, so its selector is a guess. If that is wrong, set pool.matchLabels.
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -39,7 +42,17 @@ spec:
           namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}}
           {{- end }}
-    {{- if not $values.enginesIsolated }}
+    {{- if and $isPolled (not $values.enginesIsolated) }}
+        - podSelector: {{ toJson $pods.selector }}
+        - podSelector:
+            matchExpressions: [{key: app, operator: In, values: [{{ $.Release.Name }}-router, {{ $.Release.Name }}-picker]}]
+          {{- if $isElsewhere }}
+          namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}}
+          {{- end }}
+        {{- $namespaceOfGateways := $values.gatewayNamespace | default (ternary $.Release.Namespace "" $isElsewhere) }}
+        {{- include "kvbus.gateways" (dict "gatewayPeers" $values.gatewayPeers "gatewayNamespace" $namespaceOfGateways) | trim | nindent 8 }}
+    {{- else if not $values.enginesIsolated }}
     {{- /* Every table's event ports are left out, as two tables may select the same Pod. */}}
     - ports: {{- include "kvbus.allButEventPorts" (dict "root" $ "tables" $tables "serving" $pods.ports) | trim | nindent 8 }}
     {{- end }}
@@ -67,39 +80,31 @@ spec:
       ports: {{- include "kvbus.allButEventPorts" (dict "root" . "tables" list "serving" list) | trim | nindent 8 }}
 {{- end }}
 
-{{- if .Values.picker.enabled }}
-{{- $name := printf "%s-picker" .Release.Name }}
-{{- if and (not $values.gatewayNamespace) (not $values.gatewayPeers) (lookup "apps/v1" "Deployment" .Release.Namespace $name) }}
-{{- if not (lookup "networking.k8s.io/v1" "NetworkPolicy" .Release.Namespace $name) }}
-{{- fail "the running pickers are about to admit only their gateway; set networkPolicy.gatewayNamespace to its Pods' namespace, or give networkPolicy.gatewayPeers" }}
+{{- range $command := list "router" "picker" }}
+{{- if and (get $.Values $command).enabled (or (eq $command "picker") (include "kvbus.isBehindGateway" $)) }}
+{{- $name := printf "%s-%s" $.Release.Name $command }}
+{{- if and (not $values.gatewayNamespace) (not $values.gatewayPeers) (lookup "apps/v1" "Deployment" $.Release.Namespace $name) }}
+{{- if not (lookup "networking.k8s.io/v1" "NetworkPolicy" $.Release.Namespace $name) }}
+{{- fail (printf "the running %ss are about to admit only their gateway; set networkPolicy.gatewayNamespace to its Pods' namespace, or give networkPolicy.gatewayPeers" $command) }}
 {{- end }}
 {{- end }}
 ---
-# The picker takes no key, and tells its caller how much of a prompt is cached. So only the gateway may call it.
+# The {{ $command }} takes no key, and tells its caller how much of a prompt is cached. So only the gateway may call it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: {{ $name }}
-  labels: {kvbus/policy: picker}
+  labels: {kvbus/policy: {{ $command }}}
 spec:
   podSelector:
     matchLabels: {app: {{ $name }}}
   policyTypes: [Ingress]
   ingress:
+    {{- if eq $command "picker" }}
     - ports: [{port: 9003}, {port: 9090}] # health, and the HTTP routes, which have the token
-    - ports: [{port: 9002}]
-      from:
-        {{- with $values.gatewayPeers }}
-        {{- toYaml . | nindent 8 }}
-        {{- else }}
-        {{- range list "gateway.networking.k8s.io/gateway-name" "gateway.envoyproxy.io/owning-gateway-name" }}
-        - podSelector:
-            matchExpressions: [{key: {{ . }}, operator: Exists}]
-          {{- with $values.gatewayNamespace }}
-          namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: {{ quote . }}}
-          {{- end }}
-        {{- end }}
-        {{- end }}
+    {{- end }}
+    - ports: [{port: {{ ternary 9002 8090 (eq $command "picker") }}}]
+      from: {{- include "kvbus.gateways" $values | trim | nindent 8 }}
+{{- end }}
 {{- end }}
 {{- end }}
