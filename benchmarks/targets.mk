@@ -20,8 +20,9 @@ else
 	$(BENCH) benchmarks.$(BENCH_PART) $(TRACE) $(ARGS)
 endif
 
-bench-proxy: setup $(PEER_ROUTERS) ## The router's cost as a proxy, beside vllm-router's and smg's
-	$(BENCH) benchmarks.proxy $(ARGS)
+bench-proxy: setup $(PEER_ROUTERS) $(call for_parts,vllm,$(VLLM)) ## The router's cost as a proxy, beside vllm-router's and smg's. PART: simulated, vllm
+	$(call for_parts,simulated,$(BENCH) benchmarks.proxy $(ARGS))
+	$(call for_parts,vllm,$(BENCH) benchmarks.proxy.long_chat $(ARGS))
 
 bench-policies: setup ## The routing policies in simulation, on TRACE and OTHER_TRACE
 	$(BIN)/python -m benchmarks.policies $(TRACE) $(OTHER_TRACE)
