@@ -56,7 +56,7 @@ class Course:
 
     Attributes:
         worker: As it was when the prediction was made.
-        earlier: The updates that are known from before then.
+        earlier: The updates that are known from before it was booked. The last may have come just after its match.
         later: All those since, up to when even late events must have arrived.
         sibling_sequence: The number of the last update before a sibling that has ended was booked.
         blocks_returned: Whether a block was evicted and stored again too quickly for an update to show it.
@@ -96,12 +96,19 @@ class Course:
         return (mark for mark in marks if mark is not None)
 
     def _lost_its_prefix(self) -> bool:
-        return any(mark not in _RESUMABLE for mark in self._marks(self.later, self.verdict.predicted))
+        predicted = self.verdict.predicted
+        marks = (self._mark_when_booked(predicted), *self._marks(self.later, predicted))
+        return any(mark is not None and mark not in _RESUMABLE for mark in marks)
+
+    def _mark_when_booked(self, tokens: int) -> int | None:
+        return next(self._marks(self.earlier[::-1], tokens), None)
 
     def _was_cached_by_another(self, hit: int) -> bool:
         """The request stores its prefix on the GPU too, so the question is whose store came first."""
         is_larger = hit > self.verdict.predicted
         serves = _RESUMABLE if is_larger else (_GPU_MARK,)
+        if self._mark_when_booked(hit) in serves:
+            return True
         first = next((each for each in self.later if self.entries.mark_in(each, hit) in serves), None)
         if first is None:
             return False
@@ -113,7 +120,7 @@ class Course:
             return not self.entries.mark_in(first, after) or self.entries.has_stores_of_others(first)
         # Nothing sets its store apart from that of an equal prompt. But a block that the engine is known to have had,
         # and that no sibling is known to have wanted, is far more likely to have come from a tier.
-        return is_larger and list(self._marks(self.earlier, hit))[-1:] != [0]
+        return is_larger and self._mark_when_booked(hit) != 0
 
     def _had_shown_siblings_store(self, hit: int) -> bool:
         since = [each for each in self.earlier if each.sequence > self.sibling_sequence]

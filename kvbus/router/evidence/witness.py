@@ -32,7 +32,7 @@ class Watch:
     counters: Mapping[str, int]
     origin: Origin
     tier: Tier
-    sequence: int  # of the last update that the prediction knew of
+    sequence: int  # of the last update before it was booked
     ended: float = math.inf
     sibling: Sibling = None
     sibling_sequence: int = 0

@@ -44,9 +44,11 @@ class Routed(Vllm):
     def _deliver(self, kind, fields):
         self.reports.take(kind(self.name, self.worker.stream.epoch, 0, *fields[self.name]))
 
-    def book(self, tokens, origin="engine"):
+    def book(self, tokens, origin="engine", just_after_match=None):
         prompt = TokenPrompt(tokens, MODEL)
         match = prompt.match(self.pipeline.view).get(self.name, TierMatch(0, 0, 0, 0))
+        if just_after_match:
+            self.send(just_after_match)
         return self.witness.watch(self.name, prompt, origin, match), len(tokens), match.remote
 
     def answer(self, booking, reported):
@@ -97,6 +99,16 @@ def eviction_announced_late(rig):
     rig.serve(prompt := rig.cached_prompt(4), 0)
     rig.witness.tick()
     rig.send(removed(*hashes_of(prompt)))
+
+
+def evicted_just_after_the_match(rig):
+    prompt = rig.cached_prompt(4)
+    rig.answer(rig.book(prompt, just_after_match=removed(*hashes_of(prompt))), 0)
+
+
+def stored_just_after_the_match(rig):
+    prompt = new_prompt(4)
+    rig.answer(rig.book(prompt, just_after_match=store_of(prompt)), 64)
 
 
 def hit_in_a_silent_tier(rig, origin="engine"):
@@ -158,6 +170,8 @@ def last_turn_announced_late(rig):
         (evicted_while_waiting, "exact"),
         (evicted_and_stored_in_one_step, "exact"),
         (eviction_announced_late, "exact"),
+        (evicted_just_after_the_match, "exact"),
+        (stored_just_after_the_match, "exact"),
         (strangers_store_came_first, "exact"),
         (stranger_in_the_same_step, "exact"),
         (stranger_with_an_equal_prompt, "exact"),

@@ -65,7 +65,7 @@ def test_trtllm_needs_no_list_of_the_salts_and_adapters_that_pass_through(proces
     created, *later = [base64.b64decode(line["frames"][0]) for line in lines[:last] if "frames" in line]
     polls = [created]
     engine = server(routes={"/kv_cache_events": lambda: polls.pop(0) if polls else []})
-    router = Router(processes, f"trtllm={engine.url}").wait_for(1)
+    router = Router(processes, f"trtllm={engine.url},reuse_match_backoff=0").wait_for(1)
     until(lambda: router.workers()[engine.name]["accuracy"] == "exact")
     chat = {"model": MODEL, "messages": []}
     for salt in header["config"]["known_salts"]:
