@@ -24,7 +24,8 @@ NAME = "[bold]w\x1b[2J"
 
 
 def test_top_shows_each_worker(processes, bus, engine, index):
-    processes.bridge(bus, vllm.worker(engine, NAME), heartbeat=0.05)
+    options = {"silent_tiers": False, "offload_loads": True}
+    processes.bridge(bus, vllm.worker(engine, NAME, options=options), heartbeat=0.05)
     engine.wait_for_subscriber()
     engine.publish(vllm.batch(vllm.stored([9], C)))
     engine.publish(b"", lose=True)
