@@ -127,6 +127,11 @@ LAYOUTS = {
     "offload-llama4": _offload(
         "Chunked attention, full attention and OffloadingConnector.", (Group("chunked", 16, 96), _FULL), 130
     ),
+    "offload-odd-window": _offload(
+        "A window one token over whole blocks, and OffloadingConnector.",
+        (Group("window", 16, 49), _FULL),
+        110,
+    ),
     "offload-mamba": _offload("A Mamba group, full attention and OffloadingConnector.", (_MAMBA, _FULL), 80),
     "offload-simple": _simple_offload("Full attention and SimpleCPUOffloadConnector.", (_FULL,), 70),
     "offload-simple-window": _simple_offload("As offload-simple, with a window.", (_WINDOW, _FULL), 110),

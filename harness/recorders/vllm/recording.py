@@ -62,6 +62,8 @@ class Recorder:
             self._run_while(lambda most=most: scheduler.get_num_unfinished_requests() > most)
             for _ in range(3):
                 self._probe_a_variation()
+            if self._has_tap:
+                self._probe_whole_blocks()
         self._run_while(scheduler.has_requests)
         self._reader.close()
         scheduler.shutdown()
@@ -107,6 +109,14 @@ class Recorder:
 
     def _probe_a_variation(self) -> None:
         self._probe(self._traffic.variation(SCOPED).plus("user", [_UNSEEN_TOKEN]))
+
+    def _probe_whole_blocks(self) -> None:
+        """A known prompt that ends on a block boundary, or just after one, meets the rules for a last token."""
+        prompt = self._traffic.variation()
+        size = self._engine.scheduler.block_size
+        if length := len(prompt.tokens) // size * size:
+            ending = self._traffic.random.choice(([], [], [_UNSEEN_TOKEN]))
+            self._probe(Prompt(scope=prompt.scope).plus("user", [*prompt.tokens[:length], *ending]))
 
     def _probe(self, prompt: Prompt) -> Line | None:
         if not self._reader.is_reading:

@@ -64,8 +64,11 @@ async def discover(
         len(found.adapters),
         [without_login(source.events) for source in found.sources],
     )
-    if not config.sources:
+    # A table for many Pods may give `events` for the sake of those that have no tap.
+    if not config.sources or config.rank_in_pod is not None:
         found = await _prefer_taps(found, config.secret, connected)
+    if are_taps(found.sources):
+        return found
     if moved := await moved_sources(config, found.sources, connected):
         return replace(found, sources=moved)
     sources = [each if each in connected else await transport_of(each).checked() for each in found.sources]
@@ -84,8 +87,14 @@ async def _prefer_taps(found: Deployment[Any], secret: bytes, connected: Sequenc
     return replace(found, tap_problem=problem, no_sources=problem or found.no_sources)
 
 
+def are_taps(sources: Sequence[Source]) -> bool:
+    return any(isinstance(source, TapSource) for source in sources)
+
+
 def sources_of(config: InstanceConfig, found: Deployment[Any]) -> Sequence[Source]:
     """Configured sources override discovered ones, but take their headers for reaching each rank."""
+    if are_taps(found.sources):
+        return found.sources
     if len(config.sources) != len(found.sources):
         return config.sources or found.sources
     if at_global_ranks(config, found.sources) == list(found.sources):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from kvbus.bridge.config import InstanceConfig
+from kvbus.bridge.engines.discovery import are_taps
 from kvbus.bridge.engines.endpoint_claims import Claim, EndpointClaims
 from kvbus.bridge.sources import transport_of
 from kvbus.bridge.sources.evidence import Evidence
@@ -58,7 +59,7 @@ class EngineEndpoints:
 
     def leaves_ranks_unread(self, discovered: Sequence[Source]) -> bool:
         """Whether the config gives fewer sources than the engine has, so that requests cannot be sent to a rank."""
-        return 0 < len(self._config.sources) < len(discovered)
+        return 0 < len(self._config.sources) < len(discovered) and not are_taps(discovered)
 
     def is_in_doubt(self, source: Source) -> bool:
         evidence = transport_of(source).evidence

@@ -71,6 +71,8 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         sources = [dataclasses.replace(source, assumed=True, doubtful=may_share_host) for source in sources]
     if not all(rank.get("own_events") for rank in taps.ranks):  # so nothing is at the assumed endpoints
         sources = []
+    # A store such as LMCache announces its blocks only in vLLM's own events, so those then show more than the tap.
+    has_better_events = sources and any(rank.get("unfollowed_stores") for rank in taps.ranks)
     return Deployment(
         replace(options, tap=False),
         models=[str(card["id"]) for card in listing["data"] if not card.get("parent")],
@@ -78,7 +80,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         sources=sources,
         no_sources=_events_off(published is None, len(configs), may_share_host),
         role=_ROLES.get(nixl.get("kv_role", "")),
-        taps=taps.sources,
+        taps=() if has_better_events else taps.sources,
         tap_options=replace(options, tap=True),
         tap_problem=taps.problem,
     )

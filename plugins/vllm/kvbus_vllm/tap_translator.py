@@ -6,7 +6,7 @@ import msgspec
 
 from kvbus.plugin import Batch, Ledger, Media, Scope, Tier, Tokens, Translator
 from kvbus_vllm.options import Options
-from kvbus_vllm.tap_rules import declare
+from kvbus_vllm.tap_rules import LedgerGroups, declare
 from kvbus_vllm_tap.messages import Begun, Cleared, Event, Evicted, Held, Named, Rules, TapBatch
 
 _TIERS = {"gpu": Tier.GPU, "cpu": Tier.CPU, "disk": Tier.DISK}
@@ -27,7 +27,7 @@ class TapTranslator(Translator[Options]):
     def __init__(self, options: Options, ledger: Ledger) -> None:
         super().__init__(options, ledger)
         self._rules: Rules | None = None
-        self._groups: set[int] = set()
+        self._groups: LedgerGroups = {}
 
     def save(self) -> Rules | None:
         return self._rules
@@ -47,11 +47,10 @@ class TapTranslator(Translator[Options]):
                 return
             elif type(event) is Named:
                 self._name(event, self._rules)
-            elif type(event) is Held:
-                if event.group in self._groups:
-                    ledger.hold(_unpack(event.hashes), event.group, _TIERS[event.tier], counted=False)
-            elif type(event) is Evicted:
-                ledger.drop(_unpack(event.hashes), event.group, _TIERS[event.tier], counted=False)
+            elif isinstance(event, Held | Evicted):
+                change = ledger.hold if type(event) is Held else ledger.drop
+                for group in self._groups.get((event.tier, event.group), ()):
+                    change(_unpack(event.hashes), group, _TIERS[event.tier], counted=event.tier != "gpu")
             elif type(event) is Cleared:
                 ledger.clear(_TIERS[event.tier] if self._rules.connectors else None)
             else:
@@ -59,8 +58,7 @@ class TapTranslator(Translator[Options]):
 
     def _begin(self, rules: Rules) -> None:
         self._rules = rules
-        self._groups = {group.number for group in rules.groups}
-        declare(rules, self.ledger)
+        self._groups = declare(rules, self.ledger)
 
     def _name(self, event: Named, rules: Rules) -> None:
         # No query has a salt that is not text, and none has prompt embeddings.

@@ -1,12 +1,14 @@
 """The three changes that the tap makes to vLLM's classes, each as soon as a process imports that class."""
 
 import functools
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from kvbus_vllm_tap import listing
+from kvbus_vllm_tap.common.errors import log
 from kvbus_vllm_tap.common.imports import when_imported
 from kvbus_vllm_tap.offload import OFFLOADING
 from kvbus_vllm_tap.rules import check_release
@@ -14,6 +16,7 @@ from kvbus_vllm_tap.tap import Tap
 
 
 def install() -> None:
+    log.parent = logging.getLogger("vllm")  # so that its lines are in vLLM's log
     when_imported("vllm.v1.core.sched.scheduler", _tap_each_scheduler)
     when_imported("vllm.v1.engine.core", _extend_engine_core)
     when_imported("vllm.entrypoints.serve.instrumentator.basic", listing.add_route)

@@ -28,7 +28,13 @@ def describe_rank(core: Any) -> dict[str, Any]:
     entry = tap.describe() if tap else describe_off(config.parallel_config.data_parallel_index, unknown)
     if entry.get("encrypted"):
         entry |= {"machine": socket.gethostname(), "host": get_ip()}
-    return entry | {"own_events": has_own_events(config), "transfer": _transfer_settings(config)}
+    extra = getattr(config.kv_transfer_config, "kv_connector_extra_config", None) or {}
+    tiers_announce = any(tier.get("enable_kv_events") for tier in extra.get("secondary_tiers") or ())
+    return entry | {
+        "own_events": has_own_events(config),
+        "unfollowed_stores": tiers_announce or bool(tap and not tap.follows_connectors),
+        "transfer": _transfer_settings(config),
+    }
 
 
 def _transfer_settings(config: Any) -> dict[str, Any] | None:

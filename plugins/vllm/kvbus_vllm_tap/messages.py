@@ -33,12 +33,14 @@ class Connector(msgspec.Struct, frozen=True):
         name: That of its class.
         is_followed: Whether the tap reports the blocks of its first tier.
         blocks_per_chunk: How many blocks of a group it stores and loads as one.
+        windows: For each group of which it needs only the latest blocks, how many. Empty if it does not say.
         has_other_tiers: Whether it also loads from files or from other machines.
     """
 
     name: str
     is_followed: bool = False
     blocks_per_chunk: _Size = 1
+    windows: dict[_Count, _Size] = {}
     has_other_tiers: bool = False
 
 
@@ -83,7 +85,10 @@ class Named(msgspec.Struct, array_like=True, gc=False, tag="named"):
 
 
 class Held(msgspec.Struct, array_like=True, gc=False, tag="held"):
-    """The group now has these blocks in this tier. Copies are not counted."""
+    """The group now has these blocks in this tier.
+
+    The GPU's copies are not counted. An offload tier's are, because chunks that end differently may share blocks.
+    """
 
     tier: TierName
     group: _Count
@@ -91,7 +96,7 @@ class Held(msgspec.Struct, array_like=True, gc=False, tag="held"):
 
 
 class Evicted(msgspec.Struct, array_like=True, gc=False, tag="evicted"):
-    """The group's last copy of each of these blocks has left this tier."""
+    """These blocks have left this tier: their last copy on the GPU, or one copy elsewhere."""
 
     tier: TierName
     group: _Count

@@ -8,7 +8,9 @@ This module does no I/O, and knows nothing of threads.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from kvbus_vllm_tap.messages import HASH_BYTES, Begun, Cleared, Event, Evicted, Held, Rules, TierName, Unnamed
 from kvbus_vllm_tap.prompts import Context, Prompts, Segment, context_of
@@ -19,8 +21,8 @@ _BLOCKS_IN_A_STEP = 1024  # of a snapshot
 _EVENTS_IN_A_PART = 128
 
 
-class _Progress(NamedTuple):
-    """The last block that a request has stored on the GPU. It is kept on the request."""
+class _Progress(msgspec.Struct, gc=False):
+    """The last block that a request has stored. It is kept on the request."""
 
     key: bytes
     position: int
@@ -64,6 +66,29 @@ class Mirror:
             self.events += self._prompts.names(last, known_to, end)
             self.events.append(Held("gpu", group, b"".join([key[_SHORT_HASH] for key, _ in blocks])))
 
+    def store_next_on_gpu(self, request: Any, group: int, key: bytes, end: int) -> bool:
+        """A shortcut for `store_on_gpu` of one block that goes on from the request's last, as most do in decoding.
+
+        Return False, having done nothing, if this is not such a block.
+        """
+        last: _Progress | None = getattr(request, "kvbus_progress", None)
+        if not (
+            last
+            and last.position == end - 1
+            and last.key in self.gpu
+            and last.key.startswith(request.block_hashes[end - 2])
+        ):
+            return False
+        short_hash = key[_SHORT_HASH]
+        if not (named := self._prompts.append(last.segment, end, short_hash, request, last.context)):
+            return False
+        last.key = key
+        last.position = end
+        self.gpu[key] = last.segment
+        if self.is_read and self._is_current(last.context):
+            self.events += named, Held("gpu", group, short_hash)
+        return True
+
     def segment_for(self, request: Any, end: int) -> Segment:
         """The segment in which a request's prefix ends, for a block that an offload tier is about to store."""
         known, known_to, context = self._nearest_held(request, end)
@@ -84,6 +109,8 @@ class Mirror:
         """An offload tier has stored these chunks, each given by the key of its last block and by its segment."""
         named: dict[Segment, int] = {}
         for key, segment in blocks:
+            if key in self._held[tier]:
+                continue
             if segment is None:
                 self.events += [] if self._has_unnamed else [Unnamed()]
                 self._has_unnamed = True
@@ -99,7 +126,10 @@ class Mirror:
         """The last copy of each of these has left the tier."""
         held = self._held[tier]
         gone = [(key, segment) for key in keys if (segment := held.pop(key, None))]
-        if self.is_read:
+        if self.is_read and tier == "gpu" and len(self._suffixes) == 1:  # the usual case, made quick
+            hashes = b"".join([key[_SHORT_HASH] for key, _ in gone])
+            self.events += [Evicted(tier, self._rules.groups[0].number, hashes)] if hashes else []
+        elif self.is_read:
             self.events += [Evicted(tier, *each) for each in self._by_group(tier, gone)]
 
     def clear(self, tier: TierName) -> None:

@@ -49,10 +49,16 @@ def describe(connector: Any, *, may_follow: bool) -> Connector:
     if type(manager).__name__ not in ("CPUOffloadingManager", "TieringOffloadingManager"):
         return Connector(name)
     modes = [getattr(tier, "access_mode", None) for tier in getattr(manager, "secondary_tiers", ())]
+    config = connector.connector_scheduler.config
     return Connector(
         name,
         is_followed=True,
-        blocks_per_chunk=connector.connector_scheduler.config.blocks_per_chunk,
+        blocks_per_chunk=config.blocks_per_chunk,
+        windows={
+            group.group_idx: group.sliding_window_size_in_chunks * config.blocks_per_chunk
+            for group in config.kv_group_configs
+            if group.sliding_window_size_in_chunks
+        },
         has_other_tiers=any(mode is None or mode.can_read for mode in modes),
     )
 

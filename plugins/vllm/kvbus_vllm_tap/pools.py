@@ -71,6 +71,12 @@ class GpuPool(PoolEvictions):
     ) -> None:
         # A window or Mamba group skips some blocks, and those have no hash for their own end.
         step = block_size // self._hash_size
+        if num_full_blocks - num_cached_blocks == step == 1:
+            block = blocks[num_cached_blocks]
+            if block.block_hash_num_tokens != num_full_blocks * block_size or self._mirror.store_next_on_gpu(
+                request, kv_cache_group_id, block.block_hash, num_full_blocks
+            ):
+                return
         stored = [
             (block.block_hash, number * step)
             for number, block in enumerate(blocks[num_cached_blocks:num_full_blocks], num_cached_blocks + 1)

@@ -83,6 +83,7 @@ class Prompts:
         self._hash_size = hash_size
         self._lookahead = lookahead
         self._segment_length = max(_SEGMENT_TOKENS // hash_size, 1)
+        self._pack_block = struct.Struct(f"<{hash_size}i").pack
 
     def extend(self, known: Segment | None, start: int, end: int, request: Any, context: Context) -> Segment:
         """Add a request's blocks from `start`, which is in `known`, up to `end`. Return the last segment."""
@@ -104,6 +105,21 @@ class Prompts:
             start = stop
         assert segment
         return segment
+
+    def append(
+        self, segment: Segment, end: int, short_hash: bytes, request: Any, context: Context
+    ) -> Named | None:
+        """Add the one block that ends at `end`, and return its event. Return None unless it simply fits `segment`."""
+        length = len(segment.hashes) // HASH_BYTES
+        fits = segment.start + length == end - 1 and length < self._segment_length
+        if not fits or segment.context is not context or context.media or self._lookahead:
+            return None
+        last_token = end * self._hash_size
+        tokens = self._pack_block(*request.all_token_ids[last_token - self._hash_size : last_token])
+        parent = segment.hashes[-HASH_BYTES:]
+        segment.tokens += tokens
+        segment.hashes += short_hash
+        return Named(parent, short_hash, tokens, context.adapter, context.salt, [], context.is_opaque)
 
     def names(self, segment: Segment, start: int, end: int) -> list[Named]:
         """The events that name a prompt's blocks from `start` to `end`, which is in `segment`."""

@@ -44,7 +44,7 @@ def rules_of(scheduler: Any, connectors: tuple[Connector, ...]) -> Rules:
         lookahead=getattr(cache.block_pool, "num_hash_lookahead_tokens", 0),
         reserve=2 if getattr(scheduler, "prefill_chunk_alignment", 1) > 1 else 1,
         minimum_hit=getattr(scheduler, "prefix_replay_tokens", 0),
-        drops_last_block=bool(getattr(coordinator, "eagle_group_ids", None)),
+        drops_last_block=_drops_last_block(coordinator),
         hits_inside_blocks=getattr(coordinator, "enable_partial_hash_hits", False),
         caps_hits=getattr(scheduler, "aux_output_connector", None) is not None,
         connectors=connectors,
@@ -57,6 +57,13 @@ def hashes_adapter_paths() -> bool:
 
     adapter = SimpleNamespace(name="name", lora_name="name", lora_path="the path")
     return adapter.lora_path in repr(_gen_lora_extra_hash_keys(SimpleNamespace(lora_request=adapter)))
+
+
+def _drops_last_block(coordinator: Any) -> bool:
+    """From 0.33, EAGLE gives up no block if the hashes cover the next token, as they always do from 0.35."""
+    if hasattr(coordinator, "drop_eagle_group_ids"):
+        return bool(coordinator.drop_eagle_group_ids)
+    return bool(getattr(coordinator, "eagle_group_ids", None))
 
 
 def _group_of(manager: Any, group: Any, pool: Any) -> Group | None:

@@ -20,9 +20,14 @@ _STEPS = ("schedule", "update_from_output", "finish_requests", "reset_prefix_cac
 
 
 class Tap:
-    """Keeps a mirror of the scheduler's cache, and publishes its changes. Nothing here raises into the engine."""
+    """Keeps a mirror of the scheduler's cache, and publishes its changes. Nothing here raises into the engine.
+
+    Attributes:
+        follows_connectors: Whether it reports the blocks of every connector that can add to a hit.
+    """
 
     def __init__(self, scheduler: Any, version: str) -> None:
+        self.follows_connectors = True
         self._rank = 0
         self._off: str | None = None
         self._server: TapServer | None = None
@@ -45,6 +50,7 @@ class Tap:
         connectors = list(offload.loading_connectors(scheduler.connector))
         # The first connector that has a hit is used, so with several, one's blocks say little about the result.
         described = tuple(offload.describe(each, may_follow=len(connectors) == 1) for each in connectors)
+        self.follows_connectors = all(each.is_followed for each in described)
         mirror = self._mirror = Mirror(rules_of(scheduler, described))
         self._follows_adapter_paths = hashes_adapter_paths()
         self._pools.append(GpuPool(scheduler.kv_cache_manager.block_pool, mirror, watcher))

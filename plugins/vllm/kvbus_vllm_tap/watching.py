@@ -24,12 +24,15 @@ class Watcher:
         @functools.wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            self.run(hook, result, *args, **kwargs)
+            self._run(hook, (result, *args), kwargs)
             return result
 
         setattr(owner, method, watched)
 
-    def run(self, hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def run(self, hook: Callable[..., None], *args: Any) -> None:
+        self._run(hook, args, {})
+
+    def _run(self, hook: Callable[..., None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self.lock:
             if self.is_on:
                 try:
