@@ -21,10 +21,11 @@ chaos: setup ## Kill and freeze real processes under load, for MINUTES
 
 live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
 live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
-live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, tenants, doctor
+live-vllm: $(call for_parts,shapes,build/vllm-0.36/vllm build/vllm-no-model/.installed)
+live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, shapes, tenants, doctor
 	$(LIVE)
 
-live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, tenants
+live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, shapes, tenants
 	$(LIVE)
 
 live-disaggregated: setup build/nixl/nixl $(call for_parts,vllm,$(VLLM)) $(call for_parts,sglang,$(SGLANG))
@@ -96,7 +97,7 @@ $(VLLM_TAP): plugins/vllm/pyproject.toml $(shell find -L plugins/vllm/kvbus_vllm
 
 # What a server of a later release needs beyond the CPU environment's packages.
 build/vllm-no-model/.installed: | setup
-	$(INSTALL) --no-deps --upgrade --target $(@D) meteorjson oss-harmony
+	$(INSTALL) --no-deps --upgrade --target $(@D) meteorjson orjson oss-harmony
 	touch $@
 
 # LMCache's requirements include CUDA packages, so only those that it needs on a CPU are installed.

@@ -35,6 +35,12 @@ class RoutingOptions:
     host: Annotated[str, Option(metavar="ADDRESS", help="The interface to listen on.")] = "127.0.0.1"
     tls_cert: Annotated[str | None, Option(metavar="FILE", help="Serve TLS with this certificate.")] = None
     tls_key: Annotated[str | None, Option(metavar="FILE", help="The certificate's private key.")] = None
+    alias: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=MODEL]", help="Another name for a model, such as 'claude-*'; repeat it for more."
+        ),
+    ] = None
     client_route: Annotated[
         list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
     ] = None
@@ -119,6 +125,7 @@ class RoutingOptions:
         from kvbus.cli.process import bus_access, bus_address
         from kvbus.http.server.body_budget import BodyBudget
         from kvbus.net.access import secret_from_environment
+        from kvbus.router.aliases import Aliases
         from kvbus.router.core import CoreSettings
         from kvbus.router.embedded_bridge import EmbeddedBridge
         from kvbus.router.lifecycle import RoutingConfig
@@ -162,6 +169,7 @@ class RoutingOptions:
             session_header=self.session_header,
             tenant_header=self.tenant_header,
             shared_paths=shared_paths,
+            aliases=Aliases(self.alias or ()),
             keeps_hints=self.client_hints,
             trace=TraceFile(self.trace) if self.trace else None,
             access_log=AccessLog(self.access_log) if self.access_log else None,

@@ -62,6 +62,12 @@ class InvalidRequest(RequestError):
     status = 422
 
 
+class WrongProtocol(RequestError):
+    """The client asks for a protocol that is not spoken here."""
+
+    status = 426
+
+
 class Overloaded(RequestError):
     """There is no room for the request now, and there may be shortly."""
 

@@ -6,8 +6,8 @@ from kvbus.base.plugins import hookimpl
 from kvbus.base.terms import EngineLoad, Role, Tier
 from kvbus.base.text import read_text
 from kvbus.net.addresses import offset_port, reachable
-from kvbus.plugin.chat_forms import as_chat
-from kvbus.plugin.dialect import Body, Dialect, api_of
+from kvbus.plugin.chat_forms import as_chat, custom_tool_as_function
+from kvbus.plugin.dialect import Body, Dialect, api_of, release_for
 from kvbus.plugin.doubts import AgreedHit, CheckedReleases, Doubt, Errs
 from kvbus.plugin.engine import (
     Batch,
@@ -28,7 +28,7 @@ from kvbus.plugin.hand_off import HandOff, PrefillWorker
 from kvbus.plugin.imitation import BlocksEvicted, BlocksStored, CacheEvent, Imitation, RankState, ServerState
 from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orphan, Scope, Tokens
 from kvbus.plugin.measuring import LiveWorker, Measurement
-from kvbus.plugin.model_cards import models_owner
+from kvbus.plugin.model_cards import context_length_in, models_owner
 from kvbus.plugin.packed_hashes import unpack_hashes
 from kvbus.plugin.taps import TapListing, find_taps
 
@@ -78,6 +78,8 @@ __all__ = [
     "ZmqSource",
     "api_of",
     "as_chat",
+    "context_length_in",
+    "custom_tool_as_function",
     "find_taps",
     "hookimpl",
     "models_owner",
@@ -85,5 +87,6 @@ __all__ = [
     "reachable",
     "read_gauges",
     "read_text",
+    "release_for",
     "unpack_hashes",
 ]

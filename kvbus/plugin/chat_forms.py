@@ -31,8 +31,8 @@ def as_chat(
         body: A request's body, as the router gave it to the dialect.
         api: The name of its API, if `body` is a copy and `api_of` cannot tell.
         separator: What joins the blocks of a Messages request's `system`, and those of its thinking.
-        join_results: Whether a tool's result in a Messages request becomes one text, with its images in a
-            user's message after it. Otherwise it keeps its parts.
+        join_results: Whether a tool's result in a Messages request becomes one text, after any references to
+            tools, with its images in a user's message after it. Otherwise it keeps its parts.
     """
     try:
         match api or api_of(body):
@@ -48,6 +48,27 @@ def as_chat(
         return None
     chat |= {key: body.get(key) for key in _SAME_IN_CHAT if key not in chat}
     return ApiBody("chat", {key: value for key, value in chat.items() if value is not None})
+
+
+def custom_tool_as_function(tool: Body, *, about_input: str, about_grammar: str = "") -> Body:
+    """Return a Responses tool that takes free text as a function whose one argument is `input`.
+
+    Args:
+        tool: A tool of the type "custom".
+        about_input: The description of that argument.
+        about_grammar: What to add to the tool's description if it has a grammar, with {syntax} and {definition}.
+    """
+    description = tool.get("description")
+    if about_grammar and (form := tool.get("format") or {}).get("type") == "grammar":
+        grammar = about_grammar.format(syntax=form["syntax"], definition=form["definition"])
+        description = f"{description}\n\n{grammar}" if description else grammar
+    parameters = {
+        "type": "object",
+        "properties": {"input": {"type": "string", "description": about_input}},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
+    return {"type": "function", "name": tool["name"], "description": description, "parameters": parameters}
 
 
 def _from_responses(body: Body) -> _Json:
@@ -71,7 +92,10 @@ def _message_of_item(item: _Json) -> _Json:
     kind = item.get("type") or "message"
     if kind == "function_call":
         return {"role": "assistant", "tool_calls": [_call(item["call_id"], item["name"], item["arguments"])]}
-    if kind == "function_call_output":
+    if kind == "custom_tool_call":
+        arguments = json.dumps({"input": item.get("input") or ""}, ensure_ascii=False)
+        return {"role": "assistant", "tool_calls": [_call(item["call_id"], item["name"], arguments)]}
+    if kind in ("function_call_output", "custom_tool_call_output"):
         return {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}
     if kind == "reasoning":
         texts = [part["text"] for part in item.get("content") or item.get("summary") or ()]
@@ -142,15 +166,21 @@ def _messages_of_turn(turn: _Json, separator: str, join_results: bool) -> list[_
 
 
 def _result(block: _Json, join: bool) -> list[_Json]:
-    parts, message = (
-        _parts(_blocks(block.get("content"))),
-        {"role": "tool", "tool_call_id": block["tool_use_id"]},
-    )
+    message = {"role": "tool", "tool_call_id": block["tool_use_id"]}
+    blocks = _blocks(block.get("content"))
+    parts = [part for each in blocks for part in _reference(each) or _parts([each])]
     if not join:
         return [message | {"content": _plain(parts) if parts else ""}]
-    images = [part for part in parts if part["type"] != "text"]
-    text = "\n".join(part["text"] for part in parts if part["type"] == "text")
-    return [message | {"content": text}, *([{"role": "user", "content": images}] if images else [])]
+    images = [part for part in parts if part["type"] == "image_url"]
+    text = "\n".join(each["text"] for each in blocks if each["type"] == "text")
+    references = [part for part in parts if part["type"] == "tool_reference"]
+    content = [*references, *_parts([_text(text)])] if references else text
+    return [message | {"content": content}, *([{"role": "user", "content": images}] if images else [])]
+
+
+def _reference(block: _Json) -> list[_Json]:
+    name = block["type"] == "tool_reference" and (block.get("tool_name") or block.get("name"))
+    return [{"type": "tool_reference", "name": name}] if name else []
 
 
 def _blocks(given: Any) -> Any:
@@ -195,6 +225,7 @@ def _tool(tool: _Json, parameters: Any) -> _Json:
     function = {key: tool.get(key) for key in ("name", "description")} | {
         "parameters": parameters,
         "strict": tool.get("strict"),
+        "defer_loading": tool.get("defer_loading"),
     }
     return {
         "type": "function",

@@ -13,9 +13,15 @@ Body: TypeAlias = Mapping[str, Any]
 class ApiBody(dict[str, Any]):
     """A request's body together with the name of its API. The router gives its dialects these."""
 
-    def __init__(self, api: str, body: Body) -> None:
+    def __init__(self, api: str, body: Body, release: str = "") -> None:
         super().__init__(body)
         self.api = api
+        self.release = release
+
+
+def release_for(body: Body) -> str:
+    """Return the version of the engine that the body given to `Dialect.tokenize` is for, or "" if it is not known."""
+    return body.release if isinstance(body, ApiBody) else ""
 
 
 def api_of(body: Body) -> str:
@@ -161,7 +167,8 @@ class Dialect:
         """Return, by name, the changes that only some servers make to a prompt, and not in their tokenize route.
 
         `asked` is the JSON from `tokenize`, and each function returns a changed copy. Leave out those that would
-        change nothing. The router learns from responses' `prompt_tokens` which of them a model's servers make.
+        change nothing. They are applied in the order given. The router learns from responses' `prompt_tokens`
+        which of them a model's servers make.
         """
         return {}
 

@@ -122,6 +122,7 @@ class Deployment(Generic[Options]):
         taps: The tap in each rank, from `find_taps`. If they all answer, the bridge reads them and not `sources`.
         tap_options: The options to use then, if they differ from `options`.
         tap_problem: Why the engine's tap cannot be used, if it has one, in the form "cause; remedy".
+        context_length: The most tokens of a prompt and its output, or 0 if the engine does not tell.
     """
 
     options: Options
@@ -133,6 +134,7 @@ class Deployment(Generic[Options]):
     taps: Sequence[TapSource] = ()
     tap_options: Options | None = None
     tap_problem: str = ""
+    context_length: int = 0
 
 
 class Http(Protocol):

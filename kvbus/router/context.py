@@ -116,6 +116,10 @@ class RequestContext:
     rank_trial: RankTrial | None = None
     retries: tuple[str, ...] = ()
 
+    @property
+    def awaits_tokens(self) -> bool:
+        return self.goes_by_cache and not (self.tokens or self.untokenized)
+
     def prompt_for(self, engine: str) -> TokenPrompt | None:
         """The prompt as this kind of engine will have it, if that is known."""
         if not (tokens := self.tokens.get(engine)):

@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
 from kvbus.consumer.index import Index
 from kvbus.http.client.pool import HttpClient
-from kvbus.http.errors import Unavailable
+from kvbus.http.errors import NotFound, Unavailable
 from kvbus.http.pacing import Pacer
+from kvbus.router.aliases import Aliases
 from kvbus.router.director import Director
 from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.evidence.witness import Witness
@@ -39,6 +40,7 @@ from kvbus.upstream.plugin_calls import guard_policy
 from kvbus.upstream.tokenizer import long_prompts
 from kvbus.upstream.tokenizer.local import LocalTokenizer
 from kvbus.upstream.tokenizer.tokenizer import Tokenizer
+from kvbus.upstream.worker import split_model_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,7 @@ class CoreSettings:
     tenant_header: str | None = None  # in which a gateway names each request's tenant
     shared_paths: Collection[str] = ()  # which tenants may use even if the engine drops their salt there
     keeps_hints: bool = False  # whether clients' engine hints reach aggregated workers
+    aliases: Aliases = field(default_factory=Aliases)
     trace: TraceFile | None = None
     access_log: AccessLog | None = None
 
@@ -144,6 +147,7 @@ class RouterCore:
                 session_header=settings.session_header,
                 secret=settings.secret,
                 tenants=self.tenants,
+                aliases=settings.aliases,
                 keeps_hints=settings.keeps_hints,
             ),
             tokenizing=Tokenizing(
@@ -196,9 +200,16 @@ class RouterCore:
         await self._exit_stack.aclose()
 
     async def model_cards(self, headers: Mapping[str, str]) -> dict[str, Card]:
-        """The fleet's models and adapters by name, each with the fields that its engines give it."""
+        """The fleet's models, adapters and aliases by name, each with the fields that its engines give it."""
         self.tracker.sync()
-        return await self._listings.cards(headers)
+        cards = await self._listings.cards(headers)
+        aliases = self.settings.aliases
+        for name in aliases.names:
+            with suppress(NotFound):
+                model, adapter = split_model_name(aliases.meaning(name, self.fleet), cards, {})
+                if card := cards.get(adapter or model):
+                    cards.setdefault(name, card | {"id": name})
+        return cards
 
     def check_health(self) -> None:
         """Raise Unavailable if only a restart can mend this router."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import Path
@@ -16,6 +16,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.consumer.index import connect
 from kvbus.http.errors import RequestError, UnreadableRequest
 from kvbus.net.access import Access
+from kvbus.router.aliases import Aliases
 from kvbus.router.context import RequestContext
 from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.director import Director
@@ -129,6 +130,7 @@ class Router:
         sidecars: Whether decode workers have a sidecar that runs a hand-off, if it is given `Lease.prefill_url`.
             Otherwise a request goes only to a worker that can serve it alone.
         client_hints: Whether clients' engine hints, such as `kv_transfer_params`, reach aggregated workers.
+        aliases: More names for models, each as NAME or NAME=MODEL, as in `--alias`.
         access_log: A file that gets a line of JSON for each request, or "-" for standard output.
         trace: A file to which each request's hashes are appended, for `kvbus replay`.
 
@@ -149,6 +151,7 @@ class Router:
         tokenize_timeout: float = 2.0,
         sidecars: bool = False,
         client_hints: bool = False,
+        aliases: Sequence[str] = (),
         access_log: str | PathLike[str] | None = None,
         trace: str | PathLike[str] | None = None,
     ) -> None:
@@ -163,6 +166,7 @@ class Router:
             checks_client_keys=bool(api_key),
             splits_requests=sidecars,
             keeps_hints=client_hints,
+            aliases=Aliases([aliases] if isinstance(aliases, str) else aliases),
             trace=TraceFile(Path(trace)) if trace else None,
             access_log=AccessLog(fspath(access_log)) if access_log else None,
         )

@@ -74,6 +74,9 @@ class Description(Struct, frozen=True, kw_only=True):
     hints: Annotated[
         tuple[str, ...], _about("The fields to drop from a client's request. A dot leads into an object.")
     ] = ()
+    context_length: Annotated[
+        int, _about("The most tokens of a prompt and its output, if that is known.")
+    ] = 0
 
 
 class _WorkerMessage(Struct, tag=str.lower, omit_defaults=True, gc=False):

@@ -104,6 +104,12 @@ class Chat(Api):
         return _parts(body.get("messages"), "content")
 
 
+class AboutResponses(Api):
+    """The routes that take a Responses request, and compact it or count its tokens. They go by model and load."""
+
+    follows_field = "previous_response_id"
+
+
 class Responses(Api):
     """OpenAI's Responses API. The prompt is `instructions` and `input`, after any stored response."""
 
@@ -192,7 +198,8 @@ def _usages(text: Bytes) -> Iterator[dict[str, Any]]:
 BY_LOAD = Api()
 LISTED = Listed()
 
-UNCACHED_PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")  # these use no KV cache
+# These use no KV cache.
+UNCACHED_PATHS = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/responses/input_tokens")
 _PATHS_BY_LOAD = (
     "/v1/embeddings",
     "/v1/rerank",
@@ -208,6 +215,7 @@ APIS: dict[str, Api] = {
     "/v1/responses": Responses(),
     "/v1/messages": Messages(),
     **dict.fromkeys(_PATHS_BY_LOAD, BY_LOAD),
+    **dict.fromkeys(("/v1/responses/compact", "/v1/responses/input_tokens"), AboutResponses()),
 }
 
 

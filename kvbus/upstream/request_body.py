@@ -1,6 +1,6 @@
 """A request's body: what it asks for, and how it must be worded for each worker."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -103,11 +103,15 @@ class RequestBody:
             self.raw = without_bom(self.raw)
             await self._read_json(offloader)
 
-    def resolve(self, models: Collection[str], adapters: Mapping[str, str]) -> None:
-        """Work out the model, adapter and salt. The arguments are those of `split_model_name`."""
+    def resolve(
+        self, models: Collection[str], adapters: Mapping[str, str], meaning: Callable[[str], str] = str
+    ) -> None:
+        """Work out the model, adapter and salt. `meaning` gives `split_model_name` the fleet's name for an alias."""
         named = self._text_field("model")
         self.read_salt()
-        self.model, self.adapter = split_model_name(named, models, adapters) if named else (None, None)
+        self.model, self.adapter = (
+            split_model_name(meaning(named), models, adapters) if named else (None, None)
+        )
         for field, dialect in adapter_fields(self.api.name).items():
             if self.fields.get(field) is not None:
                 self._read_adapter(field, dialect)

@@ -109,6 +109,7 @@ def test_a_stored_response_is_its_tenants_alone_on_every_router(fleet):
     for router in (fleet.router, fleet.other_router):
         for key, status in (("quarry", 404), ("orchard-2", 200), ("quarry", 404)):
             assert fleet.ask(key, "/v1/responses", follow_up, router=router).status == status
+            assert fleet.ask(key, "/v1/responses/input_tokens", follow_up, router=router).status == status
             for method, more in (("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")):
                 assert (
                     fleet.ask(key, f"/v1/responses/{mine}{more}", method=method, router=router).status
@@ -129,6 +130,7 @@ def test_what_an_engine_would_cache_with_no_salt_is_refused(fleet):
     served = len(fleet.engine.calls), len(fleet.engine.seen)
     refused = fleet.ask("quarry", "/cohere/v2/chat", {"messages": []})
     assert (refused.status, b"--client-route /cohere/v2/chat" in refused.raw) == (403, True)
+    assert fleet.ask("quarry", "/v1/responses/compact", {"input": "hi"}).status == 403
     image = {"type": "image_url", "image_url": None, "uuid": "the-other-tenants-image"}
     turns = [{"role": "user", "content": [image]}]
     for path, body in (("/v1/chat/completions", {"messages": turns}), ("/v1/embeddings", {"input": [turns]})):

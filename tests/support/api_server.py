@@ -6,6 +6,7 @@ from aiohttp import web
 
 from kvbus.plugin import as_chat
 from kvbus.sim.answers import ANSWERS
+from kvbus.upstream.apis import APIS
 from support.serving import Seen, Server
 
 
@@ -56,7 +57,7 @@ class ApiServer(Server):
             return web.json_response(self.render(chat_of(path, seen.body)))
         if isinstance(self.fault, int):
             return web.Response(status=self.fault)
-        if path.startswith("/v1/responses/"):
+        if path.startswith("/v1/responses/") and path not in APIS:
             found = self.stored.get(path.split("/")[3])
             return web.json_response(found, status=200 if found else 404)
         return web.json_response({"served": request.path_qs})

@@ -122,6 +122,7 @@ def profile_of(config: InstanceConfig, found: Deployment[Any]) -> Profile:
         adapters=tuple(found.adapters),
         url=config.advertised_url,
         role=config.role or found.role or "aggregated",
+        context_length=found.context_length,
         instance_id=config.instance_id,
         max_blocks=config.max_blocks,
         drained=config.drained,

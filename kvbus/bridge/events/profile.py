@@ -24,6 +24,7 @@ class Profile:
     adapters: tuple[str, ...] = ()
     url: str | None = None
     role: Role = "aggregated"
+    context_length: int = 0
     instance_id: int | None = None
     max_blocks: int = MOST_HELD
     drained: bool = False  # by fleet discovery. Unlike an operator's drain, it is not saved in a checkpoint
@@ -44,6 +45,7 @@ class Profile:
             drained=drained or self.drained,
             hand_off=dict(hand_off.settings(self.options)) if hand_off else {},
             release=dialect.release(self.options),
+            context_length=self.context_length,
             hints=hints_of(dialect),
             **of_worker,
         )

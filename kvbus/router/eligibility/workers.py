@@ -9,6 +9,7 @@ from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.consumer.view import View
 from kvbus.http.errors import Forbidden, NotFound, RequestError, Unavailable
 from kvbus.router.context import RequestContext, Reservation
+from kvbus.router.eligibility import context_lengths
 from kvbus.router.eligibility.roles import Roles, sort_by_role
 from kvbus.router.fleet.fleet import Fleet, FleetWorker, without_frozen
 from kvbus.selection import Request
@@ -55,7 +56,7 @@ class Eligibility:
         if request.only_worker:
             return [request.only_worker]
         if not self.fleet.is_disaggregated:
-            return self._worth_trying(request, _serving(request, self.capable(request.body)))
+            return self._worth_trying(request, _serving(request, self._able_to_hold(request)))
         roles = self._roles(request)
         return list(dict.fromkeys([*roles.aggregated, *roles.alone, *roles.prefill, *roles.decode]))
 
@@ -114,7 +115,10 @@ class Eligibility:
     def _describe_reservation(self, booking_id: str, reservation: Reservation, with_matches: bool) -> Request:
         if not (capable := self.with_adapter_of(reservation)):
             raise NotFound(f"no worker has the `lora_name` {reservation.adapter!r:.200}; see GET /workers")
-        allowed = _names(without_frozen([w for w in capable if w.role == reservation.role and w.is_usable]))
+        capable = [worker for worker in capable if worker.role == reservation.role]
+        if self.fleet.has_mixed_contexts and reservation.worker is None:
+            capable = context_lengths.for_prompt(reservation.prompt.length, capable)
+        allowed = _names(without_frozen([worker for worker in capable if worker.is_usable]))
         if (named := reservation.worker) is not None:
             if named not in allowed:
                 raise Unavailable(f"the worker {named!r} is unknown, draining or not allowed; select another")
@@ -150,8 +154,14 @@ class Eligibility:
             }
         return matches
 
-    def _roles(self, request: RequestContext) -> Roles:
+    def _able_to_hold(self, request: RequestContext) -> Sequence[FleetWorker]:
         capable = self.capable(request.body)
+        if not self.fleet.has_mixed_contexts or request.awaits_tokens:  # any worker can tokenize
+            return capable
+        return context_lengths.long_enough(request, capable)
+
+    def _roles(self, request: RequestContext) -> Roles:
+        capable = self._able_to_hold(request)
         return sort_by_role(
             Splitting(request.body, is_watched=request.watches_hand_off),
             capable=capable,

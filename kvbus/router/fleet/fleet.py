@@ -125,6 +125,7 @@ class Fleet:
         self.models: dict[str, list[FleetWorker]] = {}  # by a model's name or alias; replaced on any change
         self.adapters: dict[str, str] = {}  # the model of each listed adapter
         self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
+        self.has_mixed_contexts = False  # whether the workers of some model differ in their context length
 
     def sync(self, known: Mapping[str, KnownWorker], now: float, running: Iterable[str] = ()) -> list[str]:
         """Take in the workers that the bridges report now, and return the names of those now forgotten.
@@ -247,6 +248,8 @@ class Fleet:
             name: [worker for model in models for worker in by_model[model]]
             for name, models in models_by_name.items()
         }
+        lengths = ({worker.description.context_length for worker in each} for each in self.models.values())
+        self.has_mixed_contexts = any(len(each) > 1 for each in lengths)
 
 
 def without_frozen(workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from kvbus.base.errors import KvbusError
-from kvbus.http.errors import NotFound
+from kvbus.http.errors import NotFound, WrongProtocol
 from kvbus.http.server.messages import HeldRequest, Response, json_response
 from kvbus.router.context import Kind, RequestContext
 from kvbus.router.fleet.listings import Card
@@ -46,6 +46,12 @@ def listed(flag: str, paths: Sequence[str], taken: Iterable[str]) -> list[Engine
             raise KvbusError(f"{flag} {path} is a route of the router already; leave it out")
     methods = "GET", "POST", "PUT", "DELETE"
     return [EngineRoute(method, path, "passed") for path in paths for method in methods]
+
+
+def refuse_websocket(headers: Mapping[str, str]) -> None:
+    """An agent that tries a WebSocket first turns to HTTP at once on this status, and retries on any other."""
+    if "Sec-WebSocket-Key" in headers:  # `Upgrade` is gone by now, as it is for one hop only
+        raise WrongProtocol("WebSockets are not passed on; send the request over plain HTTP")
 
 
 def fill_context(

@@ -85,6 +85,7 @@ class Picker:
 
         The gateway sends the path on as the client wrote it, so it is matched with no escapes undone.
         """
+        engine_routes.refuse_websocket(request.headers)
         methods, request.parameters = self._paths.find(request.path)
         if not methods:
             raise NotFound(

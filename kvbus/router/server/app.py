@@ -13,6 +13,7 @@ from kvbus.http.server.messages import Request, Response
 from kvbus.http.server.paths import PathTable, without_patterns
 from kvbus.router.context import RequestContext
 from kvbus.router.core import RouterCore
+from kvbus.router.frontend.engine_routes import refuse_websocket
 from kvbus.router.frontend.headers import ID_HEADER, give_id
 from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
 from kvbus.router.server.callers import check_browsers_host, check_operator
@@ -73,6 +74,7 @@ class App:
             tenant = settings.credentials.check(route, headers)
             if context:
                 context.tenant = tenant
+            refuse_websocket(headers)
             if not methods:
                 raise NotFound("this port has no such route; the operator's /openapi.json lists them")
             if not route:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
 from kvbus.http.pacing import Pacer
 from kvbus.plugin import Scope
+from kvbus.router.aliases import Aliases
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility, keeping_tenants_apart
 from kvbus.router.fleet.listings import ModelListings
@@ -33,6 +34,7 @@ class Intake:
     session_header: str | None  # in which clients name their conversations
     secret: bytes = field(repr=False)  # of the canonical hash
     tenants: Tenants
+    aliases: Aliases
     keeps_hints: bool  # whether clients' engine hints reach aggregated workers
     paths: list[str] = field(default_factory=inference_paths)
 
@@ -108,7 +110,7 @@ class Intake:
 
     def _resolve(self, body: RequestBody) -> None:
         fleet = self.tracker.fleet
-        body.resolve(fleet.models, fleet.adapters)
+        body.resolve(fleet.models, fleet.adapters, lambda name: self.aliases.meaning(name, fleet))
         body.model = body.model or fleet.only_model()
         if body.model is None and fleet.workers and body.api is not LISTED:
             raise InvalidRequest("`model` is missing, and there are several; GET /v1/models lists them")

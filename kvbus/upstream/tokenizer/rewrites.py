@@ -3,8 +3,17 @@
 They depend on the server's flags or its tokenizer, which no route shows. A response's `prompt_tokens` does.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from itertools import combinations, islice
 from typing import NamedTuple
+
+_MOST_ALTERNATIVES = 7  # all that three rewrites have
+
+
+def alternatives(applied: frozenset[str], possible: Collection[str]) -> Iterator[frozenset[str]]:
+    """The rewrites to try if the engine refuses a chat with those `applied`, from the smallest change on."""
+    changes = (names for count in range(len(possible)) for names in combinations(possible, count + 1))
+    return (applied.symmetric_difference(names) for names in islice(changes, _MOST_ALTERNATIVES))
 
 
 class Rewrites:

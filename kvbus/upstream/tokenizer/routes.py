@@ -47,17 +47,18 @@ class TokenizeCall(NamedTuple):
 
 
 def tokenize_call(
-    engine: str, api: Api, body: Body | Bytes, model: str, rewrites: Collection[str]
+    engine: str, api: Api, body: Body | Bytes, model: str, release: str, rewrites: Collection[str]
 ) -> TokenizeCall | None:
     """What to post for the body's tokens, with these `rewrites`. None if the engine has no route for it."""
     dialect = dialect_of(engine, api.name)
-    if (route := dialect.tokenize(_single_prompt(api, body, model))) is None:
+    if (route := dialect.tokenize(_single_prompt(api, body, model, release))) is None:
         return None
     try:
         path, asked = route
         possible = dialect.rewrites(asked)
-        for name in possible.keys() & rewrites:
-            asked = possible[name](asked)
+        for name, rewrite in possible.items():
+            if name in rewrites:
+                asked = rewrite(asked)
         return TokenizeCall(path, msgspec.json.encode(asked), tuple(possible))
     except PluginFailed:
         raise
@@ -65,9 +66,13 @@ def tokenize_call(
         raise report_bug(f"the {engine} plugin's `Dialect.tokenize` or its rewrites", error) from None
 
 
-def start_tokens_call(engine: str, api: Api, body: Body | Bytes, model: str) -> TokenizeCall | None:
+def start_tokens_call(
+    engine: str, api: Api, body: Body | Bytes, model: str, release: str
+) -> TokenizeCall | None:
     """What to post for the tokens that the engine may put before the body's. None if it puts none there."""
-    if (route := dialect_of(engine, api.name).start_tokens(_single_prompt(api, body, model))) is None:
+    if (
+        route := dialect_of(engine, api.name).start_tokens(_single_prompt(api, body, model, release))
+    ) is None:
         return None
     try:
         path, asked = route
@@ -76,9 +81,9 @@ def start_tokens_call(engine: str, api: Api, body: Body | Bytes, model: str) -> 
         raise report_bug(f"the {engine} plugin's `Dialect.start_tokens`", error) from None
 
 
-def _single_prompt(api: Api, body: Body | Bytes, model: str) -> ApiBody:
+def _single_prompt(api: Api, body: Body | Bytes, model: str, release: str) -> ApiBody:
     parsed = parse_json(body, dict[str, Any]) if isinstance(body, bytes | bytearray) else body
-    return api.for_dialect({**(api.single_prompt(parsed) or parsed), "model": model})
+    return ApiBody(api.name, {**(api.single_prompt(parsed) or parsed), "model": model}, release)
 
 
 def read_tokenized(engine: str, api: Api, answer: Bytes) -> Tokens | None:

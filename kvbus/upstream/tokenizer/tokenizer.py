@@ -27,7 +27,7 @@ from kvbus.upstream.tokenizer.joining import Joined
 from kvbus.upstream.tokenizer.local import ANY_MODEL, LocalTokenizer
 from kvbus.upstream.tokenizer.long_prompts import Found, KeptPrompt, LongPrompts, Trust
 from kvbus.upstream.tokenizer.rendering import Renderer
-from kvbus.upstream.tokenizer.rewrites import Rewrites, RewritesGuess
+from kvbus.upstream.tokenizer.rewrites import Rewrites, RewritesGuess, alternatives
 from kvbus.upstream.tokenizer.routes import Origin, TokenizeCall, Tokens
 from kvbus.upstream.tokenizer.start_tokens import StartTokens, StartTokensGuess
 from kvbus.upstream.worker import EngineWorker
@@ -231,17 +231,20 @@ class Tokenizer:
 
     async def _ask_tokenize_route(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
         rewrites = self._rewrites[job.key(workers[0])]
-        applied = rewrites.applied
+        applied = first_guess = rewrites.applied
         call = await self._prepare(routes.tokenize_call, job.body, workers[0], applied)
-        try:
-            tokens = await self._tokens_from(job, workers, call)
-        except NoTokens as error:
-            if not (error.is_refusal and call.possible_rewrites):
-                raise
-            # The engine may refuse a chat without the change that it would make itself.
-            applied ^= frozenset(call.possible_rewrites)
-            other_call = await self._prepare(routes.tokenize_call, job.body, workers[0], applied)
-            tokens = await self._tokens_from(job, workers, other_call)
+        others = alternatives(applied, call.possible_rewrites)
+        while True:
+            try:
+                tokens = await self._tokens_from(job, workers, call)
+                break
+            except NoTokens as error:
+                # The engine may refuse a chat without the change that it would make itself.
+                if not error.is_refusal or (other := next(others, None)) is None:
+                    raise
+            applied = other
+            call = await self._prepare(routes.tokenize_call, job.body, workers[0], applied)
+        if applied != first_guess:
             rewrites.applied = applied
         if not tokens.ids:
             raise NoTokens("failed", status=200)
@@ -280,7 +283,7 @@ class Tokenizer:
         whole = body.fields if body.is_parsed else body.raw
         model = worker.served_name(body.model)
         if call := await self._offloader.run(
-            len(body.raw), make_call, worker.engine, body.api, whole, model, *more
+            len(body.raw), make_call, worker.engine, body.api, whole, model, worker.release, *more
         ):
             return call
         raise NoTokens("no_route")

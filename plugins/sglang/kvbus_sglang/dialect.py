@@ -1,9 +1,11 @@
 """How SGLang's OpenAI server names adapters, tokenizes and uses its cache."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from kvbus.plugin import Body, Dialect, KvbusError, api_of, as_chat
+from kvbus_sglang import from_messages, from_responses
 from kvbus_sglang.hand_off import BootstrapHandOff
 from kvbus_sglang.options import Options
 from kvbus_sglang.releases import release_of
@@ -16,11 +18,14 @@ _NOT_FOR_TOKENIZE = {
     *("cache_salt", "extra_key", "lora_path"),  # they select a scope, and change no token
 }
 EXTRA_KEY = "extra_key"  # a notice: the default format announces such a request's blocks as plain text
-_DEVELOPER_LABEL = "Developer instructions:\n"
 
 
-class _FromResponses(dict[str, Any]):
-    """The JSON for /tokenize of a Responses request, whose system turns the server may join."""
+class _Converted(dict[str, Any]):
+    """The JSON for /tokenize of a Responses or Messages `request`, whose system turns the server may move."""
+
+    def __init__(self, asked: Body, request: Body) -> None:
+        super().__init__(asked)
+        self.request = request
 
 
 class SglangDialect(Dialect):
@@ -81,13 +86,17 @@ class SglangDialect(Dialect):
         if not (chat := _as_chat(body)):
             return None
         asked = {key: value for key, value in chat.items() if key not in _NOT_FOR_TOKENIZE}
-        return "/tokenize", _FromResponses(asked) if api_of(body) == "responses" else asked
+        return "/tokenize", asked if api_of(body) == "chat" else _Converted(asked, body)
 
     def rewrites(self, asked: Body) -> Mapping[str, Callable[[Body], Body]]:
-        # The server joins them if the model's template takes a system turn only at the start.
-        later_turns = asked["messages"][1:] if isinstance(asked, _FromResponses) else ()
-        may_join = any(turn["role"] == "system" for turn in later_turns)
-        return {"one_system_turn": _with_one_system_turn} if may_join else {}
+        # The server moves them if the model's template takes a system turn only at the start.
+        if not isinstance(asked, _Converted) or all(
+            turn["role"] != "system" for turn in asked["messages"][1:]
+        ):
+            return {}
+        if api_of(request := asked.request) == "responses":
+            return {"one_system_turn": from_responses.with_one_system_turn}
+        return {"one_system_turn": partial(from_messages.with_system_first, request=request)}
 
     def start_tokens(self, body: Body) -> tuple[str, Body] | None:
         # For most multimodal models, chat decodes the rendered ids and encodes the text again. That adds the
@@ -111,45 +120,10 @@ class SglangDialect(Dialect):
 
 
 def _as_chat(body: Body) -> Body | None:
-    chat, api = as_chat(body, separator="\n", join_results=False), api_of(body)
-    if not chat or api == "chat":
-        return chat
-    more: dict[str, Any] = {}
-    if tools := chat.get("tools"):
-        # Templates print a tool as it is, so its defaults and the order of its keys matter.
-        first = dict.fromkeys(("name", "description", "parameters")) if api == "responses" else {}
-        functions = (first | each["function"] for each in tools)
-        more["tools"] = [
-            {"type": "function", "function": f | {"strict": f.get("strict", False)}} for f in functions
-        ]
-    if api == "responses":
-        return {**chat, **more, "messages": [_without_developer_role(turn) for turn in chat["messages"]]}
-    if isinstance(thinking := body.get("thinking"), dict):
-        more["thinking"] = {"type": "disabled" if thinking.get("type") == "disabled" else "enabled"}
-    if chat.get("reasoning_effort") == "xhigh":  # chat has another name for the highest effort
-        more["reasoning_effort"] = "max"
-    return {**chat, **more}
-
-
-def _without_developer_role(turn: Body) -> Body:
-    """Responses makes a developer's turn the system's, with a label before its first text."""
-    if turn["role"] != "developer":
-        return turn
-    match turn["content"]:
-        case str(text):
-            return {"role": "system", "content": _DEVELOPER_LABEL + text}
-        case [{"text": str(text)} as first, *rest]:
-            return {"role": "system", "content": [{**first, "text": _DEVELOPER_LABEL + text}, *rest]}
-    return turn
-
-
-def _with_one_system_turn(asked: Body) -> Body:
-    texts, others = [], []
-    for turn in asked["messages"]:
-        if turn["role"] != "system":
-            others.append(turn)
-        elif isinstance(content := turn["content"], list):
-            texts += [part["text"] for part in content if "text" in part]
-        else:
-            texts.append(content)
-    return {**asked, "messages": [{"role": "system", "content": "\n\n".join(map(str, texts))}, *others]}
+    convert = {"responses": from_responses.chat_of, "messages": from_messages.chat_of}.get(
+        api_of(body), as_chat
+    )
+    try:
+        return convert(body)
+    except (LookupError, TypeError, AttributeError):  # the engine will tell the client what is wrong
+        return None

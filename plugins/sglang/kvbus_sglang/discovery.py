@@ -8,7 +8,16 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvbus.plugin import Deployment, Http, KvbusError, ZmqSource, models_owner, offset_port, reachable
+from kvbus.plugin import (
+    Deployment,
+    Http,
+    KvbusError,
+    ZmqSource,
+    context_length_in,
+    models_owner,
+    offset_port,
+    reachable,
+)
 from kvbus_sglang import server_info
 from kvbus_sglang.options import Options
 from kvbus_sglang.releases import release_of
@@ -73,6 +82,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         sources=sources,
         no_sources=no_sources,
         role=role,
+        context_length=context_length_in(cards),
     )
 
 

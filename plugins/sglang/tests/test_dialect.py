@@ -55,3 +55,14 @@ def test_the_tools_of_responses_and_messages_get_the_servers_defaults_in_its_ord
     assert function("responses", input="hi", tools=tools) == [name, ("description", None), schema, strict]
     tools = [{"input_schema": schema[1], "name": "f"}]
     assert function("messages", messages=[], tools=tools) == [name, schema, strict]
+
+
+def test_a_later_system_turn_of_messages_may_be_put_in_tags_or_by_an_older_release_first():
+    def rewritten(release):
+        turns = [{"role": "user", "content": "hi"}, {"role": "system", "content": " 9 left. "}]
+        _, asked = dialect.tokenize(ApiBody("messages", {"system": "Be brief.", "messages": turns}, release))
+        (rewrite,) = dialect.rewrites(asked).values()
+        return [turn["content"] for turn in rewrite(asked)["messages"]]
+
+    assert rewritten("1.0.1") == ["Be brief.", "hi\n\n<system>9 left.</system>"]
+    assert rewritten("0.5.15") == ["Be brief.\n9 left.", "hi"]

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, KvbusError, api_of
+from kvbus.plugin import Body, Dialect, KvbusError, Media, api_of
 from kvbus_trtllm.hand_off import ContextHandOff
+
+# The newest releases have these, with TRTLLM_ENABLE_RENDER_ENDPOINTS=1.
+_RENDER_ROUTES = {"chat": "/v1/chat/completions/render", "completions": "/v1/completions/render"}
 
 
 class TrtllmDialect(Dialect):
@@ -31,6 +34,18 @@ class TrtllmDialect(Dialect):
         # Only completions and chat have the field.
         given = body.get("lora_request") if api_of(body) in ("completions", "chat") else None
         return None if given is None else {"model": model, "lora_request": given}
+
+    def render(self, body: Body) -> str | None:
+        # The server adds the start of a forced call to the prompt, and does not vouch for those tokens.
+        return None if isinstance(body.get("tool_choice"), dict) else _RENDER_ROUTES.get(api_of(body))
+
+    def rendered(self, answer: Any) -> tuple[Any, Sequence[Media]] | None:
+        match answer:  # a completion's has an entry for each prompt
+            case {"tokens_trusted": False} | [{"tokens_trusted": False}]:
+                return None
+            case {"token_ids": ids} | [{"token_ids": ids}]:
+                return ids, ()
+        return None
 
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
         if api_of(body) != "completions" or body.get("add_special_tokens") is False:

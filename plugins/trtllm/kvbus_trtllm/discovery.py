@@ -4,7 +4,7 @@ from typing import get_args
 
 import msgspec
 
-from kvbus.plugin import Deployment, Http, models_owner
+from kvbus.plugin import Deployment, Http, context_length_in, models_owner
 from kvbus_trtllm import releases
 from kvbus_trtllm.options import HashAlgo, Options
 
@@ -34,4 +34,5 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         options,
         models=[str(card["id"]) for card in listing["data"]],
         sources=[releases.poll_source(http.url, version)],
+        context_length=context_length_in(listing["data"]),
     )

@@ -1,9 +1,12 @@
 """How vLLM's OpenAI server names adapters and ranks, tokenizes and uses its cache."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, Media, api_of, as_chat
+from kvbus.plugin import Body, Dialect, Media, api_of, release_for
+from kvbus_vllm import from_messages, from_responses
 from kvbus_vllm.hand_off import NixlHandOff, echoes_logprobs
 from kvbus_vllm.options import Options
 
@@ -19,7 +22,6 @@ RENDER_ROUTES = {
     "responses": "/v1/responses/render",
     "messages": "/v1/messages/render",
 }
-_BILLING_LINE = "x-anthropic-billing-header"  # Claude Code starts with one, which changes with each request
 _MISTRAL_ID_LENGTH = 9
 # The engine also reads a hand-off's fields from a request's extra arguments.
 _EXTRA_ARGUMENTS = ("vllm_xargs", "sampling_params.extra_args")
@@ -35,6 +37,14 @@ _SALTED_SINCE = {
 
 RANK_HEADER = "X-data-parallel-rank"
 FULL_REPORTS = "full_reports"  # a notice: the request asks the engine to announce the blocks that it hits
+
+
+class _FromMessages(dict[str, Any]):
+    """The JSON for /tokenize of a Messages `request`."""
+
+    def __init__(self, asked: Body, request: Body) -> None:
+        super().__init__(asked)
+        self.request = request
 
 
 class VllmDialect(Dialect):
@@ -57,7 +67,7 @@ class VllmDialect(Dialect):
     )
     response_id_field = "request_id"
     media_id_fields = ("uuid", "mm_hashes")
-    dropped_system_blocks = (_BILLING_LINE,)
+    dropped_system_blocks = (from_messages.BILLING_LINE,)
 
     def release(self, options: Options) -> str:
         return options.version or ""
@@ -92,17 +102,12 @@ class VllmDialect(Dialect):
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
         if api_of(body) == "completions":
             return "/tokenize", {key: body[key] for key in _TEXT if key in body}
-        if not (chat := _as_chat(body)):
+        if (asked := _for_tokenize(body, system_first=_moves_system_turns(body))) is None:
             return None
-        asked = {key: chat[key] for key in _CHAT if chat.get(key) is not None}
-        if isinstance(messages := chat.get("messages"), list):
-            asked["messages"] = [_with_reasoning_renamed(message) for message in messages]
-        if arguments := _template_arguments(chat):
-            asked["chat_template_kwargs"] = arguments
-        return "/tokenize", asked
+        return "/tokenize", _FromMessages(asked, body) if api_of(body) == "messages" else asked
 
     def rewrites(self, asked: Body) -> Mapping[str, Callable[[Body], Body]]:
-        possible: dict[str, Callable[[Body], Body]] = {}
+        possible = _rewrites_of_messages(asked.request) if isinstance(asked, _FromMessages) else {}
         if asked.get("tools") and asked["chat_template_kwargs"].get("tool_choice") == "none":
             possible["tools_left_out"] = _without_tools  # --exclude-tools-when-tool-choice-none
         messages = asked.get("messages")
@@ -122,31 +127,60 @@ class VllmDialect(Dialect):
         )
 
 
-def _as_chat(body: Body) -> Body | None:
-    if api_of(body) != "messages" or not isinstance(turns := body.get("messages"), list):
-        return as_chat(body)
-    # Unless it is given a --chat-template, vLLM moves the system's turns to the start.
-    inline: list[Any] = []
-    others: list[Any] = []
-    for turn in turns:
-        (inline if isinstance(turn, dict) and turn.get("role") == "system" else others).append(turn)
-    blocks: list[Any] = []
-    for content in (body.get("system"), *(turn.get("content") for turn in inline)):
-        blocks += content if isinstance(content, list) else [{"type": "text", "text": content}]
-    system = [
-        each
-        for each in blocks
-        if isinstance(each, dict) and not str(each.get("text")).startswith(_BILLING_LINE)
-    ]
-    return as_chat({**body, "system": system, "messages": others}, api="messages")
+def _for_tokenize(body: Body, *, system_first: bool) -> dict[str, Any] | None:
+    options = Options(version=release_for(body))
+    chat: Body | None = body if api_of(body) == "chat" else None
+    with suppress(LookupError, TypeError, AttributeError):  # the engine will tell the client what is wrong
+        if api_of(body) == "messages":
+            chat = from_messages.chat_of(body, options, system_first=system_first)
+        elif api_of(body) == "responses":
+            chat = from_responses.chat_of(body, options)
+    if not chat:
+        return None
+    asked = {key: chat[key] for key in _CHAT if chat.get(key) is not None}
+    if isinstance(messages := chat.get("messages"), list):
+        asked["messages"] = [_with_reasoning_renamed(message) for message in messages]
+    if arguments := _template_arguments(chat, options):
+        asked["chat_template_kwargs"] = arguments
+    return asked
 
 
-def _template_arguments(body: Body) -> Body:
+def _rewrites_of_messages(body: Body) -> dict[str, Callable[[Body], Body]]:
+    """The server tries its template out at its start, and no route shows what it has found."""
+    options = Options(version=release_for(body))
+    possible: dict[str, Callable[[Body], Body]] = {}
+    if from_messages.has_system_turns(body):
+        system_first = not _moves_system_turns(body)
+        name = "system_turns_first" if system_first else "system_turns_in_place"
+        possible[name] = lambda asked: _for_tokenize(body, system_first=system_first) or asked
+    if from_messages.turns_thinking_off(body, options):
+        possible["low_effort"] = partial(_with_low_effort, body=body, options=options)
+    return possible
+
+
+def _moves_system_turns(body: Body) -> bool:
+    """The first guess. Before 0.31, only a --chat-template could keep them in place."""
+    return bool(Options(version=release_for(body)).older_than(31))
+
+
+def _with_low_effort(asked: Body, *, body: Body, options: Options) -> Body:
+    """For a template that ignores or refuses the effort "none"."""
+    effort = {"reasoning_effort": "low"}
+    arguments = _template_arguments(
+        {"chat_template_kwargs": body.get("chat_template_kwargs"), **effort}, options
+    )
+    return {**asked, **effort, "chat_template_kwargs": {**asked.get("chat_template_kwargs", {}), **arguments}}
+
+
+def _template_arguments(body: Body, options: Options) -> Body:
     """Chat hands these fields to the template, and /tokenize lacks some or all, by release."""
     given = body.get("chat_template_kwargs")
     arguments = dict(given) if isinstance(given, dict) else {}
-    arguments |= {key: body[key] for key in ("documents", "reasoning_effort") if body.get(key) is not None}
-    if body.get("reasoning_effort") is not None:
+    if body.get("documents") is not None:
+        arguments["documents"] = body["documents"]
+    # From 0.35 the route derives these itself, after it has applied any --reasoning-effort-map.
+    if body.get("reasoning_effort") is not None and options.older_than(35) is not False:
+        arguments["reasoning_effort"] = body["reasoning_effort"]
         arguments.setdefault("enable_thinking", body["reasoning_effort"] != "none")
     if body.get("tools"):
         arguments.setdefault("tool_choice", body.get("tool_choice") or "auto")

@@ -15,6 +15,7 @@ from kvbus.plugin import (
     KvbusError,
     Role,
     ZmqSource,
+    context_length_in,
     find_taps,
     models_owner,
     offset_port,
@@ -83,6 +84,7 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         taps=() if has_better_events else taps.sources,
         tap_options=replace(options, tap=True),
         tap_problem=taps.problem,
+        context_length=context_length_in(listing["data"]),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvbus.plugin import Body, HandOff, PrefillWorker, api_of
+from kvbus_vllm.from_responses import is_run_by_client
 from kvbus_vllm.options import LEASE_SECONDS, Options
 
 _FIELD = "kv_transfer_params"
@@ -45,10 +46,7 @@ def _is_one_sequence(body: Body) -> bool:
     if api_of(body) == "responses":
         # The server runs a built-in tool itself and then generates again, and does a background request later.
         tools = body.get("tools") or []
-        has_only_functions = isinstance(tools, list) and all(
-            isinstance(tool, dict) and tool.get("type") == "function" for tool in tools
-        )
-        return has_only_functions and not body.get("background")
+        return isinstance(tools, list) and all(map(is_run_by_client, tools)) and not body.get("background")
     return all(body.get(key) in (None, 1) for key in ("n", "best_of")) and not body.get("use_beam_search")
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from kvbus.plugin.dialect import ApiBody
 from kvbus_vllm import Vllm
 
 dialect = Vllm.dialect
@@ -51,3 +52,35 @@ def test_only_a_chat_with_long_call_ids_may_have_them_cut():
     (cut,) = dialect.rewrites({"messages": turns}).values()
     short = [{"tool_calls": [{"id": "123456789"}]}, {"role": "tool", "tool_call_id": "123456789"}]
     assert (cut({"messages": turns}), dialect.rewrites({"messages": short})) == ({"messages": short}, {})
+
+
+@pytest.mark.parametrize(("release", "guess"), [("0.30.0", 0), ("0.31.0", 1), ("", 1)])
+def test_a_system_turn_is_first_guessed_to_go_where_that_release_puts_it(release, guess):
+    turns = [*MESSAGES, {"role": "system", "content": "9 left."}]
+    _, asked = dialect.tokenize(ApiBody("messages", {"system": "Be brief.", "messages": turns}, release))
+    (rewrite,) = dialect.rewrites(asked).values()
+    moved = [{"role": "system", "content": "Be brief.9 left."}, *MESSAGES]
+    forms = moved, [{"role": "system", "content": "Be brief."}, *turns]
+    assert (asked["messages"], rewrite(asked)["messages"]) == (forms[guess], forms[1 - guess])
+
+
+@pytest.mark.parametrize(
+    ("release", "names"),
+    [
+        ("0.30.0", ["disk__read"]),
+        ("0.32.0", ["disk__read", "patch"]),
+        ("0.36.0", ["disk__read", "disk__patch", "patch"]),
+    ],
+)
+def test_an_agents_tools_become_the_functions_that_its_release_shows(release, names):
+    custom = {"type": "custom", "name": "patch"}
+    group = {"type": "namespace", "name": "disk", "tools": [{"type": "function", "name": "read"}, custom]}
+    body = {"input": "hi", "tools": [group, custom, {"type": "web_search"}]}
+    _, asked = dialect.tokenize(ApiBody("responses", body, release))
+    assert [tool["function"]["name"] for tool in asked["tools"]] == names
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+@pytest.mark.parametrize("turns", [None, 7, [7], [{}], [{"role": "system", "content": [7]}]])
+def test_a_malformed_request_is_left_for_the_engine_to_refuse(api, turns):
+    assert dialect.tokenize(ApiBody(api, {"messages": turns, "input": turns})) is None

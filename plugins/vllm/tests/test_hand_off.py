@@ -19,6 +19,8 @@ HAND_OFF, WORKER = Vllm.dialect.hand_off, PrefillWorker("http://p", None, {})
         ("completions", {"echo": True, "logprobs": 0}, False),
         ("completions", {"truncate_prompt_tokens": -1}, False),
         ("responses", {"tools": [{"type": "function"}]}, True),
+        ("responses", {"tools": [{"type": "namespace"}, {"type": "custom"}]}, True),
+        ("responses", {"tools": [{"type": "tool_search", "execution": "client"}]}, True),
         ("responses", {"tools": [{"type": "web_search_preview"}]}, False),
         ("responses", {"background": True}, False),
         ("other", {}, False),

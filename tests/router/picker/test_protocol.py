@@ -107,6 +107,11 @@ def test_an_adapter_is_named_in_the_engines_way_and_the_length_follows(fleet, st
     assert ("content-encoding" in picked.removed) == (encoding == "gzip")
 
 
+def test_a_websocket_is_declined(stream):
+    with stream(DUPLEX) as asked:
+        assert asked.post(new_body(), headers={"sec-websocket-key": "a3ZidXM="}).status == 426
+
+
 @both_request_modes
 def test_a_clients_own_routing_headers_never_survive(fleet, stream, mode):
     names = ["x-prefiller-host-port", "x-llm-d-encoder-hosts-ports", "x-data-parallel-rank", "x-kvbus-token"]

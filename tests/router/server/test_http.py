@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import socket
+import sys
 import zlib
 from contextlib import ExitStack
 
@@ -16,6 +17,11 @@ from harness.waiting import PATIENCE, until
 from support.rig import MODEL
 from support.router import Router
 from support.serving import Server
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 BODY = json.dumps({"model": MODEL, "prompt": [1, 2]}).encode()
 STREAM = json.dumps({"model": MODEL, "prompt": [1, 2], "stream": True}).encode()
@@ -111,6 +117,26 @@ def test_each_of_several_offers_to_upgrade_is_declined_in_its_own_version(shared
     requests = head(len(BODY), *offer) + BODY + head(len(STREAM), *offer, version="1.0") + STREAM
     answer = until_closed(connect(shared[0], requests))
     assert (answer.count(b"HTTP/1.1 200"), answer.endswith(b"[DONE]\n\n")) == (2, True)
+
+
+def test_zstd_is_undone_within_the_same_bounds(shared):
+    router, engine = shared
+
+    def status_for(packed):
+        return router.call("POST", "/v1/completions", packed, **{"Content-Encoding": "zstd"}).status
+
+    large, whole = BODY.ljust(2 * MIB), zstd.compress(BODY)
+    for packed, plain in ((whole, BODY), (zstd.compress(large[:9]) + zstd.compress(large[9:]), large)):
+        assert (status_for(packed), engine.seen[-1].raw == plain) == (200, True)
+    wide = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 27})
+    for broken in (
+        whole[:-1],
+        whole + b"more",
+        whole + zstd.compress(b"") * 5000,
+        wide.compress(BODY) + wide.flush(),
+    ):
+        assert status_for(broken) == 400
+    assert status_for(zstd.compress(bytes(5 * MIB))) == 413
 
 
 def test_every_form_of_gzip_and_deflate_is_undone(shared):
