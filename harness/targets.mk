@@ -22,7 +22,8 @@ chaos: setup ## Kill and freeze real processes under load, for MINUTES
 live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
 live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,shapes,build/vllm-0.36/vllm build/vllm-no-model/.installed)
-live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, shapes, tenants, doctor
+live-vllm: $(call for_parts,agents,build/agents/.installed)
+live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
 	$(LIVE)
 
 live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, shapes, tenants
@@ -72,6 +73,10 @@ build/vllm-cpu/bin/vllm:
 
 build/sglang-cpu/bin/sglang:
 	PYTHON=$(PYTHON) harness/engines/install-sglang build/sglang-cpu
+
+build/agents/.installed:
+	npm install --prefix build/agents --no-fund --no-audit @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.4
+	touch $@
 
 build/models/.made: harness/engines/models.py harness/engines/scripted_model.py | setup
 	$(BIN)/python -m harness.engines.models

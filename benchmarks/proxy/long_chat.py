@@ -15,23 +15,13 @@ from harness.traffic import MODEL, Prompt, words
 from harness.waiting import until
 
 DOCUMENT_TOKENS = 60_000
-CONTEXT = 65_536
 FIRST, LATER = "A first turn, of a prompt that the engine has cached", "A later turn"
-_LONG_CONTEXT = [
-    "--max-model-len",
-    str(CONTEXT),
-    "--hf-overrides",
-    f'{{"max_position_embeddings": {CONTEXT}}}',
-]
 _random = Random(0)
 
 
 def start_engines(processes: Processes, document: Prompt) -> Engines:
     """Both have the document cached, so that no router's choice of a worker costs it a prefill."""
-    blocks = 2 * CONTEXT // BLOCK_SIZE
-    servers = [
-        Vllm(processes, "scripted", blocks=blocks, number=number, flags=_LONG_CONTEXT) for number in (1, 2)
-    ]
+    servers = [Vllm(processes, "agent", blocks=8192, number=number) for number in (1, 2)]
     for server in servers:
         complete(server.wait().url, document.as_chat() | {"max_tokens": 1})
     return Engines(

@@ -1,6 +1,6 @@
 """Writes the models that the engines load, each into a folder of `MODELS`.
 
-`smol` is SmolLM2-135M-Instruct, and `scripted` has a module of its own. The others have SmolLM2's tokenizer, two
+`smol` is SmolLM2-135M-Instruct, and `scripted_model` makes two more. The others have SmolLM2's tokenizer, two
 tiny layers and random weights: they say nothing sensible, but the engines build the same kinds of cache for them
 as for their full-sized relatives.
 """
@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from harness.engines.scripted_model import write_scripted_model
+from harness.engines.scripted_model import write_scripted_models
 from harness.engines.server import MODELS
 
 VOCABULARY, WIDTH, LAYERS, ADAPTER_RANK = 49152, 128, 2, 8
@@ -149,7 +149,7 @@ def main(models):
     write_llama_weights(models / "llama")
     write_multimodal(models / "gemma3-vision", smol)
     write_adapter(models / "adapter")
-    write_scripted_model(models / "scripted", smol)
+    write_scripted_models(models, smol)
     (models / "smol").unlink(missing_ok=True)
     (models / "smol").symlink_to(smol)
 

@@ -34,6 +34,7 @@ CPU_VARIABLES = {
 _MODEL_FLAGS = {
     "smol": "--dtype float32 --max-model-len 1024 --max-num-batched-tokens 1024",
     "scripted": "--dtype float32",
+    "agent": "--dtype float32",
 }
 _RANDOM_MODEL_FLAGS = "--load-format dummy --dtype bfloat16 --max-model-len 1024 --max-num-batched-tokens 256"
 
