@@ -78,10 +78,10 @@ class HandOff:
         """Return for how long `worker` keeps a prompt's blocks, if a later decode would read another's."""
         return None
 
-    def declines_late_reads(self, release: str) -> bool:
-        """Return whether this `release` fails a request, rather than read blocks whose lease has ended.
+    def reads_late(self, release: str) -> bool:
+        """Return whether this `release` would read blocks whose lease has ended, and so give wrong text.
 
-        If there is a lease and it does not, only the streamed requests of `kvbus router` are split. Of any other,
-        kvbus could not tell whether the decode worker took the prompt in time.
+        If so, only the streamed requests of `kvbus router` are split. Of any other, kvbus could not tell whether
+        the decode worker took the prompt in time.
         """
         return False

@@ -112,6 +112,13 @@ class Lease:
             return
         self.has_ended = True
         request, prefill = self.request, self.prefill
+        # Some clients, such as Codex, hang up at a stream's last event and do not wait for its end.
+        if (
+            outcome == "abandoned"
+            and request.was_streamed
+            and request.body.api.has_last_event(self._ends.end)
+        ):
+            outcome = "answered"
         decides = not (prefill and prefill.ends_request)
         request.outcome = outcome if decides or not prefill else prefill.outcome
         hit = _Hit()

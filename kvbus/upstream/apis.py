@@ -61,6 +61,10 @@ class Api:
             return False
         return all(name in self.opening_events for name in _EVENT_NAME.findall(start))
 
+    def has_last_event(self, end: Bytes) -> bool:
+        """Whether these latest bytes of a stream are the last that a client needs."""
+        return end.endswith(b"data: [DONE]\n\n")
+
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         """A response's `usage` in the shape that chat gives it, from the response's first and last bytes."""
         return next(_usages(end), None)
@@ -123,6 +127,9 @@ class Responses(Api):
     def stores(self, body: Body) -> bool:
         return body.get("store") is not False
 
+    def has_last_event(self, end: Bytes) -> bool:
+        return end.endswith(b"\n\n") and next(_usages(end), None) is not None  # until then, `usage` is null
+
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         usage = super().usage(start, end)
         if not usage or "input_tokens" not in usage:
@@ -143,6 +150,9 @@ class Messages(Api):
     def parts(self, body: Body) -> Iterable[Any]:
         blocks = list(_parts(body.get("messages"), "content"))
         return chain(blocks, _parts(blocks, "content"))  # a tool's result has blocks too
+
+    def has_last_event(self, end: Bytes) -> bool:
+        return b"\nevent: message_stop\n" in end
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         # A stream counts its input in its first event, and some engines do so again, better, in the last.

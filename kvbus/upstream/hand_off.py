@@ -19,7 +19,6 @@ from kvbus.upstream.parsing import Bytes, parse_json
 from kvbus.upstream.plugin_calls import hand_off_for
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.responses import Outcome, outcome_of
-from kvbus.upstream.splitting import would_read_late
 from kvbus.upstream.worker import EngineWorker
 
 _LARGEST_ANSWER = 64 << 20  # it may repeat the prompt's token ids
@@ -171,7 +170,7 @@ class HandOffExchange:
             raise PrefillAnswered(200, text.encode(), CIMultiDict({"Content-Type": kind}))
         prefilled_at = checks[0]
         workers = self.prefill.worker, self.decode_worker
-        if lease_seconds and any(would_read_late(self._hand_off, worker) for worker in workers):
+        if lease_seconds and any(self._hand_off.reads_late(worker.release) for worker in workers):
             # The answer may have been held up on its way, so the lease may have begun as soon as the leg was sent.
             prefilled_at = min(prefilled_at, sent_at + lease_seconds * _SPARE_SHARE)
             if time.monotonic() - sent_at > lease_seconds * _USABLE_SHARE:

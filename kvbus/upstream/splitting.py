@@ -1,6 +1,5 @@
 """Which part a prefill or decode worker can play in a request. No I/O."""
 
-from kvbus.plugin import HandOff, PrefillWorker
 from kvbus.upstream.apis import LISTED
 from kvbus.upstream.plugin_calls import hand_off_for
 from kvbus.upstream.request_body import RequestBody
@@ -31,7 +30,7 @@ class Splitting:
     def may_be_read_late_on(self, worker: EngineWorker) -> bool:
         """Whether the router could not keep a hand-off through this worker from being read late."""
         hand_off = hand_off_for(worker)
-        return not self._shows_a_delay and hand_off is not None and would_read_late(hand_off, worker)
+        return not self._shows_a_delay and hand_off is not None and hand_off.reads_late(worker.release)
 
     def decodes_alone_on(self, worker: EngineWorker) -> bool:
         """Whether this is a decode worker that can serve the whole request."""
@@ -40,9 +39,3 @@ class Splitting:
         if worker.engine not in self._decodes_alone:
             self._decodes_alone[worker.engine] = hand_off.decodes_alone(self._body.path, self._body.fields)
         return self._decodes_alone[worker.engine]
-
-
-def would_read_late(hand_off: HandOff, worker: EngineWorker) -> bool:
-    """Whether this worker's release goes on with a hand-off after its blocks have gone to another prompt."""
-    has_lease = hand_off.lease_seconds(PrefillWorker(worker.url, None, worker.hand_off))
-    return bool(has_lease) and not hand_off.declines_late_reads(worker.release)

@@ -14,6 +14,8 @@ from compatibility import RELEASES
 from compatibility.keepsake import ENVIRONMENT, PROGRAMS, KeepsakeRouter, fleet
 from harness.processes import Processes, kvbus
 from harness.waiting import until
+from kvbus.router.server.keys_file import ClientKeys
+from kvbus.upstream.tenant import Tenant
 
 PREDICTION = "X-Kvbus-Predicted-Tokens"
 
@@ -22,7 +24,10 @@ PREDICTION = "X-Kvbus-Predicted-Tokens"
 def router(tmp_path_factory):
     """A router with its own bridge, before the Keepsake fleet."""
     with fleet() as engines, Processes(tmp_path_factory.mktemp("fleet")) as processes:
-        yield KeepsakeRouter(processes, *engines, "--api-keys", HOME / "455d372/api-keys")
+        # As the changelog says, keys that share a cache now need one tenant's name.
+        released = (HOME / "455d372/api-keys").read_bytes()
+        (keys := processes.folder / "api-keys").write_bytes(released.replace(b"-key", b"-key tenant=search"))
+        yield KeepsakeRouter(processes, *engines, "--api-keys", keys)
 
 
 def run(program, *arguments):
@@ -42,8 +47,20 @@ def test_a_program_on_the_selector_queues_and_books():
     assert run("queueing.py") == 0
 
 
-def test_a_client_uses_the_http_routes_with_the_keys_of_a_released_file(router):
-    assert run("http_client.py", router.url, router.access_log) == 0
+def test_a_client_uses_the_http_routes_once_its_cache_queries_name_its_tenant(router, tmp_path):
+    """That is the changelog's upgrade step, and the only change to the program."""
+    salt = Tenant("search", b"").salt(None)
+    program = (PROGRAMS / "http_client.py").read_text()
+    program = program.replace(', "token_ids": list', ', "tenant": "search", "token_ids": list')
+    program = program.replace('{"model_name": MODEL,', '{"model_name": MODEL, "tenant": "search",')
+    program = program.replace("16, MODEL)", f"16, MODEL, salt={salt!r})")
+    (upgraded := tmp_path / "http_client.py").write_text(program)
+    assert run(upgraded, router.url, router.access_log) == 0
+
+
+def test_each_key_of_a_released_file_is_a_tenant():
+    keys = ClientKeys(HOME / "455d372/api-keys")
+    assert len({keys.tenant_of("first-key"), keys.tenant_of("second-key"), None}) == 3
 
 
 def test_the_router_and_its_bridge_have_the_documented_metrics(router):

@@ -115,5 +115,6 @@ def test_a_bridge_answers_a_released_fetch_and_obeys_released_resets(captured, e
         until(lambda: not held(), "all blocks to go")
 
         if hasattr(captured, "drain"):
-            assert missing(messages_in(captured.outcome)[0], ask(captured.drain)) == []
+            # The release warned that a restart would undo the drain, which it no longer does.
+            assert missing(messages_in(captured.outcome)[0], ask(captured.drain)) == ["warning"]
             until(lambda: index.workers()[engine.name].drained, "the drain to be published")

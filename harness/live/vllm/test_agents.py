@@ -35,7 +35,7 @@ def servers(shared_processes):
 
 
 def run_claude(home):
-    variables = {"ANTHROPIC_BASE_URL": ROUTER, "ANTHROPIC_AUTH_TOKEN": KEY, "ANTHROPIC_MODEL": MODEL}
+    variables = {"ANTHROPIC_BASE_URL": ROUTER, "ANTHROPIC_AUTH_TOKEN": KEY}
     return run(home, variables, "claude", "--print", TASK, "--allowedTools", "Bash(seq *)")
 
 
@@ -67,11 +67,11 @@ def test_every_later_turn_of_a_conversation_with_tools_reaches_its_cache(
     (home := tmp_path / "home").mkdir()
     (keys := tmp_path / "keys").write_text(KEY)
     log = tmp_path / "access.jsonl"
+    flags = "--alias", "claude-*", "--api-keys", keys, "--access-log", log
     engines = [server.argument for server in servers]
-    start_router(processes, *engines, *PATIENT, "--api-keys", keys, "--access-log", log, serving=2)
+    start_router(processes, *engines, *PATIENT, *flags, serving=2)
 
     done = run_agent(home)
-    print(done.stdout, done.stderr[-1500:], log.read_text())
     assert "The numbers are all there." in done.stdout, done.stdout + done.stderr
 
     def turns():

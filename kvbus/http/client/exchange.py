@@ -126,6 +126,10 @@ class Exchange(asyncio.Protocol):
             while not self._complete:
                 await self._next_change()
             self._on_body_grown()
+        except asyncio.CancelledError:
+            if framed and self._body:  # it has been written already, and may be the response's last event
+                note(bytes(self._body))
+            raise
         finally:
             self._pump.streams -= 1
 

@@ -38,8 +38,8 @@ class NixlHandOff(HandOff):
     def lease_seconds(self, worker: PrefillWorker) -> float:
         return float(worker.settings.get("lease_seconds", LEASE_SECONDS))
 
-    def declines_late_reads(self, release: str) -> bool:
-        return Options(version=release).older_than(35) is False
+    def reads_late(self, release: str) -> bool:
+        return Options(version=release).older_than(35) is not False
 
 
 def _is_one_sequence(body: Body) -> bool:

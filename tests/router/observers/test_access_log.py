@@ -3,10 +3,12 @@
 import asyncio
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 
 import grpc
 import pytest
+from aiohttp import web
 
 from harness.ports import free_endpoint
 from harness.waiting import PATIENCE, until, until_async
@@ -158,3 +160,22 @@ async def test_a_programs_log_and_trace_show_how_each_lease_really_ended(process
     endings = [(line["status"], line["outcome"]) for line in lines_of(log, 3)]
     assert endings == [(200, "abandoned"), (200, "answered"), (200, "abandoned")]
     assert len(trace.read_text().splitlines()) == 1
+
+
+def test_a_client_that_hangs_up_at_the_last_event_has_had_its_answer(front, server, tmp_path):
+    engine, log = server(), tmp_path / "access.jsonl"
+    router = front([engine], "--access-log", log)
+
+    async def never_ending(request, body):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for name, usage in (("created", None), ("completed", {"input_tokens": 7})):
+            await response.write(f"event: response.{name}\ndata: {json.dumps({'usage': usage})}\n\n".encode())
+        await asyncio.Event().wait()
+
+    engine._answer = never_ending
+    with closing(router.send("POST", "/v1/responses", {"input": "hi", "stream": True})) as connection:
+        with connection.getresponse() as response:
+            next(line for line in response if b"input_tokens" in line)
+    line = json.loads(until(log.read_text))
+    assert (line["outcome"], line["prompt_tokens"]) == ("answered", 7)
