@@ -35,7 +35,11 @@ def servers(shared_processes):
 
 
 def run_claude(home):
-    variables = {"ANTHROPIC_BASE_URL": ROUTER, "ANTHROPIC_AUTH_TOKEN": KEY}
+    variables = {
+        "ANTHROPIC_BASE_URL": ROUTER,
+        "ANTHROPIC_AUTH_TOKEN": KEY,
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": "8192",
+    }
     return run(home, variables, "claude", "--print", TASK, "--allowedTools", "Bash(seq *)")
 
 

@@ -174,8 +174,8 @@ def test_a_client_that_hangs_up_at_the_last_event_has_had_its_answer(front, serv
         await asyncio.Event().wait()
 
     engine._answer = never_ending
-    with closing(router.send("POST", "/v1/responses", {"input": "hi", "stream": True})) as connection:
-        with connection.getresponse() as response:
-            next(line for line in response if b"input_tokens" in line)
+    connection = router.send("POST", "/v1/responses", {"input": "hi", "stream": True})
+    with closing(connection), connection.getresponse() as response:
+        next(line for line in response if b"input_tokens" in line)
     line = json.loads(until(log.read_text))
     assert (line["outcome"], line["prompt_tokens"]) == ("answered", 7)
