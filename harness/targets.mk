@@ -21,7 +21,7 @@ chaos: setup ## Kill and freeze real processes under load, for MINUTES
 
 live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
 live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
-live-vllm: $(call for_parts,shapes,build/vllm-0.36/vllm build/vllm-no-model/.installed)
+live-vllm: $(call for_parts,shapes,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,agents,build/agents/.installed)
 live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
 	$(LIVE)

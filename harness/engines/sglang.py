@@ -28,6 +28,7 @@ _CPU_VARIABLES = {
 _MODEL_FLAGS = {
     "smol": "--dtype float32",
     "scripted": "--dtype float32",
+    "agent": "--dtype float32 --context-length 16384",
     "llama": "--dtype float32",
     "qwen3-next": "--dtype bfloat16 --load-format dummy",
 }

@@ -1,4 +1,4 @@
-"""The router's imitation of each request that agents send, against the tokens of vLLM's own render routes."""
+"""The tokens of each request that agents send: the router's imitation of them, and the tap's rendering."""
 
 import os
 from urllib.error import HTTPError
@@ -8,13 +8,16 @@ import pytest
 from harness import BUILD
 from harness.client import fetch
 from harness.engines.server import MODELS, http_port
-from harness.engines.vllm import CPU_VARIABLES, ENVIRONMENT
+from harness.engines.vllm import BLOCK_SIZE, CPU_VARIABLES, ENVIRONMENT
+from harness.engines.vllm_with_tap import TappedVllm
+from harness.live import rendering
 from harness.live.agent_shapes import SHAPES, imitations, write_template
 from harness.traffic import MODEL
 
 # More can be given, once `make build/vllm-RELEASE/vllm` has fetched them.
 RELEASES = os.environ.get("VLLM_RELEASES", "0.30 0.36").split()
 URL = f"http://127.0.0.1:{http_port(0)}"
+NO_RENDER_FLAG = {"VLLM_SERVER_DEV_MODE": "0"}  # from 0.35, that mode turns vLLM's own render routes on
 
 
 @pytest.mark.parametrize("template", ["lenient", "strict"])
@@ -56,3 +59,22 @@ def test_the_imitation_has_the_rendered_tokens(processes, release, template):
     print(f"\n{len(SHAPES) - len(refused)} shapes; the engine refuses {refused}; with rewrites: {learned}")
     assert not wrong
     assert len(refused) < len(SHAPES) / 3
+
+
+@pytest.mark.parametrize(("release", "template"), [("0.30", "lenient"), ("0.36", "strict")])
+def test_the_tap_renders_what_the_engine_serves(processes, release, template):
+    flags = "--max-model-len 16384 --enable-auto-tool-choice --tool-call-parser hermes --chat-template"
+    server = TappedVllm(
+        processes,
+        "agent",
+        blocks=2048,
+        no_model=release != "0.30",
+        flags=[*flags.split(), write_template(processes.folder, is_strict=template == "strict")],
+        variables=NO_RENDER_FLAG,
+    ).wait()
+    served = rendering.check_shapes(server, BLOCK_SIZE)
+    rendering.check_rendering_has_no_effect(server)
+    for path in ("/inference/v1/generate", "/v1/chat/completions/derender", "/v1/completions/render"):
+        with pytest.raises(HTTPError, match=r"40[34]"):
+            fetch(server.url + path, {"model": MODEL})
+    rendering.check_router(processes, server, "vllm", served, long_turns=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, KvbusError, api_of, as_chat
+from kvbus.plugin import Body, Dialect, KvbusError, Media, api_of, as_chat
 from kvbus_sglang import from_messages, from_responses
 from kvbus_sglang.hand_off import BootstrapHandOff
 from kvbus_sglang.options import Options
@@ -16,6 +16,11 @@ _NOT_FOR_TOKENIZE = {
     *("add_generation_prompt", "add_special_tokens", "prompt"),  # chat ignores them, and /tokenize does not
     *("stream", "stream_options"),  # /tokenize refuses to stream
     *("cache_salt", "extra_key", "lora_path"),  # they select a scope, and change no token
+}
+_RENDER_ROUTES = {  # the tap adds them
+    "chat": "/v1/chat/completions/render",
+    "responses": "/v1/responses/render",
+    "messages": "/v1/messages/render",
 }
 EXTRA_KEY = "extra_key"  # a notice: the default format announces such a request's blocks as plain text
 
@@ -79,6 +84,12 @@ class SglangDialect(Dialect):
 
     def prompt_ids(self, body: Body) -> Any:
         return body.get("input_ids") if api_of(body) == "chat" else None
+
+    def render(self, body: Body) -> str | None:
+        return _RENDER_ROUTES.get(api_of(body))
+
+    def rendered(self, answer: Any) -> tuple[Any, Sequence[Media]] | None:
+        return (answer["token_ids"], ()) if isinstance(answer, dict) and "token_ids" in answer else None
 
     def tokenize(self, body: Body) -> tuple[str, Body] | None:
         if api_of(body) == "completions":

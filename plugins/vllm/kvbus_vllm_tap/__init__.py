@@ -4,6 +4,7 @@ vLLM calls `install` in each of its processes. The tap needs nothing of kvbus, a
 
     hooks.py      attaches the tap to vLLM's classes
     listing.py    the HTTP route that says where each rank's tap listens
+    rendering.py  the HTTP routes that give a router the tokens of a request
     tap.py        one scheduler's tap: what it publishes and when, and how it switches itself off
     watching.py   runs the tap's code after the engine's, and catches its errors
     rules.py      reads the engine's hit rule

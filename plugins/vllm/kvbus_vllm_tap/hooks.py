@@ -1,4 +1,4 @@
-"""The three changes that the tap makes to vLLM's classes, each as soon as a process imports that class."""
+"""The changes that the tap makes to vLLM's classes, each as soon as a process imports that class."""
 
 import functools
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kvbus_vllm_tap import listing
+from kvbus_vllm_tap import listing, rendering
 from kvbus_vllm_tap.common.errors import log
 from kvbus_vllm_tap.common.imports import when_imported
 from kvbus_vllm_tap.offload import OFFLOADING
@@ -20,6 +20,7 @@ def install() -> None:
     when_imported("vllm.v1.core.sched.scheduler", _tap_each_scheduler)
     when_imported("vllm.v1.engine.core", _extend_engine_core)
     when_imported("vllm.entrypoints.serve.instrumentator.basic", listing.add_route)
+    when_imported("vllm.entrypoints.scale_out.factories", rendering.add_routes_at_start)
 
 
 def _tap_each_scheduler(module: Any) -> None:

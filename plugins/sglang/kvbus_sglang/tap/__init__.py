@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from kvbus_sglang.releases import release_of
-from kvbus_sglang.tap import adapters
+from kvbus_sglang.tap import adapters, rendering
 from kvbus_sglang.tap.base import Tap, after_method, log
 from kvbus_sglang.tap.swa import EventWritingSwaTap, SwaTap
 from kvbus_sglang.tap.unified import UnifiedTap
@@ -30,6 +30,7 @@ def install() -> None:
     """Tap every cache with a sliding window or recurrent state that this process goes on to make."""
     try:
         version = importlib.import_module("sglang").__version__
+        rendering.install(version)
         taps = {where: known.get(release_of(version) or (0, 0, 0)) for where, known in _TESTED_TAPS.items()}
         if not any(taps.values()):
             log.warning("kvbus cache tap is off: it does not know SGLang %s", version)
