@@ -7,6 +7,7 @@ import zmq
 
 Frames = list[bytes]
 _TIMEOUT_MS = 60_000
+_EVENTS_PER_ACKNOWLEDGEMENT = 32
 
 
 class DroppedError(Exception):
@@ -51,7 +52,8 @@ class TapClient:
                 assert int.from_bytes(frames[1], "big") == self._received, "a message was lost"
                 self._received += 1
                 messages.append(frames)
-            self._acknowledge()
+            if frames[0] != b"events" or not self._received % _EVENTS_PER_ACKNOWLEDGEMENT:
+                self._acknowledge()
         self._acknowledge()
         return messages
 

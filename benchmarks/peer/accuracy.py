@@ -20,6 +20,8 @@ def measure(report: Report) -> None:
     report.note("\n| recording | Dynamo: exact / over / under | kvbus |\n|---|--:|--:|")
     rows: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, 3), int))
     for path in sorted(Path("plugins").glob("**/*.jsonl.gz"), key=lambda path: path.name):
+        if path.parent.name == "tap":  # only kvbus can read those
+            continue
         recording = Recording.open(path)
         if recording.header.engine not in ("vllm", "sglang"):
             continue

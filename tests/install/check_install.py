@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(3600)
 ROOT = Path(__file__).parents[2]
 PLUGINS = sorted(path.name for path in ROOT.glob("plugins/*"))
 CORE_WHEEL = list(ROOT.glob(f"dist/kvbus-*-cp3{sys.version_info.minor}-*.whl"))
-GIT = f"git+{ROOT.as_uri()}"
+GIT = f"git+file://localhost{ROOT}"  # older pips refuse a named requirement whose URL has no host
 SOURCES = {
     "wheels": [*CORE_WHEEL, *(f"{path}[bridge]" for path in ROOT.glob("dist/kvbus_*.whl"))],
     "sdists": [

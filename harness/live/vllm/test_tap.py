@@ -115,8 +115,12 @@ def test_an_idle_reset_shows_at_once_and_the_tools_and_the_operators_own_events_
         "replay_endpoint": "tcp://*:5558",
     }
     server = TappedVllm(
-        processes, "llama", blocks=BLOCKS, flags=["--kv-events-config", json.dumps(own_events)]
+        processes,
+        "llama",
+        blocks=BLOCKS,
+        flags=["--kv-events-config", json.dumps(own_events), "--api-server-count", "2"],
     ).wait()
+    assert "The kvbus tap is on" in server.process.log
     complete(server.url, PROMPT)
     with zmq.Context.instance().socket(zmq.DEALER) as replay:
         replay.rcvtimeo = 60_000
@@ -139,7 +143,7 @@ def test_an_idle_reset_shows_at_once_and_the_tools_and_the_operators_own_events_
     until(lambda: not total("gpu") and is_exact())
 
 
-def test_a_replaced_adapter_stops_matching_at_once(processes, tmp_path):
+def test_a_replaced_adapter_stops_matching_at_once_and_a_restart_is_followed(processes, tmp_path):
     other = tmp_path / "other"
     other.symlink_to(MODELS / "adapter")
     server = TappedVllm(
@@ -162,6 +166,11 @@ def test_a_replaced_adapter_stops_matching_at_once(processes, tmp_path):
         until(lambda losses=losses: total("losses") > losses and is_exact())
         reply = complete(ROUTER, body)
         assert reply.predicted_tokens == reply.cached_tokens == hit
+
+    server.restart()  # its new tap has another port
+    until(lambda: is_exact() and not total("gpu"))
+    complete(server.url, body)
+    until(lambda: total("gpu"))
 
 
 def test_only_holders_of_the_secret_read_an_engine_on_another_host(processes):

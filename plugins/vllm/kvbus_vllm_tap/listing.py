@@ -20,13 +20,13 @@ def has_own_events(config: Any) -> bool:
 
 def describe_rank(core: Any) -> dict[str, Any]:
     """This runs in an engine core."""
-    from vllm.utils.network_utils import get_ip
-
     config = core.vllm_config
     tap = getattr(core.scheduler, "kvbus_tap", None)
     unknown = f"it does not know the scheduler {type(core.scheduler).__name__}"
     entry = tap.describe() if tap else describe_off(config.parallel_config.data_parallel_index, unknown)
     if entry.get("encrypted"):
+        from vllm.utils.network_utils import get_ip
+
         entry |= {"machine": socket.gethostname(), "host": get_ip()}
     extra = getattr(config.kv_transfer_config, "kv_connector_extra_config", None) or {}
     tiers_announce = any(tier.get("enable_kv_events") for tier in extra.get("secondary_tiers") or ())
@@ -43,18 +43,20 @@ def _transfer_settings(config: Any) -> dict[str, Any] | None:
     return transfer and {
         "kv_connector": transfer.kv_connector,
         "kv_role": transfer.kv_role,
-        "kv_connector_extra_config": _without_secrets(transfer.kv_connector_extra_config or {}),
+        "kv_connector_extra_config": _without_secrets(
+            transfer.kv_connector_extra_config or {}, transfer.kv_role
+        ),
     }
 
 
-def _without_secrets(extra: dict[str, Any]) -> dict[str, Any]:
+def _without_secrets(extra: dict[str, Any], role: str | None) -> dict[str, Any]:
     """The rest of a connector's settings may hold the credentials of a store."""
     kept = {"kv_lease_duration": extra.get("kv_lease_duration")}
     inner = [
         {
             "kv_connector": each.get("kv_connector"),
-            "kv_role": each.get("kv_role"),
-            "kv_connector_extra_config": _without_secrets(each.get("kv_connector_extra_config") or {}),
+            "kv_role": each.get("kv_role") or role,
+            "kv_connector_extra_config": _without_secrets(each.get("kv_connector_extra_config") or {}, role),
         }
         for each in extra.get("connectors") or ()
     ]

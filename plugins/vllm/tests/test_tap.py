@@ -3,12 +3,16 @@
 import random
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 
 from harness.tap import DroppedError, TapClient
 from harness.waiting import until
 from kvbus.plugin import Media
+from kvbus.tap.server import listing
+from kvbus_vllm_tap.listing import describe_rank
+from support.discovery import discover_from
 from support.rig import Rig
 from support.vllm_scheduler import BLOCK, Scheduler, adapter, pretend_vllm_is_installed, request
 
@@ -194,3 +198,38 @@ def test_its_own_error_reaches_neither_the_engine_nor_the_log(engine, caplog):
     assert engine.hit(request(PROMPT)) == 12
     assert "met an error" in engine.tap.describe()["off"]
     assert "private" not in caplog.text
+
+
+def listing_of(**settings):
+    """What discovery makes of an engine core with a tap, whose config has these settings."""
+    with Scheduler() as scheduler:
+        scheduler.kvbus_tap = scheduler.tap
+        config = {"kv_events_config": None, "kv_transfer_config": None, "parallel_config": None} | settings
+        entry = describe_rank(SimpleNamespace(scheduler=scheduler, vllm_config=SimpleNamespace(**config)))
+    routes = {"/v1/models": {"data": [{"id": "m"}]}, "/metrics": "", "/kvbus/tap": listing([entry])}
+    return entry, discover_from("vllm", routes)
+
+
+def transfer(connector, role, **extra):
+    return SimpleNamespace(kv_connector=connector, kv_role=role, kv_connector_extra_config=extra)
+
+
+def test_the_listing_gives_the_role_and_lease_but_no_other_setting_of_a_connector():
+    nixl = {
+        "kv_connector": "NixlConnector",
+        "kv_connector_extra_config": {"kv_lease_duration": 45, "key": "hidden"},
+    }
+    entry, found = listing_of(kv_transfer_config=transfer("MultiConnector", "kv_producer", connectors=[nixl]))
+    assert (found.role, found.tap_options.kv_lease_duration) == ("prefill", 45)
+    assert (len(found.taps), found.sources) == (1, [])
+    assert "hidden" not in repr(entry)
+
+
+def test_vllms_own_events_are_read_if_they_announce_a_tier_that_the_tap_does_not_follow():
+    tiering = transfer(
+        "OffloadingConnector", "kv_both", secondary_tiers=[{"type": "fs", "enable_kv_events": True}]
+    )
+    _, found = listing_of(
+        kv_transfer_config=tiering, kv_events_config=SimpleNamespace(enable_kv_cache_events=True)
+    )
+    assert (len(found.taps), len(found.sources)) == (0, 1)
