@@ -26,7 +26,7 @@ live-vllm: $(call for_parts,agents,build/agents/.installed)
 live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
 	$(LIVE)
 
-live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: layouts, clients, shapes, tenants
+live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: tap, layouts, clients, shapes, tenants
 	$(LIVE)
 
 live-disaggregated: setup build/nixl/nixl $(call for_parts,vllm,$(VLLM)) $(call for_parts,sglang,$(SGLANG))
@@ -82,7 +82,7 @@ build/models/.made: harness/engines/models.py harness/engines/scripted_model.py 
 	$(BIN)/python -m harness.engines.models
 	touch $@
 
-build/sglang/tap/.installed: plugins/sglang/pyproject.toml $(shell find plugins/sglang/kvbus_sglang -name '*.py') | setup
+build/sglang/tap/.installed: plugins/sglang/pyproject.toml $(shell find -L plugins/sglang/kvbus_sglang -name '*.py') | setup
 	$(INSTALL) --no-build-isolation --upgrade --target $(@D) ./plugins/sglang
 	touch $@
 

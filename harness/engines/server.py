@@ -9,6 +9,7 @@ from harness import BUILD
 from harness.client import Body, fetch
 from harness.processes import Processes, Variables
 from harness.router import workers
+from harness.tap import TapClient
 from harness.waiting import until
 
 MODELS = BUILD / "models"  # models.py writes them
@@ -49,6 +50,8 @@ class Server:
         self.url = f"http://{self.name}"
         self.batches: list[list[bytes]] = []
         self._next_batches = {f"tcp://{address}:{port}": 0 for port in replay_ports}
+        self._tap_readers: list[TapClient] = []
+        self._unread_batches = 0  # those that the router had applied when `follow` was called
         self._launch = lambda: processes.launch("engine", *command, env=variables)
         self.process = self._launch()
 
@@ -69,8 +72,24 @@ class Server:
         prompt = {key: body[key] for key in _PROMPT_FIELDS if key in body}
         return fetch(f"{self.url}/tokenize", prompt).json["tokens"]
 
+    def listed_taps(self) -> list[Body]:
+        """Each rank's entry in the listing of taps."""
+        return fetch(f"{self.url}/kvbus/tap").json["ranks"]
+
+    def follow(self) -> None:
+        """Take `batches` from the taps from now on. The engine must be idle, and the router up to date."""
+        for reader in self._tap_readers:
+            reader.close()
+        self._next_batches = {}
+        self._tap_readers = [TapClient(rank) for rank in self.listed_taps()]
+        self.batches = [frames for reader in self._tap_readers for frames in reader.snapshot()]
+        # The router's snapshot is of the same cache, but it may have come in other parts.
+        self._unread_batches = self._applied() - len(self.batches)
+
     def read_events(self) -> None:
-        """Add the new batches of each rank to `batches`, from its replay socket."""
+        """Add the new batches of each rank to `batches`, from its tap or its replay socket."""
+        for reader in self._tap_readers:
+            self.batches += reader.new_messages()
         for endpoint, first in self._next_batches.items():
             with zmq.Context.instance().socket(zmq.DEALER) as socket:
                 socket.rcvtimeo = 60_000
@@ -85,9 +104,8 @@ class Server:
     def wait_for_router(self) -> None:
         """Wait until the router has applied every batch that the server has published."""
         self.read_events()
-        until(
-            lambda: self._applied() >= len(self.batches), f"the router to apply the events of {self.name}", 60
-        )
+        wanted = self._unread_batches + len(self.batches)
+        until(lambda: self._applied() >= wanted, f"the router to apply the events of {self.name}", 60)
 
     def _applied(self) -> int:
         ranks = [each for name, each in workers().items() if name.partition("/")[0] == self.name]

@@ -43,6 +43,7 @@ class Sglang(Server):
         tap: Whether the tap is installed.
         fork: Whether SGLang forks its processes, which saves importing it again, instead of spawning them.
         overlap: Whether the scheduler prepares a batch while the last one runs, as it does by default on a GPU.
+        own_events: Whether to give `--kv-events-config`.
         events: More keys for `--kv-events-config`.
 
     Attributes:
@@ -60,6 +61,7 @@ class Sglang(Server):
         tap: bool = False,
         fork: bool = True,
         overlap: bool = False,
+        own_events: bool = True,
         events: Mapping[str, str] | None = None,
         variables: Variables | None = None,
     ) -> None:
@@ -75,7 +77,9 @@ class Sglang(Server):
             f"--admin-api-key {_ADMIN_KEY} {_CPU_FLAGS} {_MODEL_FLAGS.get(model, _RANDOM_MODEL_FLAGS)}"
         )
         command = [_ENVIRONMENT / "bin/python", _SERVE, "--model-path", MODELS / model, *own_flags.split()]
-        command += ["--kv-events-config", json.dumps(events_config), *flags]
+        command += flags
+        if own_events:
+            command += ["--kv-events-config", json.dumps(events_config)]
         if not overlap:
             command.append("--disable-overlap-schedule")
         own_variables = _CPU_VARIABLES | {
@@ -91,12 +95,16 @@ class Sglang(Server):
             {**own_variables, **(variables or {})},
             address="127.0.0.1",
             number=number,
-            replay_ports=range(replay_port, replay_port + ranks),
+            replay_ports=range(replay_port, replay_port + ranks) if own_events else (),
         )
         self.argument = f"sglang={self.url}"
 
     def administer(self, path: str, body: Body) -> None:
         fetch(self.url + path, body, {"Authorization": f"Bearer {_ADMIN_KEY}"})
+
+    def listed_taps(self) -> list[Body]:
+        states = fetch(f"{self.url}/server_info").json["internal_states"]
+        return [rank for state in states for rank in state["kvbus_tap"]["ranks"]]
 
     def read_events(self) -> None:
         """Go on until the idle server has no more to publish."""

@@ -30,7 +30,7 @@ from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orpha
 from kvbus.plugin.measuring import LiveWorker, Measurement
 from kvbus.plugin.model_cards import context_length_in, models_owner
 from kvbus.plugin.packed_hashes import unpack_hashes
-from kvbus.plugin.taps import TapListing, find_taps
+from kvbus.plugin.taps import TapListing, find_taps, taps_in
 
 __all__ = [
     "AgreedHit",
@@ -88,5 +88,6 @@ __all__ = [
     "read_gauges",
     "read_text",
     "release_for",
+    "taps_in",
     "unpack_hashes",
 ]

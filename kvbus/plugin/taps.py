@@ -46,6 +46,11 @@ async def find_taps(http: Http, rank_header: str | None = None) -> TapListing:
         listing = await http.json(protocol.LISTING_PATH)
     except KvbusError:  # a proxy may refuse the paths that it does not know
         return TapListing()
+    return taps_in(listing, http.url, rank_header)
+
+
+def taps_in(listing: Any, url: str, rank_header: str | None = None) -> TapListing:
+    """As `find_taps`, for an engine at `url` that gives its `listing` in the answer to another route."""
     if not isinstance(listing, dict) or "protocol" not in listing:
         return TapListing()
     if listing["protocol"] != protocol.VERSION:
@@ -61,7 +66,7 @@ async def find_taps(http: Http, rank_header: str | None = None) -> TapListing:
         return TapListing(problem=problem, ranks=entries)
     sources = tuple(
         TapSource(
-            events=_endpoint(rank, http.url),
+            events=_endpoint(rank, url),
             identity=rank.identity,
             encrypted=rank.encrypted,
             rank=rank.rank,

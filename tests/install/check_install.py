@@ -28,6 +28,10 @@ SOURCES = {
     ],
     "git": [GIT, *(f"kvbus-{name}[bridge] @ {GIT}#subdirectory=plugins/{name}" for name in PLUGINS)],
 }
+TAPS = {
+    "vllm": ("kvbus_vllm_tap.hooks", ["pyzmq", "msgspec"]),
+    "sglang": ("kvbus_sglang.tap.serving.hooks", ["pyzmq", "msgspec", "numpy"]),
+}
 
 CONSUMER = """
 import json, sys, time
@@ -94,9 +98,11 @@ def test_the_demo_runs_and_a_bridge_feeds_a_consumer_that_has_only_the_core(sour
     assert (json.loads(found), bridge.returncode) == ({"w": 32}, 0), log
 
 
+@pytest.mark.parametrize("name", TAPS)
 @pytest.mark.parametrize("source", SOURCES)
-def test_vllms_tap_runs_where_there_is_no_kvbus(source, tmp_path):
-    [plugin] = (str(each).replace("[bridge]", "") for each in SOURCES[source] if "vllm" in str(each))
-    engine = Environment(tmp_path, [plugin, "pyzmq", "msgspec"])  # vLLM has those two
-    check = "import importlib.util, kvbus_vllm_tap.hooks; assert not importlib.util.find_spec('kvbus')"
+def test_a_tap_runs_where_there_is_no_kvbus(source, name, tmp_path):
+    [plugin] = (str(each).replace("[bridge]", "") for each in SOURCES[source] if name in str(each))
+    module, engines_own_packages = TAPS[name]
+    engine = Environment(tmp_path, [plugin, *engines_own_packages])
+    check = f"import importlib.util, {module}; assert not importlib.util.find_spec('kvbus')"
     engine.run("python", "-c", check)

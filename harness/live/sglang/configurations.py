@@ -14,6 +14,7 @@ class Configuration:
         requests: How many requests are compared. They are sent one at a time.
         accuracy: What the worker must say. With "at_most", predictions may be too high.
         adapters: Whether to use an adapter from the start. With one rank, another is loaded twice at run time.
+        socket: Whether the tap can open its own socket. If not, it reports in SGLang's events.
 
     The others are arguments of `Sglang`.
     """
@@ -24,6 +25,7 @@ class Configuration:
     requests: int = 100
     accuracy: str = "exact"
     adapters: bool = False
+    socket: bool = True
     ranks: int = 1
     tap: bool = True
     fork: bool = True
@@ -33,6 +35,10 @@ class Configuration:
     @property
     def multimodal(self):
         return "--enable-multimodal" in self.flags
+
+    @property
+    def serves_snapshots(self):
+        return self.tap and self.socket
 
     @property
     def can_be_recorded(self):
@@ -92,6 +98,9 @@ CONFIGURATIONS = {
     "window-no-tap": Configuration("gemma3", WINDOW, "A window with no tap", accuracy="at_most", tap=False),
     "window-page1": Configuration("gemma3", WINDOW, "A window, pages of 1"),
     "window-paged": Configuration("gemma3", WINDOW + PAGED, "A window, pages of 16"),
+    "window-no-socket": Configuration(
+        "gemma3", WINDOW, "A window, reported in SGLang's events", socket=False
+    ),
     "multimodal": Configuration(
         "gemma3-vision", WINDOW + PAGED + "--enable-multimodal", "Chats with two start tokens", requests=40
     ),
@@ -124,6 +133,9 @@ CONFIGURATIONS = {
     ),
     # SGLang allows `no_buffer` only with pages of 1.
     "state-no-buffer": Configuration("qwen3-next", NO_BUFFER, "Recurrent state, no_buffer, pages of 1", 200),
+    "state-no-socket": Configuration(
+        "qwen3-next", NO_BUFFER, "Recurrent state, reported in SGLang's events", socket=False
+    ),
     "state-buffer-page1": Configuration(
         "qwen3-next", EXTRA_BUFFER, "Recurrent state, extra_buffer, pages of 1", 200
     ),

@@ -11,6 +11,7 @@ from harness.comparison import Comparison
 from harness.engines.server import MODELS
 from harness.engines.sglang import Sglang
 from harness.live.sglang.configurations import CONFIGURATIONS
+from harness.live.taps import is_exact
 from harness.recordings import write_recording
 from harness.router import PATIENT, ROUTER, start_router, workers
 from harness.traffic import MODEL, SALTED, TOKEN_IDS, WORDS, Prompt, Scope, Traffic
@@ -92,7 +93,9 @@ def reload_adapter(server, comparison, name):
     assert matches()
     server.administer("/unload_lora_adapter", {"lora_name": name})
     load_adapter(server, name)
-    until(lambda: not matches(), "discovery to drop the blocks of the adapter's earlier load", 60)
+    until(lambda: not matches(), "the blocks of the adapter's earlier load to be dropped", 60)
+    until(is_exact)
+    server.follow()  # the tap has made its readers start again
     comparison.send(body)
 
 
@@ -132,7 +135,7 @@ def header(server, configuration):
         "origin": f"A real server on a CPU, with the model {configuration.model} and stand-ins for some kernels. "
         "Each answer is a response's cached_tokens. `make live-sglang` records it.",
         "config": {key: info[key] for key in SETTINGS} | {"internal_states": [state]},
-    }
+    } | ({"options": {"tap": True}} if configuration.serves_snapshots else {})
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -149,9 +152,13 @@ def test_predictions(processes, tmp_path, name):
         tap=configuration.tap,
         fork=configuration.fork,
         overlap=configuration.overlap,
+        own_events=bool(configuration.events) or not configuration.serves_snapshots,
         events=configuration.events,
+        variables={} if configuration.socket else {"KVBUS_TAP_PORT": "none"},
     ).wait()
     start_router(processes, server.argument, *PATIENT, serving=configuration.ranks, quick_heartbeats=True)
+    if configuration.serves_snapshots:
+        server.follow()
     comparison = compare(server, configuration)
     if configuration.can_be_recorded:
         path = tmp_path / f"sglang-live-{name}.jsonl.gz"

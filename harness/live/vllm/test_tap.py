@@ -2,26 +2,22 @@
 
 import json
 import os
-import signal
-import time
 
 import msgspec
 import pytest
 import zmq
 
 from harness.client import complete, fetch
-from harness.comparison import Comparison
 from harness.engines.server import MODELS
 from harness.engines.vllm_with_tap import TappedVllm
+from harness.live.taps import check_a_late_start_and_a_loss, is_exact, total
 from harness.network import Host
 from harness.processes import kvbus
-from harness.recordings import write_recording
-from harness.router import ROUTER, start_router, workers
-from harness.traffic import MODEL, SALTED, TOKEN_IDS, Traffic
+from harness.router import ROUTER, start_router
+from harness.traffic import MODEL
 from harness.waiting import until
 
 BLOCKS = 96
-PREDICTIONS = 200
 SETUPS = {
     "llama": {"model": "llama"},
     "gemma4": {"model": "gemma4"},
@@ -35,77 +31,11 @@ SETUPS = {
 PROMPT = {"model": MODEL, "prompt": list(range(1000, 1100)), "max_tokens": 1}
 
 
-def send_traffic(send, traffic, requests):
-    for _ in range(requests):
-        prompt = traffic.next_prompt(variations=0.4)
-        send(prompt.as_ids() | {"max_tokens": 4})
-        traffic.finish(prompt, [])
-
-
-def serve_directly(server, traffic):
-    """Enough to evict, as the cache has room for about ten prompts."""
-    send_traffic(lambda body: complete(server.url, body), traffic, 50)
-
-
-def is_exact():
-    return {(each["state"], each["accuracy"]) for each in workers().values()} == {("live", "exact")}
-
-
-def total(counter):
-    return sum(each["counters"].get(counter, 0) for each in workers().values())
-
-
-def check_predictions(server, traffic):
-    server.follow()
-    comparison = Comparison([server], whole_blocks=True)
-    send_traffic(comparison.send, traffic, PREDICTIONS)
-    comparison.check()
-    assert comparison.accuracies == {"exact"}
-    return comparison
-
-
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_late_start_and_a_loss_both_end_exact(processes, tmp_path, setup):
     server = TappedVllm(processes, blocks=BLOCKS, **SETUPS[setup]).wait()
-    ranks = 2 if "ranks" in setup else 1
-    traffic = Traffic(1, TOKEN_IDS, unit=32, scopes=SALTED)
-    serve_directly(server, traffic)
-
-    started = time.monotonic()
-    router = start_router(processes, f"vllm={server.url}", serving=ranks, quick_heartbeats=True)
-    until(is_exact)
-    print(f"\nexact {time.monotonic() - started:.1f} s after the router's process was started")
-    comparison = check_predictions(server, traffic)
-    header = {
-        "engine": "vllm",
-        "model": MODEL,
-        "about": f"A late start on a server with the tap: {setup}.",
-        "origin": "A real server on a CPU, one request at a time. `make live-vllm PART=tap` records it.",
-        "options": {"tap": True},
-    }
-    if ranks == 1:
-        write_recording(tmp_path / f"live-tap-{setup}.jsonl.gz", header, comparison.recording())
-
-    # A tap drops a reader that stays silent, with all that it had not yet sent. This one shows when that has happened.
-    losses = total("losses")
-    os.kill(router.pid, signal.SIGSTOP)
-    wait_until_silent_readers_are_dropped(server)
-    serve_directly(server, traffic)
-    os.kill(router.pid, signal.SIGCONT)
-    started = time.monotonic()
-    until(lambda: total("losses") >= losses + ranks and is_exact())
-    print(f"exact {time.monotonic() - started:.1f} s after the loss")
-    check_predictions(server, traffic)
-
-
-def wait_until_silent_readers_are_dropped(server):
-    [listed, *_] = fetch(f"{server.url}/kvbus/tap").json["ranks"]
-    with zmq.Context.instance().socket(zmq.DEALER) as silent:
-        silent.rcvtimeo = 60_000
-        silent.connect(f"tcp://127.0.0.1:{listed['port']}")
-        silent.send_multipart([b"subscribe", listed["identity"].encode()])
-        while silent.recv_multipart()[0] != b"dropped":
-            pass
+    recording = tmp_path / f"live-tap-{setup}.jsonl.gz"
+    check_a_late_start_and_a_loss(processes, server, "vllm", recording, whole_blocks=True)
 
 
 def test_an_idle_reset_shows_at_once_and_the_tools_and_the_operators_own_events_work(processes, tmp_path):

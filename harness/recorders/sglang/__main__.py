@@ -20,7 +20,7 @@ def main():
     from kvbus_sglang import tap
     from kvbus_sglang.releases import release_of
 
-    from . import limits, recording, timing
+    from . import limits, recording, snapshots, timing
 
     release = release_of(sglang.__version__)
     if release < (0, 5, 11):
@@ -41,6 +41,8 @@ def main():
         make, title = partial(Engine, case.seeded(args.seed)), f"sglang-tap-{sglang.__version__}-{name}"
         if args.out:
             recording.record(make(), args.out / f"{title}.jsonl.gz")
+        if args.out and cases is UNIFIED:
+            snapshots.record(Engine, case.seeded(args.seed), args.out / f"sglang-snapshot-{name}.jsonl.gz")
         if args.time:
             timing.compare(make, Engine.cache_class, title)
     if args.out and not args.names:

@@ -85,7 +85,7 @@ class UnifiedEngine:
             self.cache.init_hicache(server_args, params)
         self.request_ids = itertools.count()
 
-    def request(self, tokens, adapter=None, salt=None):
+    def request(self, tokens, adapter=None, salt=None, extra_key=None):
         return Req(
             rid=str(next(self.request_ids)),
             origin_input_text="",
@@ -93,6 +93,7 @@ class UnifiedEngine:
             sampling_params=SamplingParams(),
             lora_id=lora_id(adapter),
             cache_salt=salt,
+            extra_key=extra_key,
         )
 
     def match(self, tokens, adapter=None, salt=None):
@@ -107,9 +108,9 @@ class UnifiedEngine:
             return path[-1].path_end if path else 0, result.full_kv_hit_length
         return result.device_prefix_len, result.full_kv_hit_length
 
-    def serve(self, prompt, output, adapter=None, salt=None):
+    def serve(self, prompt, output, adapter=None, salt=None, extra_key=None):
         """Run one request, yielding after each prefill chunk and at its end."""
-        req = self.request(prompt, adapter, salt)
+        req = self.request(prompt, adapter, salt, extra_key)
         self.lora_names.register(req, adapter)
         req.init_next_round_input(self.cache)
         if self.case.hicache:

@@ -2,3 +2,5 @@
 
 The tap runs where kvbus is not installed, so nothing is imported here.
 """
+
+TAP_LISTING = "kvbus_tap"  # the key under which each rank says where its tap listens, in /server_info

@@ -34,14 +34,14 @@ _HIDES_EP_SIZE = "SGLang does not say when elastic expert parallelism changes si
 _SILENT = "before 0.5.12, SGLang sends no events for a model with a sliding window or recurrent state"
 _HIDES_SPLITS = "0.5.6 reports a split of a tree node as a removal"
 _HIDES_HOST = "before 0.5.11, SGLang does not report what HiCache holds"
-_HIDES_STORAGE = "the engine also loads prefixes from a storage backend or an external cache, with no events"
+HIDES_STORAGE = "the engine also loads prefixes from a storage backend or an external cache, with no events"
 _MAY_HAVE_STORAGE = (
     "HiCache may have a storage backend, which sends no events; set `storage = false` if it has none"
 )
 _HIDES_RELOADS = (
     "this release does not say when an adapter is loaded again, which strands its blocks; upgrade to 1.0.1"
 )
-_MEDIA = "a query cannot name SGLang's media blocks, so matches stop before them"
+MEDIA = "a query cannot name SGLang's media blocks, so matches stop before them"
 _MAYBE_RELOADED = (
     "an adapter's latest prompt was not of the load that the server last reported, so the adapter may have "
     "been loaded again, or the request had an `extra_key`"
@@ -141,10 +141,10 @@ def caveats(options: Options, observed: Observations, loads: AdapterLoads) -> di
         (silent, "low", _SILENT),
         (older(7), "low", _HIDES_SPLITS),
         (older(11) and options.hicache, "low", _HIDES_HOST),
-        (options.storage or options.flexkv, "low", _HIDES_STORAGE),
+        (options.storage or options.flexkv, "low", HIDES_STORAGE),
         (options.storage is None and (options.hicache or observed.offloads), "low", _MAY_HAVE_STORAGE),
         (options.hides_adapter_loads, "high", _HIDES_RELOADS),
-        (observed.media, "low", _MEDIA),
+        (observed.media, "low", MEDIA),
         (observed.unchained, "low", f"SGLang 0.5.5 or earlier cannot be indexed: {UNCHAINED}"),
         (loads.doubted, "high", _MAYBE_RELOADED),
         (loads.guessed, "low", _RELOAD_DROPPED),

@@ -12,11 +12,13 @@ from kvbus.plugin import (
     Deployment,
     Http,
     KvbusError,
+    TapListing,
     ZmqSource,
     context_length_in,
     models_owner,
     offset_port,
     reachable,
+    taps_in,
 )
 from kvbus_sglang import server_info
 from kvbus_sglang.options import Options
@@ -24,9 +26,11 @@ from kvbus_sglang.releases import release_of
 
 log = logging.getLogger("kvbus")
 
+_RANK_HEADER = "X-data-parallel-rank"
 _REPORTS_ADAPTER_IDS = (1, 0, 1)  # the first release that does
 _EVENTS_OFF = (
-    "the engine publishes no KV events; start it with --kv-events-config "
+    "the engine publishes no KV events; install kvbus-sglang in its environment and restart it, or before 1.0.1 "
+    "start it with --kv-events-config "
     '\'{"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}\''
 )
 _NO_RADIX = "the engine has no prefix cache; start it without --disable-radix-cache"
@@ -68,12 +72,14 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
     urls = _rank_urls(http.url, ranks, nodes, options.node_hosts)
     sources, no_sources = _sources(urls, config, advertised), _EVENTS_OFF
     role = server_info.role_of(server)
+    taps = taps_in(server_info.tap_listing(server), http.url, _RANK_HEADER)
     # A decode worker has no prefix cache by default, and routers must still hear of it.
     if server.get("disable_radix_cache") and role != "decode":
-        sources, no_sources = [], _NO_RADIX
+        sources, no_sources, taps = [], _NO_RADIX, TapListing()
     elif sources and ranks > 1 and options.older_than(15) and not server.get("enable_dp_attention"):
         sources, no_sources = [], _ONE_PORT
-    if nodes > 1 and not options.node_hosts and any(not each.bind or each.replay for each in sources):
+    is_dialled = any(not each.bind or each.replay for each in sources)
+    if nodes > 1 and is_dialled and not (options.node_hosts or taps.sources):
         _warn_of_other_nodes(urlsplit(http.url).hostname, ranks, nodes)
     return Deployment(
         options,
@@ -82,6 +88,9 @@ async def discover(http: Http, options: Options) -> Deployment[Options]:
         sources=sources,
         no_sources=no_sources,
         role=role,
+        taps=taps.sources,
+        tap_options=msgspec.structs.replace(options, tap=True),
+        tap_problem=taps.problem,
         context_length=context_length_in(cards),
     )
 
@@ -134,7 +143,7 @@ def _sources(urls: list[str], config: dict[str, Any], advertised: dict[str, Any]
             bind=not binds,
             topic=config.get("topic") or "",
             rank=rank,
-            headers={"X-data-parallel-rank": str(rank)} if len(urls) > 1 else {},
+            headers={_RANK_HEADER: str(rank)} if len(urls) > 1 else {},
         )
         for rank, url in enumerate(urls)
     ]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from kvbus.plugin import Batch, Engine, KvbusError, Prompt, RecordingHeader, hookimpl
-from kvbus_sglang import discovery, events, load, native_hash, server_info
+from kvbus.plugin import Batch, Engine, KvbusError, Ledger, Prompt, RecordingHeader, Translator, hookimpl
+from kvbus_sglang import discovery, events, load, native_hash, server_info, tap_translator
 from kvbus_sglang.dialect import SglangDialect
 from kvbus_sglang.options import Options
 from kvbus_sglang.translator import SglangTranslator
@@ -18,16 +18,20 @@ class Sglang(Engine[Options]):
     dialect = SglangDialect()
     checkpoint_ignores = frozenset(
         {"storage", "flexkv", "node_hosts", "layout_unknown", "adapter_ids", "unknown_hit_rule", "elastic_ep"}
-        | {"bootstrap_host", "bootstrap_port", "hides_adapter_loads"}
+        | {"bootstrap_host", "bootstrap_port", "hides_adapter_loads", "tap"}
     )
 
     recognizes = staticmethod(discovery.recognizes)
     discover = staticmethod(discovery.discover)
     load = staticmethod(load.read)
-    translator = SglangTranslator
 
     def decode(self, payload: bytes) -> tuple[Batch]:
-        return (events.decode(payload),)
+        return (
+            tap_translator.decode(payload) if tap_translator.is_from_tap(payload) else events.decode(payload),
+        )
+
+    def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
+        return (tap_translator.TapTranslator if options.tap else SglangTranslator)(options, ledger)
 
     def recorded_options(self, header: RecordingHeader) -> Options:
         server = header.config | {"version": header.version or None}

@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     hides_adapter_loads: bool | None = None  # it can load an adapter again, and does not report the ids
     unknown_hit_rule: bool | None = None  # the cache is a third party's, or the model is a diffusion model
     elastic_ep: bool | None = None
+    tap: bool | None = None  # the bridge reads the tap's own socket, and not SGLang's events
 
     # Only `kvbus hash` uses these.
     eagle: bool | None = None

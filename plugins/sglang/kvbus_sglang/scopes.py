@@ -11,6 +11,7 @@ from kvbus.plugin import Orphan, Prompt, Scope, Tokens
 from kvbus_sglang import native_hash
 from kvbus_sglang.events import Stored
 
+FIRST_PAD = 1_000_000  # the least of the values that SGLang puts in place of media
 _MEDIA_SALTS = ("sglang-mm-v1:", "sglang-mm-page-v1:")
 _ESCAPED = "sglang-mm-page-v1:user:"  # SGLang puts this before a request's own salt that starts like those
 
@@ -23,12 +24,19 @@ class Unmatchable(Enum):
     UNCHAINED = auto()  # it has the hash of a release up to 0.5.5
 
 
+def request_salt(engine_salt: str | None) -> str | Unmatchable | None:
+    """Return the salt that a request must give to be cached under this one."""
+    if not engine_salt:
+        return None
+    if engine_salt.startswith(_ESCAPED):
+        return engine_salt.removeprefix(_ESCAPED)
+    return Unmatchable.MEDIA if engine_salt.startswith(_MEDIA_SALTS) else engine_salt
+
+
 def scope_of(event: Stored, tokens: Tokens) -> Scope | Unmatchable:
-    salt = event.cache_salt or None
-    if salt and salt.startswith(_ESCAPED):
-        salt = salt.removeprefix(_ESCAPED)
-    elif salt and salt.startswith(_MEDIA_SALTS):
-        return Unmatchable.MEDIA
+    salt = request_salt(event.cache_salt)
+    if isinstance(salt, Unmatchable):
+        return salt
     if event.request_cache_salt is not UNSET and (event.request_cache_salt or None) != salt:
         return Unmatchable.MEDIA
     if event.lora_name:  # its hash has the adapter's internal id, which `adapter_loads` checks

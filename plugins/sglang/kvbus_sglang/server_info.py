@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvbus.plugin import Role
+from kvbus_sglang import TAP_LISTING
 
 _PAIRED = ("EAGLE", "EAGLE3", "FROZEN_KV_MTP")
 _KNOWN_BACKENDS = ("lmcache", "flexkv")  # any package may register another for --radix-cache-backend
@@ -69,6 +70,17 @@ def layout_of(server: dict[str, Any]) -> dict[str, bool | None]:
 def publishing_nodes(server: dict[str, Any], ranks: int) -> int:
     """Return how many nodes the ranks publish from. They are in the first pipeline stage, which comes first."""
     return max(int(server.get("nnodes") or 1) // int(server.get("pp_size") or 1), 1) if ranks > 1 else 1
+
+
+def tap_listing(server: dict[str, Any]) -> dict[str, Any] | None:
+    """Join the listings of the ranks' taps, which come in the order in which the ranks answered."""
+    listings = [state.get(TAP_LISTING) for state in server.get("internal_states") or ()]
+    if not any(listings):
+        return None
+    lacking: dict[str, Any] = {"ranks": [{"rank": 0, "off": "one of the ranks lacks the plugin"}]}
+    ranks = [rank for listing in listings for rank in (listing or lacking)["ranks"]]
+    first: dict[str, Any] = next(filter(None, listings))
+    return first | {"ranks": sorted(ranks, key=lambda rank: rank["rank"])}
 
 
 def _scheduler(server: dict[str, Any]) -> dict[str, Any]:

@@ -24,11 +24,10 @@ from kvbus_sglang.caveats import RELEASES, Observations, caveats, hides_adapters
 from kvbus_sglang.dialect import EXTRA_KEY
 from kvbus_sglang.events import Cleared, Events, Removed, Report, Skipped, Stored
 from kvbus_sglang.options import Options
-from kvbus_sglang.scopes import FirstPage, Unmatchable, likely_chains, scope_of
+from kvbus_sglang.scopes import FIRST_PAD, FirstPage, Unmatchable, likely_chains, scope_of
 
 _FULL = 0  # the cache group of full attention
 _TIERS = {None: Tier.GPU, "GPU": Tier.GPU, "CPU_PINNED": Tier.CPU, "DISK": Tier.DISK, "EXTERNAL": Tier.REMOTE}
-_FIRST_PAD = 1_000_000
 _NO_REPORT = Report(off="its reports have stopped")
 _LEAST_HOST_LOAD = 10  # tokens. This is SGLang's `load_back_threshold`, which has no setting
 
@@ -176,7 +175,7 @@ class SglangTranslator(Translator[Options]):
         self.ledger.hold(hashes, _FULL, tier, counted=self._counts_copies(tier))
         if tier is not Tier.GPU and not observed.offloads:
             self._observe(offloads=True)
-        if self.options.multimodal and not observed.media and max(tokens.tolist()) >= _FIRST_PAD:
+        if self.options.multimodal and not observed.media and max(tokens.tolist()) >= FIRST_PAD:
             self._observe(media=True)
 
     def _first_block(

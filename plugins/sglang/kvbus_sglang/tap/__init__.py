@@ -1,6 +1,9 @@
-"""The cache tap. It runs inside SGLang's scheduler, and reports what SGLang's events leave out.
+"""The cache tap. It runs inside SGLang's scheduler, and has two ways to reach a bridge.
 
-That is which pages have their sliding-window KV, and which have a checkpoint of recurrent state.
+From 1.0.1, `serving` gives a snapshot and every change on a socket of its own, which `common` opens. And wherever
+SGLang's own events are on, the other modules add a report of what those leave out: which pages have their
+sliding-window KV, and which have a checkpoint of recurrent state. `serving` uses the same watchers for these.
+
 The tap needs nothing of kvbus, and imports the engine only when the engine calls `install`.
 """
 
@@ -18,6 +21,8 @@ from kvbus_sglang.tap.unified import UnifiedTap
 _SWA = "sglang.srt.mem_cache.swa_radix_cache", "SWARadixCache"
 _UNIFIED = "sglang.srt.mem_cache.unified_radix_cache", "UnifiedRadixCache"
 
+_FIRST_SERVED = 1, 0, 1
+
 # For each cache class, the releases on which a tap has been tested, and that tap.
 _TESTED_TAPS: dict[tuple[str, str], dict[tuple[int, int, int], type[Tap]]] = {
     _SWA: {(0, 5, patch): EventWritingSwaTap if patch < 12 else SwaTap for patch in range(9, 16)},
@@ -27,7 +32,7 @@ _TESTED_TAPS: dict[tuple[str, str], dict[tuple[int, int, int], type[Tap]]] = {
 
 @cache
 def install() -> None:
-    """Tap every cache with a sliding window or recurrent state that this process goes on to make."""
+    """Tap the caches that this process goes on to make."""
     try:
         version = importlib.import_module("sglang").__version__
         rendering.install(version)
@@ -42,6 +47,10 @@ def install() -> None:
                     _tap_new_instances(getattr(importlib.import_module(module), name), Tap)
         if taps[_SWA] is EventWritingSwaTap:
             adapters.track_adapters()
+        if (release_of(version) or _FIRST_SERVED) >= _FIRST_SERVED:
+            from kvbus_sglang.tap.serving.hooks import Hooks
+
+            Hooks(version, is_known=taps[_UNIFIED] is not None)
     except Exception as error:
         log.warning("kvbus cache tap is off: it cannot be loaded (%r)", error)
 
@@ -49,7 +58,10 @@ def install() -> None:
 def _tap_new_instances(kind: type, tap: type[Tap]) -> None:
     def start_tap(cache: Any, params: Any) -> None:
         # A rank that publishes nothing, or a cache that its events describe in full, is left as it is.
-        if params.enable_kv_cache_events and not params.disable and _is_hybrid(cache, params):
+        is_published = params.enable_kv_cache_events and not getattr(
+            params, "kvbus_events_are_private", False
+        )
+        if is_published and not params.disable and _is_hybrid(cache, params):
             tap(cache).start(subclassed=type(cache) is not kind)
 
     after_method(kind, "__init__", start_tap)

@@ -6,7 +6,7 @@ Whatever frees the data gives only slots, so a watcher remembers which page is i
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from kvbus_sglang.tap.base import UnsupportedError
 from kvbus_sglang.tap.node_hashes import NO_SCOPE, NodeHashes, Scope
@@ -21,7 +21,7 @@ class PoolWatcher(ABC):
         changed: Whether anything has happened since the last call of `take_changes`.
     """
 
-    kind: ClassVar[str]  # as the report names it
+    kind: ClassVar[Literal["window", "state"]]  # as the report names it
     contents: ClassVar[str]  # as a message names it
 
     def __init__(
@@ -115,7 +115,8 @@ class PoolWatcher(ABC):
 class WindowWatcher(PoolWatcher):
     """Follows sliding-window KV, which a node has for all of its pages or for none."""
 
-    kind, contents = "window", "window KV"
+    kind = "window"
+    contents = "window KV"
 
     def __init__(self, core: Any, component: Any, hashes: NodeHashes, torch: Any) -> None:
         from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
@@ -125,7 +126,7 @@ class WindowWatcher(PoolWatcher):
 
     @property
     def host_pool(self) -> Any:
-        return self.component._swa_kv_pool_host  # noqa: SLF001
+        return self.component._swa_kv_pool_host
 
     def _pages_of(self, node: Any, scope: Scope) -> list[int]:
         return self._hashes.pages(node, scope)
@@ -151,14 +152,15 @@ class StateWatcher(PoolWatcher):
     differ only in where they put checkpoints, and both hand them to the tree through `insert`.
     """
 
-    kind, contents = "state", "state checkpoints"
+    kind = "state"
+    contents = "state checkpoints"
 
     def __init__(self, core: Any, component: Any, hashes: NodeHashes, torch: Any) -> None:
         super().__init__(core, component, hashes, 1, torch)
 
     @property
     def host_pool(self) -> Any:
-        return self.component._mamba_pool_host  # noqa: SLF001
+        return self.component._mamba_pool_host
 
     def _pages_of(self, node: Any, scope: Scope) -> list[int]:
         return self._hashes.last_page(node, scope)

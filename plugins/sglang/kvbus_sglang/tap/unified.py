@@ -55,12 +55,16 @@ class UnifiedTap(Tap):
                 "checkpoints that are kept only on the host": any(s.host_only_checkpoint for s in states),
             }
         )
-        events = EarlyEvents(self._take_engine_events)
-        self._take_engine_events, hashes = events.take_all, NodeHashes(cache, events)
+        hashes = self._node_hashes()
         return [
             *(WindowWatcher(self._core, component, hashes, torch) for component in windows),
             *(StateWatcher(self._core, component, hashes, torch) for component in states),
         ]
+
+    def _node_hashes(self) -> NodeHashes:
+        events = EarlyEvents(self._take_engine_events)
+        self._take_engine_events = events.take_all
+        return NodeHashes(self.cache, events.last_stored_page)
 
     def describe(self) -> str:
         return " and ".join(watcher.contents for watcher in self._watchers)
@@ -87,14 +91,16 @@ class UnifiedTap(Tap):
         for watcher in self._watchers:
             watcher.after_load(node, transfers)
 
-    def take_report(self) -> tuple[dict[str, Any], bool]:
-        cache, tiered = self.cache, self.cache.cache_controller is not None
-        # These are attached after the cache is made, and give nodes data in ways that the tap does not watch.
-        if cache.linker is not None or (tiered and cache.enable_storage):
+    def check_tiers(self) -> None:
+        """These are attached after the cache is made, and give nodes data in ways that the tap does not watch."""
+        if has_storage(self.cache):
             raise UnsupportedError("it does not cover a storage backend or an external cache")
-        if cache.buffer_pipeline is not None:
+        if self.cache.buffer_pipeline is not None:
             raise UnsupportedError("it does not cover host memory that is only a buffer")
 
+    def take_report(self) -> tuple[dict[str, Any], bool]:
+        self.check_tiers()
+        tiered = self.cache.cache_controller is not None
         report: dict[str, Any]
         if self.window and not tiered and len(self._watchers) == 1:
             self.live, self.dead, _, _ = self._watchers[0].take_changes()
@@ -110,6 +116,11 @@ class UnifiedTap(Tap):
         if self._keyed:
             report["keyed"] = True
         return report, changed
+
+
+def has_storage(cache: Any) -> bool:
+    """Whether the cache also loads prefixes from a storage backend or an external cache."""
+    return cache.linker is not None or (cache.cache_controller is not None and bool(cache.enable_storage))
 
 
 def _refuse(features: dict[str, object]) -> None:
