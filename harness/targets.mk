@@ -21,7 +21,7 @@ chaos: setup ## Kill and freeze real processes under load, for MINUTES
 
 live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
 live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
-live-vllm: $(call for_parts,shapes,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
+live-vllm: $(call for_parts,shapes,$(VLLM_TAP) build/torchvision/.installed build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,agents,build/agents/.installed)
 live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
 	$(LIVE)
@@ -98,6 +98,12 @@ build/vllm-0.%/vllm: | setup
 # The plugin is kept out of vLLM's environment, so that only the runs that put it on PYTHONPATH have a tap.
 $(VLLM_TAP): plugins/vllm/pyproject.toml $(shell find -L plugins/vllm/kvbus_vllm_tap -name '*.py') | setup
 	$(INSTALL) --no-build-isolation --upgrade --target $(@D) ./plugins/vllm
+	touch $@
+
+# For images. PyPI's torchvision is built for CUDA, and its Python half works if it registers no native operators.
+build/torchvision/.installed: | setup
+	$(INSTALL) --no-deps --upgrade --target $(@D) torchvision==0.28.0
+	: > $(@D)/torchvision/_meta_registrations.py
 	touch $@
 
 # What a server of a later release needs beyond the CPU environment's packages.

@@ -1,6 +1,9 @@
 """The tokens of each request that agents send: the router's imitation of them, and the tap's rendering."""
 
+import base64
+import json
 import os
+import shutil
 from urllib.error import HTTPError
 
 import pytest
@@ -18,6 +21,9 @@ from harness.traffic import MODEL
 RELEASES = os.environ.get("VLLM_RELEASES", "0.30 0.36").split()
 URL = f"http://127.0.0.1:{http_port(0)}"
 NO_RENDER_FLAG = {"VLLM_SERVER_DEV_MODE": "0"}  # from 0.35, that mode turns vLLM's own render routes on
+IMAGE_TEMPLATE = """\
+{% for message in messages %}[{{ message.role }}]{% for part in message.content %}
+{{ boi_token if part.type == "image" else part.text }}{% endfor %}{% endfor %}[assistant]"""
 
 
 @pytest.mark.parametrize("template", ["lenient", "strict"])
@@ -78,3 +84,55 @@ def test_the_tap_renders_what_the_engine_serves(processes, release, template):
         with pytest.raises(HTTPError, match=r"40[34]"):
             fetch(server.url + path, {"model": MODEL})
     rendering.check_router(processes, server, "vllm", served, long_turns=True)
+
+
+def test_the_tap_renders_images_as_hashes(processes):
+    model = write_model_for_images(processes.folder / "model")
+    server = TappedVllm(
+        processes,
+        model,
+        blocks=256,
+        flags=["--chat-template", f"{model}/chat_template.jinja"],
+        variables={**NO_RENDER_FLAG, "PYTHONPATH": f"{BUILD}/vllm-tap:{BUILD}/torchvision"},
+    ).wait()
+    requests = [request for shade in (0, 200) for request in requests_with_an_image(shade)]
+    hashes = set()
+    for path, body in requests:
+        features = fetch(f"{server.url}{path}/render", body).json["features"]
+        assert set(features) == {"mm_hashes", "mm_placeholders"}
+        hashes.update(features["mm_hashes"]["image"])
+    assert len(hashes) == 2
+    rendering.check_router(processes, server, "vllm", requests, long_turns=False)
+
+
+def write_model_for_images(folder):
+    """The tiny multimodal model, with what vLLM needs of it to take an image."""
+    shutil.copytree(MODELS / "gemma3-vision", folder)
+    (folder / "chat_template.jinja").write_text(IMAGE_TEMPLATE)
+    (folder / "processor_config.json").write_text('{"image_seq_length": 4}')
+    images = folder / "preprocessor_config.json"
+    images.write_text(json.dumps(json.loads(images.read_text()) | {"size": {"height": 28, "width": 28}}))
+    # vLLM looks up Gemma's tokens for runs of newlines, so four spare tokens become those.
+    spare = json.loads((folder / "tokenizer.json").read_text())["added_tokens"][6:10]
+    for file in folder.glob("*token*.json"):
+        text = file.read_text()
+        for count, token in enumerate(spare, 1):
+            text = text.replace(json.dumps(token["content"]), json.dumps("\n" * count))
+        file.write_text(text)
+    return str(folder)
+
+
+def requests_with_an_image(shade):
+    data = base64.b64encode(b"P6 28 28 255 " + bytes([shade]) * 28 * 28 * 3).decode()
+    url = f"data:image/png;base64,{data}"  # the engine tells the format from the bytes
+    images = {
+        "/v1/chat/completions": {"type": "image_url", "image_url": {"url": url}},
+        "/v1/responses": {"type": "input_image", "image_url": url, "detail": "auto"},
+        "/v1/messages": {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": data},
+        },
+    }
+    for path, image in images.items():
+        text = {"type": "input_text" if "responses" in path else "text", "text": "What is this? " * 30}
+        yield path, rendering.request_to(path, [{"role": "user", "content": [image, text]}])

@@ -4,6 +4,8 @@ From 1.0.1, `serving` gives a snapshot and every change on a socket of its own, 
 SGLang's own events are on, the other modules add a report of what those leave out: which pages have their
 sliding-window KV, and which have a checkpoint of recurrent state. `serving` uses the same watchers for these.
 
+`rendering` runs in the HTTP server, and gives a router the tokens of a request.
+
 The tap needs nothing of kvbus, and imports the engine only when the engine calls `install`.
 """
 
