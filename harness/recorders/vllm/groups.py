@@ -20,7 +20,7 @@ def cache_config(layout: Layout) -> interface.KVCacheConfig:
     size = layout.blocks * BYTES_PER_BLOCK
     tensors = [interface.KVCacheTensor(size, layers[:1], size, BYTES_PER_BLOCK)]
     stages = {}
-    if hasattr(interface, "KVCacheStage"):
+    if hasattr(getattr(interface, "KVCacheStage", None), "layers"):
         stages["pipeline_stages"] = (interface.KVCacheStage(BYTES_PER_BLOCK, frozenset(layers)),)
         stages["global_kv_cache_groups"] = tuple(groups)
     return interface.KVCacheConfig(
