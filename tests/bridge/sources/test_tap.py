@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import zmq
@@ -9,7 +10,11 @@ import zmq
 import kvbus
 from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
+from kvbus.bridge.config import instance_config
+from kvbus.bridge.engines import discovery
+from kvbus.plugin import TapSource, ZmqSource
 from kvbus.tap.keys import keys_of
+from kvbus.upstream.engine_http import open_http_client
 from support.doctoring import doctor
 from support.engines import ZmqEngine
 from support.rig import MODEL
@@ -121,3 +126,13 @@ def test_a_recording_of_a_tap_starts_with_its_snapshot(guarded, tmp_path):
     with recording.open("a") as file:
         print(json.dumps({"type": "probe", "tokens": FIRST, "cached_tokens": 12}), file=file)
     assert "1 exact, 0 over, 0 under; accuracy exact" in run_kvbus("verify", recording).stdout
+
+
+@pytest.mark.parametrize(("rank_in_pod", "kind"), [(None, ZmqSource), (0, TapSource)])
+async def test_events_in_the_config_override_a_tap_unless_they_are_for_many_pods(rank_in_pod, kind):
+    with Scheduler() as engine, server_of(engine) as server, open_http_client() as client:
+        table = {"engine": "vllm", "url": server.url, "events": 5557}
+        config = replace(instance_config(table, "the test"), rank_in_pod=rank_in_pod)
+        found = await discovery.discover(config, discovery.http_of(config, client))
+    assert [type(source) for source in discovery.sources_of(config, found)] == [kind]
+    assert found.options.tap == (kind is TapSource)
