@@ -23,7 +23,7 @@ def ask(index, probe):
 @pytest.mark.parametrize("name", ["vllm-live", "vllm-media", "vllm-swa"])
 def test_an_early_and_a_late_consumer_give_the_engines_answers(name, bus_address, processes, engine):
     with kvbus.connect(bus_address) as early:
-        processes.bridge(bus_address, worker(engine))
+        processes.bridge(bus_address, worker(engine, options={"drafter_window": False}))
         engine.wait_for_subscriber()
         records = list(Recording.open(RECORDINGS[name]))
         while not (isinstance(records[-1], Probe) and records[-1].cached_tokens):

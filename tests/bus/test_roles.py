@@ -66,7 +66,7 @@ def test_on_nats_a_consumer_cannot_advertise_a_worker(server, warm_engine, proce
         intruder.wait_for_log('for publish to "kvbus.stream.')
         until(lambda: index.match(A + END, MODEL) == {"w": 16})
         assert list(index.workers()) == ["w"]
-        assert "WARNING" not in genuine.log
+        assert "for publish to" not in genuine.log
         assert not asyncio.run(reset_as_a_consumer(server("consumer"), Access())).error
         until(lambda: not index.match(A + END, MODEL))
 

@@ -102,11 +102,11 @@ def test_agents_sessions_and_untokenized_turns_are_known_to_every_router_with_no
     def is_shared(attempt):
         for engine in engines:
             engine.tokenize = tokenize
-        homes = [*sessions(first, attempt), worker_for(first, f"{attempt} e")]
+        homes = [worker_for(first, f"{attempt} e"), *sessions(first, attempt)]
         for engine in engines:
             engine.tokenize = None
         later = [worker_for(second, f"{attempt} e", turns=2), *sessions(second, f"{attempt} reworded")]
-        return homes[0] != homes[1] and later == [homes[-1], *homes[:-1]]
+        return homes[1] != homes[2] and later == homes
 
     attempts = count()  # the routers hear of each other within a second
     until(lambda: is_shared(next(attempts)))
