@@ -15,6 +15,12 @@ from kvbus.base.terms import Tier
 Errs: TypeAlias = Literal["high", "low"]  # the direction in which answers may be wrong
 
 _HITS_TO_TRUST_A_RELEASE = 32
+_REMEDY = "so it has a rule that its events do not show; `kvbus doctor --probe` may find it"
+# The bridge raises these when reported hits keep differing. They are ordinary caveats, so a checkpoint keeps them.
+CONTRADICTED: dict[Errs, str] = {
+    "high": f"the engine keeps reporting smaller hits than were predicted, {_REMEDY}",
+    "low": f"the engine keeps reporting larger hits than were predicted, {_REMEDY}",
+}
 
 
 class AgreedHit(NamedTuple):

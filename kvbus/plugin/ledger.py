@@ -32,7 +32,7 @@ from kvbus.base.errors import RefusedError
 from kvbus.base.hashing import CanonicalHash, Media
 from kvbus.base.terms import Tier
 from kvbus.native import _native
-from kvbus.plugin.doubts import Doubt, Errs
+from kvbus.plugin.doubts import CONTRADICTED, Doubt, Errs
 
 Tokens: TypeAlias = _native.Tokens
 NativeHash: TypeAlias = int | bytes  # the engine's own hash of a block
@@ -513,6 +513,12 @@ class BridgeLedger(Ledger):
     @property
     def loads_whole_prompts(self) -> bool:
         return self._rules.offload_whole_prompts
+
+    def keep_evidence_of(self, earlier: "BridgeLedger") -> None:
+        """Take over what reported hits have shown of the engine's rules, which a new snapshot does not change."""
+        self.settled = earlier.settled
+        for errs, reason in CONTRADICTED.items():
+            self.caveat(errs, reason, applies=reason in earlier.caveats())
 
     def caveats(self) -> dict[str, Errs]:
         """Return each reason why answers may be wrong, with the direction of the error."""

@@ -58,10 +58,15 @@ def taps_in(listing: Any, url: str, rank_header: str | None = None) -> TapListin
             problem="its kvbus tap is of another version than this bridge; install the same version on both"
         )
     ranks = msgspec.convert(listing["ranks"], list[_ListedRank])
+    if not ranks:
+        raise KvbusError(
+            "its kvbus tap has not heard from the engine's core yet; wait, or see the engine's log"
+        )
     entries = tuple(listing["ranks"])
     if off := next((rank.off for rank in ranks if rank.off), None):
         problem = (
-            f"its kvbus tap is off, as {off}; mend that and restart it, or turn on the engine's own KV events"
+            f"its kvbus tap is off, as {off}; upgrade the plugin or mend that, and restart the engine, "
+            "or turn on the engine's own KV events"
         )
         return TapListing(problem=problem, ranks=entries)
     sources = tuple(

@@ -27,7 +27,8 @@ class Keys(NamedTuple):
 
 @cache
 def keys_of(secret: bytes) -> Keys:
-    material = hashlib.pbkdf2_hmac("sha512", secret, b"kvbus tap keys 1", _ROUNDS)
+    """A line ending does not count, so that one Secret gives the same keys as a file and as a variable."""
+    material = hashlib.pbkdf2_hmac("sha512", secret_in(secret), b"kvbus tap keys 1", _ROUNDS)
     tap, reader = z85.encode(material[:32]), z85.encode(material[32:])
     return Keys(KeyPair(zmq.curve_public(tap), tap), KeyPair(zmq.curve_public(reader), reader))
 

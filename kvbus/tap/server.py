@@ -16,7 +16,7 @@ from .errors import report_off
 from .listening import Listener
 from .subscription import Subscription
 
-MOST_READERS = 8
+MOST_READERS = 32
 _PAUSE = 0.001  # seconds between the steps of a snapshot, in which the engine's threads have the GIL
 _MOST_REQUESTS = 64  # that are handled in one turn
 

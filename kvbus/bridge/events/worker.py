@@ -125,6 +125,8 @@ class BridgeWorker:
             old = self._ledger
             self._earlier_clears += old.clears + is_clear
             self._new_ledger()
+            if not is_clear:
+                self._ledger.keep_evidence_of(old)
             self._free(old)
 
         self._run_hidden(step)

@@ -5,16 +5,10 @@ from collections.abc import Iterable
 
 from kvbus.base.terms import Tier
 from kvbus.bridge.evidence.disputes import Disputes
-from kvbus.plugin import AgreedHit, Errs
+from kvbus.plugin import AgreedHit
+from kvbus.plugin.doubts import CONTRADICTED
 from kvbus.plugin.ledger import BridgeLedger
 from kvbus.stream.messages import Verdict
-
-_REMEDY = "so it has a rule that its events do not show; `kvbus doctor --probe` may find it"
-# These are ordinary caveats, so a checkpoint keeps them.
-CONTRADICTED: dict[Errs, str] = {
-    "high": f"the engine keeps reporting smaller hits than were predicted, {_REMEDY}",
-    "low": f"the engine keeps reporting larger hits than were predicted, {_REMEDY}",
-}
 
 
 class Tally:

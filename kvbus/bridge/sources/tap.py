@@ -19,6 +19,7 @@ from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
 from kvbus.bridge.sources.tap_connection import TapConnection
 from kvbus.plugin import TapSource
 from kvbus.tap import protocol
+from kvbus.tap.server import MOST_READERS
 from kvbus.upstream.engine_http import EngineHttp
 
 # In seconds.
@@ -148,7 +149,8 @@ class _TapCapture(Capture):
                     async with asyncio.timeout(protocol.HEARTBEAT):
                         await self._broken.wait()
         raise KvbusError(
-            f"the tap at {self._source.events} ended the connection; check that the engine still runs, and try again"
+            f"the tap at {self._source.events} ended the connection; check that the engine still runs, and that "
+            f"fewer than {MOST_READERS} bridges read it"
         )
 
     def _on_connection(self, connected: bool) -> None:

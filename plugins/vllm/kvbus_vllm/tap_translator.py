@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from kvbus.plugin import Batch, Ledger, Media, Scope, Tier, Tokens, Translator
+from kvbus_vllm.doubts import RELEASES
 from kvbus_vllm.options import Options
 from kvbus_vllm.tap_rules import LedgerGroups, declare
 from kvbus_vllm_tap.messages import Begun, Cleared, Event, Evicted, Held, Named, Rules, TapBatch
@@ -28,6 +29,9 @@ class TapTranslator(Translator[Options]):
         super().__init__(options, ledger)
         self._rules: Rules | None = None
         self._groups: LedgerGroups = {}
+        # The tap also runs in later builds of the last minor release that it knows.
+        for doubt in RELEASES.doubts:
+            ledger.doubt(doubt, applies=RELEASES.exclude(options.version))
 
     def save(self) -> Rules | None:
         return self._rules

@@ -16,11 +16,15 @@ vLLM calls `install` in each of its processes. The tap needs nothing of kvbus, a
     common/       the socket and its protocol, which every engine's tap shares
 """
 
+import logging
 from functools import cache
 
 
 @cache
 def install() -> None:
-    from kvbus_vllm_tap import hooks
+    try:
+        from kvbus_vllm_tap import hooks
 
-    hooks.install()
+        hooks.install()
+    except Exception as error:  # vLLM would not start
+        logging.getLogger("vllm").warning("The kvbus tap is off, as it could not be loaded: %r", error)

@@ -9,7 +9,7 @@ from kvbus_vllm_tap.common.server import describe_off, listing
 
 CORE_METHOD = "kvbus_describe_tap"
 # A core answers between its steps, which can be long. In seconds:
-_FIRST_WAIT = 3.0  # after which the route asks to be tried again
+_FIRST_WAIT = 3.0  # after which the route lists no rank, and is asked again
 _LATER_WAIT = 0.25  # after which it gives the previous answer
 
 
@@ -73,9 +73,7 @@ def add_route(module: Any) -> None:
         client = getattr(request.app.state.engine_client, "engine_core", None)
         if client is None:  # a server that only renders prompts
             raise HTTPException(404)
-        if (entries := await ranks.describe(client)) is None:
-            raise HTTPException(503, "The engine has not answered yet.")
-        return listing(entries)
+        return listing(await ranks.describe(client) or ())
 
     module.router.add_api_route(LISTING_PATH, list_taps, methods=["GET"], include_in_schema=False)
 

@@ -12,8 +12,11 @@ from harness.processes import kvbus as run_kvbus
 from harness.waiting import until
 from kvbus.bridge.config import instance_config
 from kvbus.bridge.engines import discovery
-from kvbus.plugin import TapSource, ZmqSource
+from kvbus.plugin import TapSource, Tier, ZmqSource
+from kvbus.plugin.taps import taps_in
+from kvbus.stream.messages import Verdict, Verdicts
 from kvbus.tap.keys import keys_of
+from kvbus.tap.server import listing
 from kvbus.upstream.engine_http import open_http_client
 from support.doctoring import doctor
 from support.engines import ZmqEngine
@@ -136,3 +139,38 @@ async def test_events_in_the_config_override_a_tap_unless_they_are_for_many_pods
         found = await discovery.discover(config, discovery.http_of(config, client))
     assert [type(source) for source in discovery.sources_of(config, found)] == [kind]
     assert found.options.tap == (kind is TapSource)
+
+
+def test_a_new_snapshot_does_not_bring_back_a_label_that_reported_hits_took_away(processes, bus, index):
+    with Scheduler() as scheduler, server_of(scheduler) as server:
+        scheduler.schedule(request(FIRST))
+        processes.bridge(bus, {"name": "w", "engine": "vllm", "url": server.url})
+        wait_for(index, FIRST, {"w": 12})
+
+        def is_contradicted():
+            index.follower.send_reports(Verdicts, {"w": ([Verdict(13, 12, 0, Tier.GPU)] * 4,)})
+            return index.workers()["w"].accuracy == "at_most"
+
+        until(is_contradicted)
+        scheduler.tap._server.drop_readers()
+        scheduler.schedule(request(SECOND))
+        until(lambda: index.match(SECOND, model=MODEL) == {"w": 12})
+        assert index.workers()["w"].accuracy == "at_most"
+
+
+def test_a_later_build_than_any_checked_is_not_exact_with_the_tap_either(processes, bus, index):
+    with Scheduler() as scheduler, server_of(scheduler) as server:
+        scheduler.schedule(request(FIRST))
+        server.routes["/version"] = {"version": "0.36.1rc1.dev412"}
+        processes.bridge(bus, {"name": "w", "engine": "vllm", "url": server.url})
+        until(lambda: index.match(FIRST, model=MODEL) == {"w": 12})
+        assert index.workers()["w"].accuracy == "estimate"
+
+
+def test_a_tap_whose_core_is_busy_is_not_taken_for_no_tap():
+    with pytest.raises(kvbus.KvbusError, match="has not heard from the engine's core"):
+        taps_in(listing([]), "http://gpu-1:8000")
+
+
+def test_one_secret_gives_the_same_keys_from_a_file_and_from_a_variable():
+    assert keys_of(b"a secret\n") == keys_of(b"a secret")
