@@ -45,6 +45,8 @@ def main():
             snapshots.record(Engine, case.seeded(args.seed), args.out / f"sglang-snapshot-{name}.jsonl.gz")
         if args.time:
             timing.compare(make, Engine.cache_class, title)
+        if args.time and cases is UNIFIED:
+            timing.compare(make, Engine.cache_class, f"{title}, on its socket", on_socket=True)
     if args.out and not args.names:
         limits.check(Engine, release)
 

@@ -9,11 +9,15 @@ from kvbus_sglang.tap.serving.rank import RankTap
 from .cases import ADAPTERS, NEVER_CACHED, lora_id, next_request
 
 
+def tap_of(engine, *, is_shared):
+    sizes = {"window": engine.case.window, "state": engine.case.states}
+    return RankTap(engine.cache, 0, is_shared=is_shared, pools={kind for kind in sizes if sizes[kind]})
+
+
 def _records(engine):
     case = engine.case
-    pools = {kind for kind, size in {"window": case.window, "state": case.states}.items() if size}
     # The cases with scopes stand for a server whose operator has turned on SGLang's own events too.
-    tap = RankTap(engine.cache, 0, is_shared=case.scoped, pools=pools)
+    tap = tap_of(engine, is_shared=case.scoped)
     tap.set_adapters({name: lora_id(name) for name in ADAPTERS})
     traffic = case.traffic()
     reader = None

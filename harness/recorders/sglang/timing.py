@@ -6,6 +6,7 @@ from itertools import cycle, islice, permutations
 from unittest.mock import patch
 
 from .cases import next_request
+from .snapshots import tap_of
 
 _CALLS = (
     "match_prefix", "insert", "evict", "evict_for_alloc", "checkpoint", "lock", "unlock", "inc_lock_ref",
@@ -42,13 +43,9 @@ class _Timed:
         return self.seconds
 
 
-def _round(make_engine, kind, constructors):
+def _round(makers):
     """The caches take each request in turn, so that other work on the machine slows them all alike."""
-    caches = []
-    for constructor in constructors:
-        with patch.object(kind, "__init__", constructor):
-            caches.append(_Timed(make_engine()))
-
+    caches = [_Timed(make()) for make in makers]
     traffic = caches[0].engine.case.traffic()
     seconds = {timed: [] for timed in caches}
     orders = cycle(permutations(caches))  # whichever goes first warms the CPU's caches for the others
@@ -66,9 +63,19 @@ def _round(make_engine, kind, constructors):
     return [seconds[timed][_WARM_UP:] for timed in caches]
 
 
-def compare(make_engine, kind, name):
-    constructors = [kind.__init__.__wrapped__, kind.__init__]
-    rounds = [_round(make_engine, kind, constructors) for _ in range(_ROUNDS)]
+def compare(make_engine, kind, name, *, on_socket=False):
+    """The cache without the tap has SGLang's own events on. With `on_socket`, the other has only the tap's socket."""
+
+    def make_untapped():
+        with patch.object(kind, "__init__", kind.__init__.__wrapped__):
+            return make_engine()
+
+    def make_with_socket():
+        engine = make_untapped()
+        engine.cache.take_events = tap_of(engine, is_shared=False).publish
+        return engine
+
+    rounds = [_round([make_untapped, make_with_socket if on_socket else make_engine]) for _ in range(_ROUNDS)]
     # Each request counts with its least time in any round, as one interruption outweighs the tap.
     without, tapped = (sum(map(min, *times)) / _REQUESTS * 1e6 for times in zip(*rounds, strict=True))
     added = tapped - without

@@ -70,13 +70,16 @@ class RankTap:
         rank: The data-parallel rank.
         is_shared: Whether the operator has turned the events on too, so that SGLang publishes them.
         pools: Which of "window" and "state" the model has.
+
+    Attributes:
+        off: Why the tap has stopped, or None.
     """
 
     def __init__(self, cache: Any, rank: int, *, is_shared: bool, pools: set[str]) -> None:
         self.is_shared = is_shared
         self._cache = cache
         self._rank = rank
-        self._off: str | None = None
+        self.off: str | None = None
         self._lock = threading.RLock()  # the server's thread takes it only to note where a snapshot ends
         self._journal = Journal(on_error=self.switch_off)
         self._server: TapServer | None = None
@@ -86,12 +89,12 @@ class RankTap:
 
     def describe(self) -> dict[str, Any]:
         """This rank's entry in the listing of taps."""
-        return self._server.describe() if self._server else describe_off(self._rank, self._off or "")
+        return self._server.describe() if self._server else describe_off(self._rank, self.off or "")
 
     def publish(self) -> None:
         """Send what has changed. Call this between the cache's operations."""
         self._guard(self._publish)
-        if self._off and not self.is_shared:
+        if self.off and not self.is_shared:
             self._cache.take_events()  # nothing else would empty the tree's queue
 
     def set_adapters(self, ids: Mapping[str, str]) -> None:
@@ -100,17 +103,17 @@ class RankTap:
 
     def switch_off(self, error: Exception) -> None:
         with self._lock:
-            self._off = self._off or report_off(error)
+            self.off = self.off or report_off(error)
             self._journal.clear()
             if self._pools:
-                self._pools.off = self._off
+                self._pools.off = self.off
                 self._pools.forget()
             if self._server:
-                self._server.stop(self._off)
+                self._server.stop(self.off)
 
     def _guard(self, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with self._lock:
-            if not self._off:
+            if not self.off:
                 try:
                     function(*args, **kwargs)
                 except Exception as error:
@@ -146,7 +149,7 @@ class RankTap:
                 self._change_rules(rules, needs_snapshot=True)
         if has_storage(self._cache) != rules.has_storage:  # a backend can be attached at any time
             self._change_rules(replace(rules, has_storage=not rules.has_storage), needs_snapshot=False)
-        if changes and not self._off:
+        if changes and not self.off:
             self._journal.append(changes, self._rules)
             self._send(TapBatch(changes, timestamp=time.time()))
 
