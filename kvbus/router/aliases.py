@@ -1,5 +1,6 @@
 """The operator's own names for the fleet's models, such as those that an agent asks for by default. No I/O."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -37,10 +38,15 @@ class Aliases:
         if not self._models or split_model_name(name, fleet.models, fleet.adapters)[0] in fleet.models:
             return name
         # A pattern must not turn a request for an adapter into one for the base model.
-        matching = (each for each in self._patterns if ":" not in name and fnmatchcase(name, each))
+        matching = (each for each in self._patterns if ":" not in name and _matches(name, each))
         alias = name if name in self._models else next(matching, None)
         if alias is None or not fleet.workers:
             return name
         if model := self._models[alias] or fleet.only_model():
             return model
         raise NotFound(f"there are several models, so the operator must give the alias as {alias}=MODEL")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Only `*` is special, as Claude Code has names like `sonnet[1m]`."""
+    return fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))

@@ -85,6 +85,7 @@ class RequestContext:
     # Tokenizing.
     tokens: dict[str, Tokens] = field(default_factory=dict)  # by kind of engine
     untokenized: tuple[tuple[str, Reason], ...] = ()
+    most_tokens: int = 0  # a bound on its length, if tokenizing has failed
     tokenize_seconds: float | None = None
     fleet_model: str | None = None
     hashes: Sequence[int] = ()  # this and the next two are for `kvbus.selection.Request`

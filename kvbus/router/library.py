@@ -126,7 +126,7 @@ class Router:
         selector: Has the policy and the settings. The default is `kvbus.selection.Selector()`.
         api_key: The engines' key. If given, it replaces the client's in a lease's headers.
         tokenizers: Hugging Face tokenizers, as NAME or MODEL=NAME, for when an engine cannot tokenize.
-        tokenize_timeout: The seconds after which a request is routed by load only.
+        tokenize_timeout: The seconds after which a request is routed without its tokens.
         sidecars: Whether decode workers have a sidecar that runs a hand-off, if it is given `Lease.prefill_url`.
             Otherwise a request goes only to a worker that can serve it alone.
         client_hints: Whether clients' engine hints, such as `kv_transfer_params`, reach aggregated workers.

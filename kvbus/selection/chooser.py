@@ -117,7 +117,8 @@ class Chooser:
             visit = recall(reversed(request.hashes))
             if visit and self._workers[visit.worker].accuracy not in MAY_BE_LOW:
                 visit = None
-        if not (named := recall([request.session])) or _is_cached_elsewhere(request, named.worker):
+        named = self._conversations.recall_session(request.session)
+        if not named or _is_cached_elsewhere(request, named.worker):
             return visit
         named = named._replace(by_session=True)
         # A session's last request may have been a short aside, such as one for a title.

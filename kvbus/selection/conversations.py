@@ -1,6 +1,6 @@
 """Remembers where each conversation went, for the requests and workers of which the index knows too little."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Conversations:
         self._size, self._hash_tokens, self._space = size, hash_tokens, space
         self._visits: OrderedDict[Hashable, Visit] = OrderedDict()
         self._count = 0
+        self._in_flight: Counter[Hashable] = Counter()  # requests, by session
         self._forgotten_to: dict[str, int] = {}  # for each worker, the number of its last visit that is gone
 
     def set_workers(self, names: Iterable[str]) -> None:
@@ -64,6 +65,20 @@ class Conversations:
             self._visits[key] = Visit(worker, tokens, self._count, written)
         while len(self._visits) > self._size:
             self._visits.popitem(last=False)
+
+    def begin(self, session: Hashable) -> None:
+        if session is not None:
+            self._in_flight[session] += 1
+
+    def end(self, session: Hashable) -> None:
+        if session is not None:
+            self._in_flight[session] -= 1
+            if not self._in_flight[session]:
+                del self._in_flight[session]
+
+    def recall_session(self, session: Hashable) -> Visit | None:
+        """A conversation's turns come one after another, so requests that overlap only share its name."""
+        return None if session in self._in_flight else self.recall([session])
 
     def undo(self, keys: Iterable[Hashable]) -> None:
         for key in keys:

@@ -30,6 +30,7 @@ class _Reservation(NamedTuple):
     until: float
     recalled: Visit | None = None  # the earlier visit whose prefix it was expected to find
     remembered: Sequence[Hashable] = ()  # its own keys among the conversations
+    session: Hashable = None
 
 
 class Selector:
@@ -345,6 +346,7 @@ class Selector:
             return True
         if reservation := self._reservations.pop(request, None):
             reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
+            self._conversations.end(reservation.session)
             if failed:
                 self._conversations.undo(reservation.remembered)
         return reservation is not None
@@ -366,6 +368,7 @@ class Selector:
         while self._reservations and next(iter(self._reservations.values())).until <= now:
             request, reservation = self._reservations.popitem(last=False)
             reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
+            self._conversations.end(reservation.session)
             self.expired += 1
         while self._guesses and next(iter(self._guesses.values())).until <= now:
             self._forget_guess(next(iter(self._guesses)))
@@ -428,8 +431,9 @@ class Selector:
             self._unshared.extend((worker.name, prefix) for prefix in shared)
         until = now + settings.reservation_seconds
         reservation = self._reservations[request.id] = _Reservation(
-            bookings, request.tokens, hashes, until, decision.visit, keys
+            bookings, request.tokens, hashes, until, decision.visit, keys, request.session
         )
+        self._conversations.begin(request.session)
         if may_guess and settings.guess_seconds and hashes:
             self._forget_guess(request.id)
             self._guesses[request.id] = reservation._replace(until=now + settings.guess_seconds)

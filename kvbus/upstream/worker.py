@@ -1,5 +1,6 @@
 """A worker as the receiver of requests, and the names by which a request asks for a model. No I/O."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class EngineWorker:
     hand_off: Mapping[str, str | int | float] = field(default_factory=dict)
     release: str = ""  # this and the next are as in the stream's description
     hints: tuple[str, ...] = ()
+    context_length: float = math.inf  # in tokens
     state: str = "live"
     renders: set[str] = field(default_factory=set)  # the render routes that its engine has answered
     no_render_until: dict[str, float] = field(default_factory=dict)  # by path, for one that it has not

@@ -26,6 +26,7 @@ def worker(engine, role, length):
         engine=engine,
         model="m",
         role=role,
+        context_length=length,
         description=description,
         bridge="",
         alive_at=0.0,

@@ -96,3 +96,9 @@ def test_turns_that_the_index_sees_are_only_remembered_for_a_later_turn_that_it_
 def test_a_session_that_conversations_share_does_not_take_one_from_its_cache():
     serve(made := selector(), Request("r", 9000, session="s"), 0, "b")
     assert made.select(Request("r", 4000, matches={"a": 3000}, session="s"), 60).worker == "a"
+
+
+def test_unrelated_requests_that_overlap_in_one_session_are_spread():
+    made = selector()
+    chosen = [made.reserve(Request(f"r{number}", 4000, session="my-app"), 0).worker for number in range(6)]
+    assert sorted(chosen) == list("aabbcc")

@@ -5,10 +5,11 @@ import math
 import re
 import zlib
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 
-from harness.waiting import PATIENCE
+from harness.waiting import PATIENCE, until_async
 from kvbus.http.client.pool import HttpClient
 from kvbus.sim.tokenizer import ByteTokenizer, prompt_tokens
 from kvbus.upstream.apis import APIS
@@ -43,14 +44,18 @@ class Session:
         self.tokenizer = tokenizer
         self.worker = EngineWorker(name="w", url=engine.url, engine="vllm", model=MODEL, release="0.30.0")
 
-    async def tokens(self, path, fields, *, whole=False):
+    async def body_of(self, path, fields):
         raw = json.dumps({"model": MODEL} | fields).encode()
         body = RequestBody(APIS[path], raw, path)
         await body.read("application/json", Offloader(large=math.inf))
         body.resolve([MODEL], {})
+        return body
+
+    async def tokens(self, path, fields, *, whole=False, timeout=PATIENCE):
+        body = await self.body_of(path, fields)
         turns = () if whole else keyed(body.turns.digests, b"", body.salt)
         self.engine.tokenized.clear()
-        found = await self.tokenizer.tokens_by_engine(body, [self.worker], {}, PATIENCE, turns)
+        found = await self.tokenizer.tokens_by_engine(body, [self.worker], {}, timeout, turns)
         self.was_whole = sum(len(seen.raw) for seen in self.engine.tokenized) > len(FILE) / 2
         return found["vllm"]
 
@@ -60,7 +65,7 @@ class Session:
         is_joined = not self.was_whole
         truth = (await self.tokens(path, fields, whole=True)).ids
         for guess in tokens.guesses:
-            guess.learn_from(len(truth), missed_hit=tokens.ids[:16] != truth[:16])
+            guess.learn_from(len(truth), hit_agrees=list(tokens.ids) == list(truth))
         return list(tokens.ids) == list(truth), is_joined
 
 
@@ -216,3 +221,24 @@ async def test_what_is_kept_is_bounded_in_bytes_and_old_turns_go_first(engine):
 
         steps = [("a", 0), ("b", 0), ("b", 1), ("b", 2), ("a", 1), ("c", 0), ("b", 3)]
         assert [await is_joined(*step) for step in steps] == [False, False, True, True, True, False, False]
+
+
+async def test_a_prompt_whose_tokens_come_too_late_is_kept_for_the_next_turn(engine):
+    async with session_with(engine) as session:
+        template, engine.tokenize = engine.tokenize, "hold"
+        assert await session.tokens(CHAT, chat(0), timeout=0.05) == "timeout"
+        engine.tokenize = template
+        later = await session.body_of(CHAT, chat(1))
+        turns = keyed(later.turns.digests, b"", None)
+        most_tokens = partial(session.tokenizer.conversations.most_tokens, later, session.worker, turns)
+        await until_async(lambda: most_tokens() < len(later.raw))
+        assert most_tokens() >= len(template(chat(1)))
+        assert await session.turn(chat(1)) == (True, True)
+
+
+async def test_an_image_in_the_first_turn_is_not_sent_with_each_later_one(engine):
+    image = {"type": "image_url", "image_url": {"url": "_" * 100_000}}
+    first = [image, {"type": "text", "text": FILE}]
+    async with session_with(engine) as session:
+        await session.turn(chat(1, first=first))
+        assert await session.turn(chat(2, first=first)) == (True, True)

@@ -1,6 +1,5 @@
 """Leaves out the workers whose context is too short for a request. No I/O."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from kvbus.router.context import RequestContext
@@ -21,8 +20,8 @@ def long_enough(request: RequestContext, capable: Sequence[FleetWorker]) -> Sequ
 
     def fits(worker: FleetWorker) -> bool:
         tokens = request.tokens.get(worker.engine)
-        prompt = len(tokens.ids) if tokens else len(body.raw)  # text has at most one token for each byte
-        return prompt + (1 if worker.role == "prefill" else output) <= _context_of(worker)
+        prompt = len(tokens.ids) if tokens else request.most_tokens or len(body.raw)
+        return prompt + (1 if worker.role == "prefill" else output) <= worker.context_length
 
     def can_serve_now(worker: FleetWorker) -> bool:
         is_allowed = not request.allows or request.allows(worker)
@@ -42,15 +41,11 @@ def long_enough(request: RequestContext, capable: Sequence[FleetWorker]) -> Sequ
 
 def for_prompt(length: int, workers: Sequence[FleetWorker]) -> list[FleetWorker]:
     """As `long_enough`, for a prompt of this many tokens and nothing more."""
-    return _fitting_or_longest(workers, lambda worker: length < _context_of(worker))
+    return _fitting_or_longest(workers, lambda worker: length < worker.context_length)
 
 
 def _fitting_or_longest(
     workers: Sequence[FleetWorker], fits: Callable[[FleetWorker], bool]
 ) -> list[FleetWorker]:
-    longest = max(map(_context_of, workers), default=0)
-    return list(filter(fits, workers)) or [worker for worker in workers if _context_of(worker) == longest]
-
-
-def _context_of(worker: FleetWorker) -> float:
-    return worker.description.context_length or math.inf
+    longest = max((worker.context_length for worker in workers), default=0)
+    return list(filter(fits, workers)) or [worker for worker in workers if worker.context_length == longest]

@@ -156,7 +156,7 @@ class Eligibility:
 
     def _able_to_hold(self, request: RequestContext) -> Sequence[FleetWorker]:
         capable = self.capable(request.body)
-        if not self.fleet.has_mixed_contexts or request.awaits_tokens:  # any worker can tokenize
+        if not self.fleet.has_mixed_contexts or request.awaits_tokens:  # its length is not known yet
             return capable
         return context_lengths.long_enough(request, capable)
 

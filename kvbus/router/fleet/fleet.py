@@ -4,6 +4,7 @@ The index forgets a worker as soon as its bridge goes quiet. The fleet keeps it 
 can still serve requests while its bridge is down.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Self
@@ -79,6 +80,7 @@ class FleetWorker(EngineWorker):
         self.hand_off = described.hand_off
         self.release = described.release
         self.hints = described.hints
+        self.context_length = described.context_length or math.inf
 
     def start_new_life(self) -> None:
         """Forget all that was learned from its engine's earlier process."""

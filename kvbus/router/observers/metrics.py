@@ -38,7 +38,9 @@ class RouterMetrics(Collector):
         self._retries = self._counter(
             "retries", "Refused or undelivered requests, by what came next.", "result"
         )
-        self._untokenized = self._counter("untokenized", "Requests routed by load only.", "engine", "reason")
+        self._untokenized = self._counter(
+            "untokenized", "Requests routed with no tokens.", "engine", "reason"
+        )
         self._proxied = self._counter(
             "proxied", "Requests sent to a worker, by outcome.", "worker", "outcome"
         )

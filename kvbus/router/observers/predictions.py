@@ -107,9 +107,11 @@ class PredictionCheck:
             cached_tokens=leg.cached_tokens or 0,
             watch=prediction.watch,
         )
-        missed_hit = leg.cached_tokens is not None and comparison.verdict == "too_high"
+        # No hit, where none was predicted, would also be the result of wrong tokens.
+        is_telling = leg.cached_tokens is not None and (leg.cached_tokens or prediction.cached_tokens)
+        hit_agrees = comparison.verdict == "agrees" if is_telling else None
         for guess in prediction.guesses:
-            guess.learn_from(leg.prompt_tokens, missed_hit=missed_hit)
+            guess.learn_from(leg.prompt_tokens, hit_agrees=hit_agrees)
         if leg.prompt_tokens != prediction.prompt_tokens:
             worker.tokens_doubted_until = self._clock() + _DOUBT_SECONDS
         reports = self._reports.get(worker)

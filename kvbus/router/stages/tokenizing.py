@@ -26,7 +26,7 @@ _REMEDIES: dict[Reason, str] = {
 @dataclass(frozen=True, kw_only=True)
 class Tokenizing:
     tokenizer: Tokenizer
-    timeout: float  # seconds, after which a request is routed by load
+    timeout: float  # seconds, after which a request is routed without its tokens
     secret: bytes = field(repr=False)  # of the canonical hash
     eligibility: Eligibility
     pacer: Pacer
@@ -53,6 +53,9 @@ class Tokenizing:
             if isinstance(tokens, str):
                 request.untokenized += ((engine, tokens),)
                 self._warn(engine, tokens)
+                request.most_tokens = self.tokenizer.conversations.most_tokens(
+                    request.body, workers[0], request.turns
+                )
             else:
                 request.tokens[engine] = tokens
 
@@ -74,7 +77,7 @@ class Tokenizing:
     def _warn(self, engine: str, reason: Reason) -> None:
         if reason in _REMEDIES and self.warnings.allows((engine, reason), self.clock()):
             log.warning(
-                "a request could not be tokenized for %s, so it is routed by load only, without the cache: %s",
+                "a request could not be tokenized for %s, so it is routed by load and by its earlier turns: %s",
                 engine,
                 _REMEDIES[reason],
             )

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvbus.plugin import Body, Media
+from kvbus.plugin import Body
 from kvbus.upstream.parsing import Bytes, parse_json
+from kvbus.upstream.tokenizer.routes import Tokens
 from kvbus.upstream.turns import TEXT_STEP, turns_field
 
 _KEPT_CHARACTERS = 400  # at the end of each text of an old turn
@@ -26,11 +27,6 @@ class Excerpts(NamedTuple):
 
     old: bytes
     new: bytes
-
-
-class Joined(NamedTuple):
-    ids: Sequence[int]
-    media: Sequence[Media]
 
 
 def excerpts(body: Body | Bytes, old_turns: int, old_rest_of_text: str) -> Excerpts:
@@ -49,7 +45,7 @@ def excerpts(body: Body | Bytes, old_turns: int, old_rest_of_text: str) -> Excer
     return Excerpts(old=msgspec.json.encode(rest | {name: old}), new=msgspec.json.encode(rest | {name: new}))
 
 
-def join(prompt: Joined, old: Sequence[int], new: Joined, *, is_text: bool) -> Joined | None:
+def join(prompt: Tokens, old: Sequence[int], new: Tokens, *, is_text: bool) -> Tokens | None:
     """The new prompt, from the old `prompt` and the tokens of the two excerpts. None if the join is not proved."""
     shared = next((at for at, pair in enumerate(zip(old, new.ids, strict=False)) if pair[0] != pair[1]), None)
     shared = min(len(old), len(new.ids)) if shared is None else shared
@@ -64,7 +60,7 @@ def join(prompt: Joined, old: Sequence[int], new: Joined, *, is_text: bool) -> J
     media += [
         item._replace(offset=item.offset - shared + kept) for item in new.media if item.offset >= shared
     ]
-    return Joined(array("I", prompt.ids[:kept]) + array("I", new.ids[shared:]), media)
+    return Tokens(array("I", prompt.ids[:kept]) + array("I", new.ids[shared:]), media, origin="imitated")
 
 
 def _short_preamble(fields: Body) -> Body:
@@ -84,7 +80,15 @@ def _first_and_last(turns: list[Any]) -> list[Any]:
         for at, turn in enumerate(turns)
         if _is_assistants(turn) and not (at and _is_assistants(turns[at - 1]))
     ]
-    return turns[: starts[0]] + turns[starts[-1] :] if starts else turns
+    return [*map(_without_media, turns[: starts[0]]), *turns[starts[-1] :]] if starts else turns
+
+
+def _without_media(turn: Any) -> Any:
+    """An image in an opening turn would make each excerpt as costly as the whole."""
+    if not isinstance(turn, dict) or not isinstance(parts := turn.get("content"), list):
+        return turn
+    texts = [part for part in parts if isinstance(part, dict) and "text" in part]
+    return turn | {"content": texts or "."}
 
 
 def _is_assistants(turn: Any) -> bool:

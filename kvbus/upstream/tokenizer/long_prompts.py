@@ -11,6 +11,7 @@ SHORTEST_KEPT = 8192  # tokens; a shorter prompt is tokenized whole about as qui
 DEFAULT_BYTES = 128 << 20
 
 _BYTES_OF_A_TOKEN = 4
+_BYTES_OF_AN_ITEM = 200  # of media, without its id
 _MOST_UNCHECKED = 16  # joins in a row that no response has confirmed
 _MOST_RELEARNED = (
     3  # whole prompts in a row of the wrong length, after which tokenizing again would teach nothing
@@ -33,7 +34,7 @@ class Trust:
     def allows_join(self) -> bool:
         return not self.whole_turns_due and self.unchecked < _MOST_UNCHECKED
 
-    def after(self, length: int, *, is_joined: bool) -> "Trust":
+    def for_next_turn(self, length: int, *, is_joined: bool) -> "Trust":
         """The trust that the conversation's next request starts with."""
         return Trust(
             length=length,
@@ -44,11 +45,15 @@ class Trust:
             whole_turns_due=max(self.whole_turns_due - 1, 0),
         )
 
-    def learn_from(self, prompt_tokens: int, *, missed_hit: bool) -> None:
+    def learn_from(self, prompt_tokens: int, *, hit_agrees: bool | None) -> None:
+        """`hit_agrees` is None if the response does not confirm or contradict the predicted hit."""
         if prompt_tokens == self.length:
-            self.wrong_prompts = self.unchecked = 0
-            # A date in the template changes the prompt's start and not its length.
-            if missed_hit and self.is_joined:
+            self.wrong_prompts = 0
+            # The length alone proves little: a date in the template changes the prompt's start and not that.
+            if hit_agrees:
+                self.unchecked = 0
+                self.last_pause = 0 if self.is_joined else self.last_pause
+            elif hit_agrees is False and self.is_joined:
                 self.whole_turns_due = 1
         elif not self.is_joined:
             self.wrong_prompts += 1
@@ -64,7 +69,15 @@ class KeptPrompt(NamedTuple):
     ids: Sequence[int]
     media: Sequence[Media]
     rest_of_text: str  # as in `Turns`
+    body_bytes: int
     trust: Trust
+
+    @property
+    def size(self) -> int:
+        """In bytes. A client may choose its media's ids."""
+        return _BYTES_OF_A_TOKEN * len(self.ids) + sum(
+            _BYTES_OF_AN_ITEM + len(name) for name, _ in self.media
+        )
 
 
 class Found(NamedTuple):
@@ -76,7 +89,7 @@ class LongPrompts:
     """At most `most_bytes` of tokens. The least recently used go first, after those that have had their next turn."""
 
     def __init__(self, most_bytes: int) -> None:
-        self._room = most_bytes // _BYTES_OF_A_TOKEN
+        self._room = most_bytes
         self._prompts: OrderedDict[tuple[Hashable, int], KeptPrompt] = OrderedDict()
 
     def find(self, setting: Hashable, turns: Sequence[int]) -> Found | None:
@@ -90,8 +103,8 @@ class LongPrompts:
 
     def keep(self, setting: Hashable, last_turn: int, prompt: KeptPrompt) -> None:
         if replaced := self._prompts.pop((setting, last_turn), None):
-            self._room += len(replaced.ids)
+            self._room += replaced.size
         self._prompts[setting, last_turn] = prompt
-        self._room -= len(prompt.ids)
+        self._room -= prompt.size
         while self._room < 0:
-            self._room += len(self._prompts.popitem(last=False)[1].ids)
+            self._room += self._prompts.popitem(last=False)[1].size

@@ -32,6 +32,7 @@ class Renderer:
             return None
         now = time.monotonic()
         able = [worker for worker in workers if body.can_be_sent_to(worker)] if body.adapter else workers
+        able = _with_room_for(body, able)
         proven = [worker for worker in able if path in worker.renders]
         untested = [w for w in able if path not in w.renders and now >= w.no_render_until.get(path, now)]
         asked = proven or [worker for worker in untested if path not in worker.no_render_until]
@@ -67,8 +68,17 @@ class Renderer:
                 worker.renders.add(path)
                 return tokens
         # An engine that has rendered before and now answers 404 has more likely lost the request's adapter.
-        lost_adapter = status == 404 and adapter and path in worker.renders
-        if status in (200, *_NO_RENDER_ROUTE) and not lost_adapter:
+        # A 501 from it is about that one request too.
+        is_about_the_request = path in worker.renders and (status == 501 or (status == 404 and adapter))
+        if status in (200, *_NO_RENDER_ROUTE) and not is_about_the_request:
             worker.renders.discard(path)
             worker.no_render_until[path] = time.monotonic() + _RECHECK
         return None
+
+
+def _with_room_for(body: RequestBody, workers: Sequence[EngineWorker]) -> Sequence[EngineWorker]:
+    """A render route refuses a prompt that is too long for its own worker. Text has at most a token for each byte."""
+    if all(worker.context_length == workers[0].context_length for worker in workers):
+        return workers
+    needed = min(len(body.raw), max(worker.context_length for worker in workers))
+    return [worker for worker in workers if worker.context_length >= needed]

@@ -46,5 +46,5 @@ class RewritesGuess(NamedTuple):
     applied: frozenset[str]
     length: int
 
-    def learn_from(self, prompt_tokens: int, *, missed_hit: bool) -> None:
+    def learn_from(self, prompt_tokens: int, *, hit_agrees: bool | None) -> None:
         self.known.note(self.possible, self.applied, agreed=prompt_tokens == self.length)

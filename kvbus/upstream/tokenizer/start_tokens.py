@@ -45,5 +45,5 @@ class StartTokensGuess(NamedTuple):
     known: StartTokens
     length: int
 
-    def learn_from(self, prompt_tokens: int, *, missed_hit: bool) -> None:
+    def learn_from(self, prompt_tokens: int, *, hit_agrees: bool | None) -> None:
         self.known.note(self.length, prompt_tokens)

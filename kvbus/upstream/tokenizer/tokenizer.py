@@ -5,7 +5,6 @@ Of a long conversation, only the new turns are sent there.
 
 import asyncio
 import math
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -21,11 +20,10 @@ from kvbus.upstream.offload import Offloader
 from kvbus.upstream.parsing import as_token_ids, parse_json
 from kvbus.upstream.plugin_calls import PluginFailed
 from kvbus.upstream.request_body import RequestBody
-from kvbus.upstream.tokenizer import joining, long_prompts, routes
+from kvbus.upstream.tokenizer import long_prompts, routes
 from kvbus.upstream.tokenizer.asking import Asker, NoTokens, Question, Reason
-from kvbus.upstream.tokenizer.joining import Joined
+from kvbus.upstream.tokenizer.conversations import LongConversations
 from kvbus.upstream.tokenizer.local import ANY_MODEL, LocalTokenizer
-from kvbus.upstream.tokenizer.long_prompts import Found, KeptPrompt, LongPrompts, Trust
 from kvbus.upstream.tokenizer.rendering import Renderer
 from kvbus.upstream.tokenizer.rewrites import Rewrites, RewritesGuess, alternatives
 from kvbus.upstream.tokenizer.routes import Origin, TokenizeCall, Tokens
@@ -76,12 +74,13 @@ class Tokenizer:
         self._local = local or {}
         self._prefer_local = prefer_local
         self._renderer = Renderer(self._asker, self._offloader)
-        self._long_prompts = LongPrompts(kept_bytes)
+        self.conversations = LongConversations(self._offloader, kept_bytes)
         self._start_tokens: dict[tuple[str, str, str], StartTokens] = defaultdict(StartTokens)
         self._rewrites: dict[tuple[str, str, str], Rewrites] = defaultdict(Rewrites)
 
     def close(self) -> None:
         self._asker.close()
+        self.conversations.close()
 
     async def tokens_by_engine(
         self,
@@ -147,57 +146,13 @@ class Tokenizer:
             return Tokens(given, origin="engine")
         if not job.body.facts.is_single:
             raise NoTokens("batch")
-        if job.turns and len(job.body.raw) >= long_prompts.SHORTEST_KEPT and job.body.turns.is_whole:
-            return await self._conversations_tokens(job, workers)
-        return await self._whole_prompt(job, workers)
+        if not self.conversations.may_be_long(job.body, job.turns):
+            return await self._whole_prompt(job, workers)
 
-    async def _conversations_tokens(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
-        """Build on the tokens of an earlier request if they are kept, and keep these for the next."""
-        turns = job.body.turns
-        drops_stamps = job.body.dialect(workers[0].engine).dropped_system_blocks
-        setting = job.key(workers[0]), turns.options, b"" if drops_stamps else turns.stamps
-        earlier = self._long_prompts.find(setting, job.turns)
-        joined = None
-        if earlier and earlier.prompt.trust.allows_join:
-            with suppress(NoTokens, RequestError):  # an engine may refuse an excerpt, and take the whole
-                joined = await self._joined(job, workers, earlier)
-        tokens = joined or await self._whole_prompt(job, workers)
-        if (length := len(tokens.ids)) < long_prompts.SHORTEST_KEPT:
-            return tokens
-        trust = (
-            earlier.prompt.trust.after(length, is_joined=bool(joined)) if earlier else Trust(length=length)
-        )
-        kept = KeptPrompt(array("I", tokens.ids), tokens.media, turns.rest_of_text, trust)
-        self._long_prompts.keep(setting, job.turns[-1], kept)
-        return tokens._replace(guesses=(*tokens.guesses, trust))
+        async def tokenize_whole(body: RequestBody) -> Tokens:
+            return await self._whole_prompt(_Job(body, job.headers, job.timeout), workers)
 
-    async def _joined(self, job: _Job, workers: Sequence[EngineWorker], earlier: Found) -> Tokens | None:
-        body, prompt = job.body, earlier.prompt
-        if earlier.turns == len(job.turns) and prompt.rest_of_text == body.turns.rest_of_text:
-            return Tokens(prompt.ids, prompt.media)
-        whole = body.fields if body.is_parsed else body.raw
-        excerpts = await self._offloader.run(
-            len(body.raw), joining.excerpts, whole, earlier.turns, prompt.rest_of_text
-        )
-        if len(excerpts.old) + len(excerpts.new) > len(body.raw):
-            return None
-
-        async def tokens_of(raw: bytes) -> Tokens:
-            excerpt = await body.excerpt(raw, self._offloader)
-            return await self._whole_prompt(_Job(excerpt, job.headers, job.timeout), workers)
-
-        old, new = await asyncio.gather(*map(tokens_of, excerpts), return_exceptions=True)
-        if isinstance(old, BaseException):
-            raise old
-        if isinstance(new, BaseException):
-            raise new
-        joined = joining.join(
-            Joined(prompt.ids, prompt.media),
-            old.ids,
-            Joined(new.ids, new.media),
-            is_text=body.api.name == "completions",
-        )
-        return Tokens(joined.ids, joined.media) if joined else None
+        return await self.conversations.tokens(job.body, workers[0], job.turns, tokenize_whole)
 
     async def _whole_prompt(self, job: _Job, workers: Sequence[EngineWorker]) -> Tokens:
         """Try each source of tokens in turn."""

@@ -132,3 +132,23 @@ def test_an_engine_that_does_not_give_tokens_is_passed_over(server, front):
     router = front([quick, stuck], "--tokenize-timeout", 1)
     replies = [router.complete(f"prompt {number} of several") for number in range(10)]
     assert sum("X-Kvbus-Predicted-Tokens" not in reply.headers for reply in replies) == 1
+
+
+def test_kept_tokens_that_a_hit_shows_to_be_wrong_are_replaced(server, front):
+    engine = server()
+    router = front([engine])
+
+    def is_predicted(turns):
+        messages = [{"role": "user", "content": "A long file. " * 900}]
+        messages += [
+            {"role": role, "content": f"Step {n}."} for n in range(turns) for role in ("assistant", "user")
+        ]
+        reply = router.post("/v1/chat/completions", model=MODEL, messages=messages)
+        router.wait_until_cached({"messages": messages})
+        hit = reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return int(reply.headers["X-Kvbus-Predicted-Tokens"]) == hit
+
+    engine.tokenize = lambda body: [7, *tokenize(body)[1:]]  # as with yesterday's date
+    is_predicted(0)
+    engine.tokenize = tokenize
+    assert [is_predicted(turns) for turns in (1, 2, 3)] == [False, True, True]
