@@ -81,4 +81,5 @@ def test_a_login_in_an_engines_url_is_sent_to_it():
 def test_the_doctor_does_not_take_an_unknown_name_for_the_base_model(tmp_path, name):
     (path := tmp_path / "request.json").write_text(json.dumps(CHAT | {"model": name}))
     with Server(adapters=["sql:v2"]) as engine:
+        engine.cache(tokenize(CHAT), {}, 0)  # or the doctor would wait for a first event
         assert doctor(f"vllm={engine.url}", "--request", path).faults == {"wrong_model"}
