@@ -18,6 +18,7 @@ from kvbus.upstream.worker import EngineWorker
 
 TokenizeWhole: TypeAlias = Callable[[RequestBody], Awaitable[Tokens]]
 
+_SMALLEST_LEFT_RUNNING = 32 << 10  # bytes; a task of its own would only delay a smaller body
 _MOST_LEFT_RUNNING = 4
 _LONGEST_LEFT_RUNNING = 30.0  # seconds
 
@@ -47,6 +48,8 @@ class LongConversations:
         self, body: RequestBody, worker: EngineWorker, turns: Sequence[int], tokenize_whole: TokenizeWhole
     ) -> Tokens:
         """If the caller stops waiting, the work goes on, or a prompt that is slow to tokenize would never be kept."""
+        if len(body.raw) < _SMALLEST_LEFT_RUNNING:
+            return await self._tokenize_and_keep(body, worker, turns, tokenize_whole)
         # The request frees its own body once it has been sent.
         task = asyncio.create_task(self._tokenize_and_keep(copy.copy(body), worker, turns, tokenize_whole))
         try:
