@@ -12,7 +12,8 @@ from kvbus.http.client.exchange import Payload
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.rank_headers import RankTrial
 from kvbus.router.record import Prediction, RequestRecord, TracedPrompt
-from kvbus.selection.queue import Job
+from kvbus.selection.jobs import Job
+from kvbus.selection.terms import WaitReason
 from kvbus.upstream.apis import LISTED
 from kvbus.upstream.parsing import Bytes
 from kvbus.upstream.request_body import RequestBody
@@ -94,6 +95,8 @@ class RequestContext:
 
     # Admission.
     job: Job | None = None
+    queue_seconds: float = 0.0
+    wait_reason: WaitReason | None = None
 
     # Placement. `tries` counts the times that it has been placed.
     leg: Leg | None = None
@@ -140,6 +143,8 @@ class RequestContext:
         """For a request that goes on after its record was made, so that nothing is counted twice."""
         self.tokenize_seconds = None
         self.untokenized = self.retries = ()
+        self.queue_seconds = 0.0
+        self.wait_reason = None
 
     def record(self, status: int) -> RequestRecord:
         leg = self.leg
@@ -166,6 +171,8 @@ class RequestContext:
             retries=self.retries,
             untokenized=self.untokenized,
             tokenize_seconds=self.tokenize_seconds,
+            queue_seconds=self.queue_seconds,
+            wait_reason=self.wait_reason,
             first_token_seconds=self.first_token_seconds,
             traced_prompt=self.traced_prompt,
         )

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from kvbus.router.evidence.witness import Watch
 from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.selection.terms import WaitReason
 from kvbus.upstream.responses import Outcome
 from kvbus.upstream.tokenizer.asking import Reason
 from kvbus.upstream.tokenizer.routes import Guess
@@ -74,6 +75,8 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     retries: Sequence[str]  # what came of each that was wanted
     untokenized: Sequence[tuple[str, Reason]]  # the kinds of engine for which it went by load, and why
     tokenize_seconds: float | None
+    queue_seconds: float = 0.0  # for which the router held it
+    wait_reason: WaitReason | None = None  # why it did, at the last
     first_token_seconds: float | None
     traced_prompt: TracedPrompt | None
 

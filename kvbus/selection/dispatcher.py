@@ -6,7 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvbus.selection.exchange import BookingBus, BookingExchange
-from kvbus.selection.queue import Job, Pair, Waiter
+from kvbus.selection.jobs import Job, Pair
+from kvbus.selection.queue import Waiter
 from kvbus.selection.selector import Selector
 from kvbus.selection.terms import Choice, Load, Request, Worker
 

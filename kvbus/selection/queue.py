@@ -1,49 +1,11 @@
 """The queue in which requests wait while every worker that could serve them is busy."""
 
 from bisect import insort
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from kvbus.selection.terms import Request, Worker
-
-
-class Pair(NamedTuple):
-    """The names of some prefill workers, and of the decode workers that can read their blocks."""
-
-    prefill: Collection[str]
-    decode: Collection[str]
-
-
-class Job(NamedTuple):
-    """A request, with every way in which the fleet could serve it.
-
-    Attributes:
-        request: Its `role` and `allowed` say which workers could serve it whole.
-        pairs: The workers between which it could be split.
-        decode_alone: Decode workers that could serve it whole in place of a pair, if they have its prompt cached.
-    """
-
-    request: Request
-    pairs: Sequence[Pair] = ()
-    decode_alone: Collection[str] = ()
-
-    def usable(self, workers: Sequence[Worker]) -> list[Worker]:
-        """Those of the workers that could serve it, alone or with another of them."""
-        usable = [worker for worker in workers if can_serve(worker, self.request)]
-        for pair in self.pairs:
-            prefill = [worker for worker in workers if worker.name in pair.prefill]
-            decode = [worker for worker in workers if worker.name in pair.decode]
-            if prefill and decode:
-                usable += prefill + decode
-        return usable
-
-
-def can_serve(worker: Worker, request: Request) -> bool:
-    is_allowed = request.allowed is None or worker.name in request.allowed
-    return is_allowed and (
-        worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
-    )
+from kvbus.selection.jobs import Job
+from kvbus.selection.terms import Worker
 
 
 @dataclass(eq=False, slots=True)

@@ -16,8 +16,9 @@ from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
 from kvbus.selection.conversations import Conversations, Visit
 from kvbus.selection.disaggregation import decode_holder, prompt_worker
+from kvbus.selection.jobs import Job, can_serve
 from kvbus.selection.policy import Kv, Policy
-from kvbus.selection.queue import Job, Waiter, WaitingQueue, can_serve
+from kvbus.selection.queue import Waiter, WaitingQueue
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
 
 

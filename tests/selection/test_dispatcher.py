@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from kvbus.selection import Request, Selector, Settings, Worker
 from kvbus.selection.dispatcher import Dispatcher
-from kvbus.selection.queue import Job, Pair, Waiter
+from kvbus.selection.jobs import Job, Pair
+from kvbus.selection.queue import Waiter
 from kvbus.stream.messages import Booked
 
 

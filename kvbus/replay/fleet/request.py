@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from kvbus.replay.trace import TraceRequest
 from kvbus.selection import Choice
+from kvbus.selection.terms import WaitReason
 from kvbus.sim.scheduler import EngineRequest, ScheduledSequence, Scheduler
 
 
@@ -19,6 +20,7 @@ class SimulatedRequest(EngineRequest):
     outcome: str = "unfinished"
     choice: Choice | None = None  # the router's first choice, whatever retries follow
     routed_ms: float | None = None
+    wait_reason: WaitReason | None = None  # why its router held it, if it did
     worker: str | None = None
     decode_worker: str | None = None
     skipped_hand_off: bool = False  # whether its decode worker served it alone

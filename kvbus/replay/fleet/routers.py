@@ -16,7 +16,8 @@ from kvbus.replay.spec import Spec
 from kvbus.selection import NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
 from kvbus.selection.dispatcher import Booking, Dispatcher
 from kvbus.selection.exchange import Figures
-from kvbus.selection.queue import Job, Pair, Waiter
+from kvbus.selection.jobs import Job, Pair
+from kvbus.selection.queue import Waiter
 from kvbus.sim.clock import Clock
 from kvbus.stream.messages import Booked
 

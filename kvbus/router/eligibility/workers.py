@@ -13,7 +13,7 @@ from kvbus.router.eligibility import context_lengths
 from kvbus.router.eligibility.roles import Roles, sort_by_role
 from kvbus.router.fleet.fleet import Fleet, FleetWorker, without_frozen
 from kvbus.selection import Request
-from kvbus.selection.queue import Job, Pair
+from kvbus.selection.jobs import Job, Pair
 from kvbus.upstream.plugin_calls import own_routes
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.splitting import Splitting

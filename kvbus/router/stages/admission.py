@@ -9,7 +9,8 @@ from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility
 from kvbus.selection import NoWorker, QueueFull
 from kvbus.selection.dispatcher import Dispatcher
-from kvbus.selection.queue import Job, Waiter
+from kvbus.selection.jobs import Job
+from kvbus.selection.queue import Waiter
 
 _RECHECK_EVERY = 1.0  # seconds between a waiting request's checks of which workers could take it
 
