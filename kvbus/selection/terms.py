@@ -156,29 +156,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     doubt_credit: Fraction = 0.8
     hash_tokens: Positive = 64
     hot_requests: Positive = 8
-    guess_seconds: WaitReason: TypeAlias = Literal[
-    "busy",  # every worker that could serve it had all that it can take
-    "own_worker",  # so had the worker on which most of its prompt is cached
-    "cache_space",  # it would have evicted conversations that were about to come back
-]
-Amount = 5.0
-    prefill_tokens_per_second: WaitReason: TypeAlias = Literal[
-    "busy",  # every worker that could serve it had all that it can take
-    "own_worker",  # so had the worker on which most of its prompt is cached
-    "cache_space",  # it would have evicted conversations that were about to come back
-]
-Amount = 0.0
+    guess_seconds: Amount = 5.0
+    prefill_tokens_per_second: Amount = 0.0
     unstreamed_tokens_per_second: Annotated[float, Meta(ge=1, le=1e12)] = 20_000.0
     cache_tokens: Positive = 500_000
     remembered_prefixes: Annotated[int, Meta(ge=0)] = 200_000
     decode_tail_tokens: Annotated[int, Meta(ge=0)] = 256
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0
-    temperature: WaitReason: TypeAlias = Literal[
-    "busy",  # every worker that could serve it had all that it can take
-    "own_worker",  # so had the worker on which most of its prompt is cached
-    "cache_space",  # it would have evicted conversations that were about to come back
-]
-Amount = 0.0
+    temperature: Amount = 0.0
     queue: Literal["none", "first_come", "least_work"] = "none"
     queue_limit: Positive = 10_000
     busy_requests: Positive | None = None
