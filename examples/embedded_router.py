@@ -13,7 +13,8 @@ ROUTER, SESSION = web.AppKey("router", kvbus.Router), web.AppKey("session", aioh
 
 async def forward(request: web.Request) -> web.StreamResponse:
     try:
-        lease = await request.app[ROUTER].lease(request.path, await request.read(), request.headers)
+        body = await request.read()
+        lease = await request.app[ROUTER].lease(request.path, body, request.headers, relayed=True)
         while True:
             with lease:
                 try:
@@ -31,8 +32,7 @@ async def relay(request: web.Request, lease: kvbus.Lease) -> web.StreamResponse:
         lease.responded(reply.status)
         response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
         await response.prepare(request)
-        async for chunk in reply.content.iter_any():
-            lease.received(chunk)
+        async for chunk in lease.relay(reply.content.iter_any()):
             await response.write(chunk)
     return response
 

@@ -100,6 +100,12 @@ class Dialect:
     A conversation is still recognized if such a block changes in each turn.
     """
 
+    usage_options: ClassVar[Body] = {"include_usage": True}
+    """The `stream_options` that end a stream with one chunk of usage, and add nothing else. Empty if there are none.
+
+    The router sends them if a client has not asked for usage, and keeps that chunk from the client.
+    """
+
     def release(self, options: Any) -> str:
         """Return the version of an engine with these `options`, or "". The bridge publishes it for routers."""
         return ""

@@ -72,6 +72,7 @@ class RequestContext:
     reservation: Reservation | None = None  # in place of a body
     allows: Callable[[FleetWorker], bool] | None = None  # which workers may give the response
     sees_response: bool = True  # if not, the end of the prefill is estimated
+    filters_response: bool = False  # whether it can keep usage from a client that has not asked for it
     watches_hand_off: bool = False  # whether it runs a hand-off itself, rather than leave that to a sidecar
     booking_id: str = field(
         default_factory=lambda: f"#{next(_numbers)}"
@@ -102,6 +103,7 @@ class RequestContext:
     leg: Leg | None = None
     prefill_leg: Leg | None = None
     payload: Payload = ()  # the body for the worker of `leg`
+    asks_for_usage: bool = False  # whether that body does, although the client's does not
     tries: int = 0
     traced_prompt: TracedPrompt | None = None
 

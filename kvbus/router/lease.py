@@ -16,6 +16,7 @@ from kvbus.upstream.hand_off import PrefillLeg
 from kvbus.upstream.parsing import Bytes
 from kvbus.upstream.plugin_calls import PluginFailed
 from kvbus.upstream.responses import Outcome, ResponseEnds, is_count
+from kvbus.upstream.usage_filter import UsageFilter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Lease:
         prefill: The other leg, if this is a decode worker and a prefill worker is booked too. `body` has no
             hand-off in it. Give it to a `HandOffExchange`, or give its worker's address to a sidecar.
         predicted_tokens: The hit that is expected where the prompt is computed, or None if that is not known.
+        usage_filter: Set by `accept` if the router has asked for usage. The stream must go to the client through it.
     """
 
     def __init__(self, request: RequestContext, services: LeaseServices) -> None:
@@ -57,6 +59,7 @@ class Lease:
         self.predicted_tokens = (request.prefill_leg or request.leg).predicted_tokens
         self.prefill: PrefillLeg | None = None
         self.is_accepted = False
+        self.usage_filter: UsageFilter | None = None
         self._services = services
         self._leg = request.leg
         self._prefill_leg = request.prefill_leg
@@ -91,6 +94,8 @@ class Lease:
             self.prefill.end("answered")
         request.forget_prompt()
         request.was_streamed = streamed
+        if streamed and request.asks_for_usage:
+            self.usage_filter = UsageFilter(self.worker)
         self.is_accepted = self._is_at_start = True
         self._ends = ResponseEnds(streamed)
 
@@ -99,7 +104,8 @@ class Lease:
 
         Return whether the next part is wanted as soon as it comes. If not, later ones may be joined.
         """
-        self._ends.add(chunk)
+        if self.request.was_streamed or self.request.body.api.by_cache:  # of the others, nothing is read
+            self._ends.add(chunk)
         if self.request.traced_prompt:
             self._events += chunk.count(b"data:")
         if self._is_at_start:

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike, fspath
 from pathlib import Path
@@ -77,6 +77,16 @@ class Lease:
     def received(self, chunk: bytes) -> None:
         """Pass on a `chunk` of the response's body. The first one ends the prefill that is booked."""
         self._held.received(chunk)
+
+    async def relay(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        """Give the response's `chunks` to `received`, and yield what to send the client. Call `responded` first."""
+        usage_filter = self._held.usage_filter
+        async for chunk in chunks:
+            self.received(chunk)
+            if passed := usage_filter.feed(chunk) if usage_filter else chunk:
+                yield passed
+        if usage_filter and (held := usage_filter.flush()):
+            yield held
 
     def end(self) -> None:
         """End the booking. Only the first call counts."""
@@ -197,6 +207,7 @@ class Router:
         *,
         among: str | Collection[str] | None = None,
         tenant: str | None = None,
+        relayed: bool = False,
     ) -> Lease:
         """Choose a worker for a request, and book its load there until the lease ends.
 
@@ -206,6 +217,8 @@ class Router:
             headers: The client's headers. They also go to the engine that tokenizes the prompt.
             among: The root URLs of the engines that may be chosen, or None for all.
             tenant: The name of the client's tenant. Its requests get a cache salt of their own.
+            relayed: Whether the response will go through `Lease.relay`. The engine is then asked for a stream's
+                usage even if the client has not asked, and `relay` takes that out again.
 
         Raises:
             Refused: The request is wrong, or no worker can take it.
@@ -221,6 +234,7 @@ class Router:
             route=path if path in core.paths else "other",  # a metric's label must not be a client's text
             id=request_id,
             tenant=tenant,
+            filters_response=relayed,
             headers=for_engine(given, "1.1", without_keys=core.settings.checks_client_keys),
         )
         if among is not None:

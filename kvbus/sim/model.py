@@ -38,7 +38,6 @@ class SimulatedModel:
         adapters: The LoRA adapters, which a request names as its model. They may change while it runs.
         answer_tokens: The length of an answer, unless the request sets a lower limit or `ignore_eos`.
         prefix_caching: Whether prompts are cached. If not, there are no events either.
-        always_reports_usage: Whether a stream ends with its usage even if the request does not ask for it.
     """
 
     name: str = "simulated"
@@ -48,7 +47,6 @@ class SimulatedModel:
     tokenizer: Tokenizer = field(default_factory=ByteTokenizer)
     answer_tokens: int = 16
     prefix_caching: bool = True
-    always_reports_usage: bool = False
     _adapter_ids: dict[str, int] = field(default_factory=dict, init=False)
 
     def read(self, api: str, body: Body) -> Generation:

@@ -107,7 +107,7 @@ class EngineServer:
             request=self.model.read(form.api, body),
             model=body.get("model") or self.model.name,
             created=int(time.time()),
-            streams_usage=asks_for_usage or self.model.always_reports_usage,
+            streams_usage=asks_for_usage,
         )
 
     async def compute(self, rank: Rank, request: Generation) -> None:

@@ -3,7 +3,6 @@
 To route another one by cache, add a subclass of `Api` and list it in `APIS`. The proxy serves every path there.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -12,10 +11,9 @@ from typing import Any, ClassVar
 from kvbus.plugin import Body
 from kvbus.plugin.dialect import ApiBody
 from kvbus.upstream.parsing import Bytes, as_token_ids
+from kvbus.upstream.usage import usages
 
-_USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
 _EVENT_NAME = re.compile(rb"^event: ?(\S+)\r?\n", re.MULTILINE)
-_DECODER = json.JSONDecoder()
 _MEDIA_WORDS = re.compile("image|audio|video|file|document|embeds")
 
 
@@ -28,6 +26,7 @@ class Api:
     name: ClassVar[str] = "other"  # what `kvbus.plugin.api_of` gives a dialect
     by_cache: ClassVar[bool] = False
     reads_start: ClassVar[bool] = False  # whether a response's first bytes tell the router anything
+    streams_usage_if_asked: ClassVar[bool] = False  # whether a stream has none without `stream_options`
     follows_field: ClassVar[str | None] = None  # in which a request names a stored response to continue
     opening_events: ClassVar[tuple[bytes, ...]] = ()  # those that a stream may send before it has a token
 
@@ -67,7 +66,7 @@ class Api:
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         """A response's `usage` in the shape that chat gives it, from the response's first and last bytes."""
-        return next(_usages(end), None)
+        return next(usages(end), None)
 
 
 class Listed(Api):
@@ -80,6 +79,7 @@ class Completions(Api):
     """The prompt is a text, a list of token ids, or a list of either."""
 
     name, by_cache = "completions", True
+    streams_usage_if_asked = True
 
     def parts(self, body: Body) -> Iterable[Any]:
         return ()
@@ -103,6 +103,7 @@ class Chat(Api):
     """The prompt is `messages`, which a chat template turns into text."""
 
     name, by_cache = "chat", True
+    streams_usage_if_asked = True
 
     def parts(self, body: Body) -> Iterable[Any]:
         return _parts(body.get("messages"), "content")
@@ -128,7 +129,7 @@ class Responses(Api):
         return body.get("store") is not False
 
     def has_last_event(self, end: Bytes) -> bool:
-        return end.endswith(b"\n\n") and next(_usages(end), None) is not None  # until then, `usage` is null
+        return end.endswith(b"\n\n") and next(usages(end), None) is not None  # until then, `usage` is null
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         usage = super().usage(start, end)
@@ -156,7 +157,7 @@ class Messages(Api):
 
     def usage(self, start: Bytes, end: Bytes) -> dict[str, Any] | None:
         # A stream counts its input in its first event, and some engines do so again, better, in the last.
-        for usage in (*_usages(end), *_usages(start)):
+        for usage in (*usages(end), *usages(start)):
             if "prompt_tokens" in usage:
                 return usage
             # `input_tokens` leaves out what was read from the cache or written to it.
@@ -165,7 +166,7 @@ class Messages(Api):
                 return {
                     "prompt_tokens": total,
                     "prompt_tokens_details": {"cached_tokens": usage.get(keys[1])},
-                    "completion_tokens": next(_usages(end), usage).get("output_tokens"),
+                    "completion_tokens": next(usages(end), usage).get("output_tokens"),
                 }
         return None
 
@@ -191,18 +192,6 @@ def _any_media(parts: Iterable[Any]) -> bool:
     return any(
         isinstance(part, dict) and _MEDIA_WORDS.search(str(part.get("type") or list(part))) for part in parts
     )
-
-
-def _usages(text: Bytes) -> Iterator[dict[str, Any]]:
-    """The `usage` objects in part of a response, whether it was streamed or not, from the last to the first."""
-    # Inside a JSON string the quotes would be escaped, so generated text cannot be mistaken for one.
-    at = len(text)
-    while (at := text.rfind(b'"usage"', 0, at)) >= 0:
-        if found := _USAGE.match(text, at):
-            try:
-                yield _DECODER.raw_decode(text[found.end() :].decode(errors="replace"))[0]
-            except (ValueError, RecursionError):
-                return
 
 
 BY_LOAD = Api()

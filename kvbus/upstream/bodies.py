@@ -91,6 +91,11 @@ def with_fields(fields: dict[str, msgspec.Raw], changed: Body, removed: Collecti
     return [*pieces, b"}"] if pieces else [b"{}"]
 
 
+def with_new_fields(raw: Bytes, added: Body) -> Payload:
+    """As `with_fields` but quicker, for a body that has some fields and none of these."""
+    return [memoryview(raw)[: raw.rindex(b"}")], b"," + msgspec.json.encode(added)[1:]]
+
+
 def find_form_field(raw: Bytes, content_type: str, name: str) -> slice | None:
     """Where the value of a field is in a multipart form, such as the one that carries an audio file."""
     for head, value in _form_parts(raw, content_type):

@@ -187,6 +187,18 @@ class RequestBody:
         as_adapter = self.dialect(worker.engine).spell(self.fields, name, name, worker.adapters)
         return name if as_adapter == self._model_fields(worker) else None
 
+    def asking_for_usage(self, worker: EngineWorker) -> Body | None:
+        """The changes that make a stream end with its usage, or None if none are needed or they would do more."""
+        if not (self.api.streams_usage_if_asked and self.is_streamed):
+            return None
+        given = self.fields.get("stream_options")
+        if not isinstance(given := {} if given is None else given, dict):
+            return None
+        if any(given.get(key) not in (None, False) for key in ("include_usage", "continuous_usage_stats")):
+            return None
+        options = self.dialect(worker.engine).usage_options
+        return {"stream_options": {**given, **options}} if options else None
+
     def for_worker(self, worker: EngineWorker, changes: Body | None = None) -> Payload:
         """The body as this worker should get it, with a hand-off's `changes`.
 
@@ -205,11 +217,14 @@ class RequestBody:
         if changes := {**self._hint_removal(worker), **for_tenant, **(changes or {})}:
             wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
             unwanted += [field for field, value in changes.items() if value is None]
-        if not unwanted and all(self.fields.get(field) == value for field, value in wanted.items()):
+        differing = {field: value for field, value in wanted.items() if self.fields.get(field) != value}
+        if not (unwanted or differing):
             return [self.raw]
         if place := self._model_in_form:
             raw = memoryview(self.raw)
             return [raw[: place.start], str(wanted["model"]).encode(), raw[place.stop :]]
+        if self.fields and not unwanted and differing.keys().isdisjoint(self.fields):
+            return bodies.with_new_fields(self.raw, differing)
         return bodies.with_fields(self._raw_fields or bodies.split_fields(self.raw), wanted, unwanted)
 
     async def _read_json(self, offloader: Offloader) -> None:

@@ -25,7 +25,7 @@ OUTCOME_FOR_WORKER: dict[Outcome, Outcome] = {
 
 _KEPT_AT_START = 2 << 10
 _KEPT_OF_A_STREAM = 2 << 10
-_KEPT_OF_A_WHOLE = 16 << 10
+_LONGEST_KEPT = 8 << 20  # of one event, or of a response that is not a stream
 _BY_STATUS: dict[int, Outcome] = {
     404: "not_found",
     429: "busy",
@@ -46,19 +46,36 @@ def is_count(value: object) -> TypeGuard[int]:
 
 
 class ResponseEnds:
-    """Keeps the first and last bytes of a response as it passes, because engines put its id and usage there."""
+    """Keeps the first and last bytes of a response as it passes, because engines put its id and usage there.
 
-    __slots__ = ("_kept", "end", "start")
+    Much may follow the usage in its JSON, such as the request's tools. So `end` has a stream's last events whole,
+    and all of any other response.
+    """
+
+    __slots__ = ("_is_streamed", "_trim_at", "end", "start")
 
     def __init__(self, streamed: bool) -> None:
         self.start, self.end = b"", bytearray()
-        self._kept = _KEPT_OF_A_STREAM if streamed else _KEPT_OF_A_WHOLE
+        self._is_streamed = streamed
+        self._trim_at = 2 * _KEPT_OF_A_STREAM
 
     def add(self, chunk: bytes) -> None:
+        if len(self.end) > self._trim_at:
+            self._trim()
+        self.end += chunk
+
+    def _trim(self) -> None:
         end = self.end
-        if len(end) > 2 * self._kept:
-            del end[: -self._kept]
-        end += chunk[-_KEPT_OF_A_WHOLE:]
+        if len(end) > _LONGEST_KEPT:
+            # Only the text around the last counts of tokens can still be of use.
+            counts = end.rfind(b'"total_tokens"', 0, -_KEPT_OF_A_STREAM)
+            near = (
+                end[max(counts - _KEPT_OF_A_STREAM, 0) : counts + _KEPT_OF_A_STREAM] if counts >= 0 else b""
+            )
+            end[:-_KEPT_OF_A_STREAM] = near
+        elif self._is_streamed:
+            del end[: end.rfind(b"\ndata:", 0, -_KEPT_OF_A_STREAM) + 1]
+        self._trim_at = min(len(end) + max(len(end) // 2, _KEPT_OF_A_STREAM), _LONGEST_KEPT)
 
     def add_to_start(self, chunk: bytes) -> bool:
         """Return whether there is room for more."""

@@ -25,6 +25,7 @@ class EngineWorker:
     hints: tuple[str, ...] = ()
     context_length: float = math.inf  # in tokens
     state: str = "live"
+    fingerprint: str | None = None  # the `system_fingerprint` of its last usage chunk, which may be empty
     renders: set[str] = field(default_factory=set)  # the render routes that its engine has answered
     no_render_until: dict[str, float] = field(default_factory=dict)  # by path, for one that it has not
 

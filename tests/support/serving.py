@@ -74,7 +74,6 @@ class Server(CannedServer):
         self.model = SimulatedModel(
             name=model,
             adapters=self.adapters,
-            always_reports_usage=True,
             **{"engine": ROOMY, "timing": QUICK, "answer_tokens": 2} | settings,
         )
         self.fault = None

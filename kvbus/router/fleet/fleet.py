@@ -88,6 +88,7 @@ class FleetWorker(EngineWorker):
         self.reachable = True
         self.failures = 0
         self.probe_at = None
+        self.fingerprint = None
         self.renders = set()
         self.no_render_until = {}
 

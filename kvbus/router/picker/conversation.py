@@ -23,6 +23,7 @@ from kvbus.router.picker.messages import BodyMode, Message
 from kvbus.router.picker.picking import GatewayRequest, Picker
 from kvbus.router.picker.reading import WrongSetup
 from kvbus.upstream.responses import outcome_of
+from kvbus.upstream.usage_filter import UsageFilter
 
 log = logging.getLogger("kvbus")
 
@@ -46,6 +47,7 @@ class Conversation:
         self._request = GatewayRequest(CIMultiDict(), None)
         self._modes = reading.Modes(BodyMode.NONE, BodyMode.NONE)
         self._lease: Lease | None = None
+        self._usage_filter: UsageFilter | None = None
         self._is_picked = self._has_ended = False
         self._status = 0  # of the response
 
@@ -63,7 +65,7 @@ class Conversation:
                 return [self._continue_response(message.response_body)]
             if part == "response_trailers":
                 self._end()
-                return [replies.unchanged(part)]
+                return [*self._held_back(), replies.unchanged(part)]
             raise WrongSetup(
                 "the gateway sent a message that is out of place; check that it speaks ext_proc v3"
             )
@@ -86,7 +88,7 @@ class Conversation:
         reading.check_setup(message, self._modes)
         reading.check_headers(headers)
         context = self._picker.admit(request)
-        context.sees_response = self._modes.response in _AS_IT_COMES
+        context.sees_response = context.filters_response = self._modes.response in _AS_IT_COMES
         if (length := headers.get("Content-Length", "")).isdecimal():
             self._bodies.check(0, int(length[:20]), self._max_body)
         if message.request_headers.end_of_stream:
@@ -127,6 +129,10 @@ class Conversation:
         headers = reading.headers_of(message.response_headers)
         status = headers.get(":status", "")
         self._status = int(status) if len(status) == 3 and status.isdecimal() else 502
+        is_stream = headers.get("Content-Type", "").startswith("text/event-stream")
+        # The request went out as this lease had it, whichever endpoint has served it.
+        if self._lease and self._lease.request.asks_for_usage and is_stream:
+            self._usage_filter = UsageFilter(self._lease.worker)
         try:
             self._lease = self._lease and self._picker.follow(self._lease, reading.served_by(message))
         except RequestError:
@@ -136,13 +142,15 @@ class Conversation:
         added = self._id_header()
         if lease := self._lease:
             if self._status < 400:
-                lease.accept(streamed=headers.get("Content-Type", "").startswith("text/event-stream"))
+                lease.accept(streamed=is_stream)
             added |= naming_workers(lease)
             if lease.predicted_tokens is not None:
                 added[PREDICTION_HEADER] = str(lease.predicted_tokens)
         if message.response_headers.end_of_stream:
             self._end()
         removed = [n.lower() for n in _OWN_HEADERS if n in headers and n not in added]
+        if self._usage_filter and "Content-Length" in headers:
+            removed.append("content-length")
         return replies.with_headers("response_headers", added, removed)
 
     def _continue_response(self, piece: Message) -> Message:
@@ -151,9 +159,21 @@ class Conversation:
             self._lease.received(data)
         if piece.end_of_stream:
             self._end()
+        if usage_filter := self._usage_filter:
+            data = usage_filter.feed(data) + (usage_filter.flush() if piece.end_of_stream else b"")
         if self._modes.response == BodyMode.FULL_DUPLEX_STREAMED:
             return replies.streamed("response_body", data, last=piece.end_of_stream)
-        return replies.unchanged("response_body")
+        return (
+            replies.unchanged("response_body")
+            if data == piece.body
+            else replies.replaced("response_body", data)
+        )
+
+    def _held_back(self) -> Iterable[Message]:
+        """What the filter still has when trailers end the response. Only full duplex can send it."""
+        is_duplex = self._modes.response == BodyMode.FULL_DUPLEX_STREAMED
+        held = self._usage_filter.flush() if self._usage_filter and is_duplex else b""
+        return [replies.streamed("response_body", held, last=False)] if held else ()
 
     def _answer(self, response: Response) -> Message:
         self._end(is_whole=False, status=response.status)

@@ -143,6 +143,8 @@ class Picker:
             found = self.directory.endpoint(prefill.worker)
             headers[PREFILL_HEADER] = str(found or urlsplit(prefill.worker.url).netloc.rpartition("@")[2])
         removed = self.forbidden_headers(request) - {DESTINATION, *headers}
+        if lease.request.asks_for_usage and "Accept-Encoding" in request.headers:
+            removed.add("accept-encoding")
         is_body_changed = len(lease.body) != 1 or lease.body[0] is not request.body
         if "Content-Encoding" in request.headers and request.body:  # it has been decompressed
             removed, is_body_changed = removed | {"content-encoding"}, True

@@ -71,6 +71,13 @@ def streamed(part: str, data: bytes, *, last: bool) -> Message:
     return reply
 
 
+def replaced(part: str, data: bytes) -> Message:
+    """Send this in place of a piece of the body, outside full duplex."""
+    reply = ProcessingResponse()
+    getattr(reply, part).response.body_mutation.body = data
+    return reply
+
+
 def immediate(response: Response) -> Message:
     """Have the gateway give the client this response, and send the request nowhere."""
     reply = ProcessingResponse()

@@ -11,6 +11,7 @@ from kvbus.router.director import Director
 from kvbus.router.frontend import headers
 from kvbus.router.frontend.refusals import error_response
 from kvbus.router.lease import Lease
+from kvbus.router.proxy.filtering import FilteredResponse
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.hand_off import BadPrefillAnswer, HandOffExchange, LateHandOff, PrefillAnswered
 from kvbus.upstream.responses import outcome_of
@@ -35,7 +36,7 @@ class Relay:
         Cancelling this closes the connection to the engine, which makes it abort the request.
         """
         answer: Response | None = None
-        context.watches_hand_off = True
+        context.watches_hand_off = context.filters_response = True
         lease = await self._director.route(context)
         while True:
             with lease:
@@ -108,7 +109,15 @@ async def _pass_on(request: Request, lease: Lease, exchange: Exchange) -> Respon
     if status < 400:
         lease.accept(streamed=passed.get("Content-Type", "").startswith("text/event-stream"))
     request.drop_body()
-    if request.start_stream(status, passed, exchange) and exchange.is_chunked:
+    if lease.usage_filter:
+        passed.popall("Content-Length", None)
+    is_framed = request.start_stream(status, passed, exchange) and exchange.is_chunked
+    if lease.usage_filter:
+        with FilteredResponse(request, lease.usage_filter) as response:
+            write = response.write_framed if is_framed else response.write
+            await exchange.relay(write, lease.received, framed=is_framed)
+        request.write(b"")
+    elif is_framed:
         await exchange.relay(request.transport.write, lease.received, framed=True)
     else:
         await exchange.relay(request.write, lease.received, framed=False)

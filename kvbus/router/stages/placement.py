@@ -86,7 +86,13 @@ class Placement:
         try:
             prefill = self._leg(request, booking.prefill) if booking.prefill else kept_prefill
             leg = self._leg(request, booking.choice)
-            payload = request.body.for_worker(leg.worker)
+            # The hit of a split request is in its prefill worker's answer.
+            may_ask = request.filters_response and not prefill
+            for_usage = request.body.asking_for_usage(leg.worker) if may_ask else None
+            payload = request.body.for_worker(leg.worker, for_usage)
+            if for_usage and "Accept-Encoding" in leg.headers:  # a compressed stream could not be filtered
+                leg.headers = CIMultiDict(leg.headers)
+                del leg.headers["Accept-Encoding"]
             if leg.worker.role == "decode" and not prefill and request.body.api.by_cache:
                 leg.why_alone = "cached" if booking.skips_hand_off else _why_no_pair(request, leg.worker)
         except BaseException:
@@ -96,6 +102,7 @@ class Placement:
         request.leg = leg
         request.prefill_leg = prefill
         request.payload = payload
+        request.asks_for_usage = bool(for_usage)
         request.tries += 1
         if request.body.api.by_cache:
             request.fleet_model = leg.worker.model

@@ -1,7 +1,7 @@
 """How TensorRT-LLM's OpenAI server names adapters, tokenizes and uses its cache."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from kvbus.plugin import Body, Dialect, KvbusError, Media, api_of
 from kvbus_trtllm.hand_off import ContextHandOff
@@ -16,6 +16,9 @@ class TrtllmDialect(Dialect):
     hand_off = ContextHandOff()
     # Chat refuses a field that it does not know, and `prompt_cache_key` is only for the router.
     hints = ("kv_hints", "prompt_token_ids", "prompt_token_ids_b64", "prompt_cache_key")
+
+    # Some releases put the usage in every chunk unless they are told not to.
+    usage_options: ClassVar[Body] = {"include_usage": True, "continuous_usage_stats": False}
 
     def keeps_salt(self, path: str, body: Body, release: str) -> bool:
         return api_of(body) == "chat"  # the other routes drop it or refuse it, by release

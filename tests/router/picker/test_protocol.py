@@ -186,7 +186,7 @@ def test_with_response_bodies_on_the_first_token_and_the_hit_are_seen(fleet, str
             "comparisons_total", verdict="too_low"
         )
 
-    body, before = new_body(stream=True), counts()
+    body, before = new_body(stream=True, stream_options={"include_usage": True}), counts()
     usage = {"prompt_tokens": len(body["prompt"]), "prompt_tokens_details": {"cached_tokens": 32}}
     with stream(response_mode=mode) as asked:
         asked.post(body, subset=fleet.plain.name)
@@ -207,6 +207,28 @@ def test_with_response_bodies_on_the_first_token_and_the_hit_are_seen(fleet, str
             asked.send(response_trailers={})
             assert asked.reply().HasField("response_trailers")
         assert (fleet.picker.booked(), counts()) == (0, (before[0] + 1, before[1] + 1))
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, "STREAMED", "NONE"])
+def test_usage_is_asked_for_only_where_it_can_be_kept_from_the_client(fleet, stream, mode):
+    body, before = new_body(stream=True), fleet.picker.metric("comparisons_total")
+    usage = {"prompt_tokens": len(body["prompt"]), "prompt_tokens_details": {"cached_tokens": 0}}
+    last = f"data: {json.dumps({'choices': [], 'usage': usage})}\n\n".encode()
+    with stream(response_mode=mode) as asked:
+        sent = asked.post(body, subset=fleet.plain.name)
+        assert sent.json == body | ({} if mode == "NONE" else {"stream_options": {"include_usage": True}})
+        if mode == "NONE":
+            return
+        assert int(sent.headers["content-length"]) == len(sent.body)
+        head = asked.respond(headers={"content-type": "text/event-stream", "content-length": "9"})
+        assert "content-length" in head.removed
+        got = b""
+        for data in (b"data: {}\n\n" + last[:30], last[30:-1], b"\ndata: [DONE]\n\n"):
+            asked.send(response_body={"body": data, "end_of_stream": b"DONE" in data})
+            mutation = asked.reply().response_body.response.body_mutation
+            got += mutation.streamed_response.body if mode == DUPLEX else mutation.body
+        assert got == b"data: {}\n\ndata: [DONE]\n\n"
+        assert fleet.picker.metric("comparisons_total") == before + 1
 
 
 def test_an_engines_failure_and_a_client_that_leaves_are_counted_as_such(fleet, stream):

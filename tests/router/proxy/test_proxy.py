@@ -4,6 +4,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer, models
 
+from harness.client import STREAMED
 from harness.processes import toml
 from support.engines import ZmqEngine
 from support.rig import MODEL
@@ -35,7 +36,7 @@ def test_the_openai_client_works_and_each_turn_goes_where_its_cache_is(front, se
             messages.append({"role": "user", "content": f"{turn}: {TEXT}"})
             body = {"model": scope.get("lora_name", MODEL), "messages": messages, "tools": TOOLS}
             raw = client.chat.completions.with_raw_response.create(
-                **body, stream=bool(turn % 2), extra_body={"cache_salt": salt}
+                **body, **(STREAMED if turn % 2 else {}), extra_body={"cache_salt": salt}
             )
             usage = (list(raw.parse())[-1] if turn % 2 else raw.parse()).usage
             cached = usage.prompt_tokens_details.cached_tokens
