@@ -86,6 +86,9 @@ rules:
     resources: [inferencepools]
     resourceNames: ["vllm"]
     verbs: [list, watch]
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferencemodelrewrites]
+    verbs: [list, watch]
 ---
 # Source: kvbus/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

@@ -123,6 +123,7 @@ class InstanceConfig:
     api_key_file: str | None = None
     ca_file: str | None = None
     pods: PodQuery | None = None  # with `pods` or `pool`, the Pods that each have such an engine
+    pool_name: str = ""  # of the stream's `Pool`, if it was found among Pods or in DNS
     role_label: str = ROLE_LABEL
     rank_in_pod: int | None = None  # how many data-parallel ranks its Pod has at earlier ports
     secret: bytes = field(default=b"", repr=False)  # the fleet's, for reading a tap

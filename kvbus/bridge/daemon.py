@@ -115,7 +115,7 @@ class Bridge:
                     for coroutine in (
                         self._bus.watch(),
                         self._open_when_settled(fleet),
-                        self._send_heartbeats(),
+                        self._send_heartbeats(fleet),
                         self._tick(commands),
                         self._watch_descriptors(),
                         fleet.run(),
@@ -183,11 +183,13 @@ class Bridge:
         deadline = time.monotonic() + _LONGEST_OPENING
         while time.monotonic() < deadline and not all(each.settled for each in self.instances.values()):
             await asyncio.sleep(0.005)
+        self.publisher.set_pools(fleet.pools())
         self._responder.open()
 
-    async def _send_heartbeats(self) -> None:
+    async def _send_heartbeats(self, fleet: Reconciler) -> None:
         while True:
             self._notice_stall()
+            self.publisher.set_pools(fleet.pools())
             self.publisher.send_heartbeats(self._bus.largest)
             await asyncio.sleep(self._config.heartbeat)
 

@@ -43,6 +43,7 @@ from kvbus.base.throttle import FirstTimes, Throttle
 from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex, GpuIndex
 from kvbus.consumer.bridge_clock import BridgeClock
+from kvbus.consumer.pools import HeardPools
 from kvbus.consumer.replica import MemoryBudget, Replica, Stamp
 from kvbus.native import _native
 from kvbus.stream import codec
@@ -54,6 +55,7 @@ from kvbus.stream.messages import (
     Message,
     Ping,
     Pong,
+    Pools,
     Snapshot,
     Update,
 )
@@ -83,8 +85,8 @@ class KnownWorker(NamedTuple):
 class Follower:
     """Turns the stream into an index.
 
-    Only one thread may drive it. Any thread may query `index`, and read `replicas`, `models_by_name` and
-    `emptied_bridges`.
+    Only one thread may drive it. Any thread may query `index`, and read `replicas`, `models_by_name`,
+    `pools` and `emptied_bridges`.
 
     Args:
         canonical: The hash under this consumer's secret.
@@ -114,6 +116,8 @@ class Follower:
         self.models_by_name: dict[str, tuple[str, ...]] = {}
         # The names of the bridges that have said goodbye for their last worker, and are still connected.
         self.emptied_bridges: frozenset[str] = frozenset()
+        self.pools = HeardPools()
+        self.gone_workers: deque[str] = deque(maxlen=MOST_WORKERS)  # a router takes them out
         self.heard_bookings: deque[tuple[Booked, float]] = deque(
             maxlen=_MOST_BOOKINGS
         )  # a router takes them out
@@ -204,6 +208,8 @@ class Follower:
                 self._take_pong(peer, message, now)
             elif isinstance(message, Booked):
                 self.heard_bookings.append((message, now))
+            elif isinstance(message, Pools):
+                self.pools.take(peer.name, message.pools, now)
             elif replica := self._replica_for(peer, message):
                 replica.heard_at = now
                 if isinstance(message, Heartbeat):
@@ -348,6 +354,8 @@ class Follower:
             replica.page(message)
         elif isinstance(message, Goodbye):
             self._drop([replica])
+            if message.gone:
+                self.gone_workers.append(replica.name)
             # Through a server, a bridge that has stopped would look the same.
             peer = replica.peer
             if not (peer.relayed or any(each.peer is peer for each in self.replicas.values())):

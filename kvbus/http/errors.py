@@ -3,6 +3,7 @@
 A message gives the cause and the remedy, and is sent to the client. It never quotes a token or a salt.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from kvbus.base.errors import KvbusError
@@ -42,6 +43,10 @@ class WrongMethod(RequestError):
     """The path has routes, but none for this method."""
 
     status = 405
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        super().__init__(f"this path does not take that method; use {' or '.join(allowed)}")
+        self.allowed = allowed
 
 
 class Conflict(RequestError):

@@ -40,8 +40,10 @@ class Aliases:
         # A pattern must not turn a request for an adapter into one for the base model.
         matching = (each for each in self._patterns if ":" not in name and _matches(name, each))
         alias = name if name in self._models else next(matching, None)
-        if alias is None or not fleet.workers:
+        if alias is None or fleet.idle_model(name):
             return name
+        if not fleet.workers:
+            return self._models[alias] or name
         if model := self._models[alias] or fleet.only_model():
             return model
         raise NotFound(f"there are several models, so the operator must give the alias as {alias}=MODEL")

@@ -71,6 +71,10 @@ class RequestContext:
     worker_name: str | None = None  # the worker that a "passed" request names
     reservation: Reservation | None = None  # in place of a body
     allows: Callable[[FleetWorker], bool] | None = None  # which workers may give the response
+    rewrite_model: Callable[[str], str] | None = (
+        None  # a gateway's rules for the name in the body, which may be ""
+    )
+    may_split: bool = True  # False if nothing could tell a decode worker of its prefill worker
     sees_response: bool = True  # if not, the end of the prefill is estimated
     filters_response: bool = False  # whether it can keep usage from a client that has not asked for it
     watches_hand_off: bool = False  # whether it runs a hand-off itself, rather than leave that to a sidecar

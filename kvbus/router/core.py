@@ -21,6 +21,7 @@ from kvbus.router.fleet.listings import Card, ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.fleet.unserved import UnservedRequests
 from kvbus.router.lease import LeaseServices
 from kvbus.router.observers.access_log import AccessLog
 from kvbus.router.observers.health import WorkerHealth
@@ -113,6 +114,8 @@ class RouterCore:
             splits_requests=settings.splits_requests,
         )
         self.metrics = RouterMetrics(index, self.fleet, self.dispatcher)
+        self._unserved = UnservedRequests(self.fleet, clock)
+        self.metrics.registry.register(self._unserved)
         self._witness = Witness(index.follower, clock)
         self._listings = ModelListings(self.fleet, self.engines, bridge)
         self.director = self._make_director(settings)
@@ -141,6 +144,7 @@ class RouterCore:
                 eligibility=eligibility,
                 listings=self._listings,
                 stored=stored,
+                unserved=self._unserved,
                 offloader=self._offloader,
                 pacer=pacer,
                 bridge=settings.bridge,
@@ -228,5 +232,8 @@ class RouterCore:
     def check_ready(self) -> None:
         """As `check_started`, and also unless some worker is healthy and not drained."""
         self.check_started()
-        if not any(worker.is_usable for worker in self.fleet.workers.values()):
+        workers = self.fleet.workers.values()
+        # Only a router that gets requests can show an autoscaler the demand for a pool with no Pods.
+        is_scaled_to_zero = self.fleet.pools and all(worker.description.drained for worker in workers)
+        if not (is_scaled_to_zero or any(worker.is_usable for worker in workers)):
             raise Unavailable("no worker is usable; see GET /workers")

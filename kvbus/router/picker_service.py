@@ -1,6 +1,8 @@
 """Puts the endpoint picker together, and runs it on an asyncio loop."""
 
+import asyncio
 import logging
+import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +11,10 @@ from kvbus.http.server.listener import Listener
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
 from kvbus.router.core import RouterCore
-from kvbus.router.picker.certificate import KeyPair
+from kvbus.router.picker.certificate import ServedCertificate
 from kvbus.router.picker.health import HealthService
 from kvbus.router.picker.picking import Picker
-from kvbus.router.picker.port import open_port
+from kvbus.router.picker.port import CONNECTION_AGE, open_port
 from kvbus.router.picker.processor import processor_handler
 from kvbus.router.server import openapi
 from kvbus.router.server.app import App
@@ -21,6 +23,7 @@ log = logging.getLogger("kvbus")
 
 _MESSAGE_ROOM = 128 << 20  # bytes beyond --max-body, so that a buffered body that is too large gets its 413
 _HEALTH_MESSAGE = 4096  # bytes
+_QUIET = 0.5  # seconds with no new request, after which gateways are taken to have turned to other pickers
 _SIDE_GRACE = 1.0  # seconds for a probe or a scrape to finish
 _SIDE_PATIENCE = 60.0  # seconds for which a scraper may be silent
 
@@ -34,7 +37,7 @@ class PickerConfig:
     port: int
     health_port: int
     metrics_port: int
-    tls: KeyPair | None
+    tls: ServedCertificate | None
     fallbacks: int
 
 
@@ -85,6 +88,10 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
     @stack.push_async_callback
     async def drain() -> None:
         core.stopping = health.is_closing = True
+        # gRPC cancels the streams that arrive as it stops, so first let the gateways' connections grow old.
+        deadline = time.monotonic() + 1.2 * CONNECTION_AGE - config.routing.unready
+        while time.monotonic() < min(picker.last_asked_at + _QUIET, deadline):
+            await asyncio.sleep(_QUIET / 10)
         log.info("the gateway's port is closed; its requests have %g s to finish", config.routing.grace)
         await gateways.stop(config.routing.grace)
 

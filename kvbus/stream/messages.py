@@ -130,6 +130,36 @@ class Snapshot(_WorkerMessage):
 class Goodbye(_WorkerMessage):
     """The bridge no longer publishes this worker."""
 
+    gone: Annotated[bool, _about("Its Pod has left the pool, so it must be sent no more requests.")] = False
+
+
+class ModelRewrite(Struct, frozen=True):
+    """A rule by which a picker changes the model that a request asks for."""
+
+    names: Annotated[
+        tuple[str, ...], _about("The names to change. With none, it is for any that no rule names.")
+    ]
+    targets: Annotated[
+        tuple[tuple[str, Annotated[int, Meta(ge=1, le=2**31)]], ...],
+        _about("Each new name, with its weight.", min_length=1),
+    ]
+
+
+class Pool(Struct, frozen=True, omit_defaults=True):
+    """Engines that come and go: those of an InferencePool, a label selector or a DNS name."""
+
+    name: str
+    models: Annotated[
+        dict[str, str], _about("The model for each name or adapter that it serves, or last served.")
+    ] = {}
+    rewrites: Annotated[tuple[ModelRewrite, ...], _about("In their order of precedence.")] = ()
+
+
+class Pools(_WorkerMessage):
+    """All the bridge's pools, even those that have no worker now. Its `worker` is empty."""
+
+    pools: list[Pool]
+
 
 class Fetch(_WorkerMessage):
     """Asks for a page of a snapshot. With offset 0, any snapshot as of `sequence` or later will do."""
@@ -227,6 +257,7 @@ Message: TypeAlias = (
     | Heartbeat
     | Snapshot
     | Goodbye
+    | Pools
     | Fetch
     | Reset
     | Drain

@@ -107,11 +107,9 @@ class RequestBody:
         self, models: Collection[str], adapters: Mapping[str, str], meaning: Callable[[str], str] = str
     ) -> None:
         """Work out the model, adapter and salt. `meaning` gives `split_model_name` the fleet's name for an alias."""
-        named = self._text_field("model")
+        named = meaning(self._text_field("model") or "")
         self.read_salt()
-        self.model, self.adapter = (
-            split_model_name(meaning(named), models, adapters) if named else (None, None)
-        )
+        self.model, self.adapter = split_model_name(named, models, adapters) if named else (None, None)
         for field, dialect in adapter_fields(self.api.name).items():
             if self.fields.get(field) is not None:
                 self._read_adapter(field, dialect)
@@ -198,6 +196,22 @@ class RequestBody:
             return None
         options = self.dialect(worker.engine).usage_options
         return {"stream_options": {**given, **options}} if options else None
+
+    def model_name_for(self, worker: EngineWorker) -> str:
+        """The `model` that this worker is sent, which its response repeats."""
+        return str((self._model_fields(worker) or {}).get("model", ""))
+
+    def is_renamed_for(self, worker: EngineWorker) -> bool:
+        """Whether the worker would refuse the client's own words for the model and adapter, or serve another."""
+        if self.api is LISTED or not (self.fields.get("model") or self.adapter):
+            return False
+        wanted = self._model_fields(worker) or {}
+        names = {*wanted, *adapter_fields(self.api.name)}
+        return any(self.fields.get(name) != wanted.get(name) for name in names)
+
+    def hints_to_drop(self, worker: EngineWorker) -> list[str]:
+        """The client's fields that hold hints which this worker must not get."""
+        return [name for name, value in self._hint_removal(worker).items() if self.fields.get(name) != value]
 
     def for_worker(self, worker: EngineWorker, changes: Body | None = None) -> Payload:
         """The body as this worker should get it, with a hand-off's `changes`.

@@ -13,6 +13,7 @@ Outcome: TypeAlias = Literal[
     "stalled",  # the engine was silent for too long
     "broke",  # the engine hung up
     "abandoned",  # the client left, or stopped reading
+    "unseen",  # a gateway does not tell how it ended
     "late",  # a decode worker did not take its request while the prefill worker still kept the blocks
 ]
 

@@ -1,7 +1,8 @@
-"""A stand-in for the Kubernetes API server, which lists and watches Pods and InferencePools over HTTP."""
+"""A stand-in for the Kubernetes API server, which lists and watches Pods, InferencePools and their rules over HTTP."""
 
 import asyncio
 import json
+import time
 
 from aiohttp import web
 
@@ -9,6 +10,7 @@ from support.engines import CannedServer
 
 NAMESPACE, TOKEN = "serving", "a-token"
 _GROUPS = {"pods": "/api/v1", "inferencepools": "/apis/inference.networking.k8s.io/v1"}
+_ATTACHED_GROUP = "/apis/llm-d.ai/v1alpha2"  # it has no CRDs of the older group
 
 
 def pod(name, ip="127.0.0.1", *, ready=True, terminating=False, phase="Running", labels=None, **metadata):
@@ -27,18 +29,38 @@ def pool(name, ports, **labels):
     return {"kind": "InferencePool", "metadata": {"name": name}, "spec": spec}
 
 
+def model_rewrite(name, pool_name, *rules, created="2026-01-01T00:00:00Z"):
+    """A rule is the names that it matches, and the weight of each target."""
+    rules = [
+        {
+            "matches": [{"model": {"type": "Exact", "value": each}} for each in names],
+            "targets": [{"modelRewrite": target, "weight": weight} for target, weight in targets.items()],
+        }
+        for names, targets in rules
+    ]
+    return {
+        "kind": "InferenceModelRewrite",
+        "metadata": {"name": name, "creationTimestamp": created},
+        "spec": {"poolRef": {"name": pool_name}, "rules": rules},
+    }
+
+
 class KubernetesServer(CannedServer):
     """It writes its `kubeconfig`, and has one namespace.
 
     Attributes:
         refusal: None, or the HTTP status of every answer.
-        listings: How many listings it has given.
-        watches: How many watches are open.
-        watched_from: The version at which each watch began.
+        refusal_headers: The headers of those answers.
+        forbidden: The plural of a kind that it does not let be read.
+        asked: The query of each request.
+        listings: How many listings of Pods and pools it has given.
+        watches: How many watches of those are open.
+        watched_from: The version at which each of them began.
     """
 
     def __init__(self, folder):
         self.refusal, self.listings, self.watches, self.watched_from = None, 0, 0, []
+        self.refusal_headers, self.forbidden, self.asked = {}, None, []
         self._objects, self._changes, self._oldest = {}, [], 0
         super().__init__({})
         self.kubeconfig = folder / "kubeconfig"
@@ -82,14 +104,16 @@ class KubernetesServer(CannedServer):
 
     async def _handle(self, request):
         *_, namespace, plural = request.path.split("/")
-        assert request.path == f"{_GROUPS[plural]}/namespaces/{namespace}/{plural}"
+        self.asked.append(request.query)
+        if request.path != f"{_GROUPS.get(plural, _ATTACHED_GROUP)}/namespaces/{namespace}/{plural}":
+            return web.Response(text="404 page not found", status=404)
         if request.headers.get("Authorization") != f"Bearer {TOKEN}":
             return web.json_response(_status(401), status=401)
-        if code := self.refusal or (403 if namespace != NAMESPACE else None):
-            return web.json_response(_status(code), status=code)
+        if code := self.refusal or (403 if namespace != NAMESPACE or plural == self.forbidden else None):
+            return web.json_response(_status(code), status=code, headers=self.refusal_headers)
         if request.query.get("watch"):
             return await self._watch(request)
-        self.listings += 1
+        self.listings += plural in _GROUPS
         items = [item for item in self._objects.values() if _selects(request, item)]
         return web.json_response({"items": items, "metadata": {"resourceVersion": f"v{len(self._changes)}"}})
 
@@ -100,10 +124,16 @@ class KubernetesServer(CannedServer):
         async def send(kind, item):
             await response.write(json.dumps({"type": kind, "object": item}).encode() + b"\n")
 
-        self.watches += 1
-        self.watched_from.append(version)
+        is_counted = request.url.name in _GROUPS
+        self.watches += is_counted
+        self.watched_from += [version] * is_counted
+        ends_at = time.monotonic() + float(request.query["timeoutSeconds"])
         try:
             while version >= self._oldest:
+                if version == len(self._changes) and time.monotonic() > ends_at:
+                    if request.query.get("allowWatchBookmarks") == "true":
+                        await send("BOOKMARK", {"metadata": {"resourceVersion": f"v{version}"}})
+                    return response
                 if version == len(self._changes):
                     await asyncio.sleep(0.002)
                     continue
@@ -115,7 +145,7 @@ class KubernetesServer(CannedServer):
             await send("ERROR", _status(410))
             return response
         finally:
-            self.watches -= 1
+            self.watches -= is_counted
 
 
 def _status(code):
@@ -127,5 +157,5 @@ def _selects(request, item):
         return False
     metadata, query = item["metadata"], request.query
     have = {f"{key}={value}" for key, value in metadata.get("labels", {}).items()}
-    asked = query.get("labelSelector") or query["fieldSelector"]
-    return set(asked.split(",")) <= {*have, f"metadata.name={metadata['name']}"}
+    asked = query.get("labelSelector") or query.get("fieldSelector")
+    return not asked or set(asked.split(",")) <= {*have, f"metadata.name={metadata['name']}"}

@@ -67,6 +67,18 @@ class Stream:
                 break
         return result
 
+    def post_as_nginx(self, body, headers=None):
+        """NGINX Gateway Fabric sends no path or method, closes its side, and reads the replies to their end."""
+        raw = json.dumps(body).encode() if isinstance(body, dict) else body
+        self.send(
+            request_headers=_headers({"content-type": "application/json"} | (headers or {}), last=not raw)
+        )
+        if raw:
+            self.send(request_body={"body": raw, "end_of_stream": True})
+        self._outbox.put(None)
+        [reply] = self.call
+        return Result(reply)
+
     def respond(self, status=200, headers=None, *, served=None):
         part = _headers({":status": str(status)} | (headers or {}), last=False)
         self.send(

@@ -16,6 +16,7 @@ from harness.live.gateway.workloads import POOL, stand_in_engines
 from harness.waiting import START_PATIENCE, until
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.fleet.kubernetes_api import KubernetesApi
+from kvbus.bridge.fleet.kubernetes_objects import PODS
 
 ROUTERS = "--set=router.enabled=true,bridge.enabled=false,secret.apiKeysKey="
 BY_URL = '--set-json=bridge.workers=[{"engine": "vllm", "url": "http://engines:8000"}]'
@@ -176,13 +177,14 @@ def test_values_that_cannot_work_are_refused(cluster, values, words):
 def test_the_real_server_expires_a_watch_and_refuses_a_selector_as_the_stand_in_does(cluster):
     async def scenario():
         async with aclosing(KubernetesApi(None)) as api, asyncio.timeout(START_PATIENCE):
-            _, version = await api.list_pods("app=llama")
+            llama = {"labelSelector": "app=llama"}
+            version = await api.list(PODS, llama, print)
             for name in ("one", "two", "three"):
                 cluster.kubectl("create", "configmap", name)
             run(PROGRAMS / "etcdctl", "compact", int(version) + 3)
-            await api.watch_pods("app=llama", version, print)  # it returns only after "410 Gone"
+            await api.watch(PODS, llama, version, print)  # it returns only after "410 Gone"
             with pytest.raises(KvbusError, match="refuses the selector"):
-                await api.list_pods("app in llama")
+                await api.list(PODS, {"labelSelector": "app in llama"}, print)
 
     asyncio.run(scenario())
 

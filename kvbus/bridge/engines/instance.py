@@ -115,8 +115,13 @@ class Instance:
             if not proof.is_proven():
                 proof.routed(worker if worker in feed.workers else None, prompt)
 
-    def close(self, *, removed: bool = False) -> None:
-        """`removed` says that the engine has left the fleet, so its checkpoints can go."""
+    def close(self, *, removed: bool = False, is_gone: bool = False) -> None:
+        """`removed` says that the engine has left the fleet, so its checkpoints can go.
+
+        With `is_gone`, routers stop using it at once. Otherwise they allow for a bridge that is only restarting.
+        """
+        for worker in self._workers() if is_gone else ():
+            self._publisher.remove(worker, is_gone=True)
         for task in self._tasks:
             task.cancel()
         self._close_readers(removed=removed)

@@ -12,7 +12,7 @@ from kvbus.bridge.events.profile import Profile, RankIdentity
 from kvbus.bridge.events.resets import SavedResets
 from kvbus.bridge.events.worker import BridgeWorker
 from kvbus.stream import codec
-from kvbus.stream.messages import Booked, Fetch, Heartbeat, Message, Ping, Pong, Snapshot
+from kvbus.stream.messages import Booked, Fetch, Heartbeat, Message, Ping, Pong, Pool, Pools, Snapshot
 
 log = logging.getLogger("kvbus")
 
@@ -66,6 +66,7 @@ class Publisher:
         self._changed: dict[BridgeWorker, None] = {}
         self._goodbyes: list[tuple[str, Message]] = []
         self._snapshots: dict[str, list[_SavedSnapshot]] = {}
+        self._pools: list[Pools] = []  # one message, once the bridge has had a pool
 
     def add(self, profile: Profile, identity: RankIdentity) -> BridgeWorker:
         worker = BridgeWorker(
@@ -87,12 +88,12 @@ class Publisher:
         worker.begin_epoch()
         self._register(worker)
 
-    def remove(self, worker: BridgeWorker) -> None:
+    def remove(self, worker: BridgeWorker, *, is_gone: bool = False) -> None:
         if self.workers.get(worker.identity.name) is worker:
             del self.workers[worker.identity.name]
             self._changed.pop(worker, None)
             self._snapshots.pop(worker.identity.name, None)
-            self._goodbyes.append((worker.profile.model, worker.goodbye()))
+            self._goodbyes.append((worker.profile.model, worker.goodbye(is_gone=is_gone)))
             self._on_change()
 
     def changed(self, worker: BridgeWorker) -> None:
@@ -100,6 +101,11 @@ class Publisher:
         if worker not in self._changed and self.workers.get(worker.identity.name) is worker:
             self._changed[worker] = None
             self._on_change()
+
+    def set_pools(self, pools: list[Pool]) -> None:
+        """They go out with the heartbeats."""
+        if pools or self._pools:
+            self._pools = [Pools(worker="", epoch=0, sequence=0, pools=pools)]
 
     def flush(self, largest: int) -> None:
         """Publish what has changed, in payloads of about `largest` bytes."""
@@ -113,6 +119,7 @@ class Publisher:
         """Publish every worker's heartbeat, and drop the snapshots that are no longer being fetched."""
         self.flush(largest)
         self._publish(((w.profile.model, self.heartbeat_of(w)) for w in self.workers.values()), largest)
+        self._publish((("", message) for message in self._pools), largest)
         oldest = self.clock() - _SNAPSHOT_IDLE
         for kept in self._snapshots.values():
             kept[:] = [snapshot for snapshot in kept if snapshot.used_at > oldest]
@@ -120,7 +127,7 @@ class Publisher:
     def greet(self, largest: int) -> list[bytes]:
         """The payloads for a consumer that has just connected: a heartbeat of each worker."""
         self.flush(largest)
-        return list(codec.encode(map(self.heartbeat_of, self.workers.values()), largest))
+        return list(codec.encode([*self._pools, *map(self.heartbeat_of, self.workers.values())], largest))
 
     def heartbeat_of(self, worker: BridgeWorker) -> Heartbeat:
         heartbeat = worker.heartbeat(self.timeout)

@@ -349,8 +349,8 @@ class BridgeWorker:
             native = self._ledger.native
             self.queue.visit(native.names, native.snapshot, lambda entries: then(*entries))
 
-    def goodbye(self) -> Goodbye:
-        return Goodbye(self.identity.name, self.stream.epoch, self.stream.sequence)
+    def goodbye(self, *, is_gone: bool = False) -> Goodbye:
+        return Goodbye(self.identity.name, self.stream.epoch, self.stream.sequence, gone=is_gone)
 
     def _new_ledger(self) -> None:
         self._ledger = BridgeLedger(self._canonical, self.profile.model)

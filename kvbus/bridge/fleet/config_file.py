@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.text import read_text
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import BridgeConfig, InstanceConfig
+from kvbus.bridge.fleet.interfaces import OnChange
+from kvbus.stream.messages import Pool
 
 log = logging.getLogger("kvbus")
 
@@ -28,13 +30,16 @@ class ConfigFileDiscovery:
     def wanted(self) -> Sequence[InstanceConfig]:
         return self._entries
 
+    def pools(self) -> Sequence[Pool]:
+        return ()
+
     def problems(self) -> Mapping[str, str]:
         return {}
 
     async def refresh(self) -> bool:
         return False  # the config has just been read
 
-    async def watch(self, on_change: Callable[[], None]) -> None:
+    async def watch(self, on_change: OnChange) -> None:
         if not (file := self._first_config.file):
             return
         content: str | None = file.content

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kvbus.bridge.config import InstanceConfig
-from kvbus.bridge.fleet.interfaces import FleetDiscovery
+from kvbus.bridge.fleet.interfaces import FleetDiscovery, OnChange
 from kvbus.bridge.sources import transport_of
 from kvbus.net import addresses, dns
+from kvbus.stream.messages import Pool
 
 log = logging.getLogger("kvbus")
 
@@ -25,6 +26,12 @@ class DnsDiscovery:
     def wanted(self) -> Sequence[InstanceConfig]:
         return [instance for entry in self._entries.wanted() for instance in self._expand(entry)]
 
+    def pools(self) -> Sequence[Pool]:
+        named = (entry for entry in self._entries.wanted() if entry.dns_name)
+        return [
+            Pool(f"dns:{entry.name}", {entry.model: entry.model} if entry.model else {}) for entry in named
+        ]
+
     @property
     def complete(self) -> bool:
         return self._entries.complete  # a name with no address is a fleet with no engine yet
@@ -37,7 +44,7 @@ class DnsDiscovery:
         }
         return {**self._entries.problems(), **unresolved}
 
-    async def watch(self, on_change: Callable[[], None]) -> None:
+    async def watch(self, on_change: OnChange) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._entries.watch(on_change))
             while True:
@@ -79,4 +86,5 @@ def _at_address(entry: InstanceConfig, ip: str) -> InstanceConfig:
         url=entry.url and with_ip(entry.url),
         advertised_url=entry.advertised_url and with_ip(entry.advertised_url),
         sources=tuple(transport_of(source).with_addresses(with_ip) for source in entry.sources),
+        pool_name=f"dns:{entry.name}",
     )

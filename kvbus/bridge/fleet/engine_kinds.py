@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,11 +12,12 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge.config import InstanceConfig, UncheckedOptions
 from kvbus.bridge.engines.discovery import http_of
-from kvbus.bridge.fleet.interfaces import FleetDiscovery
+from kvbus.bridge.fleet.interfaces import Changes, FleetDiscovery, OnChange
 from kvbus.http.client.pool import HttpClient
 from kvbus.net.addresses import without_login
 from kvbus.plugin import Engine
 from kvbus.plugin.registry import installed
+from kvbus.stream.messages import Pool
 from kvbus.upstream.engine_http import open_http_client
 
 log = logging.getLogger("kvbus")
@@ -56,13 +57,17 @@ class EngineKindDiscovery:
         self._found: dict[str, InstanceConfig] = {}
         self._problems: dict[str, str] = {}
         self._asked: set[str] = set()  # the entries that have had their first chance to answer
+        self._unnamed = self._list_unnamed()
 
     def wanted(self) -> Sequence[InstanceConfig]:
         return [instance for entry in self._entries.wanted() if (instance := self._filled_in(entry))]
 
+    def pools(self) -> Sequence[Pool]:
+        return self._entries.pools()
+
     @property
     def complete(self) -> bool:
-        return self._entries.complete and self._unnamed().keys() <= self._asked
+        return self._entries.complete and self._unnamed.keys() <= self._asked
 
     def problems(self) -> Mapping[str, str]:
         return {**self._entries.problems(), **self._problems}
@@ -70,39 +75,49 @@ class EngineKindDiscovery:
     async def refresh(self) -> bool:
         before = self.wanted()
         await self._entries.refresh()
+        self._unnamed = self._list_unnamed()
         with open_http_client() as client:
-            await asyncio.gather(*(self._ask(entry, client) for entry in self._unnamed().values()))
+            await asyncio.gather(*(self._ask(entry, client) for entry in self._unnamed.values()))
         return self.wanted() != before
 
-    async def watch(self, on_change: Callable[[], None]) -> None:
-        running: dict[str, tuple[InstanceConfig, asyncio.Task[None]]] = {}
+    async def watch(self, on_change: OnChange) -> None:
+        running: dict[str, asyncio.Task[None]] = {}
 
-        def follow_entries() -> None:
-            unnamed = self._unnamed()
-            for name, (entry, task) in list(running.items()):
-                if unnamed.get(name) != entry:
-                    task.cancel()
-                    del running[name]
-                    self._forget(name)
-            for name in unnamed.keys() - running.keys():
-                running[name] = (
-                    unnamed[name],
-                    tasks.create_task(self._follow(unnamed[name], client, on_change)),
-                )
+        def follow(name: str, entry: InstanceConfig | None) -> None:
+            unnamed = entry if entry and not entry.plugin else None
+            if self._unnamed.pop(name, None) != unnamed and name in running:
+                running.pop(name).cancel()
+                self._forget(name)
+            if unnamed:
+                self._unnamed[name] = unnamed
+                if name not in running:
+                    running[name] = tasks.create_task(self._follow(unnamed, client, on_change))
 
-        def on_new_entries() -> None:
-            follow_entries()
-            on_change()
+        def follow_all() -> None:
+            for name, entry in {**dict.fromkeys(self._unnamed), **self._list_unnamed()}.items():
+                follow(name, entry)
+
+        def on_new_entries(changes: Changes | None = None) -> None:
+            if changes is None:
+                follow_all()
+                on_change()
+                return
+            for name, entry in changes.items():
+                follow(name, entry)
+            on_change({name: self._filled_in(entry) for name, entry in changes.items()})
 
         with open_http_client() as client:
             async with asyncio.TaskGroup() as tasks:
-                follow_entries()
+                follow_all()
                 await self._entries.watch(on_new_entries)
 
-    async def _follow(self, entry: InstanceConfig, client: HttpClient, on_change: Callable[[], None]) -> None:
+    async def _follow(self, entry: InstanceConfig, client: HttpClient, on_change: OnChange) -> None:
+        def report() -> None:
+            on_change({entry.name: self._filled_in(self._unnamed.get(entry.name))})
+
         def stop_waiting() -> None:
             self._asked.add(entry.name)
-            on_change()
+            report()
 
         # One server that hangs must not keep the others from starting.
         timer = asyncio.get_running_loop().call_later(_FIRST_WAIT, stop_waiting)
@@ -115,7 +130,7 @@ class EngineKindDiscovery:
                 if self._problems.get(entry.name, problem) != problem:
                     log.warning("%s: %s", entry.name, self._problems[entry.name])
                 if before != (self._found.get(entry.name), True):
-                    on_change()
+                    report()
                 await asyncio.sleep(_RECHECK_INTERVAL if entry.name in self._found else _RETRY_INTERVAL)
         finally:
             timer.cancel()
@@ -136,12 +151,12 @@ class EngineKindDiscovery:
         self._problems.pop(name, None)
         self._asked.discard(name)
 
-    def _unnamed(self) -> dict[str, InstanceConfig]:
+    def _list_unnamed(self) -> dict[str, InstanceConfig]:
         entries = self._entries.wanted()
         return {entry.name: entry for entry in entries if not entry.plugin}
 
-    def _filled_in(self, entry: InstanceConfig) -> InstanceConfig | None:
-        if entry.plugin:
+    def _filled_in(self, entry: InstanceConfig | None) -> InstanceConfig | None:
+        if not entry or entry.plugin:
             return entry
         if entry.name not in self._found:
             return None

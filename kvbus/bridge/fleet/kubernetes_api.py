@@ -1,33 +1,46 @@
-"""Lists and watches Pods and InferencePools. Only this module imports lightkube, which is an extra."""
+"""Lists and watches Kubernetes objects. Only this module imports lightkube, which is an extra."""
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from email.utils import parsedate_to_datetime
 
 import httpx2
-from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
-from lightkube.generic_resource import create_namespaced_resource
-from lightkube.resources import core_v1
+import msgspec
+from lightkube import ApiError, ConfigError, KubeConfig
+from lightkube.config import client_adapter
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.tracebacks import type_and_place
-from kvbus.bridge.fleet.pods import Pod, Pool
+from kvbus.bridge.fleet.backoff import Backoff, ToldToWait
+from kvbus.bridge.fleet.kubernetes_objects import Kind, Object
 
-# A connection that died in silence looks like a quiet one, so each watch is renewed after this many seconds.
-_LONGEST_WATCH = 30.0
-_PAGE_SIZE = 200  # Pods; each page is decoded on the bridge's event loop
+# A connection that died in silence looks like a quiet one, so the server is asked to end each watch after this
+# many seconds, and one that outlasts them is given up. The server sends a bookmark just before it ends one.
+_LONGEST_WATCH = 30
+_LATE_END = 5.0
+_PAGE_SIZE = 200  # objects; each page is decoded on the bridge's event loop
 
-_POOL_GROUP = "inference.networking.k8s.io"
-_InferencePool = create_namespaced_resource(_POOL_GROUP, "v1", "InferencePool", "inferencepools")
+
+class NoSuchKind(KvbusError):
+    """The cluster lacks the kind's CRD."""
+
+
+class _Refused(Exception):
+    """An answer that is an error. A watch that has begun reports one as an event, inside an HTTP 200."""
+
+    def __init__(self, status: Object, retry_after: str = "") -> None:
+        self.code = status.get("code")
+        self.message = status.get("message")
+        self.seconds = _seconds_in(retry_after) or (status.get("details") or {}).get("retryAfterSeconds")
 
 
 class KubernetesApi:
     """A client for one namespace. Each failure is a KvbusError.
 
-    A listing comes with a version, from which a watch goes on. A watch returns once the server no longer has
-    that version ("410 Gone"), and its caller must then list again.
+    lightkube gives the login and TLS. Its own watch cannot ask for bookmarks, and never pauses between requests.
     """
 
     def __init__(self, namespace: str | None) -> None:
@@ -35,71 +48,87 @@ class KubernetesApi:
             # As with kubectl, KUBECONFIG counts even inside a Pod. lightkube would prefer the service account.
             path = os.environ.get("KUBECONFIG")
             config = (KubeConfig.from_file(path) if path else KubeConfig.from_env()).get()
-            self._client = AsyncClient(config, namespace)
+            assert config
+            self._client = client_adapter.AsyncClient(config, client_adapter.ConnectionParams())
         except Exception as error:  # a parser's message could quote a token
             cause = error if isinstance(error, ConfigError) else type_and_place(error)
             raise KvbusError(
                 f"there is no usable login for Kubernetes ({cause}); run in a Pod that has a service account's "
                 "token, or set KUBECONFIG to one file"
             ) from None
-        self.namespace: str = self._client.namespace
+        self.namespace: str = namespace or config.namespace
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self._client.aclose()
 
-    async def list_pods(self, selector: str) -> tuple[list[Pod], str]:
-        with self._explained("pods"):
-            listing = self._client.list(core_v1.Pod, labels=_verbatim(selector), chunk_size=_PAGE_SIZE)
-            return [_pod_of(each) async for each in listing], listing.resourceVersion
-
-    async def watch_pods(self, selector: str, version: str, on_event: Callable[[Pod, bool], None]) -> None:
-        """`on_event` is given each Pod that changes, and whether it has left the selection."""
-        with self._explained("pods"):
-            await self._watch(
-                core_v1.Pod,
-                version,
-                lambda pod, gone: on_event(_pod_of(pod), gone),
-                labels=_verbatim(selector),
-            )
-
-    async def find_pool(self, name: str) -> tuple[Pool | None, str]:
-        with self._explained(f"inferencepools.{_POOL_GROUP}"):
-            listing = self._client.list(_InferencePool, fields={"metadata.name": name})
-            pools = [_pool_of(each) async for each in listing]
-            return next(iter(pools), None), listing.resourceVersion
-
-    async def watch_pool(self, name: str, version: str, on_event: Callable[[Pool | None], None]) -> None:
-        """`on_event` is given the pool whenever it changes, or None when it is deleted."""
-        with self._explained(f"inferencepools.{_POOL_GROUP}"):
-            await self._watch(
-                _InferencePool,
-                version,
-                lambda pool, gone: on_event(None if gone else _pool_of(pool)),
-                fields={"metadata.name": name},
-            )
-
-    async def _watch(
-        self, kind: Any, version: str, on_event: Callable[[Any, bool], None], **selectors: Any
-    ) -> None:
-        try:
+    async def list(self, kind: Kind, selectors: Mapping[str, str], on_item: Callable[[Object], None]) -> str:
+        """Give each object to `on_item`. Return the listing's version, from which a watch goes on."""
+        query = {**selectors, "limit": str(_PAGE_SIZE)}
+        with self._explained(kind):
             while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_LONGEST_WATCH):
-                        async for event, item in self._client.watch(
-                            kind, resource_version=version, **selectors
-                        ):
-                            version = item.metadata.resourceVersion
-                            on_event(item, event == "DELETED")
-        except httpx2.HTTPStatusError as error:
-            if _status_of(error) != 410:
-                raise
+                response = await self._client.get(kind.path(self.namespace), params=query)
+                await _check(response)
+                page = msgspec.json.decode(response.content)
+                for item in page["items"] or ():
+                    on_item(item)
+                if not (rest := page["metadata"].get("continue")):
+                    return str(page["metadata"]["resourceVersion"])
+                query["continue"] = rest
+
+    async def watch(
+        self, kind: Kind, selectors: Mapping[str, str], version: str, on_event: Callable[[Object, bool], None]
+    ) -> None:
+        """Give `on_event` each object that changes, and whether it has left the selection.
+
+        It returns once the server no longer has the version ("410 Gone"), and its caller must then list again.
+        """
+        query = {
+            **selectors,
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(_LONGEST_WATCH),
+            "resourceVersion": version,
+        }
+        backoff = Backoff()
+        with self._explained(kind):
+            while True:
+                started = time.monotonic()
+                try:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_LONGEST_WATCH + _LATE_END):
+                            await self._watch_once(kind, query, on_event)
+                except _Refused as refusal:
+                    if refusal.code == 410:
+                        return
+                    raise
+                await asyncio.sleep(backoff.after(time.monotonic() - started))
+
+    async def _watch_once(
+        self, kind: Kind, query: dict[str, str], on_event: Callable[[Object, bool], None]
+    ) -> None:
+        """It keeps the version in `query` up to date."""
+        timeout = httpx2.Timeout(self._client.timeout.connect, read=None)
+        async with self._client.stream(
+            "GET", kind.path(self.namespace), params=query, timeout=timeout
+        ) as response:
+            await _check(response)
+            async for line in response.aiter_lines():
+                event = msgspec.json.decode(line)
+                if event["type"] == "ERROR":
+                    raise _Refused(event["object"])
+                query["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    on_event(event["object"], event["type"] == "DELETED")
 
     @contextmanager
-    def _explained(self, resource: str) -> Iterator[None]:
+    def _explained(self, kind: Kind) -> Iterator[None]:
         try:
             yield
-        except httpx2.HTTPStatusError as error:
-            raise KvbusError(self._refusal(error, resource)) from None
+        except _Refused as refusal:
+            problem = self._problem(refusal, kind)
+            if refusal.seconds:
+                raise ToldToWait(problem, refusal.seconds) from None
+            raise (NoSuchKind if refusal.code == 404 else KvbusError)(problem) from None
         except httpx2.HTTPError as error:
             raise KvbusError(
                 f"cannot reach the Kubernetes API server ({str(error) or type(error).__name__}); check that it "
@@ -109,58 +138,38 @@ class KubernetesApi:
             raise
         except Exception as error:  # such as an answer that is not JSON, or a login program that fails
             raise KvbusError(
-                f"cannot read {resource} ({type_and_place(error)}); check the kubeconfig's server and login"
+                f"cannot read {kind} ({type_and_place(error)}); check the kubeconfig's server and login"
             ) from None
 
-    def _refusal(self, error: httpx2.HTTPStatusError, resource: str) -> str:
-        match status := _status_of(error):
+    def _problem(self, refusal: _Refused, kind: Kind) -> str:
+        match refusal.code:
             case 400:
-                return f"Kubernetes refuses the selector ({error}); write it as for `kubectl get pods -l`"
+                return f"Kubernetes refuses the selector ({refusal.message}); write it as for `kubectl get pods -l`"
             case 401:
                 return "Kubernetes does not accept the login (401); check the token or the kubeconfig"
             case 403:
                 return (
-                    f"Kubernetes forbids reading {resource} in the namespace {self.namespace} (403); give this "
-                    f"account a Role there with the verbs `list` and `watch` on {resource}"
+                    f"Kubernetes forbids reading {kind} in the namespace {self.namespace} (403); give this "
+                    f"account a Role there with the verbs `list` and `watch` on {kind}"
                 )
             case 404:
-                return (
-                    f"the cluster has no v1 of {resource} (404); install its CRD, or give `pods` and `port`"
-                )
+                return f"the cluster has no {kind.version} of {kind} (404); install its CRD, or give `pods` and `port`"
             case _:
-                return f"the Kubernetes API server answers {status} for {resource}; check its health"
+                return f"the Kubernetes API server answers {refusal.code} for {kind}; check its health"
 
 
-def _status_of(error: httpx2.HTTPStatusError) -> int | None:
-    """A watch that has begun reports its error as an event, inside an HTTP 200."""
-    return error.status.code if isinstance(error, ApiError) else error.response.status_code
+async def _check(response: httpx2.Response) -> None:
+    if not response.is_success:
+        await response.aread()
+        status = ApiError(response=response).status.to_dict() | {"code": response.status_code}
+        raise _Refused(status, response.headers.get("Retry-After", ""))
 
 
-def _verbatim(selector: str) -> dict[str, Any]:
-    """lightkube sends a key with no value as it is, so the server parses the selector as it does kubectl's."""
-    return {selector: None}
-
-
-def _pod_of(pod: Any) -> Pod:
-    metadata, status = pod.metadata, pod.status
-    # A Pod that has ended still shows its address, which another Pod may have by now.
-    running = status and status.phase not in ("Succeeded", "Failed")
-    conditions = status.conditions if running else ()
-    return Pod(
-        uid=metadata.uid,
-        name=metadata.name,
-        ip=(running and status.podIP) or "",
-        ready=any((each.type, each.status) == ("Ready", "True") for each in conditions or ()),
-        terminating=metadata.deletionTimestamp is not None,
-        labels=metadata.labels or {},
-        annotations=metadata.annotations or {},
-    )
-
-
-def _pool_of(pool: Any) -> Pool:
-    spec = pool.get("spec", {})
-    labels, ports = spec.get("selector", {}).get("matchLabels"), spec.get("targetPorts")
-    if not (labels and ports):  # an empty selector would take every Pod of the namespace
-        raise KvbusError("the InferencePool lacks `selector.matchLabels` or `targetPorts`; give it both")
-    selector = ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
-    return Pool(selector, tuple(port["number"] for port in ports))
+def _seconds_in(retry_after: str) -> float:
+    """The header has seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except ValueError:
+        return 0

@@ -52,41 +52,57 @@ class PodSet:
 
     def __init__(self) -> None:
         self._ports: tuple[int, ...] = ()
-        self._pods: dict[str, Pod] = {}  # those that have joined, by uid
+        self._pods: dict[str, Pod] = {}  # those that have joined, by name
         self._left_out: set[tuple[str, str]] = set()  # the labels and values that have been warned of
 
     def replace(self, pods: Iterable[Pod], ports: tuple[int, ...]) -> None:
         """Take a whole listing. A Pod that it lacks was deleted while nothing was watching."""
-        self._pods, self._ports = {pod.uid: pod for pod in pods if self._counts(pod)}, ports
+        self._pods = {pod.name: pod for pod in pods if self._counts(pod)}
+        self._ports = ports
+
+    def get(self, name: str) -> Pod | None:
+        return self._pods.get(name)
 
     def update(self, pod: Pod, *, deleted: bool = False) -> None:
         if self._counts(pod) and not deleted:
-            self._pods[pod.uid] = pod
+            self._pods[pod.name] = pod
         else:
-            self._pods.pop(pod.uid, None)
+            self._pods.pop(pod.name, None)
 
     def engines(self, role_label: str, default_role: Role | None) -> Iterator[PodEngine]:
-        """A Pod without the label has the default role. One whose role kvbus cannot route to is left out."""
         for pod in self._pods.values():
-            value = pod.labels.get(role_label)
-            role = _role_named(value) if value else default_role
-            if role or not value:
-                drained = pod.terminating or not pod.ready
-                for position, port in enumerate(self._ports):
-                    if _is_active(pod, port):
-                        yield PodEngine(pod.name, pod.ip, port, position, role, drained)
-            elif (role_label, value) not in self._left_out:
-                self._left_out.add((role_label, value))
-                log.warning(
-                    "Pods with the label %s=%s, such as %s, are left out, as that role has neither prefill nor "
-                    "decode; correct the label, or set `role_label`",
-                    role_label,
-                    value,
-                    pod.name,
-                )
+            yield from self.engines_in(pod, role_label, default_role)
+
+    def engines_in(self, pod: Pod | None, role_label: str, default_role: Role | None) -> list[PodEngine]:
+        """A Pod without the label has the default role. One whose role kvbus cannot route to is left out."""
+        if not pod:
+            return []
+        value = pod.labels.get(role_label)
+        role = _role_named(value) if value else default_role
+        if value and not role:
+            self._warn_of_role(role_label, value, pod)
+            return []
+        drained = pod.terminating or not pod.ready
+        return [
+            PodEngine(pod.name, pod.ip, port, position, role, drained)
+            for position, port in enumerate(self._ports)
+            if _is_active(pod, port)
+        ]
+
+    def _warn_of_role(self, label: str, value: str, pod: Pod) -> None:
+        if (label, value) not in self._left_out:
+            self._left_out.add((label, value))
+            log.warning(
+                "Pods with the label %s=%s, such as %s, are left out, as that role has neither prefill nor "
+                "decode; correct the label, or set `role_label`",
+                label,
+                value,
+                pod.name,
+            )
 
     def _counts(self, pod: Pod) -> bool:
-        return bool(pod.ip) and (pod.ready or pod.uid in self._pods)
+        joined = self._pods.get(pod.name)
+        return bool(pod.ip) and (pod.ready or (joined is not None and joined.uid == pod.uid))
 
 
 def _role_named(value: str) -> Role | None:

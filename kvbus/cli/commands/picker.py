@@ -48,11 +48,7 @@ def run(
             "the picker needs an extra; in a kvbus checkout, run: pip install '.[picker]'"
         ) from None
 
-    tls = None
-    if shared.tls_cert:
-        tls = certificate.from_files(shared.tls_cert, shared.tls_key)
-    elif not plaintext:
-        tls = certificate.self_signed()
+    tls = None if plaintext else certificate.ServedCertificate(shared.tls_cert, shared.tls_key)
     picker = picker_service.PickerConfig(
         routing=shared.assemble("picker"),
         host=shared.host,

@@ -167,7 +167,7 @@ class Eligibility:
             capable=capable,
             serving=_serving(request, capable),
             best_of=partial(self._worth_trying, request),
-            may_split=self.splits_requests and request.late_hand_offs < _MOST_LATE,
+            may_split=self.splits_requests and request.may_split and request.late_hand_offs < _MOST_LATE,
         )
 
     def _worth_trying(self, request: RequestContext, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:

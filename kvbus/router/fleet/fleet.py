@@ -5,15 +5,15 @@ can still serve requests while its bridge is down.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Self
 
 from kvbus.base.terms import LIVE, EngineLoad
 from kvbus.consumer.follower import KnownWorker
 from kvbus.http.errors import NotFound, Unavailable
-from kvbus.stream.messages import Description
-from kvbus.upstream.worker import EngineWorker
+from kvbus.stream.messages import Description, Pool
+from kvbus.upstream.worker import EngineWorker, split_model_name
 
 UNHEARD: Final = "unheard"  # the state of a worker that no bridge reports
 
@@ -22,7 +22,19 @@ _FORGOTTEN_AFTER = 60.0  # seconds without hearing from its bridge or its engine
 _MOST_FAILURES = 3  # in a row, after which a worker rests
 _REST_SECONDS = 5.0  # before each probe of a resting worker
 _BUSY_SECONDS = 1.0  # for which a worker that has refused a request as too busy comes last
+_MOST_REMEMBERED = 4096  # names of models and adapters that no worker has any more
 _OUT_OF_TOUCH = (UNHEARD, "connecting", "down")  # states after which the engine may be another process
+
+
+class ScaledToZero(Unavailable):
+    """There is no worker for a model that may get one.
+
+    `model` is the fleet's own name for it, and so is safe in a label. It is empty if no worker at all is known.
+    """
+
+    def __init__(self, message: str, model: str = "") -> None:
+        super().__init__(message)
+        self.model = model
 
 
 @dataclass(eq=False, kw_only=True)
@@ -127,13 +139,22 @@ class Fleet:
         self.workers: dict[str, FleetWorker] = {}
         self.models: dict[str, list[FleetWorker]] = {}  # by a model's name or alias; replaced on any change
         self.adapters: dict[str, str] = {}  # the model of each listed adapter
+        self.pools: Sequence[Pool] = ()
+        self._ever_served: dict[str, str] = {}  # the model of each name or adapter, most recent last
         self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
         self.has_mixed_contexts = False  # whether the workers of some model differ in their context length
 
-    def sync(self, known: Mapping[str, KnownWorker], now: float, running: Iterable[str] = ()) -> list[str]:
+    def sync(
+        self,
+        known: Mapping[str, KnownWorker],
+        now: float,
+        running: Iterable[str] = (),
+        gone: Collection[str] = (),
+    ) -> list[str]:
         """Take in the workers that the bridges report now, and return the names of those now forgotten.
 
-        `running` names bridges that are known to run even if they report no worker.
+        `running` names bridges that are known to run even if they report no worker, and `gone` the workers whose
+        Pods have left their pools.
         """
         changed = False
         for name, heard in known.items():
@@ -167,7 +188,7 @@ class Fleet:
             elif worker.left_out_since is None:
                 worker.left_out_since = now
             removed = worker.left_out_since is not None and now - worker.left_out_since > _REMOVED_AFTER
-            if removed or now - worker.alive_at > _FORGOTTEN_AFTER:
+            if removed or name in gone or now - worker.alive_at > _FORGOTTEN_AFTER:
                 forgotten.append(self.workers.pop(name).name)
         if changed or forgotten:
             self._list_models()
@@ -177,10 +198,24 @@ class Fleet:
         """The workers of a model, by its name or an alias. There is at least one."""
         if workers := self.models.get(model):
             return workers
+        if idle := self.idle_model(model):
+            raise ScaledToZero(f"the model {idle!r:.200} has no worker at present; try again", idle)
         if not self.workers:
-            raise Unavailable("no worker is known; check the bridge and the bus address")
+            raise ScaledToZero("no worker is known; check the bridge and the bus address")
         known = ", ".join(sorted(self.models)[:50])
         raise NotFound(f"no worker serves the model {model!r:.200}; the models are: {known}")
+
+    def idle_names(self) -> dict[str, str]:
+        """The model of each name or adapter that a pool has or a worker once had, if that model has no worker now."""
+        known = self._ever_served | {
+            name: model for pool in self.pools for name, model in pool.models.items()
+        }
+        return {name: model for name, model in known.items() if model not in self.models}
+
+    def idle_model(self, asked: str) -> str | None:
+        """The model that a request's `model` means, if that has no worker now."""
+        names = self.idle_names()
+        return names.get(split_model_name(asked, names, {})[0])
 
     def only_model(self) -> str | None:
         """The fleet's model, if all workers have the same."""
@@ -251,6 +286,9 @@ class Fleet:
             name: [worker for model in models for worker in by_model[model]]
             for name, models in models_by_name.items()
         }
+        served = self.adapters | {name: workers[0].model for name, workers in self.models.items()}
+        earlier = [pair for pair in self._ever_served.items() if pair[0] not in served]
+        self._ever_served = dict(earlier[-_MOST_REMEMBERED:]) | served
         lengths = ({worker.description.context_length for worker in each} for each in self.models.values())
         self.has_mixed_contexts = any(len(each) > 1 for each in lengths)
 

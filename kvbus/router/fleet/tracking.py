@@ -66,6 +66,8 @@ class FleetTracker:
 
     def sync(self) -> None:
         self._was_ready |= self.index.ready
+        now = self.clock()
+        gone = [self.follower.gone_workers.popleft() for _ in range(len(self.follower.gone_workers))]
         known = self.follower.known_workers()
         own = {name for name, worker in self.fleet.workers.items() if worker.bridge == _OWN_BRIDGE}
         for name, description in self.bridge.descriptions().items() if self.bridge else ():
@@ -77,10 +79,13 @@ class FleetTracker:
         # that a worker of that bridge was removed.
         for name in own & known.keys():
             known[name] = known[name]._replace(bridge=_OWN_BRIDGE)
-        for name in self.fleet.sync(
-            known, self.clock(), running=[_OWN_BRIDGE, *self.follower.emptied_bridges]
-        ):
+        pools = self.follower.pools
+        running = [_OWN_BRIDGE, *self.follower.emptied_bridges, *pools.running_bridges(now)]
+        for name in self.fleet.sync(known, now, running=running, gone=set(gone)):
             self._reported.pop(name, None)
+        # While a bridge is away, its pools count for as long as its workers do.
+        bridges = {worker.bridge for worker in self.fleet.workers.values()}.union(running)
+        self.fleet.pools = [heard.pool for heard in pools.by_name.values() if heard.bridges[0] in bridges]
         if self._listed_models is not self.fleet.models:
             self._listed_models = self.fleet.models
             self.dispatcher.set_workers(_for_selector(self.fleet), _announcers(self.fleet))

@@ -7,7 +7,7 @@ import msgspec
 
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
-from kvbus.http.errors import RequestError
+from kvbus.http.errors import RequestError, WrongMethod
 from kvbus.http.server.messages import Response, json_response
 
 log = logging.getLogger("kvbus")
@@ -35,6 +35,8 @@ def response_to(error: Exception, path: str, *, proxied: bool) -> Response:
         status, message = 500, "the router failed; its log says where"
     response = error_response(path, status, message, proxied=proxied)
     response.headers.update(_ERROR_HEADERS.get(status, {}))
+    if isinstance(error, WrongMethod):
+        response.headers["Allow"] = ",".join(error.allowed)
     return response
 
 

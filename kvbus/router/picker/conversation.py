@@ -1,5 +1,6 @@
 """Follows one HTTP request and its response through the messages that a gateway sends about them."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterable
@@ -18,8 +19,9 @@ from kvbus.router.frontend.headers import (
 )
 from kvbus.router.frontend.refusals import CLIENT_LEFT, response_to
 from kvbus.router.lease import Lease
-from kvbus.router.picker import reading, replies
+from kvbus.router.picker import destination_only, reading, replies
 from kvbus.router.picker.messages import BodyMode, Message
+from kvbus.router.picker.model_rewrites import ResponseRewrite
 from kvbus.router.picker.picking import GatewayRequest, Picker
 from kvbus.router.picker.reading import WrongSetup
 from kvbus.upstream.responses import outcome_of
@@ -48,6 +50,7 @@ class Conversation:
         self._modes = reading.Modes(BodyMode.NONE, BodyMode.NONE)
         self._lease: Lease | None = None
         self._usage_filter: UsageFilter | None = None
+        self._rewrite: ResponseRewrite | None = None
         self._is_picked = self._has_ended = False
         self._status = 0  # of the response
 
@@ -62,7 +65,7 @@ class Conversation:
             if part == "response_headers":
                 return [self._begin_response(message)]
             if part == "response_body":
-                return [self._continue_response(message.response_body)]
+                return self._continue_response(message.response_body)
             if part == "response_trailers":
                 self._end()
                 return [*self._held_back(), replies.unchanged(part)]
@@ -88,7 +91,8 @@ class Conversation:
         reading.check_setup(message, self._modes)
         reading.check_headers(headers)
         context = self._picker.admit(request)
-        context.sees_response = context.filters_response = self._modes.response in _AS_IT_COMES
+        sees_response = self._modes.response in _AS_IT_COMES and not request.takes_only_destination
+        context.sees_response = context.filters_response = sees_response
         if (length := headers.get("Content-Length", "")).isdecimal():
             self._bodies.check(0, int(length[:20]), self._max_body)
         if message.request_headers.end_of_stream:
@@ -119,11 +123,24 @@ class Conversation:
             return [self._answer(leased)]
         self._lease = leased
         pick = self._picker.pick(request, leased)
+        if request.takes_only_destination:
+            self._book_by_time(leased)
+            return [replies.picked("request_headers", pick)]
+        if self._modes.response == BodyMode.FULL_DUPLEX_STREAMED:
+            self._rewrite = self._picker.response_rewrite(request, leased)
         if last_part == "request_headers":
             return [replies.picked(last_part, pick)]
         if self._modes.request == BodyMode.BUFFERED:
             return [replies.picked_buffered(pick)]
         return replies.picked_duplex(pick, has_trailers=last_part == "request_trailers")
+
+    def _book_by_time(self, lease: Lease) -> None:
+        """The gateway ends its call now, and the request has yet to run."""
+        seconds = destination_only.likely_seconds(lease.request.body)
+        lease.accept(streamed=False)
+        asyncio.get_running_loop().call_later(seconds, lease.end, "unseen")
+        self._lease = None
+        self._end(status=200)
 
     def _begin_response(self, message: Message) -> Message:
         headers = reading.headers_of(message.response_headers)
@@ -149,31 +166,37 @@ class Conversation:
         if message.response_headers.end_of_stream:
             self._end()
         removed = [n.lower() for n in _OWN_HEADERS if n in headers and n not in added]
-        if self._usage_filter and "Content-Length" in headers:
+        if "Content-Encoding" in headers:
+            self._rewrite = None
+        if (self._usage_filter or self._rewrite) and "Content-Length" in headers:
             removed.append("content-length")
         return replies.with_headers("response_headers", added, removed)
 
-    def _continue_response(self, piece: Message) -> Message:
+    def _continue_response(self, piece: Message) -> Iterable[Message]:
         data = piece.body
         if self._lease and data:
             self._lease.received(data)
         if piece.end_of_stream:
             self._end()
-        if usage_filter := self._usage_filter:
-            data = usage_filter.feed(data) + (usage_filter.flush() if piece.end_of_stream else b"")
+        data = self._changed(data, last=piece.end_of_stream)
         if self._modes.response == BodyMode.FULL_DUPLEX_STREAMED:
-            return replies.streamed("response_body", data, last=piece.end_of_stream)
-        return (
+            return replies.streamed("response_body", [data], last=piece.end_of_stream)
+        return [
             replies.unchanged("response_body")
             if data == piece.body
             else replies.replaced("response_body", data)
-        )
+        ]
+
+    def _changed(self, data: bytes, *, last: bool) -> bytes:
+        if usage_filter := self._usage_filter:
+            data = usage_filter.feed(data) + (usage_filter.flush() if last else b"")
+        return self._rewrite.rewritten(data, last=last) if self._rewrite else data
 
     def _held_back(self) -> Iterable[Message]:
-        """What the filter still has when trailers end the response. Only full duplex can send it."""
+        """What has yet to go out when trailers end the response. Only full duplex can send it."""
         is_duplex = self._modes.response == BodyMode.FULL_DUPLEX_STREAMED
-        held = self._usage_filter.flush() if self._usage_filter and is_duplex else b""
-        return [replies.streamed("response_body", held, last=False)] if held else ()
+        held = self._changed(b"", last=True) if is_duplex else b""
+        return replies.streamed("response_body", [held], last=False) if held else ()
 
     def _answer(self, response: Response) -> Message:
         self._end(is_whole=False, status=response.status)

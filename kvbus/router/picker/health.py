@@ -17,7 +17,12 @@ from kvbus.router.picker.messages import (
     Message,
 )
 
-_READINESS = ("readiness", PROCESSOR_SERVICE, "")
+_READINESS = (
+    "readiness",
+    "inference-extension",
+    PROCESSOR_SERVICE,
+    "",
+)  # the second is in the extension's manifests
 _WATCH_INTERVAL = 0.1  # seconds
 
 

@@ -1,5 +1,6 @@
 """Leases a worker from the director for a gateway's request, and words the lease as the gateway needs it."""
 
+import math
 import re
 from collections.abc import Sequence
 from urllib.parse import unquote, urlsplit
@@ -7,10 +8,10 @@ from urllib.parse import unquote, urlsplit
 from multidict import CIMultiDict
 from prometheus_client import Counter
 
-from kvbus.http.errors import NotFound, Unavailable, WrongMethod
+from kvbus.http.errors import Unavailable
 from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.messages import HeldRequest, Response
-from kvbus.http.server.paths import PathTable, without_patterns
+from kvbus.http.server.paths import without_patterns
 from kvbus.router.context import RequestContext
 from kvbus.router.core import RouterCore
 from kvbus.router.fleet.fleet import FleetWorker
@@ -18,10 +19,13 @@ from kvbus.router.frontend import engine_routes
 from kvbus.router.frontend.engine_routes import EngineRoute
 from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine, give_id
 from kvbus.router.lease import Lease
+from kvbus.router.picker import destination_only
 from kvbus.router.picker.addresses import Endpoint, Subset
 from kvbus.router.picker.directory import Directory
+from kvbus.router.picker.model_rewrites import RequestRewrite, ResponseRewrite
 from kvbus.router.picker.reading import DESTINATION
 from kvbus.router.picker.replies import Pick
+from kvbus.router.picker.route_table import RouteTable
 from kvbus.router.server.cors import Cors
 from kvbus.upstream.plugin_calls import routing_headers
 
@@ -39,6 +43,8 @@ class GatewayRequest(HeldRequest):
         self.method, self.path = headers.get(":method", ""), headers.get(":path", "").partition("?")[0]
         super().__init__(CIMultiDict([pair for pair in headers.items() if not pair[0].startswith(":")]))
         self.subset = subset
+        self.takes_only_destination = ":path" not in headers  # see destination_only.py
+        self.rewrite: RequestRewrite | None = None
         self.route: EngineRoute | None = None
         self.context: RequestContext | None = None  # once it has a route
 
@@ -60,17 +66,12 @@ class Picker:
         self.bodies = bodies
         self.max_body = max_body
         self.directory = Directory(core.fleet)
+        self.last_asked_at = -math.inf
         self._cors = cors
         self._fallbacks = fallbacks
         routes = engine_routes.standard(core.paths)
         routes += engine_routes.listed("--client-route", client_routes, [route.path for route in routes])
-        by_path: dict[str, dict[str, EngineRoute]] = {}
-        for route in routes:
-            # The engines answer browsers' preflights, as it is their responses that the pages will read.
-            preflight = EngineRoute("OPTIONS", route.path, "passed")
-            is_plain = route.kind != "model"  # a model's name could hold a `..`, and so lead to any route
-            by_path.setdefault(route.path, {"OPTIONS": preflight} if is_plain else {})[route.method] = route
-        self._paths = PathTable(by_path)
+        self._routes = RouteTable(routes)
         self._listed_models: object = None  # `Fleet.models` when `_own_headers` was made
         self._own_headers: set[str] = set()
         self._served_elsewhere = Counter(
@@ -81,19 +82,15 @@ class Picker:
         )
 
     def admit(self, request: GatewayRequest) -> RequestContext:
-        """Find the request's route and give it a context, or raise a RequestError.
-
-        The gateway sends the path on as the client wrote it, so it is matched with no escapes undone.
-        """
+        """Find the request's route and give it a context, or raise a RequestError."""
         engine_routes.refuse_websocket(request.headers)
-        methods, request.parameters = self._paths.find(request.path)
-        if not methods:
-            raise NotFound(
-                "the picker does not pass this path on; an operator can add it with --client-route"
-            )
-        request.route = methods.get(request.method)
-        if not request.route:
-            raise WrongMethod(f"this path does not take that method; use {' or '.join(sorted(methods))}")
+        if request.takes_only_destination:
+            destination_only.check_has_no_tenants(self.core.settings.tenant_header)
+            request.route = destination_only.ANY_ROUTE  # until its body shows more
+            request.method = request.method or request.route.method
+        else:
+            request.route, request.parameters = self._routes.find(request.method, request.path)
+            request.path = request.route.path  # an error takes its shape from this
         request_id = give_id(request.headers) if self.core.settings.access_log else ""
         route = without_patterns(request.route.path)
         request.context = RequestContext(method=request.method, route=route, id=request_id)
@@ -115,6 +112,10 @@ class Picker:
         """Book a worker for an admitted request whose body is whole, or answer it for the whole fleet."""
         assert request.route
         assert request.context
+        if request.takes_only_destination:
+            request.route = destination_only.route_of(request.body)
+            request.context.route = request.route.path
+            request.context.may_split = False
         core, kind, context = self.core, request.route.kind, request.context
         headers = for_engine(request.headers, "1.1", without_keys=False)
         for name in self.forbidden_headers(request):
@@ -124,6 +125,8 @@ class Picker:
             return engine_routes.models_response(await core.model_cards(headers), asked)
 
         engine_routes.fill_context(context, kind, request, headers)
+        if kind == "inference":
+            context.rewrite_model = request.rewrite = RequestRewrite(core.fleet, request.headers)
         subset = request.subset
         context.allows = lambda worker: self.directory.endpoint(worker, subset) is not None
         await self.directory.catch_up()
@@ -133,7 +136,15 @@ class Picker:
         worker = lease.worker
         if not (first := self.directory.endpoint(worker, request.subset)):
             raise Unavailable(f"{worker.name} has just lost its address; try again")
-        others = self._fallbacks_for(lease) if self._fallbacks else ()
+        if request.takes_only_destination:
+            steering = {name for name in self.forbidden_headers(request) if _STEERING.fullmatch(name)}
+            hints = {
+                name.lower()
+                for name in lease.request.body.hint_headers_for(worker)
+                if name in request.headers
+            }
+            destination_only.check_needs_no_change(lease, (steering | hints) - {DESTINATION})
+        others = self._fallbacks_for(lease) if self._fallbacks and not request.takes_only_destination else ()
         endpoints = [first, *(self.directory.endpoint(other, request.subset) for other in others)]
         headers = {name.lower(): value for name, value in worker.headers.items()}
         if lease.request.id:
@@ -152,6 +163,12 @@ class Picker:
             headers["content-length"] = str(sum(map(len, lease.body)))
         destination = ",".join(str(each) for each in dict.fromkeys(endpoints) if each)
         return Pick(destination, headers, removed, lease.body, is_body_changed)
+
+    def response_rewrite(self, request: GatewayRequest, lease: Lease) -> ResponseRewrite | None:
+        """What gives the response the client's own name for the model, if that was rewritten."""
+        if not (request.rewrite and request.rewrite.asked):
+            return None
+        return ResponseRewrite(lease.request.body.model_name_for(lease.worker), request.rewrite.asked)
 
     def follow(self, lease: Lease, served: Endpoint | None) -> Lease | None:
         """The lease on the worker that really served. If that is none of the fleet's, the booking ends."""

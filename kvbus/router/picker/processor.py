@@ -1,5 +1,6 @@
 """Envoy's external processor service: each HTTP request is one gRPC stream."""
 
+import time
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ from kvbus.router.picker.picking import Picker
 
 def processor_handler(picker: Picker) -> grpc.GenericRpcHandler:
     async def process(_: object, context: Any) -> None:
+        picker.last_asked_at = time.monotonic()
         conversation = Conversation(picker)
         try:
             # The gateway has to be the one that ends the stream. If the picker does, Envoy loses response chunks.

@@ -54,17 +54,22 @@ def picked_buffered(pick: Pick) -> Message:
 def picked_duplex(pick: Pick, *, has_trailers: bool) -> Iterator[Message]:
     """In full duplex the gateway keeps no copy of the body, so all of it has to be sent back."""
     yield picked("request_headers", pick)
-    views = [memoryview(part) for part in pick.body]
-    pieces = [view[at : at + _PIECE] for view in views for at in range(0, len(view), _PIECE)]
-    for piece in pieces[:-1]:
-        yield streamed("request_body", bytes(piece), last=False)
-    if pieces or not has_trailers:
-        yield streamed("request_body", bytes(pieces[-1]) if pieces else b"", last=not has_trailers)
+    if any(pick.body) or not has_trailers:
+        yield from streamed("request_body", pick.body, last=not has_trailers)
     if has_trailers:
         yield unchanged("request_trailers")
 
 
-def streamed(part: str, data: bytes, *, last: bool) -> Message:
+def streamed(part: str, body: Payload, *, last: bool) -> Iterator[Message]:
+    """These bytes of a full-duplex body, in at least one message."""
+    views = [memoryview(each) for each in body]
+    pieces = [view[at : at + _PIECE] for view in views for at in range(0, len(view), _PIECE)]
+    for piece in pieces[:-1]:
+        yield _piece(part, bytes(piece), last=False)
+    yield _piece(part, bytes(pieces[-1]) if pieces else b"", last=last)
+
+
+def _piece(part: str, data: bytes, *, last: bool) -> Message:
     reply = ProcessingResponse()
     piece = getattr(reply, part).response.body_mutation.streamed_response
     piece.body, piece.end_of_stream = data, last

@@ -78,10 +78,7 @@ class App:
             if not methods:
                 raise NotFound("this port has no such route; the operator's /openapi.json lists them")
             if not route:
-                request.added_headers["Allow"] = ",".join(sorted(methods))
-                raise WrongMethod(
-                    "this path does not take that method; see the Allow header, or /openapi.json"
-                )
+                raise WrongMethod(sorted(methods))
             if not (settings.credentials.token or tenant):
                 self._check_caller(request, route)
             if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":

@@ -1,5 +1,7 @@
 """Reads a request: its tenant, API, model, adapter, salt and session, and whether only one worker can serve it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from kvbus.http.errors import InvalidRequest, NotFound, Unavailable
@@ -8,10 +10,12 @@ from kvbus.plugin import Scope
 from kvbus.router.aliases import Aliases
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility, keeping_tenants_apart
+from kvbus.router.fleet.fleet import ScaledToZero
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.fleet.unserved import UnservedRequests
 from kvbus.router.sessions import session_of
 from kvbus.router.tenant_names import Tenants
 from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
@@ -28,6 +32,7 @@ class Intake:
     eligibility: Eligibility
     listings: ModelListings
     stored: StoredResponses
+    unserved: UnservedRequests
     offloader: Offloader
     pacer: Pacer
     bridge: OwnBridge | None
@@ -49,7 +54,8 @@ class Intake:
 
     async def read_reservation(self, request: RequestContext) -> None:
         assert request.reservation
-        self.tracker.serving(request.reservation.prompt.model)
+        with self._counting_unserved():
+            self.tracker.serving(request.reservation.prompt.model)
         if not self.eligibility.with_adapter_of(request.reservation):
             await self.listings.refresh({})
         if (name := request.reservation.worker) is not None and name not in self.tracker.fleet.workers:
@@ -99,18 +105,35 @@ class Intake:
     async def _read_body(self, request: RequestContext) -> None:
         body = request.body
         await body.read(request.headers.get("Content-Type", ""), self.offloader)
-        self._resolve(body)
+        self._resolve(request)
         if body.adapter or body.model not in self.tracker.fleet.models:
-            try:
-                self.eligibility.capable(body)
-            except NotFound:  # the name may be that of an adapter that was loaded a moment ago
-                await self.listings.refresh(request.headers)
-                self._resolve(body)
-                self.eligibility.capable(body)
+            with self._counting_unserved(is_demand=request.kind == "inference"):
+                try:
+                    self.eligibility.capable(body)
+                except NotFound:  # the name may be that of an adapter that was loaded a moment ago
+                    await self.listings.refresh(request.headers)
+                    self._resolve(request)
+                    self.eligibility.capable(body)
 
-    def _resolve(self, body: RequestBody) -> None:
+    @contextmanager
+    def _counting_unserved(self, *, is_demand: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except ScaledToZero as error:
+            if is_demand:
+                self.unserved.note(error.model)
+            raise
+
+    def _resolve(self, request: RequestContext) -> None:
+        body = request.body
         fleet = self.tracker.fleet
-        body.resolve(fleet.models, fleet.adapters, lambda name: self.aliases.meaning(name, fleet))
+
+        def meaning(name: str) -> str:
+            if request.rewrite_model:
+                name = request.rewrite_model(name)
+            return name and self.aliases.meaning(name, fleet)
+
+        body.resolve(fleet.models, fleet.adapters, meaning)
         body.model = body.model or fleet.only_model()
         if body.model is None and fleet.workers and body.api is not LISTED:
             raise InvalidRequest("`model` is missing, and there are several; GET /v1/models lists them")

@@ -14,7 +14,7 @@ from kvbus.base.settings import suggest
 from kvbus.base.terms import TierMatch
 from kvbus.consumer.bus_listener import listen
 from kvbus.net.access import Access
-from kvbus.stream.messages import Booked, Description, Heartbeat, Message, Update
+from kvbus.stream.messages import Booked, Description, Heartbeat, Message, Pools, Update
 
 # An update has a mark byte for each hash. schemas/README.md explains its values and this flag.
 _MARKS = dict(enumerate(("removed", *TierMatch._fields, "leads_on")))
@@ -43,7 +43,7 @@ async def tail(
             for message in messages:
                 if worker and worker not in _names(message):
                     continue
-                if isinstance(message, Booked) and not heartbeats:  # routers repeat these every second
+                if isinstance(message, Booked | Pools) and not heartbeats:  # these are repeated every second
                     continue
                 if isinstance(message, Heartbeat):
                     if message.worker in introduced and not heartbeats:

@@ -1,6 +1,7 @@
 """Engines that are found as Pods, through a stand-in API server."""
 
 import asyncio
+import random
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -16,11 +17,11 @@ from kvbus.bridge.checkpoints.command_store import CommandStore
 from kvbus.bridge.checkpoints.feed_store import FeedStore
 from kvbus.bridge.config import load
 from kvbus.bridge.engines.instance import BridgeResources
-from kvbus.bridge.fleet import fleet_discovery, kubernetes_api, pod_follower
+from kvbus.bridge.fleet import backoff, fleet_discovery, kubernetes, kubernetes_api
 from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.tools.pipeline import Pipeline
 from kvbus.upstream.engine_http import open_http_client
-from support.kubernetes import TOKEN, KubernetesServer, pod, pool
+from support.kubernetes import TOKEN, KubernetesServer, model_rewrite, pod, pool
 from support.rig import MODEL
 from support.router import Router, finish
 from support.serving import Server
@@ -28,8 +29,8 @@ from support.serving import Server
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    monkeypatch.setattr(pod_follower, "_SHORTEST_PAUSE", 0.005)
-    monkeypatch.setattr(pod_follower, "_LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr(backoff, "_SHORTEST_PAUSE", 0.005)
+    monkeypatch.setattr(backoff, "_LONGEST_PAUSE", 0.02)
     with KubernetesServer(tmp_path) as server:
         monkeypatch.setenv("KUBECONFIG", str(server.kubeconfig))
         yield server
@@ -45,9 +46,15 @@ class Following:
     """Watches as a bridge does. `states` has the wanted names at each change that it was told of."""
 
     def follow(self, *arguments, path=None):
-        def on_change():
-            self.states.append(sorted(each.name for each in self.discovery.wanted()))
+        def on_change(changes=None):
+            known = (
+                self.wanted | changes if changes is not None else {w.name: w for w in self.discovery.wanted()}
+            )
+            self.wanted = {name: config for name, config in known.items() if config}
+            if changes != {}:
+                self.states.append(sorted(self.wanted))
 
+        self.wanted = {}
         self.discovery, self.states = fleet_discovery(load(path, arguments)), [None]
         self.watching = asyncio.create_task(self.discovery.watch(on_change))
 
@@ -105,6 +112,101 @@ async def test_a_watch_is_renewed_from_where_it_was(api, fleet, monkeypatch):
     api.put(pod("b"))
     await fleet.has("a:8000", "b:8000")
     assert (api.listings, len(fleet.states[1:])) == (1, 3)
+
+
+async def test_a_quiet_watch_keeps_up_by_bookmarks(api, fleet, monkeypatch):
+    monkeypatch.setattr(kubernetes_api, "_LONGEST_WATCH", 0.05)
+    fleet.follow("vllm=pods:app=llm:8000")
+    await fleet.has()
+    api.put(pod("other", labels={"app": "web"}))
+    await until_async(lambda: api.watched_from[-1:] == [1])
+    assert (api.listings, fleet.states[1:]) == (1, [[]])
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses that are wanted before the next request. None is really made."""
+    wanted, after = [], backoff.Backoff.after
+    monkeypatch.setattr(backoff, "_LONGEST_PAUSE", 5)
+    monkeypatch.setattr(backoff.Backoff, "after", lambda *given: wanted.append(after(*given)) or 0)
+    return wanted
+
+
+async def test_watches_that_end_at_once_are_opened_ever_more_slowly(api, fleet, pauses, monkeypatch):
+    monkeypatch.setattr(kubernetes_api, "_LONGEST_WATCH", 0)
+    fleet.follow("vllm=pods:app=llm:8000")
+    await until_async(lambda: len(pauses) > 12)
+    assert pauses[:10] == sorted(pauses[:10])
+    assert 4 <= pauses[12] <= 5
+
+
+@pytest.mark.parametrize(
+    ("status", "header", "seconds"),
+    [(429, "8", 8), (503, "Fri, 01 Jan 2100 00:00:00 GMT", 300), (429, "soon", 0.005)],
+)
+async def test_retry_after_is_honoured(api, fleet, pauses, status, header, seconds):
+    api.refusal, api.refusal_headers = status, {"Retry-After": header}
+    fleet.follow("vllm=pool:llm")
+    await until_async(lambda: pauses)
+    assert pauses[0] == pytest.approx(seconds, abs=0.001)
+
+
+async def test_an_event_of_one_pod_does_no_work_for_the_others(api, fleet, monkeypatch):
+    for number in range(20):
+        api.put(pod(f"p{number}"))
+    fleet.follow("vllm=pods:app=llm:8000")
+    await until_async(lambda: len(fleet.wanted) == 20)
+    expanded, in_pod = set(), kubernetes._in_pod
+    monkeypatch.setattr(kubernetes, "_in_pod", lambda *given: expanded.add(given[-1].pod) or in_pod(*given))
+    api.put(pod("p1", annotations={"note": "new"}))
+    api.put(pod("p2", terminating=True))
+    api.put(pod("new"))
+    api.delete(pod("p3"))
+    await until_async(lambda: "p3:8000" not in fleet.wanted)
+    assert expanded == {"p1", "p2", "p3", "new"}
+    assert (fleet.wanted["p2:8000"].drained, "new:8000" in fleet.wanted) == (True, True)
+
+
+async def test_single_changes_add_up_to_the_whole_fleet_as_pods_move_between_tables(api, fleet):
+    fleet.follow("vllm=pods:app=a:8000", "vllm=pods:app=b:8000")
+    await until_async(lambda: api.watches == 2)
+    chance = random.Random(1)
+    for _ in range(60):
+        item = pod(chance.choice("pqrs"), ready=chance.random() < 0.8, labels={"app": chance.choice("abc")})
+        (api.put if chance.random() < 0.8 else api.delete)(item)
+    for app in "ab":
+        api.put(pod(f"last-{app}", labels={"app": app}))
+    await until_async(lambda: {"last-a:8000", "last-b:8000"} <= fleet.wanted.keys())
+    assert fleet.wanted == {each.name: each for each in fleet.discovery.wanted()}
+    assert len(fleet.wanted) > 2
+
+
+async def test_a_pools_model_rewrites_are_followed_in_their_order(api, fleet):
+    def rules():
+        return [(rule.names, rule.targets) for each in fleet.discovery.pools() for rule in each.rewrites]
+
+    api.put(pool("llm", [8000], app="llm"))
+    api.put(
+        model_rewrite("a", "llm", (["x", "y"], {"v1": 9, "v2": 1, "off": 0}), created="2026-02-01T00:00:00Z")
+    )
+    api.put(model_rewrite("other", "another", ([], {"no": 1})))
+    fleet.follow("vllm=pool:llm")
+    split = (("x", "y"), (("v1", 9), ("v2", 1)))
+    await until_async(lambda: rules() == [split])
+    api.put(older := model_rewrite("b", "llm", (["x"], {}), ([], {"any": None})))
+    await until_async(lambda: rules() == [((), (("any", 1),)), split])
+    api.delete(older)
+    await until_async(lambda: rules() == [split])
+
+
+async def test_pods_are_followed_even_if_the_rewrites_may_not_be_read(api, fleet, caplog):
+    api.forbidden = "inferencemodelrewrites"
+    api.put(pool("llm", [8000], app="llm"))
+    api.put(pod("a"))
+    fleet.follow("vllm=pool:llm")
+    await fleet.has("a:8000")
+    await until_async(fleet.discovery.pools)
+    assert caplog.text.count("`list` and `watch` on inferencemodelrewrites.llm-d.ai") == 1
 
 
 async def test_an_api_server_that_is_down_changes_nothing(api, fleet):

@@ -129,7 +129,7 @@ def test_tokens_and_hashes_get_the_librarys_answers(fleet, tokens, fields, scope
         ("/select", {"token_ids": [1], "role": "decode"}, 503, "no decode worker"),
         ("/drain", b'{"worker": "other"}', 404, "/workers"),
         ("/other", {}, 404, "/openapi.json"),
-        ("/workers", {}, 405, "/openapi.json"),
+        ("/workers", {}, 405, "use GET or HEAD"),
     ],
     ids=lambda value: str(value)[:30],
 )

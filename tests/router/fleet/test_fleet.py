@@ -1,13 +1,18 @@
 from collections import deque
 from types import SimpleNamespace
 
+import pytest
+
 from kvbus.consumer.follower import KnownWorker
+from kvbus.consumer.pools import HeardPools
+from kvbus.http.errors import NotFound
+from kvbus.router.aliases import Aliases
 from kvbus.router.fleet.engines import FleetEngines
-from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.fleet import Fleet, ScaledToZero
 from kvbus.router.fleet.tracking import FleetTracker
 from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
-from kvbus.stream.messages import Description
+from kvbus.stream.messages import Description, Pool
 from kvbus.upstream.worker import split_model_name
 
 
@@ -32,6 +37,29 @@ def test_a_worker_that_its_running_bridge_leaves_out_is_forgotten():
     fleet = Fleet()
     fleet.sync(heard("a") | heard("b"), 0)
     assert [fleet.sync(heard("a"), now) for now in (1, 2, 7)] == [[], [], ["b"]]
+
+
+def test_a_model_that_has_lost_its_workers_is_unavailable_and_only_a_strange_one_is_not_found():
+    fleet, other = Fleet(), heard("b", model="other")
+    fleet.sync(heard("a", aliases=("short",), adapters=("sql",)) | other, 0)
+    assert fleet.sync(other, 1, gone={"a"}) == ["a"]
+    for name in ("m", "short", "sql", "m:sql"):
+        with pytest.raises(ScaledToZero) as refusal:
+            fleet.serving(Aliases(["*=other"]).meaning(name, fleet))
+        assert refusal.value.model == "m"
+    with pytest.raises(NotFound):
+        fleet.serving("strange")
+
+
+def test_a_bridge_that_restarts_under_a_new_name_speaks_for_its_earlier_workers():
+    fleet, pools = Fleet(), HeardPools()
+    fleet.sync(heard("a", bridge="old"), 0)
+    pools.take("old", [Pool("llm")], 0)
+    assert [fleet.sync({}, now, pools.running_bridges(now)) for now in (10, 20)] == [[], []]
+    for now in (21, 27):
+        pools.take("new", [Pool("llm")], now)
+        forgotten = fleet.sync({}, now, pools.running_bridges(now))
+    assert forgotten == ["a"]
 
 
 def test_a_failing_worker_rests_until_a_probe_succeeds_whatever_its_health_check_says():
@@ -60,6 +88,8 @@ def test_a_router_announces_itself_through_a_bridge_that_runs():
     follower = SimpleNamespace(
         known_workers=lambda: dict(known),
         emptied_bridges=(),
+        gone_workers=deque(),
+        pools=HeardPools(),
         heard_bookings=deque(),
         send_bookings=lambda _, loads: sent.append(loads),
     )

@@ -32,7 +32,7 @@ def test_replies_are_as_envoy_would_write_them():
         b"\x1aB\n@\x126\n1\n-\n\x1ex-gateway-destination-endpoint\x1a\x0b10.0.0.1:80\x18\x02\x12\x01a\x1a\x04\n\x02{}"
         b"(\x01BA\n?\n\x08envoy.lb\x123*1\n/\n\x1ex-gateway-destination-endpoint\x12\r\x1a\x0b10.0.0.1:80"
     )
-    piece = replies.streamed("response_body", b"hi", last=True)
+    [piece] = replies.streamed("response_body", [b"hi"], last=True)
     assert piece.SerializeToString() == b'"\x0c\n\n\x1a\x08\x1a\x06\n\x02hi\x10\x01'
     refusal = replies.immediate(Response(429, b"no", {"a": "b"})).SerializeToString()
     assert refusal == b":\x17\n\x03\x08\xad\x03\x12\x0c\n\n\n\x06\n\x01a\x1a\x01b\x18\x02\x1a\x02no"

@@ -107,6 +107,58 @@ def test_an_adapter_is_named_in_the_engines_way_and_the_length_follows(fleet, st
     assert ("content-encoding" in picked.removed) == (encoding == "gzip")
 
 
+def test_under_a_prefix_a_request_is_routed_by_cache_and_refused_in_its_apis_shape(fleet, stream):
+    body = new_body()
+    fleet.plain.cache(list(body["prompt"].encode()), body, 0)
+
+    def predicted():
+        with stream() as asked:
+            asked.post(body, "/team/llama/v1/completions?a=b", subset=fleet.plain.name)
+            return asked.respond().headers["x-kvbus-predicted-tokens"] == "48"
+
+    until(predicted)
+    refused = ask(stream, "POST", "/anthropic/v1/messages")
+    assert (refused.status, refused.json["type"]) == (400, "error")
+    assert ask(stream, "PUT", "/team/v1/completions").headers["allow"] == "OPTIONS,POST"
+
+
+def test_a_large_piece_of_a_response_goes_back_in_small_ones(stream):
+    whole = bytes(range(256)) * 1000
+    with stream(response_mode=DUPLEX) as asked:
+        asked.post(new_body())
+        asked.respond()
+        asked.send(response_body={"body": whole, "end_of_stream": True})
+        pieces = [asked.reply().response_body.response.body_mutation.streamed_response for _ in range(5)]
+    assert b"".join(piece.body for piece in pieces) == whole
+    assert [(len(piece.body) < 65_000, piece.end_of_stream) for piece in pieces] == [(True, False)] * 4 + [
+        (True, True)
+    ]
+
+
+def test_nginx_gets_a_pick_by_cache_that_stays_booked_after_its_call(fleet, stream):
+    body = new_body(max_tokens=1)
+    fleet.named.cache(list(body["prompt"].encode()), body, 0)
+    until(lambda: stream().post_as_nginx(body).destination == fleet.named.name)
+    assert load(fleet, fleet.named)["requests"] >= 1
+    assert stream().post_as_nginx(b"").destination
+    split = stream().post_as_nginx(new_body(model="split", max_tokens=1))
+    assert (split.destination, "x-prefiller-host-port" in split.headers) == (fleet.decode.name, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "headers", "words"),
+    [
+        ({"model": f"{MODEL}:sql"}, {}, "as the engine itself does"),
+        ({"model": "other"}, {"x-llm-d-model-name-rewrite": MODEL}, "as the engine itself does"),
+        ({"kv_transfer_params": {"remote_host": "elsewhere"}}, {}, "`kv_transfer_params`"),
+        ({}, {"x-prefiller-host-port": "elsewhere:1"}, "x-prefiller-host-port"),
+    ],
+)
+def test_nginx_is_refused_a_request_that_would_have_to_change(stream, fields, headers, words):
+    refused = stream().post_as_nginx(new_body(**fields), headers)
+    assert (refused.status, words in refused.json["error"]["message"]) == (422, True)
+
+
 def test_a_websocket_is_declined(stream):
     with stream(DUPLEX) as asked:
         assert asked.post(new_body(), headers={"sec-websocket-key": "a3ZidXM="}).status == 426

@@ -21,7 +21,7 @@ from support.picker import Picker, Stream
 from support.rig import MODEL
 from support.serving import Server
 
-READINESS = ("readiness", PROCESSOR_SERVICE, "")
+READINESS = ("readiness", "inference-extension", PROCESSOR_SERVICE, "")
 
 
 def health(channel, method, service):
@@ -52,7 +52,7 @@ def test_by_default_it_has_tls_gives_one_endpoint_and_drains_before_it_stops(pro
         name = [("grpc.ssl_target_name_override", "kvbus-picker")]
         main = stack.enter_context(grpc.secure_channel(picker.address, trust, name))
         probes = stack.enter_context(grpc.insecure_channel(picker.health_address))
-        until(lambda: statuses(main) == statuses(probes) == [Health.SERVING] * 4)
+        until(lambda: statuses(main) == statuses(probes) == [Health.SERVING] * 5)
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             health(probes, "Check", "other")
         watch = health(main, "Watch", PROCESSOR_SERVICE)
@@ -62,7 +62,7 @@ def test_by_default_it_has_tls_gives_one_endpoint_and_drains_before_it_stops(pro
             assert asked.post({"model": MODEL, "prompt": "hi"}).destination in [each.name for each in engines]
             picker.process.send_signal(signal.SIGTERM)
             assert [each.status for each in watch] == [Health.NOT_SERVING]  # it ends when the port closes
-            assert statuses(probes) == [Health.SERVING, *[Health.NOT_SERVING] * 3]
+            assert statuses(probes) == [Health.SERVING, *[Health.NOT_SERVING] * 4]
             assert (asked.respond().part, picker.booked()) == ("response_headers", 1)
         assert picker.process.wait(PATIENCE) == 0
 
@@ -70,10 +70,18 @@ def test_by_default_it_has_tls_gives_one_endpoint_and_drains_before_it_stops(pro
 def test_with_no_bridge_yet_on_a_given_certificate_and_with_a_token(processes, tmp_path):
     pair = certificate.self_signed()
     (both := tmp_path / "both.pem").write_bytes(pair.key + pair.certificate)
-    picker = Picker(processes, "--tls-cert", both, env={"KVBUS_ROUTER_TOKEN": "sesame"})
+    picker = Picker(
+        processes, "--tls-cert", both, "--tenant-header", "X-Tenant", env={"KVBUS_ROUTER_TOKEN": "sesame"}
+    )
     assert served_certificate(picker) == pair.certificate
     with grpc.insecure_channel(picker.health_address) as probes:
         assert health(probes, "Check", "liveness").status == Health.SERVING
+    trust = grpc.ssl_channel_credentials(pair.certificate)
+    with grpc.secure_channel(
+        picker.address, trust, [("grpc.ssl_target_name_override", "kvbus-picker")]
+    ) as main:
+        # NGINX Gateway Fabric would discard the tenant's salt.
+        assert Stream(main).post_as_nginx({"prompt": "hi"}, {"x-tenant": "a"}).status == 403
     assert [picker.get(path).status for path in ("/health", "/metrics", "/workers")] == [200, 401, 401]
     picker.headers = {"X-Kvbus-Token": "sesame"}
     assert (picker.workers(), picker.post("/drain").status) == ({}, 404)

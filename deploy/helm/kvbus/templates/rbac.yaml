@@ -23,6 +23,9 @@ rules:
     resources: [inferencepools]
     resourceNames: {{ toJson . }}
     verbs: [list, watch]
+  - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
+    resources: [inferencemodelrewrites]
+    verbs: [list, watch]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
