@@ -44,7 +44,7 @@ from kvbus.bus.interfaces import Peer
 from kvbus.consumer.block_index import BlockIndex, GpuIndex
 from kvbus.consumer.bridge_clock import BridgeClock
 from kvbus.consumer.pools import HeardPools
-from kvbus.consumer.replica import MemoryBudget, Replica, Stamp
+from kvbus.consumer.replica import MemoryBudget, Replica, Stamp, Watcher
 from kvbus.native import _native
 from kvbus.stream import codec
 from kvbus.stream.messages import (
@@ -123,6 +123,7 @@ class Follower:
         )  # a router takes them out
         self.call_soon: Callable[[Callable[[], None]], object] | None = None  # runs it on the driving thread
         self.on_update: Callable[[Update], None] | None = None  # a router's, called on the driving thread
+        self.watcher: Watcher | None = None  # set this before the first payload
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._clocks: dict[Peer, BridgeClock] = {}
@@ -304,7 +305,13 @@ class Follower:
             )
             return None
         replica = Replica(
-            self.index, self._budget, self.canonical.fingerprint, peer, message.worker, message.epoch
+            self.index,
+            self._budget,
+            self.canonical.fingerprint,
+            peer,
+            message.worker,
+            message.epoch,
+            self.watcher,
         )
         self.replicas[replica.name] = replica
         self.emptied_bridges -= {peer.name}

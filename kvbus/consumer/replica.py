@@ -12,7 +12,7 @@ A replica that is following is still hidden while it is behind, which means that
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kvbus.base.terms import LIVE, EngineLoad, State, is_behind
 from kvbus.bus.interfaces import Peer
@@ -69,12 +69,29 @@ class MemoryBudget:
         return self.used + entries * self.entry_bytes <= self.limit - self.limit // 8
 
 
+class Watcher(Protocol):
+    """Is told what the replicas apply, in order and with no gaps, on the thread that drives them."""
+
+    def take(self, message: Update | Snapshot | Heartbeat) -> None: ...
+
+    def forget(self, worker: str) -> None:
+        """The worker's entries were dropped, because it has left, or a snapshot or a new epoch will replace them."""
+
+
 class Replica:
     """One worker's entries in one epoch, kept in a table of the shared index."""
 
     def __init__(
-        self, index: BlockIndex, budget: MemoryBudget, fingerprint: str, peer: Peer, name: str, epoch: int
+        self,
+        index: BlockIndex,
+        budget: MemoryBudget,
+        fingerprint: str,
+        peer: Peer,
+        name: str,
+        epoch: int,
+        watcher: Watcher | None = None,
     ) -> None:
+        self._watcher = watcher
         self.peer, self.name, self.epoch = peer, name, epoch
         self.sequence = 0
         self.description: Description | None = None
@@ -141,6 +158,8 @@ class Replica:
             self._start_fetch(beat.sequence)
         self._set_description(beat.description)
         self.counters = beat.counters
+        if self._watcher:
+            self._watcher.take(beat)
         # The time on the bus is left out. A worker whose messages are slow is hidden anyway.
         age = max((beat.sent or 0.0) - beat.load_at, 0.0)
         self.load = (beat.load, self.heard_at - age) if beat.load else None
@@ -191,11 +210,15 @@ class Replica:
         self._index.close(self._slot)
         self._budget.used -= self.bytes
         self.bytes = 0
+        if self._watcher:
+            self._watcher.forget(self.name)
 
     def _write(self, entries: Update | Snapshot) -> None:
         self._index.apply(self._slot, entries.hashes, entries.marks)
         before, self.bytes = self.bytes, self._index.bytes(self._slot)
         self._budget.used += self.bytes - before
+        if self._watcher:
+            self._watcher.take(entries)
 
     def _apply(self, update: Update) -> None:
         if update.description and update.description.state != LIVE:
