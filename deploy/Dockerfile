@@ -4,7 +4,7 @@ WORKDIR /src
 COPY . .
 RUN python -m venv /opt/kvbus \
     && /opt/kvbus/bin/pip install --no-cache-dir --constraint requirements-dev.txt \
-        ".[kubernetes,nkeys,picker]" "./plugins/vllm[bridge]" ./plugins/sglang ./plugins/trtllm
+        ".[kubernetes,nkeys,otel,picker]" "./plugins/vllm[bridge]" ./plugins/sglang ./plugins/trtllm
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/kvbus /opt/kvbus

@@ -125,6 +125,7 @@ class RoutingOptions:
         from kvbus.cli.process import bus_access, bus_address
         from kvbus.http.server.body_budget import BodyBudget
         from kvbus.net.access import secret_from_environment
+        from kvbus.router import tracing
         from kvbus.router.aliases import Aliases
         from kvbus.router.core import CoreSettings
         from kvbus.router.embedded_bridge import EmbeddedBridge
@@ -173,6 +174,7 @@ class RoutingOptions:
             keeps_hints=self.client_hints,
             trace=TraceFile(self.trace) if self.trace else None,
             access_log=AccessLog(self.access_log) if self.access_log else None,
+            tracing=tracing.from_environment(f"kvbus-{command}"),
         )
         return RoutingConfig(
             buses=buses or [DEFAULT_ADDRESS],

@@ -54,7 +54,7 @@ class Leg:
     why_alone: str | None = None  # why a decode worker has no prefill worker
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, kw_only=True, eq=False)
 class RequestContext:
     """Each part of the router fills in its own fields, and reads only those above them."""
 
@@ -109,6 +109,7 @@ class RequestContext:
     payload: Payload = ()  # the body for the worker of `leg`
     asks_for_usage: bool = False  # whether that body does, although the client's does not
     tries: int = 0
+    trace_headers: Mapping[str, str] | None = None  # those of its headers that name this try's span
     traced_prompt: TracedPrompt | None = None
 
     # The lease.

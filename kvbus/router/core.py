@@ -25,6 +25,7 @@ from kvbus.router.fleet.unserved import UnservedRequests
 from kvbus.router.lease import LeaseServices
 from kvbus.router.observers.access_log import AccessLog
 from kvbus.router.observers.health import WorkerHealth
+from kvbus.router.observers.load import LoadMetrics
 from kvbus.router.observers.metrics import RouterMetrics
 from kvbus.router.observers.predictions import PredictionCheck
 from kvbus.router.observers.trace_file import TraceFile
@@ -34,6 +35,7 @@ from kvbus.router.stages.placement import Placement
 from kvbus.router.stages.retries import Retries
 from kvbus.router.stages.tokenizing import Tokenizing
 from kvbus.router.tenant_names import Tenants
+from kvbus.router.tracing import Tracing
 from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.upstream.offload import Offloader
@@ -66,6 +68,7 @@ class CoreSettings:
     aliases: Aliases = field(default_factory=Aliases)
     trace: TraceFile | None = None
     access_log: AccessLog | None = None
+    tracing: Tracing | None = None
 
 
 class RouterCore:
@@ -116,9 +119,13 @@ class RouterCore:
         self.metrics = RouterMetrics(index, self.fleet, self.dispatcher)
         self._unserved = UnservedRequests(self.fleet, clock)
         self.metrics.registry.register(self._unserved)
+        self.metrics.registry.register(LoadMetrics(self.fleet, self.dispatcher))
         self._witness = Witness(index.follower, clock)
         self._listings = ModelListings(self.fleet, self.engines, bridge)
         self.director = self._make_director(settings)
+        if settings.tracing:
+            self.director = settings.tracing.wrap(self.director)
+            self._exit_stack.callback(settings.tracing.close)
         self.paths = self.director.intake.paths
 
     def _make_director(self, settings: CoreSettings) -> Director:

@@ -115,7 +115,7 @@ def test_every_metric_in_the_dashboard_and_alerts_exists(processes, bus):
         processes.start("bridge", engine.argument, "--bus", bus, "--metrics", bridge)
         processes.start("router", "--bus", bus, "--port", router, env={"KVBUS_ROUTER_PORT": "tcp://x:1"})
         served = set(re.findall(r"^# TYPE (\w+)", get(bridge, "/metrics") + get(router, "/metrics"), re.M))
-    for path in ("grafana/kvbus.json", "prometheus/alerts.yml"):
+    for path in ("grafana/kvbus.json", "prometheus/alerts.yml", "keda/scaled-object.yaml"):
         named = set(re.findall(r"kvbus_\w+", (DEPLOY / path).read_text()))
         assert named
         assert named <= served

@@ -147,6 +147,7 @@ class Picker:
         others = self._fallbacks_for(lease) if self._fallbacks and not request.takes_only_destination else ()
         endpoints = [first, *(self.directory.endpoint(other, request.subset) for other in others)]
         headers = {name.lower(): value for name, value in worker.headers.items()}
+        headers.update(lease.request.trace_headers or {})
         if lease.request.id:
             headers[ID_HEADER.lower()] = lease.request.id
         if prefill := lease.request.prefill_leg:
