@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,9 +69,8 @@ def run(
 
     Example: kvbus replay trace.jsonl.gz --workers 8 --seed 11
     """
-    from kvbus.base.settings import read_toml
+    from kvbus.cli.outputs import check_outputs
     from kvbus.replay import table
-    from kvbus.replay.config import make_spec, overlay
 
     flags: dict[str, Any] = {
         "trace": trace,
@@ -99,17 +97,8 @@ def run(
         "faults.restart_every_s": restart_every,
         "faults.ignore_scopes": ignore_scopes or None,
     }
-    for setting in settings or ():
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise KvbusError(f"--set {setting}: has no value; write it as KEY=VALUE")
-        flags[key] = value.strip()
-    file = overlay(read_toml(config), {}) if config else {}
-    if config and isinstance(file.get("trace"), str):
-        file["trace"] = str(config.parent / file["trace"])
-    given = {key: value for key, value in flags.items() if value is not None}
-    spec = make_spec(overlay(file, given), str(config or "replay"))
-    _check_outputs([records, plot], [spec.trace, config])
+    spec = read_spec(config, flags, settings or [])
+    check_outputs([records, plot], [spec.trace, config])
     if plot:
         try:
             from kvbus.replay import plot as picture
@@ -133,15 +122,22 @@ def run(
         ) from None
 
 
-def _check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = [os.path.realpath(path) for path in inputs if path]
-    for path in filter(None, outputs):
-        target = path if os.path.exists(path) else path.parent
-        if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
-            raise KvbusError(f"{path}: cannot be written; name a file in a folder that you may write")
-        if (real := os.path.realpath(path)) in taken:
-            raise KvbusError(f"{path}: this run already uses that file; give another name")
-        taken.append(real)
+def read_spec(config: Path | None, flags: dict[str, Any], settings: list[str]) -> "Spec":
+    """The run that a TOML file describes, with `flags` and then the KEY=VALUE `settings` laid over it."""
+    from kvbus.base.settings import read_toml
+    from kvbus.replay.config import make_spec, overlay
+
+    flags = dict(flags)
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise KvbusError(f"--set {setting}: has no value; write it as KEY=VALUE")
+        flags[key] = value.strip()
+    file = overlay(read_toml(config), {}) if config else {}
+    if config and isinstance(file.get("trace"), str):
+        file["trace"] = str(config.parent / file["trace"])
+    given = {key: value for key, value in flags.items() if value is not None}
+    return make_spec(overlay(file, given), str(config or "replay"))
 
 
 def _replay(spec: "Spec", records: bool) -> "dict[str, PolicyResult]":
