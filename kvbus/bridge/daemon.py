@@ -128,6 +128,11 @@ class Bridge:
                     raise first from None
                 raise
 
+    def reload(self) -> None:
+        """Read the engines' keys and CAs again. The bus's are read for each new connection."""
+        for instance in self.instances.values():
+            instance.reload()
+
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
         """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""
         for worker in self.publisher.workers.values():

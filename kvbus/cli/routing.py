@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -148,9 +149,10 @@ class RoutingOptions:
             bridge = EmbeddedBridge(loaded, time.monotonic, command)
             buses[:1] = [bridge.address]
         access = bridge.access if bridge else bus_access()
-        token = key_from_environment("KVBUS_ROUTER_TOKEN")
         server = ServerSettings(
-            credentials=Credentials(token.encode(), ClientKeys(api_keys) if api_keys else None),
+            credentials=Credentials(
+                lambda: key_from_environment("KVBUS_ROUTER_TOKEN"), ClientKeys(api_keys) if api_keys else None
+            ),
             cors=Cors(self.cors_origin or []),
             max_body=_size("--max-body", self.max_body),
             bodies=BodyBudget(_size("--max-in-flight", self.max_in_flight)),
@@ -196,6 +198,7 @@ def with_routing_options(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         from kvbus.cli.process import start_logs
 
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
         options = RoutingOptions(**{name: given.pop(name) for name in shared})
         start_logs(options.log_format, options.log_level)
         options.check()

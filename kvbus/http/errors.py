@@ -61,6 +61,18 @@ class BodyTooLarge(RequestError):
     status = 413
 
 
+class TargetTooLong(RequestError):
+    """The URL is over the limit of a request's head."""
+
+    status = 414
+
+
+class UnknownEncoding(RequestError):
+    """The body has a Content-Encoding that cannot be undone here."""
+
+    status = 415
+
+
 class InvalidRequest(RequestError):
     """A field is missing, has the wrong type, or contradicts another."""
 
@@ -77,6 +89,18 @@ class Overloaded(RequestError):
     """There is no room for the request now, and there may be shortly."""
 
     status = 429
+
+
+class HeadersTooLarge(RequestError):
+    """The headers are over the limit of a request's head."""
+
+    status = 431
+
+
+class Unsupported(RequestError):
+    """The method or the transfer coding is not known here."""
+
+    status = 501
 
 
 class Unavailable(RequestError):

@@ -67,6 +67,7 @@ class RequestContext:
     kind: Kind = "inference"
     headers: Mapping[str, str] = field(default_factory=dict)  # those that an engine may see
     raw_body: Bytes = b""
+    hold_parsed: Callable[[int], None] | None = None  # counts more bytes in flight, or refuses them
     response_id: str | None = None  # of the stored response that it is about
     worker_name: str | None = None  # the worker that a "passed" request names
     reservation: Reservation | None = None  # in place of a body

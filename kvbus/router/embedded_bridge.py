@@ -51,6 +51,10 @@ class EmbeddedBridge(Collector):
                 f"kvbus {self._command} --bus {self.address}"
             ) from None
 
+    def reload(self) -> None:
+        _tls_context.cache_clear()
+        self._bridge.reload()
+
     def rediscover(self, url: str) -> None:
         if instance := self._instance_at(url):
             instance.rediscover()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from kvbus.consumer.index import connect
 from kvbus.net.access import Access
+from kvbus.net.reloading import reload_on_sighup
 from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.embedded_bridge import EmbeddedBridge
 from kvbus.router.server.app import App, ServerSettings
@@ -36,7 +37,9 @@ class RoutingConfig:
     grace: float  # for requests to finish after that
 
 
-async def run(config: RoutingConfig, open_ports: OpenPorts) -> None:
+async def run(
+    config: RoutingConfig, open_ports: OpenPorts, reload_certificate: Callable[[], None] | None
+) -> None:
     """Serve until SIGTERM or until cancelled, and then finish the requests in flight.
 
     A KvbusError means that it could not start.
@@ -50,6 +53,15 @@ async def run(config: RoutingConfig, open_ports: OpenPorts) -> None:
         background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]
         stack.push_async_callback(_cancel, background)
         core = await stack.enter_async_context(RouterCore(index, config.core))
+        credentials = config.server.credentials
+        reloads = (
+            reload_certificate,
+            credentials.reload_token,
+            credentials.keys and credentials.keys.reload,
+            core.engines.reload_keys,
+            config.bridge and config.bridge.reload,
+        )
+        reload_on_sighup([reload for reload in reloads if reload])
         apps = await open_ports(core, stack)
         if config.bridge:
             core.metrics.registry.register(config.bridge)

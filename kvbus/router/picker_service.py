@@ -43,7 +43,7 @@ class PickerConfig:
 
 async def run(config: PickerConfig) -> None:
     """Serve as `lifecycle.run` says."""
-    await lifecycle.run(config.routing, partial(_listen, config))
+    await lifecycle.run(config.routing, partial(_listen, config), config.tls.reload if config.tls else None)
 
 
 async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack) -> list[App]:

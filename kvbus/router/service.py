@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import ssl
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from kvbus.http.server.certificate import ServerCertificate
 from kvbus.http.server.listener import Listener
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
@@ -32,14 +32,14 @@ class RouterConfig:
     routing: lifecycle.RoutingConfig
     address: tuple[str, int]
     admin_address: tuple[str, int] | None  # where the operators' routes move to
-    tls: ssl.SSLContext | None
+    tls: ServerCertificate | None
     admin_routes: Sequence[str]  # more of the engines' paths, for operators
     timeout: float  # the longest silence from a worker
 
 
 async def run(config: RouterConfig) -> None:
     """Serve as `lifecycle.run` says."""
-    await lifecycle.run(config.routing, partial(_listen, config))
+    await lifecycle.run(config.routing, partial(_listen, config), config.tls.reload if config.tls else None)
 
 
 async def _listen(config: RouterConfig, core: RouterCore, stack: AsyncExitStack) -> list[App]:
@@ -67,7 +67,7 @@ async def _listen(config: RouterConfig, core: RouterCore, stack: AsyncExitStack)
 
 
 def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:
-    proxy = ProxyRoutes(core, config.timeout)
+    proxy = ProxyRoutes(core, config.routing.server.bodies, config.timeout)
     routes = [
         *QueryRoutes(core).routes,
         *ReservationRoutes(core).routes,

@@ -14,7 +14,7 @@ from kvbus.http.client.exchange import Payload
 from kvbus.http.errors import InvalidRequest, UnreadableRequest
 from kvbus.plugin import Body
 from kvbus.upstream.apis import Api
-from kvbus.upstream.parsing import Bytes, parse_json
+from kvbus.upstream.parsing import Bytes, parse_json, parse_request
 from kvbus.upstream.turns import Turns, read_turns
 
 LARGE_FIELD = 64 << 10  # bytes; a larger field is not kept parsed
@@ -58,7 +58,7 @@ def survey(
         places[name] = slice(at, at + len(value))
     if not (api.by_cache or media_id_fields):
         return PromptFacts(), places
-    facts = facts_of(api, body := parse_json(raw, dict[str, Any]), media_id_fields)
+    facts = facts_of(api, body := parse_request(raw, dict[str, Any]), media_id_fields)
     has_turns = api.by_cache and not facts.token_ids
     return facts._replace(turns=read_turns(body, stamp_starts)) if has_turns else facts, places
 
@@ -78,7 +78,7 @@ def outline(fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
         if len(fields[name]) > min(room, LARGE_FIELD):
             break
         room -= len(fields[name])
-        body[name] = parse_json(bytes(fields[name]), object)
+        body[name] = parse_request(bytes(fields[name]), object)
     return body
 
 

@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 from kvbus.base.errors import KvbusError
 from kvbus.http.client.exchange import Exchange, NoResponse, Payload
 from kvbus.http.client.pool import HttpClient, OutOfSockets, Tls
+from kvbus.net.access import tls_context
 
 LARGEST_ANSWER = 256 << 20  # a rendered chat holds its images' tensors
 
@@ -20,6 +21,10 @@ class ApiKey:
 
     value: str = field(default="", repr=False)
     read: Callable[[], str] | None = None  # it may raise a KvbusError
+
+    def reload(self) -> None:
+        if self.read:
+            self.value = self.read()
 
 
 class EngineClient:
@@ -41,6 +46,11 @@ class EngineClient:
 
     def tls_of(self, url: str) -> Tls:
         return self._tls
+
+    def reload(self, ca_file: str | None) -> None:
+        """Read the key again, and trust the CAs that `ca_file` has now. A bad file is a KvbusError."""
+        self._key.reload()
+        self._tls = self._tls._replace(context=tls_context(ca_file))
 
     def on_key_refused(self, url: str, remedy: str) -> None:
         """Called when an engine refuses its key, and there is no newer one."""
@@ -127,7 +137,7 @@ class EngineClient:
         remedy = "give its key in `api_key_file` or KVBUS_API_KEY_FILE"
         key = self.key_of(url)
         try:
-            key.value = key.read() if key.read else key.value
+            key.reload()
         except KvbusError as error:
             remedy = str(error)
         renewed = CIMultiDict(headers)

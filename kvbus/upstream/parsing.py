@@ -14,6 +14,11 @@ U32 = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 Shape = TypeVar("Shape")
 Bytes: TypeAlias = bytes | bytearray
 
+_DEEPEST = 200
+TOO_DEEP = (
+    f"the body is not JSON that can be read, as it is nested too deeply; keep it within {_DEEPEST} levels"
+)
+
 
 def without_bom(body: Bytes) -> Bytes:
     return body[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else body
@@ -24,8 +29,28 @@ def parse_json(body: Bytes, shape: type[Shape]) -> Shape:
         return msgspec.json.decode(without_bom(body), type=shape)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"{error!s:.300}; see /openapi.json") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UnreadableRequest(TOO_DEEP) from None
+    except ValueError as error:
         raise UnreadableRequest(f"the body is not JSON in UTF-8 ({error!s:.100})") from None
+
+
+def parse_request(body: Bytes, shape: type[Shape]) -> Shape:
+    """As `parse_json`, for what plugins and templates will walk by recursion."""
+    parsed = parse_json(body, shape)
+    if body.count(b"{") + body.count(b"[") > _DEEPEST:
+        level: list[Any] = [[parsed]]
+        for _ in range(_DEEPEST + 1):
+            items = (each.values() if type(each) is dict else each for each in level)
+            if not (level := [item for some in items for item in some if type(item) in (dict, list)]):
+                return parsed
+        raise UnreadableRequest(TOO_DEEP)
+    return parsed
+
+
+def parsed_size(text: Bytes) -> int:
+    """About the most bytes that this JSON takes as Python's objects."""
+    return len(text) + 64 * text.count(b",") + 80 * text.count(b"[") + 200 * text.count(b"{")
 
 
 def as_token_ids(value: Any) -> Sequence[int] | None:

@@ -13,12 +13,13 @@ from typing import TypeVar
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
-from kvbus.http.errors import InvalidRequest, RequestError
+from kvbus.http.errors import InvalidRequest, RequestError, UnreadableRequest
 from kvbus.plugin import Body, Dialect, HandOff
 from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
 from kvbus.selection import Candidate, Policy
 from kvbus.upstream.apis import APIS
+from kvbus.upstream.parsing import TOO_DEEP
 from kvbus.upstream.worker import EngineWorker
 
 log = logging.getLogger("kvbus")
@@ -55,6 +56,8 @@ def _guarded(plugin: _Plugin, interface: type[_Plugin], engine: str) -> _Plugin:
         def call(*arguments: object) -> object:
             try:
                 return method(*arguments)
+            except RecursionError:  # a string in the body, such as a tool call's arguments, may be JSON too
+                raise UnreadableRequest(TOO_DEEP) from None
             except Exception as error:
                 if declared in _MAY_REFUSE and isinstance(error, KvbusError):
                     raise InvalidRequest(str(error)) from None

@@ -14,7 +14,7 @@ from kvbus.upstream import bodies, hints
 from kvbus.upstream.apis import APIS, LISTED, Api, likely_path
 from kvbus.upstream.bodies import PromptFacts
 from kvbus.upstream.offload import LARGE, Offloader
-from kvbus.upstream.parsing import Bytes, parse_json, without_bom
+from kvbus.upstream.parsing import Bytes, parse_request, parsed_size, without_bom
 from kvbus.upstream.plugin_calls import (
     adapter_fields,
     dialect_of,
@@ -27,6 +27,8 @@ from kvbus.upstream.turns import Turns, read_turns
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
 _NO_FACTS = PromptFacts()
+# A prompt that takes over this many times its bytes when parsed is parsed again each time that it is needed.
+_MOST_SWELLING = 4
 
 
 class RequestBody:
@@ -57,6 +59,7 @@ class RequestBody:
         self.fields = _no_fields(api)
         self.facts = _NO_FACTS
         self.is_parsed = True
+        self.parsed_bytes = 0  # about what `fields` takes
         self.model: str | None = None
         self.adapter: str | None = None
         self.adapter_id: int | None = None
@@ -127,7 +130,6 @@ class RequestBody:
 
     @cached_property
     def turns(self) -> Turns:
-        """Read this before `forget_parsed_prompt`."""
         if self.is_parsed and not self.facts.token_ids:
             return read_turns(self.fields, stamp_starts(self.api.name))
         return self.facts.turns
@@ -142,8 +144,10 @@ class RequestBody:
         return part
 
     def forget_parsed_prompt(self) -> None:
-        """Once it is tokenized, keep only the bytes of a long prompt. Parsed, it can take many times the room."""
+        """Keep only the bytes of a long prompt. Parsed, it can take many times the room."""
         if self.is_parsed and len(self.raw) > bodies.LARGE_FIELD and self._is_json:
+            if self.api.by_cache:
+                self.facts = self.facts._replace(turns=self.turns)
             self._take_outline(bodies.split_fields(self.raw))
 
     def forget_prompt(self) -> None:
@@ -243,7 +247,10 @@ class RequestBody:
 
     async def _read_json(self, offloader: Offloader) -> None:
         if len(self.raw) <= LARGE:
-            self._take_parsed(parse_json(self.raw, dict[str, Any]))
+            self._take_parsed(parse_request(self.raw, dict[str, Any]))
+            self.parsed_bytes = parsed_size(self.raw)
+            if self.parsed_bytes > _MOST_SWELLING * len(self.raw):
+                self.forget_parsed_prompt()
         else:
             self.facts, places = await offloader.run(
                 len(self.raw),
@@ -263,6 +270,8 @@ class RequestBody:
     def _take_outline(self, raw_fields: dict[str, msgspec.Raw]) -> None:
         self._raw_fields = raw_fields
         self.fields = self.api.for_dialect(bodies.outline(raw_fields))
+        parsed = (raw for name, raw in raw_fields.items() if self.fields[name] is not raw)
+        self.parsed_bytes = sum(parsed_size(bytes(raw)) for raw in parsed)
         self.is_parsed = False
         self._is_json = True
 

@@ -29,7 +29,7 @@ networkPolicy:
   # NetworkPolicy peers to admit in place of those, such as an ipBlock for a gateway outside the cluster.
   gatewayPeers: []
 
-# Listen on IPv6 addresses, for a cluster whose Pods have no IPv4 address.
+# Listen on IPv6 addresses, for a cluster whose Pods have no IPv4 address, or have their IPv6 address first.
 ipv6: false
 
 # Routers and pickers follow every bridge whose label kvbus/bridge has this value. By default, the release's name.

@@ -133,6 +133,15 @@ def test_engines_that_are_not_found_are_not_left_open(engines):
     assert ("NetworkPolicy", "a-engines-0") not in rendered(engines, "--set=networkPolicy.enginePods=none")
 
 
+def test_labels_stay_text_whatever_set_makes_of_them():
+    labels = "pool.matchLabels.serving=true,pool.matchLabels.size=70,picker.nodeSelector.gpu=false"
+    objects = rendered(f"--set=pool.name=a,pool.create=true,picker.enabled=true,{labels}")
+    selector = {"matchLabels": {"serving": "true", "size": "70"}}
+    assert objects["InferencePool", "a"]["spec"]["selector"] == selector
+    assert objects["NetworkPolicy", "a-engines-0"]["spec"]["podSelector"] == selector
+    assert objects["Deployment", "a-picker"]["spec"]["template"]["spec"]["nodeSelector"] == {"gpu": "false"}
+
+
 def test_the_namespace_does_refuse_other_pods(cluster):
     with pytest.raises(AssertionError, match="violates PodSecurity"):
         cluster.kubectl("run", "plain", "--image=engine")
@@ -159,13 +168,13 @@ def test_a_plain_manifest_is_accepted(cluster, name):
         ("pool.name=a,bridge.replicas=2", "never have two bridges"),
         ("pool.name=a,sidecar.enabled=true", "would have two bridges"),
         ("pool.name=a,pool.create=true", "set pool.name, pool.matchLabels"),
-        ("pool.name=a,piker.enabled=true", "`piker` is unknown"),
-        ("pool.name=a,picker.graceSecond=5", "`picker.graceSecond` is unknown"),
-        ("pool.name=a,pool.namespace=b", "`pool.namespace` is unknown"),
-        ("pool.name=a,picker.graceSeconds=2m", "not a whole number of seconds"),
-        ("pool.name=a,router.graceSeconds=0", "`router.graceSeconds` is 0"),
-        ("pool.name=a,image.tag=1", "give the whole name"),
-        ("pool.name=a,secret.tokenKey=", "`secret.tokenKey` is empty"),
+        ("pool.name=a,piker.enabled=true", "'piker' not allowed"),
+        ("pool.name=a,picker.graceSecond=5", "'graceSecond' not allowed"),
+        ("pool.name=a,pool.namespace=b", "'namespace' not allowed"),
+        ("pool.name=a,picker.graceSeconds=2m", "/picker/graceSeconds.*want integer"),
+        ("pool.name=a,router.graceSeconds=0", "/router/graceSeconds.*minimum"),
+        ("pool.name=a,image.tag=1", "/image.*want string"),
+        ("pool.name=a,secret.tokenKey=", "/secret/tokenKey.*minLength"),
         ("pool.name=a,picker.enabled=true,networkPolicy=null", "use --reset-then-reuse-values"),
     ],
 )

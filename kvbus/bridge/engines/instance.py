@@ -94,6 +94,12 @@ class Instance:
         """Ask the engine about itself at the next step, which is within a second."""
         self._discover_at = 0.0
 
+    def reload(self) -> None:
+        try:
+            self.http.client.reload(self.config.ca_file)
+        except KvbusError as error:
+            log.warning("%s: %s. What was read before stays in force", self.config.name, error)
+
     def set_drained(self, drained: bool) -> None:
         """Tell routers to send it no new requests, or to send them again. An operator's drain is separate."""
         self.config = replace(self.config, drained=drained)

@@ -1,3 +1,4 @@
+import signal
 from typing import Annotated
 
 from typer import Option
@@ -28,13 +29,18 @@ def run(
 
     Example: kvbus bridge ENGINE=http://gpu-1:8000
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+
     from kvbus.bridge.config import load
     from kvbus.bridge.daemon import Bridge
     from kvbus.cli.process import serve, start_logs
+    from kvbus.net.reloading import reload_on_sighup
 
     start_logs(log_format, log_level)
-    serve(
-        Bridge(
-            load(config, workers or (), bus, metrics=metrics, checkpoint=checkpoint, prompts=prompts)
-        ).run()
-    )
+    bridge = Bridge(load(config, workers or (), bus, metrics=metrics, checkpoint=checkpoint, prompts=prompts))
+
+    async def run_bridge() -> None:
+        reload_on_sighup([bridge.reload])
+        await bridge.run()
+
+    serve(run_bridge())

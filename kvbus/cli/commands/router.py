@@ -32,7 +32,7 @@ def run(
     """
 
     from kvbus.cli.process import serve
-    from kvbus.http.server.listener import server_tls
+    from kvbus.http.server.certificate import ServerCertificate
     from kvbus.router import service
 
     check_seconds("--timeout", timeout)
@@ -42,7 +42,7 @@ def run(
         routing=shared.assemble("router", api_keys=api_keys),
         address=(shared.host, port),
         admin_address=(admin_host or "127.0.0.1", admin_port) if admin_port else None,
-        tls=server_tls(shared.tls_cert, shared.tls_key) if shared.tls_cert else None,
+        tls=ServerCertificate(shared.tls_cert, shared.tls_key) if shared.tls_cert else None,
         admin_routes=admin_route or [],
         timeout=timeout,
     )

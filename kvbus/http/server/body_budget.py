@@ -1,7 +1,6 @@
 """Bounds the memory that request bodies take, each alone and all together."""
 
 import asyncio
-from functools import partial
 
 from kvbus.http.errors import BodyTooLarge, Overloaded
 from kvbus.http.server.encodings import decompressed
@@ -24,6 +23,9 @@ class BodyBudget:
         """Raise a RequestError unless a body of `size` bytes may grow by `more`."""
         if size + more > limit:
             raise BodyTooLarge(f"the body is over the limit of {_size_text(limit)}; send a shorter prompt")
+        self._check_room(size, more)
+
+    def _check_room(self, size: int, more: int) -> None:
         # Large bodies leave an eighth free, so that they cannot shut ordinary requests out. One alone always fits.
         room = self.most if size + more <= _SMALL_BODY else self.most - self.most // 8
         if self.held + more > room and self.held > size:
@@ -38,8 +40,12 @@ class BodyBudget:
             body = request.body if isinstance(request.body, bytearray) else bytearray(request.body)
             body += data
             request.body = body
-        self.held += len(data)
-        request.on_body_dropped = partial(self._give_back, len(request.body))
+        self._take(request, len(data))
+
+    def hold_parsed(self, request: HeldRequest, size: int) -> None:
+        """Count what a body takes once it is parsed too, or raise a RequestError."""
+        self._check_room(request.held_bytes, size)
+        self._take(request, size)
 
     async def decompress(self, request: HeldRequest, limit: int) -> None:
         """Undo the body's Content-Encoding. Other requests get their turn between its pieces."""
@@ -52,5 +58,11 @@ class BodyBudget:
             self.append(request, piece, limit)
             await asyncio.sleep(0)
 
-    def _give_back(self, size: int) -> None:
-        self.held -= size
+    def _take(self, request: HeldRequest, size: int) -> None:
+        self.held += size
+        request.held_bytes += size
+        request.on_body_dropped = self._give_back
+
+    def _give_back(self, request: HeldRequest) -> None:
+        self.held -= request.held_bytes
+        request.held_bytes = 0

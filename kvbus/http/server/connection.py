@@ -13,13 +13,13 @@ import httptools
 from multidict import CIMultiDict
 
 from kvbus.http.errors import RequestError, UnreadableRequest
+from kvbus.http.server import heads
 from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.messages import Request
 
-_LARGEST_HEAD = 64 << 10
 _IDLE_SECONDS = 3600.0  # longer than a load balancer keeps its side, so that it is the one to close
 _LINGER_SECONDS = 10.0  # for the client to finish sending a body that has been refused
-_HEAD_TOO_LARGE = "the request's headers are over 64 KiB; send fewer or shorter ones"
+_FIRST_PROBE_PAUSE = 0.005  # seconds; each later one is four times as long
 
 
 Answer: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
@@ -103,11 +103,19 @@ class ClientConnection(asyncio.Protocol):
                     break
                 except httptools.HttpParserUpgrade as upgrade:
                     data = self._restart_without_upgrade() + data[upgrade.args[0] :]
-            if self._unparsed_bytes > _LARGEST_HEAD:  # the parser keeps a header until it ends
-                raise UnreadableRequest(_HEAD_TOO_LARGE)
-        except (httptools.HttpParserError, UnreadableRequest) as error:
-            self._refuse_broken_http(_as_refusal(error))
+            if self._unparsed_bytes > heads.LARGEST_HEAD:  # the parser keeps a header until it ends
+                raise heads.too_large(self._target)
+        except (httptools.HttpParserError, RequestError) as error:
+            self._refuse_broken_http(heads.refusal_for(error, data))
         self._serve_next()
+
+    def eof_received(self) -> bool:
+        """Return whether to stay open. A client that awaits its answer may have closed only its sending side."""
+        if not self._serving or self._serving[0].status or self._transport.get_extra_info("sslcontext"):
+            return False
+        self._serving[0].keep_alive = self._within_request = False
+        self._probe_client(self._serving[0], _FIRST_PROBE_PAUSE)
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._parser = None
@@ -148,14 +156,15 @@ class ClientConnection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
-        if self._head_bytes + len(self._target) > _LARGEST_HEAD:
-            raise UnreadableRequest(_HEAD_TOO_LARGE)
+        if self._head_bytes + len(self._target) > heads.LARGEST_HEAD:
+            raise heads.too_large(self._target)
         if not parser or parser.should_upgrade():
             return
         self._within_body, self._unparsed_bytes, self._waited = True, 0, 0.0
         path, mark, query = self._target.decode("latin-1").partition("?")
         path = unquote(path if path.startswith("/") else urlsplit(path).path)
         method, version = parser.get_method().decode(), parser.get_http_version()
+        heads.check(version, headers)
         request = Request(
             self._transport, method, path, mark + query, version, headers, parser.should_keep_alive()
         )
@@ -180,6 +189,11 @@ class ClientConnection(asyncio.Protocol):
             self._ready.append(self._arriving)
             self._arriving = None
 
+    def _probe_client(self, request: Request, pause: float) -> None:
+        """Only a write shows whether a client has left: its host answers with a reset, and the next write fails."""
+        if not self._transport.is_closing() and request.send_a_byte_early():
+            asyncio.get_running_loop().call_later(pause, self._probe_client, request, 4 * pause)
+
     def _restart_without_upgrade(self) -> bytes:
         """Some clients offer HTTP/2 with every request, which stops the parser. Return a head for a new one."""
         assert self._parser
@@ -200,7 +214,7 @@ class ClientConnection(asyncio.Protocol):
             request.keep_alive = False
         self._ready.append(call)
 
-    def _refuse_broken_http(self, error: UnreadableRequest) -> None:
+    def _refuse_broken_http(self, error: RequestError) -> None:
         self._parser, self._within_request = None, True
         unread = Request(self._transport, "", "", "", "1.1", CIMultiDict(), keep_alive=False)
         call = self._arriving or _Admitted(unread, self._app.admit(unread))
@@ -247,6 +261,8 @@ class ClientConnection(asyncio.Protocol):
             return
         if request.keep_alive:
             self._serve_next()
+        elif request.needs_reset:
+            self.abort()
         elif not self._within_request:
             self._close()
         else:
@@ -255,13 +271,3 @@ class ClientConnection(asyncio.Protocol):
             self._transport.resume_reading()
             if self._transport.can_write_eof():
                 self._transport.write_eof()
-
-
-def _as_refusal(error: Exception) -> UnreadableRequest:
-    """The parser wraps what its callbacks raise. Its own reasons are fixed texts, which never quote the request."""
-    for each in (error, error.__context__):
-        if isinstance(each, UnreadableRequest):
-            return UnreadableRequest(str(each))
-    is_url = isinstance(error, httptools.HttpParserInvalidURLError | httptools.HttpParserCallbackError)
-    reason = "its URL or its length cannot be read" if is_url else error
-    return UnreadableRequest(f"the request is not valid HTTP ({reason}); send HTTP/1.1")

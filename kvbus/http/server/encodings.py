@@ -4,7 +4,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 
-from kvbus.http.errors import UnreadableRequest
+from kvbus.http.errors import UnknownEncoding, UnreadableRequest
 
 _STEP = 1 << 20  # bytes
 _MOST_MEMBERS = 4096  # of a gzip or zstd body; each copies a step's bytes, even if it is empty
@@ -16,11 +16,11 @@ _DAMAGED = "the body does not agree with its headers; check Content-Encoding"
 
 
 def decompressed(packed: memoryview, encoding: str) -> Iterator[bytes]:
-    """The body in pieces of at most 1 MiB, some of which may be empty. A bad one is an UnreadableRequest."""
+    """The body in pieces of at most 1 MiB, some of which may be empty. A bad one is a RequestError."""
     if encoding == "zstd":
         return _from_zstd(packed)
     if encoding not in _WINDOW_BITS:
-        raise UnreadableRequest("the router cannot undo this Content-Encoding; use gzip, zstd, or none")
+        raise UnknownEncoding("the router cannot undo this Content-Encoding; use gzip, zstd, or none")
     has_no_header = (
         encoding == "deflate" and packed[0] & 0x0F != zlib.DEFLATED
     )  # some clients leave out zlib's

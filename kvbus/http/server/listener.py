@@ -4,12 +4,12 @@ import asyncio
 import errno
 import logging
 import socket
-import ssl
 import time
 from contextlib import suppress
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
+from kvbus.http.server.certificate import ServerCertificate
 from kvbus.http.server.connection import Application, ClientConnection
 from kvbus.net.descriptors import is_shortage
 
@@ -32,7 +32,7 @@ class Listener:
         host: str,
         port: int,
         *,
-        tls: ssl.SSLContext | None,
+        tls: ServerCertificate | None,
         patience: float,
         flags: str,
     ) -> None:
@@ -86,7 +86,9 @@ class Listener:
         try:
             client.setblocking(False)
             await self._loop.connect_accepted_socket(
-                lambda: ClientConnection(self._app, self._patience, self._on_change), client, ssl=self._tls
+                lambda: ClientConnection(self._app, self._patience, self._on_change),
+                client,
+                ssl=self._tls.context if self._tls else None,
             )
         except OSError:  # the client left, or does not speak TLS
             client.close()
@@ -101,21 +103,6 @@ class Listener:
             await asyncio.sleep(seconds)
             for connection in list(self._connections):
                 connection.tick(seconds)
-
-
-def server_tls(cert_file: str, key_file: str | None) -> ssl.SSLContext:
-    """A server's TLS context. The key may be in the certificate's file."""
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.set_alpn_protocols(["http/1.1"])
-    try:
-        context.load_cert_chain(cert_file, key_file, password=b"")
-    except OSError as error:
-        cause = "they are not PEM, or not a pair" if isinstance(error, ssl.SSLError) else error.strerror
-        raise KvbusError(
-            f"cannot use --tls-cert {cert_file} with --tls-key {key_file or '(none)'} ({cause}); "
-            "give a PEM certificate and its unencrypted key"
-        ) from None
-    return context
 
 
 def bind(host: str, port: int, flags: str) -> list[socket.socket]:

@@ -14,6 +14,8 @@ from multidict import CIMultiDict
 
 from kvbus.http.errors import RequestError
 
+_START = b"HTTP/1.1 "
+
 
 @dataclass(slots=True)
 class Response:
@@ -41,13 +43,14 @@ class HeldRequest:
         self.headers = headers
         self.body: bytes | bytearray = b""
         self.parameters: dict[str, str] = {}
-        self.on_body_dropped: Callable[[], None] | None = None
+        self.held_bytes = 0  # as the budget counts them
+        self.on_body_dropped: Callable[[HeldRequest], None] | None = None
 
     def drop_body(self) -> None:
         """Forget the body, so that a long response does not keep it in memory."""
         self.body = b""
         if self.on_body_dropped:
-            self.on_body_dropped()
+            self.on_body_dropped(self)
             self.on_body_dropped = None
 
 
@@ -82,7 +85,9 @@ class Request(HeldRequest):
         self.refusal: RequestError | None = None
         self.started, self.status = time.perf_counter(), 0
         self.source: Source | None = None
-        self._chunked = False
+        self.needs_reset = False  # whether a clean close would make its response look whole
+        self._chunked = self._ends_at_close = False
+        self._sent_early = 0  # bytes of the response's head
 
     @property
     def peer(self) -> str:
@@ -109,6 +114,7 @@ class Request(HeldRequest):
                 self._chunked, headers["Transfer-Encoding"] = True, "chunked"
             else:
                 self.keep_alive = False  # HTTP/1.0 can only mark the end by closing
+                self._ends_at_close = True
         self.transport.write(self._head(status, headers))
         return self._chunked
 
@@ -119,13 +125,22 @@ class Request(HeldRequest):
     def cut_off(self) -> None:
         """Give the response no proper end, so that the client cannot take a part for the whole."""
         self.keep_alive = False
+        self.needs_reset = self._ends_at_close
+
+    def send_a_byte_early(self) -> bool:
+        """Send one more of the bytes with which every response starts. Return whether there was one to send."""
+        if self.status or self._sent_early == len(_START):
+            return False
+        self._sent_early += 1
+        self.transport.write(_START[self._sent_early - 1 : self._sent_early])
+        return True
 
     def _head(self, status: int, headers: CIMultiDict[str]) -> bytes:
         self.status = status
         headers.update(self.added_headers)
         if not self.keep_alive or self.version != "1.1":
             headers["Connection"] = "keep-alive" if self.keep_alive else "close"
-        return response_head(status, headers.items())
+        return response_head(status, headers.items())[self._sent_early :]
 
 
 def response_head(status: int, headers: Iterable[tuple[str, str]]) -> bytes:

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 from kvbus.base.throttle import Throttle
 from kvbus.http.client.pool import HttpClient, Tls
@@ -34,15 +35,19 @@ class FleetEngines(EngineClient):
         self._bridge = bridge
         self._clock = clock
         self._warnings = Throttle()
-        first_key = read_key()
+        self._newest_key = ApiKey(read_key(), read_key)
         # By URL, since engines take up a new key one at a time.
-        self._keys: dict[str, ApiKey] = defaultdict(lambda: ApiKey(first_key, read_key))
+        self._keys: dict[str, ApiKey] = defaultdict(lambda: replace(self._newest_key))
 
     def key_of(self, url: str) -> ApiKey:
         return (self._bridge and self._bridge.api_key(url)) or self._keys[url]
 
     def tls_of(self, url: str) -> Tls:
         return self._bridge.tls(url) if self._bridge else Tls()
+
+    def reload_keys(self) -> None:
+        self._newest_key.reload()
+        self._keys.clear()
 
     def forget_others(self) -> None:
         """Drop the keys of the engines that have left the fleet."""

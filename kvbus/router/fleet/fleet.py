@@ -142,6 +142,7 @@ class Fleet:
         self.pools: Sequence[Pool] = ()
         self._ever_served: dict[str, str] = {}  # the model of each name or adapter, most recent last
         self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
+        self.prefill_workers = 0
         self.has_mixed_contexts = False  # whether the workers of some model differ in their context length
 
     def sync(
@@ -275,6 +276,7 @@ class Fleet:
         models_by_name: dict[str, dict[str, None]] = {}  # two models may share an alias
         self.adapters = {}
         self.is_disaggregated = any(w.role != "aggregated" for w in self.workers.values())
+        self.prefill_workers = sum(w.role == "prefill" for w in self.workers.values())
         for _, worker in sorted(self.workers.items()):
             description = worker.description
             by_model.setdefault(description.model, []).append(worker)

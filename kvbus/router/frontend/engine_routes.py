@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from kvbus.base.errors import KvbusError
 from kvbus.http.errors import NotFound, WrongProtocol
+from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.messages import HeldRequest, Response, json_response
 from kvbus.router.context import Kind, RequestContext
 from kvbus.router.fleet.listings import Card
@@ -55,20 +57,25 @@ def refuse_websocket(headers: Mapping[str, str]) -> None:
 
 
 def fill_context(
-    context: RequestContext, kind: Kind, request: HeldRequest, headers: Mapping[str, str]
+    context: RequestContext, kind: Kind, request: HeldRequest, headers: Mapping[str, str], bodies: BodyBudget
 ) -> None:
     """Give the context of a request to a route of this kind its body, and the `headers` that an engine may see."""
     context.kind = kind
     context.headers = headers
     context.raw_body = request.body
+    context.hold_parsed = partial(bodies.hold_parsed, request)
     if kind == "stored":
         context.response_id = request.parameters["id"]
     elif kind == "passed":
         context.worker_name = unquote(request.headers.get(WORKER_HEADER, ""))
 
 
-def models_response(cards: Mapping[str, Card], name: str | None = None) -> Response:
+def models_response(cards: Mapping[str, Card], request: HeldRequest, name: str | None = None) -> Response:
     """The list of all the models and adapters, or the one with this name."""
+    if "anthropic-version" in request.headers:
+        # Anthropic's clients require these fields, and take the start of 1970 for an unknown date.
+        required = {"type": "model", "created_at": "1970-01-01T00:00:00Z"}
+        cards = {each: required | {"display_name": each} | card for each, card in cards.items()}
     if name is None:
         return json_response({"object": "list", "data": list(cards.values())})
     if card := cards.get(name):

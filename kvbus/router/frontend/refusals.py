@@ -14,7 +14,11 @@ log = logging.getLogger("kvbus")
 
 CLIENT_LEFT = 499  # a status for the metric and the access log only, as in nginx
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    415: {"Accept-Encoding": "gzip, deflate, zstd"},
+    429: {"Retry-After": "1"},
+}
 _ANTHROPIC_ERRORS = {
     401: "authentication_error",
     403: "permission_error",

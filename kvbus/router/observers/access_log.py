@@ -7,11 +7,11 @@ import sys
 import threading
 import time
 from datetime import UTC, datetime
-from logging.handlers import WatchedFileHandler
 from typing import Any
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
+from kvbus.router.observers.line_file import LineFile
 from kvbus.router.record import RequestRecord
 
 log = logging.getLogger("kvbus")
@@ -36,6 +36,7 @@ _FIELDS = (
 )
 _LONGEST_ID = 128
 _MOST_QUEUED = 20_000  # lines
+_IDLE_CHECK = 1.0  # seconds between looks at whether the file has been deleted
 
 
 class AccessLog:
@@ -44,12 +45,11 @@ class AccessLog:
     def __init__(self, path: str) -> None:
         """`path` is a file, which is opened again when it has been rotated, or "-" for standard output."""
         try:
-            self._handler = logging.StreamHandler(sys.stdout) if path == "-" else WatchedFileHandler(path)
+            self._file = None if path == "-" else LineFile(path)
         except OSError as error:
             raise KvbusError(
                 f"cannot write the access log to {path} ({error.strerror}); give another file"
             ) from None
-        self._handler.handleError = lambda _: self._warn("cannot be written")  # type: ignore[method-assign,assignment]
         self._lines: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._warnings = Throttle()
         self._writer = threading.Thread(target=self._write, name="kvbus access log", daemon=True)
@@ -73,15 +73,28 @@ class AccessLog:
     def close(self) -> None:
         self._lines.put(None)
         self._writer.join(timeout=2)
-        if not self._writer.is_alive():
-            self._handler.close()
+        if self._file and not self._writer.is_alive():
+            self._file.close()
 
     def _write(self) -> None:
-        while line := self._lines.get():
+        while line := self._next_line():
+            text = json.dumps(line) + "\n"
             try:
-                self._handler.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
-            except OSError:  # a rotated file could not be opened again
+                if self._file:
+                    self._file.append(text.encode())
+                else:
+                    sys.stdout.write(text)
+                    sys.stdout.flush()
+            except OSError:
                 self._warn("cannot be written")
+
+    def _next_line(self) -> dict[str, Any] | None:
+        while True:
+            try:
+                return self._lines.get(timeout=_IDLE_CHECK)
+            except queue.Empty:
+                if self._file:
+                    self._file.let_go_if_moved()
 
     def _warn(self, cause: str) -> None:
         if self._warnings.allows(cause, time.monotonic()):

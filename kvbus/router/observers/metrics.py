@@ -16,6 +16,9 @@ from kvbus.upstream.responses import OUTCOME_FOR_WORKER
 _PREFIX = "kvbus_router_"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5, 30, 120, 600)
 _LATENCIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+# A series for every pair of workers would grow with the square of the fleet.
+_MOST_NAMED_PREFILL_WORKERS = 4
+_MANY = "*"
 
 
 class RouterMetrics(Collector):
@@ -77,7 +80,9 @@ class RouterMetrics(Collector):
         if leg.outcome:
             self.count(self._proxied, leg.worker.name, OUTCOME_FOR_WORKER.get(leg.outcome, leg.outcome))
         if leg.hand_off and (not leg.prefill_worker or leg.prefill_worker in self._fleet.workers):
-            self.count(self._hand_offs, leg.worker.name, leg.prefill_worker or "", leg.hand_off)
+            is_one_of_many = leg.prefill_worker and self._fleet.prefill_workers > _MOST_NAMED_PREFILL_WORKERS
+            partner = _MANY if is_one_of_many else leg.prefill_worker or ""
+            self.count(self._hand_offs, leg.worker.name, partner, leg.hand_off)
 
     def count(self, counter: Counter, worker: str, *labels: str, amount: int = 1) -> None:
         """Raise one worker's series of a counter. The series is removed once the worker has been forgotten."""
@@ -96,7 +101,9 @@ class RouterMetrics(Collector):
         known = self._fleet.workers
         for worker, series in list(self._series.items()):
             for counter, labels in list(series):
-                lost_partner = counter is self._hand_offs and labels[0] and labels[0] not in known
+                lost_partner = (
+                    counter is self._hand_offs and labels[0] not in ("", _MANY) and labels[0] not in known
+                )
                 if worker not in known or lost_partner:
                     counter.remove(worker, *labels)
                     del series[counter, labels]

@@ -1,6 +1,5 @@
 """Writes the router's traffic as a trace for `kvbus replay`."""
 
-import errno
 import logging
 import os
 import time
@@ -10,6 +9,7 @@ import msgspec
 
 from kvbus.base.errors import KvbusError
 from kvbus.consumer.prompts import TokenPrompt
+from kvbus.router.observers.line_file import LineFile
 from kvbus.router.record import RequestRecord, TracedPrompt
 
 log = logging.getLogger("kvbus")
@@ -27,12 +27,13 @@ class TraceFile:
 
     def __init__(self, path: Path) -> None:
         try:
-            self._file = open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+            self._file = LineFile(path, mode=0o600)
         except OSError as error:
             raise KvbusError(
                 f"cannot write the trace to {path}: {error.strerror}; give another file"
             ) from None
-        self._secret, self._is_failing = os.urandom(32), False
+        self._secret = os.urandom(32)
+        self._is_failing = self._is_closed = False
 
     def hash_prompt(self, prompt: TokenPrompt, model: str) -> TracedPrompt:
         hashes = prompt.hashes(_CHUNK_TOKENS, model, self._secret)
@@ -42,10 +43,11 @@ class TraceFile:
 
     def observe(self, record: RequestRecord) -> None:
         # A program may end a lease after its router has stopped.
-        if record.traced_prompt and record.output_tokens is not None and not self._file.closed:
+        if record.traced_prompt and record.output_tokens is not None and not self._is_closed:
             self.write(record.traced_prompt, record.output_tokens, record.reported_tokens)
 
     def close(self) -> None:
+        self._is_closed = True
         self._file.close()
 
     def write(self, prompt: TracedPrompt, output_tokens: int, cached_tokens: int | None) -> None:
@@ -58,7 +60,7 @@ class TraceFile:
             "hash_ids": [value >> (64 - _ID_BITS) for value in prompt.hashes],
         }
         try:
-            self._append(msgspec.json.encode(line) + b"\n")
+            self._file.append(msgspec.json.encode(line) + b"\n")
             self._is_failing = False
         except OSError as error:
             if not self._is_failing:
@@ -66,8 +68,3 @@ class TraceFile:
                     "cannot write the trace (%s), so it will lack requests; make room", error.strerror
                 )
             self._is_failing = True
-
-    def _append(self, line: bytes) -> None:
-        if (written := self._file.write(line)) < len(line):
-            self._file.truncate(self._file.tell() - written)  # replay would refuse a trace with half a line
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from kvbus.http.server.listener import server_tls
+from kvbus.http.server.certificate import ServerCertificate
 
 
 class KeyPair(NamedTuple):
@@ -44,7 +44,7 @@ class ServedCertificate:
 
 def _from_files(cert_file: str, key_file: str | None) -> KeyPair:
     """The key may be in the certificate's file. Bad files are a KvbusError."""
-    server_tls(cert_file, key_file)  # gRPC would say only that it cannot listen
+    ServerCertificate(cert_file, key_file)  # gRPC would say only that it cannot listen
     return KeyPair(Path(key_file or cert_file).read_bytes(), Path(cert_file).read_bytes())
 
 

@@ -122,9 +122,9 @@ class Picker:
             headers.popall(name, None)
         if kind in ("models", "model"):
             asked = unquote(request.parameters["name"]) if kind == "model" else None
-            return engine_routes.models_response(await core.model_cards(headers), asked)
+            return engine_routes.models_response(await core.model_cards(headers), request, asked)
 
-        engine_routes.fill_context(context, kind, request, headers)
+        engine_routes.fill_context(context, kind, request, headers, self.bodies)
         if kind == "inference":
             context.rewrite_model = request.rewrite = RequestRewrite(core.fleet, request.headers)
         subset = request.subset

@@ -6,6 +6,7 @@ from typing import Any
 from multidict import CIMultiDict
 
 from kvbus.http.errors import InvalidRequest
+from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.messages import Response
 from kvbus.router.context import Kind
 from kvbus.router.core import RouterCore
@@ -20,9 +21,10 @@ _JSON = dict[str, Any]
 class ProxyRoutes:
     """`routes` are those that every router has. `listed` gives those that the operator adds."""
 
-    def __init__(self, core: RouterCore, timeout: float) -> None:
+    def __init__(self, core: RouterCore, bodies: BodyBudget, timeout: float) -> None:
         """`timeout` is the longest silence from an engine, in seconds."""
         self._core = core
+        self._bodies = bodies
         self._relay = Relay(core.director, core.engines, timeout)
         handlers: dict[Kind, Handler] = {
             "inference": self.forward,
@@ -63,17 +65,17 @@ class ProxyRoutes:
 
     async def models(self, call: Call) -> Response:
         """The fleet's models and adapters, with the fields that the engines give them."""
-        return models_response(await self._core.model_cards(self._headers_for_engine(call)))
+        return models_response(await self._core.model_cards(self._headers_for_engine(call)), call.request)
 
     async def model(self, call: Call) -> Response:
         """One model or adapter."""
         cards = await self._core.model_cards(self._headers_for_engine(call))
-        return models_response(cards, call.request.parameters["name"])
+        return models_response(cards, call.request, call.request.parameters["name"])
 
     def _relay_as(self, kind: Kind, call: Call) -> Awaitable[Response | None]:
         request, context = call.request, call.context
         assert context
-        engine_routes.fill_context(context, kind, request, self._headers_for_engine(call))
+        engine_routes.fill_context(context, kind, request, self._headers_for_engine(call), self._bodies)
         return self._relay.forward(request, context)
 
     def _headers_for_engine(self, call: Call) -> CIMultiDict[str]:

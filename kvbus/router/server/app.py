@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
-from kvbus.http.errors import NotFound, RequestError, UnreadableRequest, WrongMethod
+from kvbus.http.errors import NotFound, RequestError, WrongMethod
 from kvbus.http.server.body_budget import BodyBudget
 from kvbus.http.server.connection import Answer
 from kvbus.http.server.messages import Request, Response
@@ -81,10 +81,6 @@ class App:
                 raise WrongMethod(sorted(methods))
             if not (settings.credentials.token or tenant):
                 self._check_caller(request, route)
-            if ",".join(headers.getall("Transfer-Encoding", ["chunked"])).lower() != "chunked":
-                raise UnreadableRequest(
-                    "the only Transfer-Encoding that the router reads is chunked; compress with Content-Encoding"
-                )
             request.body_limit = (
                 settings.max_body if route.proxied else min(settings.max_body, _LARGEST_OWN_BODY)
             )

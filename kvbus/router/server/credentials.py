@@ -1,6 +1,7 @@
 """Decides who may use a route: by the router's token, or by a client's API key."""
 
 import hmac
+from collections.abc import Callable
 
 from multidict import CIMultiDict
 
@@ -13,9 +14,13 @@ from kvbus.router.server.routes import Route
 class Credentials:
     """The token opens every route. A key opens the clients' routes. With neither set, this refuses nothing."""
 
-    def __init__(self, token: bytes, keys: ClientKeys | None) -> None:
-        self.token = token
+    def __init__(self, read_token: Callable[[], str], keys: ClientKeys | None) -> None:
         self.keys = keys
+        self._read_token = read_token
+        self.reload_token()
+
+    def reload_token(self) -> None:
+        self.token = self._read_token().encode()
 
     def check(self, route: Route | None, headers: CIMultiDict[str]) -> str | None:
         """Raise Unauthorized unless these headers may use the route, or may learn that there is none.

@@ -48,6 +48,9 @@ class ClientKeys:
         # Digests are compared, so the time that a lookup takes tells nothing about a key.
         return self._tenants.get(_digest(key))
 
+    def reload(self) -> None:
+        self._read_again(time.monotonic())
+
     def _text(self) -> str:
         return read_text(self._path, setting="--api-keys")
 

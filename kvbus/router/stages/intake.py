@@ -99,12 +99,17 @@ class Intake:
         if not request.only_worker:
             await self._read_body(request)
         elif request.body.raw:  # it may have hints, or a salt
-            await request.body.read(request.headers.get("Content-Type", ""), self.offloader)
+            await self._parse(request)
             request.body.read_salt()
+
+    async def _parse(self, request: RequestContext) -> None:
+        await request.body.read(request.headers.get("Content-Type", ""), self.offloader)
+        if request.hold_parsed:
+            request.hold_parsed(request.body.parsed_bytes)
 
     async def _read_body(self, request: RequestContext) -> None:
         body = request.body
-        await body.read(request.headers.get("Content-Type", ""), self.offloader)
+        await self._parse(request)
         self._resolve(request)
         if body.adapter or body.model not in self.tracker.fleet.models:
             with self._counting_unserved(is_demand=request.kind == "inference"):

@@ -15,7 +15,7 @@ from aiohttp import web
 from harness.processes import Processes
 from harness.waiting import PATIENCE, until
 from support.rig import MODEL
-from support.router import Router
+from support.router import Router, finish
 from support.serving import Server
 
 if sys.version_info >= (3, 14):
@@ -77,7 +77,7 @@ def test_every_connection_line_is_honoured_and_via_is_added(shared):
 
 
 def test_requests_sent_ahead_are_answered_in_order_and_http_1_0_gets_no_chunks(shared):
-    requests = head(len(STREAM)) + STREAM + b"GET /nowhere HTTP/1.1\r\n\r\n"
+    requests = head(len(STREAM)) + STREAM + b"GET /nowhere HTTP/1.1\r\nHost: a\r\n\r\n"
     answer = until_closed(connect(shared[0], requests + head(len(STREAM), version="1.0") + STREAM))
     _, chunked, missing, plain = answer.split(b"HTTP/1.1 ")
     assert chunked.endswith(b"data: [DONE]\n\n\r\n0\r\n\r\n")
@@ -158,20 +158,82 @@ def test_every_form_of_gzip_and_deflate_is_undone(shared):
 
 
 @pytest.mark.parametrize(
-    ("sent", "cause"),
+    ("sent", "expected", "cause"),
     [
-        (b"POST /match HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", b"chunk size"),
-        (b"POST /match HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", b"only Transfer-Encoding"),
-        (head(1, "Content-Length: 2"), b"Duplicate Content-Length"),
-        (head(0, f"X-Long: {'a' * 70_000}"), b"over 64 KiB"),
-        (b"GET /health?private\xe9 HTTP/1.1\r\n\r\n", b"its URL"),
-        (b"CONNECT router:443 HTTP/1.1\r\n\r\n", b"not a forward proxy"),
+        (b"POST /match HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n", 400, b"chunk size"),
+        (
+            b"POST /match HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: gzip, chunked\r\n\r\n",
+            501,
+            b"only Transfer-Encoding",
+        ),
+        (b"BREW /health HTTP/1.1\r\nHost: a\r\n\r\n", 501, b"this method"),
+        (head(1, "Content-Length: 2"), 400, b"Duplicate Content-Length"),
+        (head(1, "Content-Encoding: br", "Connection: close") + b"1", 415, b"Accept-Encoding: gzip"),
+        (head(0, f"X-Long: {'a' * 70_000}"), 431, b"over 64 KiB"),
+        (b"GET /%b HTTP/1.1\r\nHost: a\r\n\r\n" % (b"a" * 70_000), 414, b"shorter URL"),
+        (b"GET /health HTTP/1.1\r\n\r\n", 400, b"one Host"),
+        (head(0, "Host: second"), 400, b"one Host"),
+        (b"GET /health HTTP/1.1\r\nHost: a/b\r\n\r\n", 400, b"one Host"),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400, b"neither HTTP/2 nor gRPC"),
+        (b"GET /health?private\xe9 HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"its URL"),
+        (b"CONNECT router:443 HTTP/1.1\r\nHost: a\r\n\r\n", 400, b"not a forward proxy"),
     ],
-    ids=lambda value: value[:24].decode("latin-1"),
+    ids=lambda value: value[:24].decode("latin-1") if isinstance(value, bytes) else None,
 )
-def test_broken_http_is_told_its_cause(shared, sent, cause):
+def test_broken_http_is_told_its_cause(shared, sent, expected, cause):
     answer = until_closed(connect(shared[0], sent))
-    assert (answer[:12], cause in answer, b"private" in answer) == (b"HTTP/1.1 400", True, False)
+    assert (int(answer[9:12]), cause in answer, b"private" in answer) == (expected, True, False)
+
+
+def test_a_client_that_closes_its_sending_side_gets_its_answer(shared):
+    router, engine = shared
+    engine.fault = "hold"
+    connection = connect(router, head(len(STREAM)) + STREAM)
+    connection.shutdown(socket.SHUT_WR)
+    start = connection.recv(1)  # the router has seen the close, and tries whether the client is still there
+    engine.fault = None
+    answer = start + until_closed(connection)
+    assert (answer[:17], answer.endswith(b"[DONE]\n\n\r\n0\r\n\r\n")) == (b"HTTP/1.1 200 OK\r\n", True)
+
+
+def test_over_http_1_0_a_cut_stream_ends_in_a_reset(shared):
+    router, engine = shared
+    engine.fault = "hang_up_midway"
+    try:
+        with pytest.raises(ConnectionResetError):
+            until_closed(connect(router, head(len(STREAM), version="1.0") + STREAM))
+    finally:
+        engine.fault = None
+
+
+@pytest.mark.parametrize("depth", [300, 5000, 600_000])
+def test_json_that_is_nested_too_deeply_is_the_clients_fault(shared, depth):
+    body = b'{"messages": [{"role": "user", "content": "hi"}], "tools": %b%b}' % (b"[" * depth, b"]" * depth)
+    reply = shared[0].call("POST", "/v1/chat/completions", body)
+    assert (reply.status, b"nested too deeply" in reply.raw) == (400, True)
+    assert "plugin" not in shared[0].process.log
+
+
+def test_what_a_body_takes_once_it_is_parsed_counts_as_in_flight(shared):
+    router, engine = shared
+    dense = {
+        "model": MODEL,
+        "prompt": [1, 2],
+        "metadata": [{}] * 14_000,
+    }  # 56 kB, and 1 MB or more as objects
+    before = len(engine.seen)
+    engine.fault = "hold"
+    held = router.send("POST", "/v1/completions", dense)
+    until(lambda: len(engine.seen) > before)
+    refused = router.call("POST", "/v1/completions", dense)
+    engine.fault = None
+    assert (refused.status, finish(held).status) == (429, 200)
+    assert router.call("POST", "/v1/completions", dense).status == 200
+
+
+def test_anthropics_clients_get_the_fields_that_they_require_of_a_model(shared):
+    [card] = shared[0].call("GET", "/v1/models", **{"anthropic-version": "2023-06-01"}).json["data"]
+    assert (card["type"], card["display_name"], "created_at" in card) == ("model", MODEL, True)
 
 
 def test_what_is_not_http_or_is_too_large_is_refused(shared):

@@ -1,10 +1,13 @@
 """The router's ports: the operators' own, TLS, browsers, and closing."""
 
 import http.client
+import os
+import signal
 import ssl
 import urllib.request
 from contextlib import closing
 from copy import copy
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -14,6 +17,7 @@ from harness.processes import kvbus
 from harness.waiting import PATIENCE, listening, until
 from kvbus.base.errors import KvbusError
 from kvbus.router.server.cors import Cors
+from support.certificates import self_signed
 from support.router import Router
 
 
@@ -119,3 +123,33 @@ def test_after_sigterm_it_is_unready_but_still_serves(front, server):
     until(lambda: router.get("/ready").status == 503)
     reply = router.complete()
     assert (reply.status, reply.headers["Connection"]) == (200, "close")
+
+
+def test_sighup_takes_up_a_new_certificate_and_token_and_keeps_the_old_if_they_are_faulty(
+    processes, server, certificate, tmp_path
+):
+    (cert, key), token = certificate, tmp_path / "token"
+    token.write_text("first")
+    env = os.environ | {"KVBUS_ROUTER_TOKEN_FILE": str(token)}
+    router = Router(processes, f"vllm={server().url}", "--tls-cert", cert, "--tls-key", key, env=env)
+
+    def reload(count):
+        router.process.send_signal(signal.SIGHUP)
+        until(lambda: router.process.log.count("read the keys and certificates again") == count)
+
+    def status_with(given):
+        with closing(http.client.HTTPSConnection("localhost", router.port, context=trust)) as client:
+            client.request("GET", "/workers", headers={"X-Kvbus-Token": given})
+            return client.getresponse().status
+
+    self_signed(tmp_path, "DNS:localhost")
+    token.write_text("second")
+    trust = ssl.create_default_context(cafile=cert)
+    reload(1)
+    assert (status_with("first"), status_with("second")) == (401, 200)
+
+    Path(cert).write_text("half a file")
+    token.write_text("")
+    reload(2)
+    assert (status_with(""), status_with("second")) == (401, 200)
+    assert router.process.log.count("stays in force") == 2

@@ -5,6 +5,13 @@
 
 {{- define "kvbus.secretName" }}{{ .Values.secret.name | default (printf "%s-hash" .Release.Name) }}{{ end }}
 
+{{/* A map of labels or annotations as JSON, with each value as text. `--set` makes a boolean of `true`. */}}
+{{- define "kvbus.asText" }}
+{{- $texts := dict }}
+{{- range $key, $value := . }}{{ $_ := set $texts $key (ternary $value (toJson $value) (kindIs "string" $value)) }}{{ end }}
+{{- toJson $texts }}
+{{- end }}
+
 {{/* Not empty if the routers check no client's key. A token would then be asked of clients too, so they get none. */}}
 {{- define "kvbus.isBehindGateway" }}
 {{- if not (or .Values.secret.apiKeysKey (regexMatch `"--api-keys["=]` (toJson .Values.router.args))) }}true{{ end }}
@@ -50,7 +57,7 @@ enableServiceLinks: false # they would set variables such as KVBUS_BUS_PORT and 
 {{- $given := pick .values "nodeSelector" "tolerations" | merge (pick .root.Values "imagePullSecrets") }}
 {{- range $key, $value := $given }}
 {{- if $value }}
-{{ $key }}: {{ toJson $value }}
+{{ $key }}: {{ if eq $key "nodeSelector" }}{{ include "kvbus.asText" $value }}{{ else }}{{ toJson $value }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -31,7 +31,7 @@ It is given the root, the table and its namespace. */}}
 {{- $_ := set $found "selector" (include "kvbus.labelSelector" $table.pods | fromJson) }}
 {{- $_ := set $found "ports" (ternary $table.port (list $table.port) (kindIs "slice" $table.port)) }}
 {{- else if $table.pool }}
-{{- $labels := ternary $pool.matchLabels dict (eq $table.pool $pool.name) }}
+{{- $labels := ternary (include "kvbus.asText" $pool.matchLabels | fromJson) dict (eq $table.pool $pool.name) }}
 {{- $_ := set $found "ports" $pool.targetPorts }}
 {{- if and (not $labels) (.root.Capabilities.APIVersions.Has "inference.networking.k8s.io/v1") }}
 {{- with lookup "inference.networking.k8s.io/v1" "InferencePool" .namespace $table.pool }}

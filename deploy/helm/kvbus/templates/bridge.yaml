@@ -34,7 +34,7 @@ spec:
       annotations:
         # The bridge reloads its [[worker]] tables, but needs a restart for the other settings.
         kvbus/settings: {{ toJson $settings | sha256sum | trunc 16 | quote }}
-        {{- with $values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with $values.podAnnotations }}{{ include "kvbus.asText" . | fromJson | toYaml | nindent 8 }}{{ end }}
     spec:
       {{- include "kvbus.podFields" (dict "root" . "values" $values) | nindent 6 }}
       {{- if include "kvbus.watched" . | fromJson }}

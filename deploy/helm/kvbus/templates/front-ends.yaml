@@ -53,7 +53,7 @@ spec:
     metadata:
       labels: {app: {{ $name }}}
       {{- with $values.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
+      annotations: {{ include "kvbus.asText" . }}
       {{- end }}
     spec:
       {{- include "kvbus.podFields" (dict "root" $ "values" $values) | nindent 6 }}

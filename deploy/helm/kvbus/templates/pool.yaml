@@ -5,7 +5,7 @@ metadata:
   name: {{ .Values.pool.name }}
 spec:
   selector:
-    matchLabels: {{ toJson .Values.pool.matchLabels }}
+    matchLabels: {{ include "kvbus.asText" .Values.pool.matchLabels }}
   targetPorts:
     {{- range .Values.pool.targetPorts }}
     - number: {{ . }}
