@@ -30,15 +30,15 @@ def merge(reports: Sequence[Report]) -> Report:
     reports = sorted(reports, key=lambda report: report.end)
     period_seconds = max(report.period_seconds for report in reports)
     return Report(
-        **_totals(reports),
+        **sum_of_totals(reports),
         source=reports[0].source,
         routers=sum(report.routers for report in reports),
         start=min(report.start for report in reports),
         end=reports[-1].end,
         capacity_tokens=max(report.capacity_tokens for report in reports),
-        models=_by_name([report.models for report in reports], lambda each: Totals(**_totals(each))),
+        models=_by_name([report.models for report in reports], lambda each: Totals(**sum_of_totals(each))),
         workers=_by_name([report.workers for report in reports], _worker),
-        tenants=_by_name([report.tenants for report in reports], lambda each: Totals(**_totals(each))),
+        tenants=_by_name([report.tenants for report in reports], lambda each: Totals(**sum_of_totals(each))),
         period_seconds=period_seconds,
         history=in_periods((period for report in reports for period in report.history), period_seconds),
         changes=_changes(change for report in reports for change in report.changes),
@@ -60,7 +60,8 @@ def in_periods(history: Iterable[Period], seconds: float) -> list[Period]:
     return [Period(start=start, **_sums(groups[start], counts)) for start in sorted(groups)]
 
 
-def _totals(parts: Sequence[Totals]) -> dict[str, Any]:
+def sum_of_totals(parts: Sequence[Totals]) -> dict[str, Any]:
+    """The fields of a `Totals` for all the parts' requests."""
     points = _grouped((point for part in parts for point in part.curve), lambda point: point.scale)
     return {
         **_sums(parts, _COUNTS),
@@ -83,7 +84,7 @@ def _worker(parts: Sequence[WorkerTotals]) -> WorkerTotals:
     """The worker's state is that of the latest report, and its load is what all the routers have booked."""
     statuses = [part.status for part in parts if part.status]
     load = WorkerLoad(**_sums([status.load for status in statuses], WorkerLoad.__struct_fields__))
-    return WorkerTotals(**_totals(parts), status=replace(statuses[-1], load=load) if statuses else None)
+    return WorkerTotals(**sum_of_totals(parts), status=replace(statuses[-1], load=load) if statuses else None)
 
 
 def _changes(changes: Iterable[PromptChange]) -> list[PromptChange]:

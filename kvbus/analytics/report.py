@@ -25,7 +25,7 @@ Cause: TypeAlias = Literal[
     "elsewhere",  # another worker had it
     "no_state",  # the worker had the blocks, but not the sliding window or Mamba state to resume there
     "evicted_waiting",  # the worker had it when the request was routed, but not when it began to compute
-    "partial_block",  # it was seen before, but engines reuse only whole blocks, and never the last token
+    "partial_block",  # it follows text that was seen before, and engines reuse only whole blocks
     "unknown",  # there is no evidence, as when a worker is not `exact` or a prompt could not be tokenized
 ]
 CAUSES: Final[tuple[Cause, ...]] = get_args(Cause)
@@ -37,9 +37,8 @@ Part: TypeAlias = Literal["system", "tools", "message", "template", "prompt"]
 # The cache sizes of the curve, as multiples of today's.
 SCALES: Final = (0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6, 8.0)
 
-OTHERS: Final = (
-    "(others)"  # stands for the tenants, models or workers beyond those that a report has room for
-)
+# Stands for the tenants, models or workers beyond those that a report has room for.
+OTHERS: Final = "(others)"
 
 
 class CurvePoint(Struct, kw_only=True):

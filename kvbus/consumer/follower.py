@@ -123,7 +123,7 @@ class Follower:
         )  # a router takes them out
         self.call_soon: Callable[[Callable[[], None]], object] | None = None  # runs it on the driving thread
         self.on_update: Callable[[Update], None] | None = None  # a router's, called on the driving thread
-        self.watcher: Watcher | None = None  # set this before the first payload
+        self._watcher: Watcher | None = None
         self._clock, self._random = clock, random
         self._fetching: dict[str, Replica] = {}  # oldest first
         self._clocks: dict[Peer, BridgeClock] = {}
@@ -142,6 +142,17 @@ class Follower:
     def stalled(self) -> bool:
         """Whether the driving thread has stopped ticking, so that the index may be out of date."""
         return self._ticked_at is not None and self._clock() - self._ticked_at > _STALL_SECONDS
+
+    @property
+    def watcher(self) -> Watcher | None:
+        """It is told all that the replicas apply once it is set. Any thread may set it."""
+        return self._watcher
+
+    @watcher.setter
+    def watcher(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        for replica in list(self.replicas.values()):
+            replica.watcher = watcher
 
     def state_of(self, replica: Replica) -> State:
         """The replica's state, allowing for a stall of this follower. Safe from any thread."""
@@ -311,9 +322,9 @@ class Follower:
             peer,
             message.worker,
             message.epoch,
-            self.watcher,
         )
         self.replicas[replica.name] = replica
+        replica.watcher = self._watcher  # only now, or the setter could pass this replica by
         self.emptied_bridges -= {peer.name}
         return replica
 

@@ -89,9 +89,8 @@ class Replica:
         peer: Peer,
         name: str,
         epoch: int,
-        watcher: Watcher | None = None,
     ) -> None:
-        self._watcher = watcher
+        self.watcher: Watcher | None = None
         self.peer, self.name, self.epoch = peer, name, epoch
         self.sequence = 0
         self.description: Description | None = None
@@ -158,8 +157,8 @@ class Replica:
             self._start_fetch(beat.sequence)
         self._set_description(beat.description)
         self.counters = beat.counters
-        if self._watcher:
-            self._watcher.take(beat)
+        if self.watcher:
+            self.watcher.take(beat)
         # The time on the bus is left out. A worker whose messages are slow is hidden anyway.
         age = max((beat.sent or 0.0) - beat.load_at, 0.0)
         self.load = (beat.load, self.heard_at - age) if beat.load else None
@@ -210,15 +209,15 @@ class Replica:
         self._index.close(self._slot)
         self._budget.used -= self.bytes
         self.bytes = 0
-        if self._watcher:
-            self._watcher.forget(self.name)
+        if self.watcher:
+            self.watcher.forget(self.name)
 
     def _write(self, entries: Update | Snapshot) -> None:
         self._index.apply(self._slot, entries.hashes, entries.marks)
         before, self.bytes = self.bytes, self._index.bytes(self._slot)
         self._budget.used += self.bytes - before
-        if self._watcher:
-            self._watcher.take(entries)
+        if self.watcher:
+            self.watcher.take(entries)
 
     def _apply(self, update: Update) -> None:
         if update.description and update.description.state != LIVE:

@@ -203,3 +203,54 @@ class Index:
 
 def flatten(prompts: Sequence[Any], /) -> tuple[bytes, bytes]:
     """Return all the prompts' tokens packed as uint32, and their offsets packed as uint64."""
+
+@final
+class PromptBlocks:
+    """The hashes of a prompt's blocks, as a worker with this block size and lookahead would publish them.
+
+    Blocks of under 16 tokens are sampled. `id_tokens` is the tokens that each of `ids` stands for.
+    """
+
+    def __init__(
+        self,
+        hasher: Hasher,
+        ids: Any,
+        state: int,
+        marks: _Marks,
+        block_ids: int,
+        lookahead: int,
+        id_tokens: int,
+        /,
+    ) -> None: ...
+    def __contains__(self, hash: int, /) -> bool: ...
+
+    last_hash: int  # 0 if it has no block
+    end: int  # of that block, in tokens
+
+@final
+class BlockFates:
+    """What last became of each block, for at most `most_blocks`. A `life` or `removal` is below 2^21."""
+
+    def __init__(self, most_blocks: int, /) -> None: ...
+    def note_entries(
+        self, hashes: Buffer, marks: Buffer, block_tokens: int, life: int, removal: int, /
+    ) -> None: ...
+    def note_prompt(self, prompt: PromptBlocks, in_other_scope: bool, /) -> None: ...
+    def recall(self, prompt: PromptBlocks, start: int, /) -> list[tuple[int, int, int]]:
+        """Return the end, the fate and the life or removal of each run of known blocks after `start` tokens."""
+
+    bytes: int
+
+@final
+class Recency:
+    """Each model's order of use, for at most `most_blocks`. `sizes` are multiples of a model's capacity."""
+
+    def __init__(self, most_blocks: int, sizes: Sequence[float], /) -> None: ...
+    def set_capacity(self, model: int, tokens: int, /) -> None: ...
+    def hits(self, model: int, prompt: PromptBlocks, most: int, /) -> list[int]:
+        """Return the prompt's tokens that an LRU cache of each size would hold, up to `most`."""
+
+    def use(self, model: int, prompt: PromptBlocks, /) -> None: ...
+    def use_stored(self, model: int, hashes: Buffer, marks: Buffer, block_tokens: int, /) -> None: ...
+
+    bytes: int

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
 from kvbus.base.settings import convert, suggest
-from kvbus.replay import layout, scaling, spec
+from kvbus.replay import formats, layout, recorded, scaling, spec
 from kvbus.replay.spec import Spec
 from kvbus.selection import Policy, Settings, make_policy
 from kvbus.sim.spec import EngineSpec, Timing, Workers
@@ -63,6 +63,9 @@ def overlay(table: Mapping[str, Any], settings: Mapping[str, Any]) -> TomlTable:
 def make_spec(table: Mapping[str, Any], where: str = "replay") -> Spec:
     """Validate a TOML table, or raise a KvbusError. `where` names the table's source in errors."""
     file = convert(_lowered(table), _SpecFile, where)
+    if file.trace and (lines := formats.read_recorded(Path(file.trace))):
+        given = _lowered(table)
+        file = convert(overlay(given, recorded.fleet_settings(lines, given)), _SpecFile, where)
     engine = convert(file.engine, EngineSpec, f"{where}: [engine]")
     faults = convert(file.faults, spec.Faults, f"{where}: [faults]")
     bounds = convert(file.scaling, spec.Scaling, f"{where}: [scaling]")

@@ -97,6 +97,7 @@ def records(run: Simulation) -> Iterator[dict[str, Any]]:
                 "overlap_tokens": choice and choice.cached_tokens,
                 "guessed_tokens": choice and choice.guessed_tokens,
                 "cached_tokens": request.cached_tokens,
+                "misses": request.misses,
                 "ttft_ms": request.ttft_ms,
                 "itl_ms": request.itl_ms,
                 "e2e_ms": request.e2e_ms,

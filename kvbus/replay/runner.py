@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvbus.analytics.report import Report
 from kvbus.base.errors import KvbusError
-from kvbus.replay import formats, report, trace, workload
+from kvbus.replay import formats, recorded, report, trace, workload
+from kvbus.replay.config import make_spec
 from kvbus.replay.fleet.simulation import Simulation
-from kvbus.replay.spec import Spec
+from kvbus.replay.spec import Spec, Traffic
 
 _MOST_PERIODS = 1_000_000
 
 
 class PolicyResult(NamedTuple):
-    """One policy's summary figures, a record for each request, and the fleet's size over time."""
+    """One policy's summary figures, a record for each request, the fleet's size over time, and the cache report."""
 
     summary: dict[str, Any]
     records: list[dict[str, Any]]
     fleet_sizes: list[tuple[float, int]]
+    report: Report
 
 
 def load(spec: Spec, warn: Callable[[str], None] = lambda _: None) -> trace.Trace:
@@ -26,6 +30,7 @@ def load(spec: Spec, warn: Callable[[str], None] = lambda _: None) -> trace.Trac
         lines = workload.conversations(spec.traffic.requests, spec.seed)
         return trace.Trace(lines, spec.engine.block_size, spec.traffic)
     lines, doubts = formats.read(spec.trace, spec.traffic)
+    doubts += recorded.doubts(lines, spec.trace)
     requests = trace.Trace(lines, spec.engine.block_size, spec.traffic)
     if len(lines) > 1 and not requests.shares_prefixes:
         doubts.append("no two prompts share a prefix, so no policy can reuse anything; check its `hash_ids`")
@@ -51,10 +56,31 @@ def replay(
     results = {}
     for name, policy in spec.policies.items():
         run = Simulation(spec, requests, policy).run(partial(progress, name, len(requests.entries)))
+        cache_report = run.accounts.report()
         results[name] = PolicyResult(
-            report.summary(run, pooled), list(report.records(run)) if records else [], report.fleet_sizes(run)
+            summary=report.summary(run, pooled) | {"misses": cache_report.misses},
+            records=list(report.records(run)) if records else [],
+            fleet_sizes=report.fleet_sizes(run),
+            report=cache_report,
         )
     return results
+
+
+def report_of_trace(path: Path, warn: Callable[[str], None]) -> Report:
+    """What the routers recorded in the trace. One that has no such record is replayed on the default fleet."""
+    if formats.read_recorded(path):
+        lines, _ = formats.read(path, Traffic())
+        if len(known := recorded.recorded_of(lines)) < len(lines):
+            warn(
+                f"{path}: {len(lines) - len(known):,} requests have no record of their misses, and are left out"
+            )
+        return recorded.report(known)
+    spec = make_spec({"trace": str(path), "policies": "kv", "seed": 0})
+    made = replay(spec, records=False, warn=warn)["kv"].report
+    made.notes.append(
+        "The trace does not describe its fleet, so it was replayed on the default one with `kv`."
+    )
+    return made
 
 
 def _check_periods(spec: Spec, span_s: float) -> None:

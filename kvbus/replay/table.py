@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kvbus.analytics.report import CAUSES
 from kvbus.replay.spec import Spec
 
 _ROWS = [
@@ -35,6 +36,13 @@ def render(spec: Spec, summaries: Mapping[str, Mapping[str, Any]]) -> str:
         (label, f"{{{key}:,}}") for key, label in _IF_ANY.items() if any(c[key] for c in columns)
     ]
     rows = [["", *summaries], *([label, *(_cell(form, c) for c in columns)] for label, form in forms)]
+    missed = [sum(column["misses"].values()) for column in columns]
+    rows.append(["Missed tokens", *(f"{tokens:,}" for tokens in missed)])
+    for cause in CAUSES:
+        counts = [column["misses"][cause] for column in columns]
+        if any(counts):
+            shares = (count / max(tokens, 1) for count, tokens in zip(counts, missed, strict=True))
+            rows.append([f"  {cause}", *(f"{share:.1%}" for share in shares)])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["   ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows]
     sla = spec.sla

@@ -5,6 +5,8 @@ from itertools import chain
 
 from msgspec import Struct
 
+from kvbus.analytics.causes.conversations import Earlier
+from kvbus.analytics.traced import Recorded
 from kvbus.base.errors import KvbusError
 from kvbus.plugin.ledger import Scope
 from kvbus.replay.spec import Traffic
@@ -24,6 +26,7 @@ class TraceLine(Struct, gc=False, eq=False):
         delay: If it is sent this many milliseconds after its parent's answer, and not at its timestamp.
         owner: Lines with different owners share no prefix, whatever their ids.
         cached_tokens: Its hit when it was recorded. That shows whether it reused an earlier answer.
+        recorded: What else a router has written of it.
     """
 
     timestamp: float
@@ -37,6 +40,7 @@ class TraceLine(Struct, gc=False, eq=False):
     delay: float | None = None
     owner: Hashable = None
     cached_tokens: int = 0
+    recorded: Recorded | None = None
 
 
 class TraceRequest(Struct, gc=False, eq=False):
@@ -50,6 +54,7 @@ class TraceRequest(Struct, gc=False, eq=False):
     scope: Scope
     after: "TraceRequest | None" = None  # it is not sent until `delay_ms` after this one has ended
     delay_ms: float | None = None  # with None, it is sent at `at_ms` if that one has ended by then
+    earlier: Earlier | None = None  # its conversation's last prompt, if the trace says
 
     def fits(self, tokens: int) -> bool:
         return self.prompt + self.output - 1 <= tokens  # the last token is never cached
@@ -73,6 +78,7 @@ class Trace:
         self.shares_prefixes = False
         requests: dict[TraceLine, TraceRequest] = {}
         ending_at: dict[tuple[Scope, int], TraceLine] = {}  # the latest prompt whose last whole chunk this is
+        last_chunks: dict[TraceLine, int] = {}  # each prompt's last whole chunk
         finds_parents = traffic.wait_for_answers or traffic.reuse_output
         for line in sorted(lines, key=lambda line: line.timestamp):
             scope = Scope(line.adapter or None, line.salt or None)
@@ -89,8 +95,14 @@ class Trace:
                     earlier = requests[found]
             if whole := chunks[: line.input_length // self._chunk_tokens]:
                 ending_at[scope, whole[-1]] = line
+                last_chunks[line] = whole[-1]
             output = max(line.output_length, 1)
             request = requests[line] = TraceRequest(line.timestamp, line.input_length, output, spans, scope)
+            if line.parent:
+                is_changed = chunks and line.parent in last_chunks and last_chunks[line.parent] not in chunks
+                request.earlier = Earlier(line.parent.input_length, "prompt" if is_changed else None)
+            elif change := line.recorded and line.recorded.account.change:
+                request.earlier = Earlier(change.earlier_tokens, change.part, change.message)
             if earlier:
                 self._link(earlier, request, line, traffic)
         if (self._numbered + 1) * self._stride >> 32:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Literal, NamedTuple, TypeAlias
 
+from kvbus.analytics.causes.account import UNCOUNTED, Account, unexplained
+from kvbus.analytics.causes.explainer import Lookup
 from kvbus.base.terms import Role
 from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.http.client.exchange import Payload
@@ -112,9 +114,11 @@ class RequestContext:
     tries: int = 0
     trace_headers: Mapping[str, str] | None = None  # those of its headers that name this try's span
     traced_prompt: TracedPrompt | None = None
+    lookup: Lookup | None = None  # why its tokens would miss, if they are known
 
     # The lease.
     outcome: Outcome | None = None
+    was_accepted: bool = False
     was_streamed: bool = False
     first_token_seconds: float | None = None
     prompt_tokens: int | None = None
@@ -183,4 +187,15 @@ class RequestContext:
             wait_reason=self.wait_reason,
             first_token_seconds=self.first_token_seconds,
             traced_prompt=self.traced_prompt,
+            account=self._account(prompt_leg) if prompt_leg else None,
         )
+
+    def _account(self, prompt_leg: Leg) -> Account | None:
+        if not (self.was_accepted and self.body.api.by_cache):
+            return None
+        lookup, length, reported = self.lookup, self.prompt_tokens, self.reported_tokens
+        if length is not None and (reported is not None or prompt_leg.worker.reports_hits):
+            reported = min(reported or 0, length)  # some engines leave out a hit of 0
+            if not lookup or lookup.length != length:
+                return unexplained(length, reported)
+        return lookup.account(reported) if lookup else UNCOUNTED

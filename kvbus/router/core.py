@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
+from kvbus.analytics.causes.explainer import Explainer
+from kvbus.analytics.causes.history import BlockHistory
 from kvbus.consumer.index import Index
 from kvbus.http.client.pool import HttpClient
 from kvbus.http.errors import NotFound, Unavailable
@@ -28,6 +30,7 @@ from kvbus.router.observers.health import WorkerHealth
 from kvbus.router.observers.load import LoadMetrics
 from kvbus.router.observers.metrics import RouterMetrics
 from kvbus.router.observers.predictions import PredictionCheck
+from kvbus.router.observers.report import CacheReport
 from kvbus.router.observers.trace_file import TraceFile
 from kvbus.router.stages.admission import Admission
 from kvbus.router.stages.intake import Intake
@@ -120,6 +123,10 @@ class RouterCore:
         self._unserved = UnservedRequests(self.fleet, clock)
         self.metrics.registry.register(self._unserved)
         self.metrics.registry.register(LoadMetrics(self.fleet, self.dispatcher))
+        self._history = BlockHistory(index.follower.description)
+        index.follower.watcher = self._history
+        self.cache_report = CacheReport(self._history, self.fleet, self.dispatcher)
+        self.metrics.registry.register(self.cache_report)
         self._witness = Witness(index.follower, clock)
         self._listings = ModelListings(self.fleet, self.engines, bridge)
         self.director = self._make_director(settings)
@@ -145,6 +152,8 @@ class RouterCore:
             PredictionCheck(self.metrics, self._witness, clock).observe,
             self.metrics.observe_leg,
         ]
+        if trace:
+            trace.start(settings.secret, self.cache_report.fleet_shape)
         return Director(
             intake=Intake(
                 tracker=self.tracker,
@@ -177,6 +186,7 @@ class RouterCore:
                 engines=self.engines,
                 bridge=settings.bridge,
                 witness=self._witness,
+                explainer=Explainer(self.index.follower.canonical, self._history),
                 hash_for_trace=trace.hash_prompt if trace else None,
             ),
             retries=Retries(
@@ -185,7 +195,9 @@ class RouterCore:
             services=LeaseServices(
                 fleet=self.fleet, dispatcher=self.dispatcher, stored=stored, observers=leg_observers
             ),
-            observers=[each.observe for each in (self.metrics, settings.access_log, trace) if each],
+            observers=[
+                each.observe for each in (self.metrics, self.cache_report, settings.access_log, trace) if each
+            ],
         )
 
     async def __aenter__(self) -> Self:

@@ -93,6 +93,7 @@ class Lease:
         if self.prefill and not self.prefill.was_started:  # a sidecar has run the exchange
             self.prefill.end("answered")
         request.forget_prompt()
+        request.was_accepted = True
         request.was_streamed = streamed
         if streamed and request.asks_for_usage:
             self.usage_filter = UsageFilter(self.worker)
@@ -161,6 +162,8 @@ class Lease:
         if request.first_token_seconds is None:
             request.first_token_seconds = perf_counter() - request.started
             self._services.dispatcher.prefill_complete(self._leg.booking_id)
+            if request.lookup and self.is_accepted:
+                request.lookup.computed()
         self._is_at_start = request.body.api.reads_start and self._ends.add_to_start(chunk)
         if self._may_be_stored and self._services.stored.note(self._ends.start, self.worker, request.tenant):
             self._is_at_start = False
@@ -187,6 +190,7 @@ class Lease:
         if not is_count(cached_tokens):
             return _Hit(prompt_tokens) if cached_tokens is None else _Hit()
         request.reported_tokens = cached_tokens
+        leg.worker.reports_hits = True
         self._services.dispatcher.selector.report_hit(leg.booking_id, prompt_tokens, cached_tokens)
         return _Hit(prompt_tokens, cached_tokens)
 

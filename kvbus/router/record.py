@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
+from kvbus.analytics.causes.account import Account
 from kvbus.router.evidence.witness import Watch
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.selection.terms import WaitReason
@@ -14,7 +15,7 @@ from kvbus.upstream.tokenizer.routes import Guess
 
 
 class TracedPrompt(NamedTuple):
-    """A prompt's hashes under a secret that is never stored."""
+    """A prompt's hashes under the trace's own key."""
 
     timestamp: int  # in milliseconds since 1970
     length: int
@@ -79,6 +80,7 @@ class RequestRecord(Struct, frozen=True, kw_only=True):
     wait_reason: WaitReason | None = None  # why it did, at the last
     first_token_seconds: float | None
     traced_prompt: TracedPrompt | None
+    account: Account | None  # of its cache hit and misses, if an engine accepted its prompt
 
 
 LegObserver: TypeAlias = Callable[[LegRecord], None]

@@ -87,6 +87,13 @@ class RequestBody:
         """The id of the stored response that this request continues, if any."""
         return self._text_field(self.api.follows_field) if self.api.follows_field else None
 
+    @property
+    def tenant_salt(self) -> str | None:
+        """What `salt` would be if the client had given none."""
+        if not self.tenant_rules:
+            return None
+        return self.tenant_rules.tenant.salt(None) if self.fields.get("cache_salt") else self.salt
+
     async def read(self, content_type: str, offloader: Offloader) -> None:
         if not self.api.by_cache and content_type.lower().startswith("multipart/"):
             place = await offloader.run(

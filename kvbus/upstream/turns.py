@@ -1,8 +1,10 @@
 """Digests of a request's first turns, by which a conversation is recognized without its tokens. No I/O."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import msgspec
 from blake3 import blake3
@@ -11,8 +13,9 @@ from kvbus.plugin import Body
 
 TEXT_STEP = 512  # characters of a plain text that count as one turn
 
-_BEFORE_THE_TURNS = ("model", "lora_path", "lora_request", "instructions")
+_BEFORE_THE_TURNS = ("model", "lora_path", "lora_request")
 _TURNS = ("messages", "input", "prompt")
+_SYSTEM_ROLES = ("system", "developer")
 _MOST_TURNS = 4096
 # These change no token of the prompt, and may differ in each turn. Any other field is taken to change some.
 _NOT_IN_THE_PROMPT = frozenset(
@@ -22,7 +25,17 @@ _NOT_IN_THE_PROMPT = frozenset(
         *("user", "metadata", "client_metadata", "prompt_cache_key", "priority", "request_id", "rid"),
     )
 )
-_DIGESTED_APART = frozenset((*_BEFORE_THE_TURNS, *_TURNS, "system", "tools"))
+_DIGESTED_APART = frozenset((*_BEFORE_THE_TURNS, *_TURNS, "instructions", "system", "tools"))
+
+
+class Parts(NamedTuple):
+    """A checksum of each part of a request by itself, which shows the parts that have changed. See `size_of`."""
+
+    system: int = 0
+    tools: int = 0
+    messages: Sequence[int] = ()  # or the steps of a plain text
+    first_turn: int = 0  # the messages before this one are the system prompt
+    is_text: bool = False
 
 
 class Turns(NamedTuple):
@@ -33,6 +46,7 @@ class Turns(NamedTuple):
     stamps: bytes = b""  # a digest of the system blocks that the two above leave out, as some engines do
     is_whole: bool = False  # whether the last digest covers all the turns
     rest_of_text: str = ""  # of a plain text, what follows its last whole step
+    parts: Parts = Parts()
 
 
 def turns_field(body: Body) -> str | None:
@@ -50,11 +64,19 @@ def read_turns(body: Body, stamp_starts: tuple[str, ...] = ()) -> Turns:
     tools = body.get("tools")
     if isinstance(tools, list):
         tools = list(map(_unmarked, tools))
-    hasher = blake3(msgspec.json.encode([system, tools, *map(body.get, _BEFORE_THE_TURNS)]))
+    encoded_tools = msgspec.json.encode(tools)
+    encoded_system = msgspec.json.encode([system, body.get("instructions")])
+    others = msgspec.json.encode(list(map(body.get, _BEFORE_THE_TURNS)))
+    hasher = blake3(b"".join((encoded_system, encoded_tools, others)))
     prompt = body.get(turns_field(body) or "")
-    digests = []
+    digests: list[bytes] = []
+    checksums = array("Q")
+    first_turn = 0
     for turn in _turns(prompt):
-        hasher.update(msgspec.json.encode(turn))
+        hasher.update(encoded := msgspec.json.encode(turn))
+        if first_turn == len(digests) and isinstance(turn, dict) and turn.get("role") in _SYSTEM_ROLES:
+            first_turn += 1
+        checksums.append(_checksum(encoded))
         digests.append(hasher.digest(16))
     options = {k: v for k, v in body.items() if k not in _NOT_IN_THE_PROMPT and k not in _DIGESTED_APART}
     is_whole = 0 < len(digests) < _MOST_TURNS
@@ -64,13 +86,30 @@ def read_turns(body: Body, stamp_starts: tuple[str, ...] = ()) -> Turns:
         stamps=_digest(stamps),
         is_whole=is_whole,
         rest_of_text=prompt[len(digests) * TEXT_STEP :] if is_whole and isinstance(prompt, str) else "",
+        parts=Parts(
+            system=_checksum(encoded_system),
+            tools=_checksum(encoded_tools),
+            messages=checksums,
+            first_turn=first_turn,
+            is_text=isinstance(prompt, str),
+        ),
     )
+
+
+def size_of(checksum: int) -> int:
+    """The bytes of the part that has this checksum."""
+    return checksum >> 32
 
 
 def keyed(digests: Sequence[bytes], secret: bytes, salt: str | None) -> list[int]:
     """The digests as numbers that may go on the bus. They differ for each salt, and need the secret to test."""
     key = blake3(msgspec.msgpack.encode(["conversation", secret, salt])).digest()
     return [int.from_bytes(blake2b(digest, digest_size=8, key=key).digest()) for digest in digests]
+
+
+def _checksum(encoded: bytes) -> int:
+    """It has no key, so it must never leave the process."""
+    return len(encoded) << 32 | crc32(encoded)
 
 
 def _digest(value: Any) -> bytes:

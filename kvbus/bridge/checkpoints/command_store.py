@@ -17,6 +17,7 @@ from typing import Annotated
 import msgspec
 
 from kvbus.base.errors import KvbusError
+from kvbus.base.state import state_home
 from kvbus.bridge.checkpoints.file_format import Timestamp
 from kvbus.bridge.checkpoints.files import file_stem, set_aside, write_atomically
 from kvbus.bridge.events.feed import Feed
@@ -47,10 +48,7 @@ _UNKNOWN = SavedCommands(drained_ranks=(), resets=SavedResets(unsettled=True))
 
 def state_folder(bus: str) -> Path | None:
     """The folder for this bus, or None if the user has no home."""
-    home = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(home):  # the XDG specification says to ignore a relative path
-        home = os.path.expanduser("~/.local/state")
-    if not os.path.isabs(home):
+    if not (home := state_home()):
         return None
     servers = ",".join(sorted(host_and_port(server).lower() for server in bus.split(",")))
     if bus.startswith(
@@ -60,7 +58,7 @@ def state_folder(bus: str) -> Path | None:
     machine = b""
     with suppress(OSError):  # machines that share a home may each have a bus of the same address
         machine = Path("/etc/machine-id").read_bytes()
-    return Path(home, "kvbus", file_stem(servers, distinct_by=machine))
+    return Path(home, file_stem(servers, distinct_by=machine))
 
 
 class CommandStore:

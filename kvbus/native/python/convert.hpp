@@ -19,6 +19,7 @@ namespace kvbus {
 void bind_hash(nb::module_& module);
 void bind_ledger(nb::module_& module);
 void bind_index(nb::module_& module);
+void bind_history(nb::module_& module);
 
 // A view of an object's buffer.
 struct Buffer {

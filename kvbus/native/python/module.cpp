@@ -8,4 +8,5 @@ NB_MODULE(_native, module) {
     kvbus::bind_hash(module);
     kvbus::bind_ledger(module);
     kvbus::bind_index(module);
+    kvbus::bind_history(module);
 }

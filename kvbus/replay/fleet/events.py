@@ -3,18 +3,23 @@
 A trace has no tokens, so each block travels as one token: its number.
 """
 
+from itertools import count
 from random import Random
 from typing import NamedTuple, TypeAlias
 
+from msgspec.structs import replace
+
+from kvbus.analytics.causes.history import BlockHistory
 from kvbus.base.hashing import canonical_hash
-from kvbus.base.terms import Tier
+from kvbus.base.terms import EngineLoad, Role, Tier
 from kvbus.native import _native
 from kvbus.plugin.ledger import BridgeLedger, Need, Scope
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
 from kvbus.sim.clock import Clock
+from kvbus.stream.messages import Description, Heartbeat, Update
 
-_MODEL = "replay"
+MODEL = "replay"
 
 
 class StoredEvent(NamedTuple):
@@ -37,7 +42,18 @@ class SimulatedIndex:
         self.native = _native.Index(self.canonical.native)
         self.unread: dict[EventChannel, None] = {}
         self.incomplete: set[str] = set()  # the workers that have lost events, as the router knows
+        self.history = BlockHistory()
+        self.epochs = count()
+        self.description = Description(
+            engine="simulated",
+            model=MODEL,
+            fingerprint=self.canonical.fingerprint,
+            state="live",
+            accuracy="at_most" if spec.faults.ignore_scopes else "exact",
+            block_size=spec.engine.block_size,
+        )
         self._block_size = spec.engine.block_size
+        self._last_match: tuple[SimulatedRequest | None, dict[str, int]] = None, {}
 
     def scope(self, scope: Scope) -> Scope:
         """Return the adapter and salt as the router sees them."""
@@ -51,17 +67,28 @@ class SimulatedIndex:
         while self.unread:  # applying events only at a query gives the same answers in fewer steps
             self.unread.popitem()[0].read()
         reusable = request.content[: (request.entry.prompt - 1) // self._block_size]
-        state = self.canonical.first_state(_MODEL, *self.scope(request.entry.scope))
+        state = self.canonical.first_state(MODEL, *self.scope(request.entry.scope))
         found = self.native.match(reusable, state, (), Tier.GPU)
-        return {name: blocks * self._block_size for name, blocks in found.items()}
+        self._last_match = request, {name: blocks * self._block_size for name, blocks in found.items()}
+        return self._last_match[1]
+
+    def last_match(self, request: SimulatedRequest) -> dict[str, int]:
+        """The matches on which a router has just booked the request."""
+        matched, matches = self._last_match
+        return matches if matched is request else self.match(request)
 
 
 class EventChannel:
     """Carries one worker's events to the index until the worker stops, with any simulated loss and lag."""
 
-    def __init__(self, index: SimulatedIndex, name: str) -> None:
+    def __init__(self, index: SimulatedIndex, name: str, blocks: int, role: Role) -> None:
         self._index, self._name = index, name
-        self._ledger = BridgeLedger(index.canonical, _MODEL)
+        self._epoch = next(index.epochs)
+        self._description = replace(index.description, role=role)
+        self._load = EngineLoad(capacity_tokens=blocks * index.description.block_size)
+        self._losses = 0
+        self._send_heartbeat()
+        self._ledger = BridgeLedger(index.canonical, MODEL)
         self._ledger.group(0, 1, Need.every_block())
         self._slot: int | None = index.native.open(name, 0)
         index.native.show(self._slot, 1, 0, 0)
@@ -94,6 +121,8 @@ class EventChannel:
 
     def close(self) -> None:
         if self._slot is not None:
+            self.read()
+            self._index.history.forget(self._name)
             self._index.native.close(self._slot)
             self._index.incomplete.discard(self._name)
             self._slot = None
@@ -104,8 +133,7 @@ class EventChannel:
             return
         for events, gap in batches:
             if gap:
-                ledger.lost("a batch was lost")
-                self._index.incomplete.add(self._name)
+                self._lose_events()
             for event in events:
                 if isinstance(event, StoredEvent):
                     scope = self._index.scope(event.scope)
@@ -115,7 +143,39 @@ class EventChannel:
                     ledger.hold(event.keys)
                 else:
                     ledger.drop(event)
-        self._index.native.apply(self._slot, *ledger.native.flush())
+        self._publish()
+
+    def _lose_events(self) -> None:
+        """The heartbeats set the entries that this removes apart from those that were evicted."""
+        self._publish()
+        self._send_heartbeat()
+        self._ledger.lost("a batch was lost")
+        self._index.incomplete.add(self._name)
+        self._losses += 1
+        if self._description.accuracy == "exact":
+            self._description = replace(self._description, accuracy="at_least")
+        self._publish()
+        self._send_heartbeat()
+
+    def _publish(self) -> None:
+        assert self._slot is not None
+        hashes, marks = self._ledger.native.flush()
+        self._index.native.apply(self._slot, hashes, marks)
+        self._index.history.take(Update(self._name, self._epoch, 0, hashes, marks))
+
+    def _send_heartbeat(self) -> None:
+        beat = Heartbeat(
+            worker=self._name,
+            epoch=self._epoch,
+            sequence=0,
+            count=0,
+            digest=b"",
+            description=self._description,
+            timeout=1.0,
+            counters={"losses": self._losses},
+            load=self._load,
+        )
+        self._index.history.take(beat)
 
     def _deliver(self, events: list[Event], gap: bool) -> None:
         self._batches.append((events, gap))

@@ -93,7 +93,7 @@ class Pool:
             return
         for name, blocks in instance.blocks.items():
             is_indexed = self.role != "decode" or self.spec.selection.decode_tail_tokens
-            channel = EventChannel(self._index, name) if is_indexed else None
+            channel = EventChannel(self._index, name, blocks, self.role) if is_indexed else None
             instance.engines[name] = Scheduler(
                 self.clock,
                 self.spec.engine,
@@ -161,6 +161,8 @@ class Pool:
         self.token_intervals.record(requests, passes, first_ms, self.clock.now)
 
     def prefilled(self, request: SimulatedRequest) -> None:
+        if request.lookup:
+            request.lookup.computed()
         if self.role == "prefill":
             self._routers.prefill_answered(request)
         else:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from kvbus.analytics.causes.explainer import Lookup
+from kvbus.analytics.report import Cause
 from kvbus.replay.trace import TraceRequest
 from kvbus.selection import Choice
 from kvbus.selection.terms import WaitReason
@@ -27,6 +29,8 @@ class SimulatedRequest(EngineRequest):
     first_token_ms: float | None = None
     last_token_ms: float = 0.0
     retries: int = 0
+    lookup: Lookup | None = None  # until it ends
+    misses: dict[Cause, int] | None = None
 
     @property
     def ttft_ms(self) -> float | None:

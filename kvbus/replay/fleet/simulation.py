@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
+from kvbus.replay.fleet.accounts import Accounts
 from kvbus.replay.fleet.autoscaler import Autoscaler
 from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.pool import Pool
@@ -36,6 +37,7 @@ class Simulation:
         self._at_concurrency_limit = False
         self._random = Random(f"restarts {spec.seed}")
         index = SimulatedIndex(spec, self.clock)
+        self.accounts = Accounts(spec, index)
         self._routers = Routers(
             spec,
             policy,
@@ -68,6 +70,9 @@ class Simulation:
         while self._ended < total and self.clock.step(limit):
             if self._ended > shown + 100:
                 progress(shown := self._ended)
+        for request in self.requests:
+            if request.outcome == "unfinished":
+                self.accounts.ended(request)
         progress(total)
         return self
 
@@ -132,6 +137,7 @@ class Simulation:
             request.choice = choice
             request.worker = placed.worker
             request.routed_ms = self.clock.now
+        self.accounts.routed(request, placed.worker)
         placed.engine.add(placed.sequence)
 
     def _hand_off(self, request: SimulatedRequest) -> None:
@@ -157,6 +163,7 @@ class Simulation:
     def _end(self, request: SimulatedRequest, outcome: str) -> None:
         self._release(request, failed=outcome != "completed")
         request.outcome, request.content, request.keys = outcome, (), ()
+        self.accounts.ended(request)
         self._ended += 1
         for entry in self._next_turns.pop(request.entry, ()):
             wait_ms = max(entry.at_ms - self.clock.now, 0) if entry.delay_ms is None else entry.delay_ms

@@ -1,12 +1,14 @@
 """Reads the trace formats, which are told apart by their content. docs/replay.md lists them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from kvbus.analytics.traced import Recorded
 from kvbus.base.errors import KvbusError
 from kvbus.base.lines import numbered_lines
 from kvbus.replay.formats.agent_sessions import session_lines
@@ -17,6 +19,7 @@ from kvbus.replay.trace import TraceLine
 LONGEST_LINE = 16 << 20
 _LONGEST_SESSION = 256 << 20  # characters of a file that is one JSON object
 
+_SUFFIXES = (".json", ".json.gz", ".jsonl", ".jsonl.gz")
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 _MISTAKES = (ValueError, msgspec.MsgspecError, RecursionError)
 _LINE_FORM = "Each line is one JSON object with timestamp, input_length, output_length and hash_ids"
@@ -25,8 +28,29 @@ _SESSION_FORM = (
 )
 
 
+class _RouterLine(msgspec.Struct):
+    timestamp: float
+    recorded: Recorded
+
+
+def read_recorded(path: Path) -> list[tuple[float, Recorded]]:
+    """Return what routers have recorded of each request, with its timestamp. `read` reports any mistakes."""
+    found = []
+    decode = msgspec.json.Decoder(_RouterLine).decode
+    with suppress(KvbusError):
+        # A pipe can be read only once.
+        for file in filter(Path.is_file, _files(path)):
+            for _, text in _objects(file):
+                if '"hash_tokens"' not in text:
+                    break
+                with suppress(*_MISTAKES):
+                    line = decode(text)
+                    found.append((line.timestamp, line.recorded))
+    return found
+
+
 def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
-    """Return the requests of a file or a folder of `.json` files, and any doubts about how they were read.
+    """Return the requests of a file or a folder of them, and any doubts about how they were read.
 
     Raises:
         KvbusError: A file or a line is bad, or there is no request.
@@ -54,9 +78,11 @@ def read(path: Path, traffic: Traffic) -> tuple[list[TraceLine], list[str]]:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if files := sorted(file for file in path.glob("*") if file.name.lower().endswith((".json", ".json.gz"))):
+    if files := sorted(file for file in path.glob("*") if file.name.lower().endswith(_SUFFIXES)):
         return files
-    raise KvbusError(f"{path}: has no `.json` files; give a folder of sessions, or one trace's file")
+    raise KvbusError(
+        f"{path}: has no `.json` files or `.jsonl` files; give a folder of sessions or traces, or one trace's file"
+    )
 
 
 def _objects(path: Path) -> Iterator[tuple[int, str]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from kvbus.analytics.traced import Recorded
 from kvbus.replay.spec import Traffic
 from kvbus.replay.trace import MOST_TOKENS, TraceLine
 from kvbus.sim.spec import Count
@@ -31,6 +32,7 @@ class _Row(Struct, gc=False):
 class _RouterFields(Struct):
     hash_tokens: Count
     cached_tokens: _Length | None = None
+    recorded: Recorded | None = None
 
 
 class _LaterTurn(Struct):
@@ -63,6 +65,7 @@ class RequestLines:
             own = msgspec.convert(fields, _RouterFields, strict=False)
             line = self._whole_prompt(fields, own.hash_tokens, "ms")
             line.cached_tokens = own.cached_tokens or 0
+            line.recorded = own.recorded
         elif session and session not in self._latest and "hash_ids" not in fields:
             line = self._whole_prompt({"timestamp": 0} | fields, _MOONCAKE_CHUNK, None, has_ids=False)
         else:

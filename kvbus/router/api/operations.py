@@ -1,4 +1,4 @@
-"""The routes for the operator: the workers, draining, health and metrics."""
+"""The routes for the operator: the workers, the report, draining, health and metrics."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +7,7 @@ import msgspec
 from multidict import CIMultiDict
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from kvbus.analytics.report import Report
 from kvbus.http.server.messages import Response, json_response
 from kvbus.router.api.shapes import Drain, Load, Status, Worker
 from kvbus.router.core import RouterCore
@@ -19,6 +20,7 @@ class OperationRoutes:
         self._core = core
         self.routes = [
             Route("GET", "/workers", self.workers, gives=dict[str, Worker]),
+            Route("GET", "/report", self.report, gives=Report),
             Route("POST", "/drain", self.drain, Drain, dict[str, Worker]),
             Route("GET", "/health", self.health, gives=Status, audience="anyone"),
             Route("GET", "/ready", self.ready, gives=Status, audience="anyone"),
@@ -28,6 +30,11 @@ class OperationRoutes:
     async def workers(self, call: Call) -> Response:
         """Every worker's status and load, by name."""
         return self._reports(self._core.tracker.current().workers.values())
+
+    async def report(self, call: Call) -> Response:
+        """What the cache has saved since the router started, why each other token missed, and the hit rate by size."""
+        self._core.tracker.sync()
+        return json_response(self._core.cache_report.report())
 
     async def drain(self, call: Call) -> Response:
         """Send a worker no new requests, or with `drained` false, send them again."""

@@ -54,6 +54,7 @@ class FleetWorker(EngineWorker):
     probe_at: float | None = None  # set while it rests: when the router will next try a request of its own
     busy_until: float = 0.0
     tokens_doubted_until: float = 0.0  # its engine has given a prompt another length than the router had
+    reports_hits: bool = False  # whether a response of its engine has counted cached tokens
     is_drained_here: bool = False  # at this router alone
     counters: Mapping[str, int] = field(default_factory=dict)
     load: tuple[EngineLoad, float] | None = None  # the engine's report, and when it was true
@@ -100,6 +101,7 @@ class FleetWorker(EngineWorker):
         self.reachable = True
         self.failures = 0
         self.probe_at = None
+        self.reports_hits = False
         self.fingerprint = None
         self.renders = set()
         self.no_render_until = {}

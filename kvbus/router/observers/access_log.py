@@ -68,6 +68,10 @@ class AccessLog:
         for name in _FIELDS:
             value = getattr(record, name)
             line[name] = round(value, 6) if isinstance(value, float) else value
+        account = record.account
+        change = account and account.change
+        line["misses"] = account.misses if account and account.basis != "none" else None
+        line["change"] = change and {"part": change.part, "message": change.message, "offset": change.offset}
         self._lines.put(line)
 
     def close(self) -> None:

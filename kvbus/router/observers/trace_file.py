@@ -3,13 +3,17 @@
 import logging
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
+from blake3 import blake3
 
+from kvbus.analytics.traced import FleetShape, Recorded
 from kvbus.base.errors import KvbusError
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.router.observers.line_file import LineFile
+from kvbus.router.observers.trace_key import trace_key
 from kvbus.router.record import RequestRecord, TracedPrompt
 
 log = logging.getLogger("kvbus")
@@ -21,7 +25,7 @@ _ID_BITS = 53  # the most that every reader of JSON keeps exactly
 class TraceFile:
     """One line for each answered request whose tokens are known, appended to `path`.
 
-    Its hashes have a random secret that is never stored, so nobody can test a guess of a prompt against them. They
+    Its hashes have a key that is not in it, so its reader cannot test a guess of a prompt against them. They
     cover the model, the adapter and the salt, and none of those is written.
     """
 
@@ -32,8 +36,14 @@ class TraceFile:
             raise KvbusError(
                 f"cannot write the trace to {path}: {error.strerror}; give another file"
             ) from None
-        self._secret = os.urandom(32)
         self._is_failing = self._is_closed = False
+        self._router = os.urandom(4).hex()
+
+    def start(self, secret: bytes, fleet_shape: Callable[[], FleetShape]) -> None:
+        """Call this before any prompt is hashed. `secret` is that of the canonical hash."""
+        self._secret = trace_key(secret)
+        self._key_name = blake3(self._secret).hexdigest(4)
+        self._fleet_shape = fleet_shape
 
     def hash_prompt(self, prompt: TokenPrompt, model: str) -> TracedPrompt:
         hashes = prompt.hashes(_CHUNK_TOKENS, model, self._secret)
@@ -43,19 +53,36 @@ class TraceFile:
 
     def observe(self, record: RequestRecord) -> None:
         # A program may end a lease after its router has stopped.
-        if record.traced_prompt and record.output_tokens is not None and not self._is_closed:
-            self.write(record.traced_prompt, record.output_tokens, record.reported_tokens)
+        if not (record.traced_prompt and record.account) or record.output_tokens is None or self._is_closed:
+            return
+        recorded = Recorded(
+            router=self._router,
+            key=self._key_name,
+            fleet=self._fleet_shape(),
+            worker=record.prefill_worker or record.worker or "",
+            account=record.account,
+            queue_seconds=round(record.queue_seconds, 6),
+            wait_reason=record.wait_reason,
+        )
+        self.write(record.traced_prompt, record.output_tokens, record.reported_tokens, recorded)
 
     def close(self) -> None:
         self._is_closed = True
         self._file.close()
 
-    def write(self, prompt: TracedPrompt, output_tokens: int, cached_tokens: int | None) -> None:
+    def write(
+        self,
+        prompt: TracedPrompt,
+        output_tokens: int,
+        cached_tokens: int | None,
+        recorded: Recorded | None = None,
+    ) -> None:
         line = {
             "timestamp": prompt.timestamp,
             "input_length": prompt.length,
             "output_length": output_tokens,
             "cached_tokens": cached_tokens,
+            "recorded": recorded,
             "hash_tokens": _CHUNK_TOKENS,
             "hash_ids": [value >> (64 - _ID_BITS) for value in prompt.hashes],
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from multidict import CIMultiDict
 
+from kvbus.analytics.causes.explainer import Explainer, Lookup, RoutedPrompt
 from kvbus.base.terms import TierMatch
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.http.errors import Unavailable
@@ -35,6 +36,7 @@ class Placement:
     engines: EngineClient
     bridge: OwnBridge | None
     witness: Witness
+    explainer: Explainer
     hash_for_trace: Callable[[TokenPrompt, str], TracedPrompt] | None
 
     def choose(self, request: RequestContext) -> None:
@@ -106,6 +108,8 @@ class Placement:
         request.tries += 1
         if request.body.api.by_cache:
             request.fleet_model = leg.worker.model
+        if not kept_prefill:
+            request.lookup = self._look_up(request, prefill or leg)
         if self.hash_for_trace and (prompt := _whole_prompt(request, leg.worker)):
             request.traced_prompt = self.hash_for_trace(prompt, leg.worker.model)
 
@@ -132,6 +136,22 @@ class Placement:
             predicted_tokens=choice.cached_tokens if tokens else None,
             prediction=prediction,
         )
+
+    def _look_up(self, request: RequestContext, leg: Leg) -> Lookup | None:
+        body, worker = request.body, leg.worker
+        if not (prompt := _whole_prompt(request, worker)):
+            return None
+        routed = RoutedPrompt(
+            prompt=prompt._replace(adapter=body.adapter_on(worker)) if worker.adapters else prompt,
+            length=prompt.length,
+            worker=worker.name,
+            description=worker.description,
+            predicted=leg.predicted_tokens or 0,
+            matches=request.job.request.matches if request.job else {},
+            tenant_salt=body.tenant_salt,
+            turns=body.turns,
+        )
+        return self.explainer.look_up(routed)
 
     def _watch(self, request: RequestContext, worker: FleetWorker, choice: Choice) -> Watch | None:
         prompt = request.prompt_for(worker.engine)

@@ -35,7 +35,15 @@ def test_a_captured_trace_has_no_secrets_and_replays_to_the_same_reuse(server, f
                 asked + usage["prompt_tokens"],
             )
     until(lambda: len(trace.read_text().splitlines()) == 6)
-    keys = {"timestamp", "input_length", "output_length", "cached_tokens", "hash_tokens", "hash_ids"}
+    keys = {
+        "timestamp",
+        "input_length",
+        "output_length",
+        "cached_tokens",
+        "hash_tokens",
+        "hash_ids",
+        "recorded",
+    }
     assert all(json.loads(line).keys() == keys for line in trace.read_text().splitlines())
     flags = "--workers", 1, "--block-size", 16, "--policy", "kv", "--concurrency", 1, "--json"
     assert json.loads(run_kvbus("replay", trace, *flags).stdout)["kv"]["reuse"] == pytest.approx(
