@@ -4,12 +4,11 @@ import fcntl
 import os
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD
+from harness import BUILD, debian
 from harness.ports import free_ports
 from harness.processes import Process
 
@@ -26,7 +25,7 @@ def find_nats_server():
         fcntl.flock(lock, fcntl.LOCK_EX)  # another process of a parallel run may be unpacking it
         try:
             if not shutil.which("nats-server", path=path):
-                _unpack_debian_package()
+                debian.unpack("nats-server", _UNPACKED)
         except (OSError, subprocess.SubprocessError, StopIteration) as error:
             pytest.fail(
                 f"these tests need nats-server, and Debian's package could not be fetched ({error}). "
@@ -34,22 +33,6 @@ def find_nats_server():
                 pytrace=False,
             )
     return shutil.which("nats-server", path=path)
-
-
-def _unpack_debian_package():
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(*command):
-            subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=100)
-
-        try:
-            run("apt-get", "download", "nats-server")
-        except subprocess.CalledProcessError:  # the package lists are missing or old
-            Path(folder, "lists/partial").mkdir(parents=True)
-            apt = ["apt-get", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
-            run(*apt, "update")
-            run(*apt, "download", "nats-server")
-        run("dpkg-deb", "-x", next(Path(folder).glob("*.deb")), _UNPACKED)
 
 
 def cluster_commands(ports: list[int]) -> list[list[object]]:

@@ -38,7 +38,8 @@ live-envoy: setup $(ENVOY) ## The picker behind real Envoy
 
 live-gateway: setup $(call for_parts,helm stand_ins vllm,build/kubernetes/bin/kube-apiserver $(HELM) $(ENVOY))
 live-gateway: $(call for_parts,vllm,$(VLLM)) $(call for_parts,litellm,build/litellm/litellm)
-live-gateway: ## The chart on a real Kubernetes API server, and LiteLLM. PART: helm, stand_ins, vllm, litellm
+live-gateway: $(call for_parts,nginx,build/nginx/usr/sbin/nginx)
+live-gateway: ## The chart on a real Kubernetes API server, LiteLLM and nginx. PART: helm, stand_ins, vllm, litellm, nginx
 	$(LIVE)
 
 # SGLang's releases before 1.0.1 in which the tap is recorded too.
@@ -128,6 +129,9 @@ $(ENVOY): | setup
 build/kubernetes/bin/kube-apiserver:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/kubernetes --channel conda-forge \
 		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
+
+build/nginx/usr/sbin/nginx: | setup
+	$(BIN)/python -m harness.debian nginx
 
 build/litellm/litellm: | setup
 	$(INSTALL) --target $(@D) litellm==1.114.2

@@ -46,6 +46,10 @@ class HandOff:
         """Return whether a hand-off gives the right answer to this request."""
         raise NotImplementedError
 
+    def works_between(self, release: str, other: str) -> bool:
+        """Return whether workers of this `release` and of the `other` can be paired. An unknown one is empty."""
+        return True
+
     def decodes_alone(self, path: str, body: Mapping[str, Any]) -> bool:
         """Return whether a decode worker can serve this request with no prefill worker."""
         return True

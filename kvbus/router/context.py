@@ -13,7 +13,7 @@ from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.http.client.exchange import Payload
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.rank_headers import RankTrial
-from kvbus.router.record import Prediction, RequestRecord, TracedPrompt
+from kvbus.router.record import Failure, Prediction, RequestRecord, TracedPrompt
 from kvbus.selection.jobs import Job
 from kvbus.selection.terms import WaitReason
 from kvbus.upstream.apis import LISTED
@@ -118,6 +118,7 @@ class RequestContext:
 
     # The lease.
     outcome: Outcome | None = None
+    was_error_event: bool = False  # whether that is from a stream's first event, and not from its status
     was_accepted: bool = False
     was_streamed: bool = False
     first_token_seconds: float | None = None
@@ -128,6 +129,7 @@ class RequestContext:
     # Retries. Another try starts again at admission, with these.
     tried_urls: tuple[str, ...] = ()
     was_refused: bool = False
+    failed_before: tuple[Failure, ...] = ()  # the tries whose worker is at fault if another answers
     late_hand_offs: int = 0
     rank_trial: RankTrial | None = None
     retries: tuple[str, ...] = ()
@@ -135,6 +137,12 @@ class RequestContext:
     @property
     def awaits_tokens(self) -> bool:
         return self.goes_by_cache and not (self.tokens or self.untokenized)
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether every sound worker of its model would have given its last try the same outcome."""
+        lacked_adapter = self.outcome == "not_found" and self.body.adapter
+        return self.kind == "inference" and not (self.only_worker or lacked_adapter)
 
     def prompt_for(self, engine: str) -> TokenPrompt | None:
         """The prompt as this kind of engine will have it, if that is known."""

@@ -19,8 +19,10 @@ from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.evidence.witness import Witness
 from kvbus.router.fleet.engines import FleetEngines
 from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.freezes import FreezeWatch
 from kvbus.router.fleet.listings import Card, ModelListings
 from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.probes import Probes
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.fleet.tracking import FleetTracker
 from kvbus.router.fleet.unserved import UnservedRequests
@@ -111,6 +113,8 @@ class RouterCore:
             engines=self.engines,
             clock=clock,
         )
+        self.probes = Probes(fleet=self.fleet, engines=self.engines, clock=clock)
+        self.freezes = FreezeWatch(fleet=self.fleet, http=self._http, probes=self.probes)
         self.eligibility = Eligibility(
             fleet=self.fleet,
             index=index,
@@ -211,7 +215,8 @@ class RouterCore:
         tasks = await self._exit_stack.enter_async_context(asyncio.TaskGroup())
         for work in (
             self.tracker.keep_in_sync(),
-            self.tracker.check_health(),
+            self.probes.run(),
+            self.freezes.run(),
             self._listings.run(),
             self._witness.run(),
         ):

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple, Self
 from kvbus.http.client.exchange import Payload
 from kvbus.router.context import Leg, RequestContext
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.health import Health
 from kvbus.router.fleet.stored_responses import StoredResponses
 from kvbus.router.record import LegObserver, LegRecord
 from kvbus.selection.dispatcher import Dispatcher
+from kvbus.upstream.apis import UNCACHED_PATHS
 from kvbus.upstream.hand_off import PrefillLeg
 from kvbus.upstream.parsing import Bytes
 from kvbus.upstream.plugin_calls import PluginFailed
-from kvbus.upstream.responses import Outcome, ResponseEnds, is_count
+from kvbus.upstream.responses import Outcome, ResponseEnds, is_count, outcome_of
+from kvbus.upstream.stream_events import StreamStart, error_at_end
 from kvbus.upstream.usage_filter import UsageFilter
 
 
@@ -67,11 +70,14 @@ class Lease:
             self.prefill = PrefillLeg(
                 self._prefill_leg.worker, self._prefill_leg.headers, self._on_prefill_end
             )
-        self.has_ended = self._is_at_start = False
+        self.has_ended = self._is_at_start = self._keeps_start = False
+        self._opening: StreamStart | None = None
+        self._answering: Health | None = None  # its worker's, from the first token on
         self._may_be_stored = request.body.api.stores(request.body.fields)
         self._ends = ResponseEnds(streamed=False)
         self._events = 0  # a stream with no usage has about one event for each token
         request.outcome = request.reported_tokens = None
+        request.was_error_event = False
 
     @property
     def body(self) -> Payload:
@@ -93,15 +99,15 @@ class Lease:
         if self.prefill and not self.prefill.was_started:  # a sidecar has run the exchange
             self.prefill.end("answered")
         request.forget_prompt()
-        request.was_accepted = True
         request.was_streamed = streamed
         if streamed and request.asks_for_usage:
             self.usage_filter = UsageFilter(self.worker)
-        self.is_accepted = self._is_at_start = True
+        self.is_accepted = self._is_at_start = self._keeps_start = True
+        self._opening = StreamStart(request.body.api) if streamed else None
         self._ends = ResponseEnds(streamed)
 
     def received(self, chunk: bytes) -> bool:
-        """Take note of a part of the response's body. The first one shows that the prefill is over.
+        """Take note of a part of the response's body. The first output shows that the prefill is over.
 
         Return whether the next part is wanted as soon as it comes. If not, later ones may be joined.
         """
@@ -119,13 +125,10 @@ class Lease:
             return
         self.has_ended = True
         request, prefill = self.request, self.prefill
-        # Some clients, such as Codex, hang up at a stream's last event and do not wait for its end.
-        if (
-            outcome == "abandoned"
-            and request.was_streamed
-            and request.body.api.has_last_event(self._ends.end)
-        ):
-            outcome = "answered"
+        if self._answering:
+            self._answering.answering -= 1
+        if request.was_streamed and outcome in ("answered", "abandoned"):
+            outcome = self._outcome_of_stream() or outcome
         decides = not (prefill and prefill.ends_request)
         request.outcome = outcome if decides or not prefill else prefill.outcome
         hit = _Hit()
@@ -135,8 +138,10 @@ class Lease:
             if request.outcome == "answered" and self.is_accepted and request.body.api.by_cache:
                 hit = self._read_usage()
         finally:
-            # An engine that accepted the request will cache its prompt, however the response ended.
-            self._services.dispatcher.release(self._leg.booking_id, failed=not self.is_accepted)
+            # An engine that accepted the request will cache its prompt, unless it then refused it in the stream.
+            was_refused = self._opening and self._opening.status and not self._opening.has_token
+            request.was_accepted = self.is_accepted and not was_refused
+            self._services.dispatcher.release(self._leg.booking_id, failed=not request.was_accepted)
         self._report(self._leg, outcome if decides else None, advice, hit)
 
     @contextmanager
@@ -159,14 +164,33 @@ class Lease:
 
     def _read_start(self, chunk: bytes) -> None:
         request = self.request
-        if request.first_token_seconds is None:
-            request.first_token_seconds = perf_counter() - request.started
-            self._services.dispatcher.prefill_complete(self._leg.booking_id)
-            if request.lookup and self.is_accepted:
-                request.lookup.computed()
-        self._is_at_start = request.body.api.reads_start and self._ends.add_to_start(chunk)
-        if self._may_be_stored and self._services.stored.note(self._ends.start, self.worker, request.tenant):
-            self._is_at_start = False
+        if not self._answering:
+            if self._opening:
+                self._opening.add(chunk)
+            if not self._opening or self._opening.has_token:
+                self._note_first_token()
+        if self._keeps_start:
+            self._keeps_start = request.body.api.reads_start and self._ends.add_to_start(chunk)
+            if self._may_be_stored and self._services.stored.note(
+                self._ends.start, self.worker, request.tenant
+            ):
+                self._keeps_start = False
+        self._is_at_start = self._keeps_start or not self._answering
+
+    def _note_first_token(self) -> None:
+        self._answering = self.worker.health
+        if not self.has_ended:
+            self._answering.answering += 1
+        self.request.first_token_seconds = perf_counter() - self.request.started
+        self._services.dispatcher.prefill_complete(self._leg.booking_id)
+        if self.request.lookup:
+            self.request.lookup.computed()
+
+    def _outcome_of_stream(self) -> Outcome | None:
+        """Some clients hang up at an error or, like Codex, at the last event, and do not wait for the end."""
+        if status := error_at_end(self._ends.end):
+            return outcome_of(status)
+        return "answered" if self.request.body.api.has_last_event(self._ends.end) else None
 
     def _read_usage(self) -> _Hit:
         usage = self.request.body.api.usage(self._ends.start, self._ends.end) or {}
@@ -211,10 +235,15 @@ class Lease:
         return self.request.outcome if self.request.outcome in ("late", "abandoned") else "failed"
 
     def _report(self, leg: Leg, outcome: Outcome | None, advice: str, hit: _Hit) -> None:
+        request = self.request
         gives_response = leg is self._leg
         record = LegRecord(
             worker=leg.worker,
             outcome=outcome,
+            runs_model=request.method == "POST" and request.route not in UNCACHED_PATHS,
+            is_comparable=request.is_comparable,
+            had_output=gives_response and self._answering is not None,
+            failed_before=request.failed_before,
             advice=advice,
             prediction=leg.prediction,
             prompt_tokens=hit.prompt_tokens,

@@ -31,6 +31,13 @@ class Prediction(NamedTuple):
     watch: Watch | None = None  # if the comparison may be evidence for the worker's bridge
 
 
+class Failure(NamedTuple):
+    """A worker that has failed a request, and how many others it had answered by then."""
+
+    worker: FleetWorker
+    answers: int
+
+
 class LegRecord(Struct, frozen=True, kw_only=True):
     """One worker's part in a request. A request has several legs if it is split, or is tried again.
 
@@ -41,6 +48,10 @@ class LegRecord(Struct, frozen=True, kw_only=True):
     outcome: (
         Outcome | None
     )  # None if the other leg decided the request, so that nothing is known of this worker
+    runs_model: bool = True  # False for a request that a server could answer with its model broken
+    is_comparable: bool = True  # whether the worker's peers should give this request the same status
+    had_output: bool = False
+    failed_before: Sequence[Failure] = ()  # the request's earlier tries
     advice: str = ""  # a remedy to log with a failure
     prediction: Prediction | None = None  # None if the engine's figures cannot be compared with one
     prompt_tokens: int | None = None  # this and the next are the engine's

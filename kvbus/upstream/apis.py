@@ -13,7 +13,6 @@ from kvbus.plugin.dialect import ApiBody
 from kvbus.upstream.parsing import Bytes, as_token_ids
 from kvbus.upstream.usage import usages
 
-_EVENT_NAME = re.compile(rb"^event: ?(\S+)\r?\n", re.MULTILINE)
 _MEDIA_WORDS = re.compile("image|audio|video|file|document|embeds")
 
 
@@ -28,7 +27,7 @@ class Api:
     reads_start: ClassVar[bool] = False  # whether a response's first bytes tell the router anything
     streams_usage_if_asked: ClassVar[bool] = False  # whether a stream has none without `stream_options`
     follows_field: ClassVar[str | None] = None  # in which a request names a stored response to continue
-    opening_events: ClassVar[tuple[bytes, ...]] = ()  # those that a stream may send before it has a token
+    opening_events: ClassVar[tuple[str, ...]] = ()  # those that a stream may send before it has a token
 
     def for_dialect(self, body: Body) -> ApiBody:
         """The body, marked with this API's name."""
@@ -53,12 +52,6 @@ class Api:
     def stores(self, body: Body) -> bool:
         """Whether the engine may keep its response to this request, for later ones to refer to."""
         return False
-
-    def has_only_opening_events(self, start: Bytes) -> bool:
-        """Whether these first bytes of a response are a stream that has no output yet."""
-        if not self.opening_events or not b"event:".startswith(bytes(start[:6])):
-            return False
-        return all(name in self.opening_events for name in _EVENT_NAME.findall(start))
 
     def has_last_event(self, end: Bytes) -> bool:
         """Whether these latest bytes of a stream are the last that a client needs."""
@@ -120,7 +113,7 @@ class Responses(Api):
 
     name, by_cache, reads_start = "responses", True, True
     follows_field = "previous_response_id"
-    opening_events = (b"response.created", b"response.in_progress")
+    opening_events = ("response.created", "response.queued", "response.in_progress")
 
     def parts(self, body: Body) -> Iterable[Any]:
         return chain(_parts(body.get("input"), "content"), _parts(body.get("input"), "output"))
@@ -146,7 +139,7 @@ class Messages(Api):
     """Anthropic's Messages API. The prompt is `system` and `messages`."""
 
     name, by_cache, reads_start = "messages", True, True
-    opening_events = (b"message_start", b"ping")
+    opening_events = ("message_start", "ping")
 
     def parts(self, body: Body) -> Iterable[Any]:
         blocks = list(_parts(body.get("messages"), "content"))

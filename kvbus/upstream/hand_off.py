@@ -19,6 +19,7 @@ from kvbus.upstream.parsing import Bytes, parse_json
 from kvbus.upstream.plugin_calls import hand_off_for
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.responses import Outcome, outcome_of
+from kvbus.upstream.stream_events import read_start
 from kvbus.upstream.worker import EngineWorker
 
 _LARGEST_ANSWER = 64 << 20  # it may repeat the prompt's token ids
@@ -137,7 +138,7 @@ class HandOffExchange:
 
                     prefilling.add_done_callback(on_prefill_end)
                     exchange = stack.enter_context(await self._send_decode(decode))
-                    await self._first_token(exchange)
+                    await read_start(exchange, self.body.api)
             except BaseException as error:
                 prefilling.cancel()
                 if isinstance(error, TimeoutError):
@@ -209,7 +210,9 @@ class HandOffExchange:
         usable = lease_seconds * _USABLE_SHARE
         # What is written to a worker that is not reading cannot be taken back, so first see that it answers.
         try:
-            await self.client.get(worker.url, "/v1/models", self.decode_headers, self.timeout)
+            with suppress(TimeoutError):  # then no time is left, and the hand-off is late
+                async with asyncio.timeout(usable):
+                    await self.client.get(worker.url, "/v1/models", self.decode_headers, self.timeout)
         except NoResponse as failure:
             failure.fault = "unreachable"  # it does not have the request, so another worker may be tried
             raise
@@ -228,18 +231,11 @@ class HandOffExchange:
 
                     with _checking(lease_seconds, extend):
                         exchange = stack.enter_context(await self._send_decode(decode))
-                        await self._first_token(exchange)
+                        await read_start(exchange, self.body.api)
                         return exchange
         raise LateHandOff(
             f"{worker.name} did not take the prompt over from {self.prefill.worker.name} in time; try again"
         )
-
-    async def _first_token(self, exchange: Exchange) -> None:
-        """Wait for the first output, or the response's end. Until then another try is still possible."""
-        size = 0
-        while await exchange.read(size) is None and self.body.api.has_only_opening_events(exchange.unread):
-            if (size := len(exchange.unread)) > _LARGEST_ANSWER:
-                break
 
     async def _send_decode(self, decode: _DecodeRequest) -> Exchange:
         url = self.decode_worker.url

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, TypeGuard
 Outcome: TypeAlias = Literal[
     "answered",  # the engine's whole response arrived
     "rejected",  # the engine answered that the request is wrong
+    "unauthorized",  # the engine, or a proxy before it, refused the key
     "not_found",  # the engine answered that it has no such model or route
     "busy",  # the engine answered that it has no room
     "gateway_error",  # a proxy before the engine answered that it could not reach it
@@ -19,15 +20,18 @@ Outcome: TypeAlias = Literal[
 
 OUTCOME_FOR_WORKER: dict[Outcome, Outcome] = {
     "rejected": "answered",
+    "unauthorized": "answered",
     "not_found": "answered",
     "gateway_error": "error",
 }
-"""The outcomes that say the same about a worker as another one does."""
+"""The outcomes that metrics count as another one."""
 
 _KEPT_AT_START = 2 << 10
 _KEPT_OF_A_STREAM = 2 << 10
 _LONGEST_KEPT = 8 << 20  # of one event, or of a response that is not a stream
 _BY_STATUS: dict[int, Outcome] = {
+    401: "unauthorized",
+    403: "unauthorized",
     404: "not_found",
     429: "busy",
     501: "rejected",  # it says only that this engine lacks the route

@@ -1,9 +1,38 @@
 """Which part a prefill or decode worker can play in a request. No I/O."""
 
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
 from kvbus.upstream.apis import LISTED
 from kvbus.upstream.plugin_calls import hand_off_for
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.worker import EngineWorker
+
+_Worker = TypeVar("_Worker", bound=EngineWorker)
+
+
+def pairings(
+    workers: Iterable[_Worker], others: Iterable[_Worker]
+) -> Iterator[tuple[list[_Worker], list[_Worker]]]:
+    """Groups of the `workers`, each with those of the `others` with which it can exchange blocks, if there are any."""
+    other_groups = _by_release(others)
+    for (kind, release), alike in _by_release(workers).items():
+        hand_off = hand_off_for(alike[0])
+        partners = [
+            other
+            for (other_kind, other_release), group in other_groups.items()
+            if other_kind == kind and (not hand_off or hand_off.works_between(release, other_release))
+            for other in group
+        ]
+        if partners:
+            yield alike, partners
+
+
+def _by_release(workers: Iterable[_Worker]) -> dict[tuple[tuple[str, str], str], list[_Worker]]:
+    groups: dict[tuple[tuple[str, str], str], list[_Worker]] = {}
+    for worker in workers:
+        groups.setdefault((worker.kind, worker.release), []).append(worker)
+    return groups
 
 
 class Splitting:

@@ -109,7 +109,7 @@ def test_a_retry_goes_to_each_engine_once(fleet):
 def test_a_request_that_may_have_run_is_not_retried(fleet):
     async def run():
         async with core_on(fleet[0]) as core:
-            for outcome in (None, "broke", "stalled", "error", "rejected", "not_found"):
+            for outcome in (None, "broke", "stalled", "error", "rejected"):
                 lease = await lease_for(core, PATH, BODY)
                 if outcome:
                     lease.end(outcome)

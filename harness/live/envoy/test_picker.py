@@ -125,6 +125,29 @@ def test_a_request_with_trailers(processes, engines, stack, tmp_path, mode):
     assert engines[0].seen[0].body == {"model": "sql", "prompt": TEXT}
 
 
+def test_kserves_route_has_a_prefix_that_envoy_strips_after_the_pick(processes, engines, stack, tmp_path):
+    picker = Picker(processes, *(f"vllm={each.url}" for each in engines)).wait_for(2)
+    whole = config([picker.address], response_body_mode=DUPLEX)
+    manager = whole["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    [route] = manager["route_config"]["virtual_hosts"][0]["routes"]
+    # This is what a gateway makes of an HTTPRoute's PathPrefix /NAMESPACE/NAME, with a URLRewrite to /.
+    route["match"] = {"path_separated_prefix": "/team/llama"}
+    route["route"]["regex_rewrite"] = {"pattern": {"regex": "^/team/llama/*"}, "substitution": "/"}
+    envoy = stack.enter_context(Envoy(whole, tmp_path))
+
+    ask = partial(envoy.post, "/team/llama/v1/completions", model=MODEL, prompt=TEXT)
+    holder = ask().headers["X-Kvbus-Worker"]
+    until(lambda: ask().headers["X-Kvbus-Predicted-Tokens"] == "48")
+    replies = [ask() for _ in range(6)]
+    assert {(each.headers["X-Kvbus-Worker"], b'"cached_tokens":48' in each.raw) for each in replies} == {
+        (holder, True)
+    }
+    assert [card["id"] for card in envoy.get("/team/llama/v1/models").json["data"]] == [MODEL, "sql"]
+    for path in ("/sleep", "/reset_prefix_cache", "/v1/load_lora_adapter", "/v1/completions/../../sleep"):
+        refused = envoy.post(f"/team/llama{path}")
+        assert (refused.status, "--client-route" in refused.json["error"]["message"]) == (404, True)
+
+
 def test_a_body_of_many_megabytes_and_one_over_the_limit(gateway, engines):
     envoy, _ = gateway("--max-body", "20MB")
     assert envoy.complete("hi", padding="x" * 19_000_000).status == 200

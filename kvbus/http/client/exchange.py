@@ -50,6 +50,7 @@ class Exchange(asyncio.Protocol):
 
     Attributes:
         status: The response's status, once `read_head` has returned. So also `headers` and `is_chunked`.
+        was_heard: Is set whenever some of the body comes, for whoever clears it.
     """
 
     def __init__(
@@ -59,11 +60,14 @@ class Exchange(asyncio.Protocol):
         timeout: float | None,
         pump: Pump,
         reuse: Callable[[], None],
+        on_end: Callable[["Exchange"], None],
     ) -> None:
         """`timeout` is the longest silence, in seconds. `reuse` is called if the connection can serve again."""
         self.status, self.headers, self.is_chunked = 0, CIMultiDict[str](), False
         self._transport: asyncio.Transport | None = transport  # None once the exchange is over
         self._pump, self._reuse, self._loop = pump, reuse, asyncio.get_running_loop()
+        self._on_end = on_end
+        self.was_heard = False
         self._head: bytes | None = None  # what has come of the head, from its first byte on
         self._body = bytearray()  # what has come of the body, and has not been handed on
         self._framed = bytearray()  # the same with its chunks' framing, until it is relayed
@@ -92,6 +96,14 @@ class Exchange(asyncio.Protocol):
     def unread(self) -> bytearray:
         """What has come of the body, and has not been relayed."""
         return self._body
+
+    @property
+    def is_paused(self) -> bool:
+        return self._transport is not None and self._reader is None
+
+    def abort(self, failure: NoResponse) -> None:
+        """Close the connection, and raise this to whoever waits for the response."""
+        self._end(failure)
 
     async def read_head(self) -> None:
         while not self.status:
@@ -162,6 +174,8 @@ class Exchange(asyncio.Protocol):
             self._complete = False  # even if it was, what follows the response must not reach a client
             self._end(NoResponse("broke", "its answer is not HTTP; check the URL"))
             return
+        if data:
+            self.was_heard = True
         if self._write_framed:
             self._write_framed(data)
         elif self.is_chunked and not self._write:
@@ -286,6 +300,7 @@ class Exchange(asyncio.Protocol):
         self._watchdog.stop()
         self._transport, self._unsent, self._failure = None, None, failure
         del self._parser, self._watchdog  # both refer back to this object
+        self._on_end(self)
         if is_reusable:
             self._reuse()
         else:

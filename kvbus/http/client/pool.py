@@ -1,6 +1,7 @@
 """Opens connections to servers, and keeps them for the next request."""
 
 import asyncio
+import errno
 import socket
 import ssl
 from base64 import b64encode
@@ -28,6 +29,10 @@ class Tls(NamedTuple):
     server_name: str | None = None
 
 
+class HostSilent(NoResponse):
+    """The host did not even refuse the connection, so it will never close those that it has either."""
+
+
 class OutOfSockets(NoResponse):
     """This process could not open a socket, which says nothing about the server."""
 
@@ -36,12 +41,16 @@ class HttpClient:
     """Sends requests to servers, each named by its base URL. Any failure is a NoResponse.
 
     With `keepalive`, TCP ends a request that has no time limit once its server's host has gone.
+
+    Attributes:
+        exchanges: Those that have not ended, by URL.
     """
 
     def __init__(self, *, connect_timeout: float = 2.0, keepalive: bool = False) -> None:
         self._connect_timeout = connect_timeout
         self._keepalive = keepalive
         self._pump = Pump()
+        self.exchanges: dict[str, set[Exchange]] = {}
         self._idle: dict[str, list[asyncio.Transport]] = {}  # by URL, oldest first
         self._aged: set[asyncio.Transport] = set()  # those that have been idle since the last sweep
         self._sweep_timer: asyncio.TimerHandle | None = None
@@ -77,13 +86,20 @@ class HttpClient:
     async def _start(
         self, url: str, transport: asyncio.Transport, request: Payload, timeout: float | None
     ) -> Exchange:
-        exchange = Exchange(transport, request, timeout, self._pump, partial(self._put_idle, url, transport))
+        reuse = partial(self._put_idle, url, transport)
+        exchange = Exchange(transport, request, timeout, self._pump, reuse, partial(self._forget, url))
+        self.exchanges.setdefault(url, set()).add(exchange)
         try:
             await exchange.read_head()
         except BaseException:
             exchange.__exit__()
             raise
         return exchange
+
+    def _forget(self, url: str, exchange: Exchange) -> None:
+        self.exchanges[url].remove(exchange)
+        if not self.exchanges[url]:
+            del self.exchanges[url]
 
     async def _connect(self, url: str, tls: Tls) -> asyncio.Transport:
         address, context, name = _address(url), None, None
@@ -97,7 +113,11 @@ class HttpClient:
         except ssl.SSLCertVerificationError:
             raise NoResponse("unreachable", _UNTRUSTED) from None
         except OSError as error:
-            kind = OutOfSockets if is_shortage(error) else NoResponse
+            is_silent = isinstance(error, TimeoutError) or error.errno in (
+                errno.EHOSTUNREACH,
+                errno.ENETUNREACH,
+            )
+            kind = OutOfSockets if is_shortage(error) else HostSilent if is_silent else NoResponse
             raise kind("unreachable", cause=error.strerror or "") from None
         except ValueError:
             raise NoResponse("unreachable") from None

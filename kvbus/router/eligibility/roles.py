@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvbus.http.errors import InvalidRequest, Unavailable
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.upstream.plugin_calls import hand_off_for
-from kvbus.upstream.splitting import Splitting
+from kvbus.upstream.splitting import Splitting, pairings
 
 
 class Roles(NamedTuple):
@@ -58,8 +58,8 @@ def sort_by_role(
 
 
 def _with_partners(workers: Sequence[FleetWorker], others: Sequence[FleetWorker]) -> list[FleetWorker]:
-    kinds = {worker.kind for worker in others}
-    return [worker for worker in workers if worker.kind in kinds]
+    paired = {worker for alike, _ in pairings(workers, others) for worker in alike}
+    return [worker for worker in workers if worker in paired]
 
 
 def _why_none(
@@ -74,8 +74,8 @@ def _why_none(
         return Unavailable("this model's workers need a hand-off, and none is run here; use `kvbus router`")
     if any(map(request.splits_on, decode)):
         return Unavailable(
-            "this request needs a prefill worker and a decode worker of one engine, and no such pair is usable; "
-            "see GET /workers"
+            "this request needs a prefill worker and a decode worker of one engine and release, and no such pair "
+            "is usable; see GET /workers"
         )
     if not any(map(hand_off_for, decode)):
         return Unavailable(

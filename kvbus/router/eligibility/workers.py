@@ -16,7 +16,7 @@ from kvbus.selection import Request
 from kvbus.selection.jobs import Job, Pair
 from kvbus.upstream.plugin_calls import own_routes
 from kvbus.upstream.request_body import RequestBody
-from kvbus.upstream.splitting import Splitting
+from kvbus.upstream.splitting import Splitting, pairings
 
 _BYTES_PER_TOKEN = 4  # to estimate the load of a prompt that was not tokenized
 _MOST_ESTIMATED = 32_768  # tokens; most of a larger body is images or audio
@@ -46,8 +46,7 @@ class Eligibility:
         if not roles.prefill:
             return Job(self.describe(request, [*roles.aggregated, *roles.alone], with_matches))
         pairs = [
-            Pair(_names(roles.prefill, kind), _names(roles.decode, kind))
-            for kind in dict.fromkeys(worker.kind for worker in roles.prefill)
+            Pair(_names(prefill), _names(decode)) for prefill, decode in pairings(roles.prefill, roles.decode)
         ]
         return Job(self.describe(request, roles.aggregated, with_matches), pairs, _names(roles.alone))
 
@@ -180,7 +179,10 @@ class Eligibility:
         now = self.clock()
         healthy = without_frozen([worker for worker in workers if worker.healthy])
         untried = [worker for worker in healthy if worker.url not in tried] if tried else healthy
-        if free := [worker for worker in untried if worker.busy_until <= now]:
+        free = [worker for worker in untried if worker.busy_until <= now]
+        if trusted := [worker for worker in free if worker.health.yields_until <= now]:
+            return trusted
+        if free and not request.failed_before:  # a worker in doubt is no use for telling who is at fault
             return free
         if not untried and len(tried) < _MOST_TRIES_WHILE_UNHEALTHY:
             untried = [worker for worker in workers if worker.url not in tried]
@@ -236,5 +238,5 @@ def _serving(request: RequestContext, capable: Sequence[FleetWorker]) -> list[Fl
     return [worker for worker in capable if worker.takes_requests]
 
 
-def _names(workers: Sequence[FleetWorker], kind: tuple[str, str] | None = None) -> set[str]:
-    return {worker.name for worker in workers if kind is None or worker.kind == kind}
+def _names(workers: Sequence[FleetWorker]) -> set[str]:
+    return {worker.name for worker in workers}

@@ -5,13 +5,14 @@ can still serve requests while its bridge is down.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Self
 
 from kvbus.base.terms import LIVE, EngineLoad
 from kvbus.consumer.follower import KnownWorker
 from kvbus.http.errors import NotFound, Unavailable
+from kvbus.router.fleet.health import Health
 from kvbus.stream.messages import Description, Pool
 from kvbus.upstream.worker import EngineWorker, split_model_name
 
@@ -19,8 +20,6 @@ UNHEARD: Final = "unheard"  # the state of a worker that no bridge reports
 
 _REMOVED_AFTER = 5.0  # seconds for which its bridge reports other workers, but not this one
 _FORGOTTEN_AFTER = 60.0  # seconds without hearing from its bridge or its engine
-_MOST_FAILURES = 3  # in a row, after which a worker rests
-_REST_SECONDS = 5.0  # before each probe of a resting worker
 _BUSY_SECONDS = 1.0  # for which a worker that has refused a request as too busy comes last
 _MOST_REMEMBERED = 4096  # names of models and adapters that no worker has any more
 _OUT_OF_TOUCH = (UNHEARD, "connecting", "down")  # states after which the engine may be another process
@@ -50,8 +49,7 @@ class FleetWorker(EngineWorker):
     left_out_since: float | None = None  # since when its bridge has reported only other workers
     life: int = 0  # rises whenever its engine may have become another process
     reachable: bool = True
-    failures: int = 0  # requests in a row
-    probe_at: float | None = None  # set while it rests: when the router will next try a request of its own
+    health: Health = field(default_factory=Health)
     busy_until: float = 0.0
     tokens_doubted_until: float = 0.0  # its engine has given a prompt another length than the router had
     reports_hits: bool = False  # whether a response of its engine has counted cached tokens
@@ -99,8 +97,7 @@ class FleetWorker(EngineWorker):
         """Forget all that was learned from its engine's earlier process."""
         self.life += 1
         self.reachable = True
-        self.failures = 0
-        self.probe_at = None
+        self.health = Health()
         self.reports_hits = False
         self.fingerprint = None
         self.renders = set()
@@ -123,7 +120,7 @@ class FleetWorker(EngineWorker):
     @property
     def healthy(self) -> bool:
         # Without a URL the router cannot ask the engine, so it has only the state from the bridge.
-        return self.reachable and self.probe_at is None if self.url else self.state != "down"
+        return self.reachable and not self.health.is_resting if self.url else self.state != "down"
 
     @property
     def takes_requests(self) -> bool:
@@ -229,6 +226,11 @@ class Fleet:
         """Every rank of the engine at this URL."""
         return [worker for worker in self.workers.values() if worker.url == url]
 
+    def peers(self, worker: FleetWorker) -> Iterator[FleetWorker]:
+        """The other workers with its model and role."""
+        alike = self.models.get(worker.model, ())
+        return (other for other in alike if other.role == worker.role and other is not worker)
+
     def set_adapters(self, url: str, adapters: tuple[str, ...]) -> bool:
         """Take an engine's own list of its adapters, which its bridge may not have yet. Return if it is news."""
         changed = [worker for worker in self.at(url) if set(worker.adapters) != set(adapters)]
@@ -250,8 +252,10 @@ class Fleet:
         return {w.url for w in self.workers.values() if w.url and (w.state != LIVE or not w.reachable)}
 
     def workers_to_probe(self, now: float) -> list[FleetWorker]:
-        """The resting workers that have rested long enough to be sent a request of the router's own."""
-        return [w for w in self.workers.values() if w.probe_at is not None and now >= w.probe_at]
+        """The workers that are due to be sent a request of the router's own."""
+        return [
+            w for w in self.workers.values() if w.health.probe_at is not None and now >= w.health.probe_at
+        ]
 
     def set_reachable(self, url: str, reachable: bool, now: float) -> None:
         """Record the result of a health check, or of an attempt to connect, for every rank of an engine."""
@@ -259,15 +263,6 @@ class Fleet:
             worker.reachable = reachable
             if reachable:
                 worker.alive_at = now
-
-    def record_success(self, worker: FleetWorker) -> None:
-        worker.failures, worker.probe_at = 0, None
-
-    def record_failure(self, worker: FleetWorker, now: float) -> None:
-        """Count a failed request. An engine that fails at once has no load, so it would attract them all."""
-        worker.failures += 1
-        if worker.failures >= _MOST_FAILURES:
-            worker.probe_at = now + _REST_SECONDS
 
     def record_busy(self, worker: FleetWorker, now: float) -> None:
         """A busy worker stays healthy. It only yields to the others for a moment."""

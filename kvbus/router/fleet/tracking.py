@@ -1,17 +1,13 @@
-"""Keeps the fleet up to date: from the index, and by asking the engines when the index cannot tell."""
+"""Keeps the fleet up to date from the index."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from kvbus.base.terms import LIVE
 from kvbus.consumer.follower import Follower, KnownWorker
 from kvbus.consumer.index import Index
-from kvbus.http.client.exchange import NoResponse
-from kvbus.http.client.pool import OutOfSockets
 from kvbus.router.fleet.engines import FleetEngines
 from kvbus.router.fleet.fleet import UNHEARD, Fleet, FleetWorker
 from kvbus.router.fleet.own_bridge import OwnBridge
@@ -20,15 +16,13 @@ from kvbus.selection.dispatcher import Dispatcher
 from kvbus.stream.messages import Description
 
 _SYNC_EVERY = 0.25
-_CHECK_EVERY, _CHECK_TIMEOUT = 0.5, 2.0
-_PROBE_TIMEOUT = 10.0
 _LOAD_TIMEOUT = 30.0
 _OWN_BRIDGE = ""  # its name in the fleet, which no bridge on a bus can have
 
 
 @dataclass(kw_only=True)
 class FleetTracker:
-    """Copies the index's workers into the fleet and on to the selector, and checks the engines that are in doubt."""
+    """Copies the index's workers into the fleet and on to the selector."""
 
     index: Index
     follower: Follower
@@ -108,48 +102,6 @@ class FleetTracker:
         while True:
             self.sync()
             await asyncio.sleep(_SYNC_EVERY)
-
-    async def check_health(self) -> None:
-        """Check each engine in a task of its own, so that one that hangs does not delay the others."""
-        running: dict[str | FleetWorker, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as checks:
-            while True:
-                running = {subject: check for subject, check in running.items() if not check.done()}
-                for url in self.fleet.urls_to_check() - running.keys():
-                    running[url] = checks.create_task(self._check(url))
-                for worker in set(self.fleet.workers_to_probe(self.clock())) - running.keys():
-                    running[worker] = checks.create_task(self._probe(worker))
-                await asyncio.sleep(_CHECK_EVERY)
-
-    async def _check(self, url: str) -> None:
-        # Every engine has this route, and unlike some engines' /health it generates no token.
-        # A 401 also shows that the engine is up.
-        try:
-            status, _ = await self.engines.get(
-                url, "/v1/models", self.engines.own_headers(url), _CHECK_TIMEOUT
-            )
-            reachable = status < 500
-        except OutOfSockets:
-            return
-        except NoResponse:
-            reachable = False
-        self.fleet.set_reachable(url, reachable, self.clock())
-
-    async def _probe(self, worker: FleetWorker) -> None:
-        """Ask a resting worker for one token. Its other routes may well answer while it cannot generate."""
-        body = {"model": worker.served_name(worker.model), "prompt": "ping", "max_tokens": 1}
-        headers = {**self.engines.own_headers(worker.url), **worker.headers}
-        try:
-            status, _ = await self.engines.post(
-                worker.url, "/v1/completions", headers, [msgspec.json.encode(body)], _PROBE_TIMEOUT
-            )
-        except NoResponse:
-            status = 500
-        # An engine that refuses the probe, as one for embeddings does, is not broken. Nor is a busy one.
-        if status < 500 or status in (501, 503):
-            self.fleet.record_success(worker)
-        else:
-            self.fleet.record_failure(worker, self.clock())
 
 
 def _for_selector(fleet: Fleet) -> list[Worker]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kvbus.base.throttle import Throttle
 from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.record import LegRecord
-from kvbus.upstream.responses import OUTCOME_FOR_WORKER
+from kvbus.upstream.responses import OUTCOME_FOR_WORKER, Outcome
 
 log = logging.getLogger("kvbus")
 
@@ -21,9 +21,14 @@ class WorkerHealth:
         worker = leg.worker
         match leg.outcome:
             case "answered":
-                self._fleet.record_success(worker)
+                if leg.runs_model:
+                    worker.health.record_answer()
+                self._blame_earlier_tries(leg)
+            case "rejected" | "unauthorized" | "not_found" if leg.is_comparable:
+                self._record_failure(leg, leg.outcome)
             case "busy":
                 self._fleet.record_busy(worker, self._clock())
+                self._record_failure(leg, leg.outcome)
             case "late":
                 self._fleet.record_busy(worker, self._clock())
                 self._warn(
@@ -34,7 +39,7 @@ class WorkerHealth:
                 self._fleet.set_reachable(worker.url, False, self._clock())
                 self._warn_of_failure(leg, leg.outcome)
             case "error" | "gateway_error" | "stalled" | "broke":
-                self._fleet.record_failure(worker, self._clock())
+                self._record_failure(leg, leg.outcome)
                 self._warn_of_failure(leg, OUTCOME_FOR_WORKER.get(leg.outcome, leg.outcome))
         if leg.hand_off == "not_offered":
             self._warn(
@@ -46,6 +51,25 @@ class WorkerHealth:
                 f"{worker.name} computes some prompts itself, as its release could read a hand-off's blocks after "
                 "they were freed; upgrade the engines (docs/disaggregation.md)"
             )
+
+    def _record_failure(self, leg: LegRecord, outcome: Outcome) -> None:
+        peers = (peer.health for peer in self._fleet.peers(leg.worker))
+        leg.worker.health.record_failure(outcome, self._clock(), peers, had_output=leg.had_output)
+
+    def _blame_earlier_tries(self, leg: LegRecord) -> None:
+        for worker, answers in leg.failed_before:
+            health = worker.health
+            # Another engine may have a route that this one lacks.
+            if (
+                worker.kind == leg.worker.kind
+                and worker.role == leg.worker.role
+                and health.answers == answers
+            ):
+                health.record_proof(self._clock())
+                self._warn(
+                    f"{worker.name} fails requests that other workers answer ({health.last_failure}); "
+                    "check its key, its model and its log"
+                )
 
     def _warn_of_failure(self, leg: LegRecord, outcome: str) -> None:
         self._warn(f"{leg.worker.name}: a request failed ({outcome}){leg.advice and f'; {leg.advice}'}")

@@ -1,5 +1,6 @@
 """Carries a request to its worker, and the response back to the client as it arrives."""
 
+import asyncio
 from contextlib import suppress
 
 from kvbus.http.client.exchange import Exchange, NoResponse
@@ -15,10 +16,13 @@ from kvbus.router.proxy.filtering import FilteredResponse
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.hand_off import BadPrefillAnswer, HandOffExchange, LateHandOff, PrefillAnswered
 from kvbus.upstream.responses import outcome_of
+from kvbus.upstream.stream_events import read_start
 
 # After these, the director may offer another try, so the response is held back until it has decided.
-_REFUSALS = (400, 404, 429, 502, 503)
+_REFUSALS = (400, 401, 403, 404, 429, 502, 503)
 _LARGEST_REFUSAL = 1 << 20
+# Seconds for which a stream's opening events are held back, in case a refusal follows them.
+_LONGEST_HOLD = 1.0
 
 
 class Relay:
@@ -42,7 +46,7 @@ class Relay:
             with lease:
                 try:
                     refusal = await self._send(request, lease)
-                    if not refusal or refusal.status < 400:
+                    if not refusal or (refusal.status < 400 and not context.was_error_event):
                         return refusal
                 except OutOfSockets:
                     raise Overloaded("the router has no socket to spare; try again shortly") from None
@@ -55,7 +59,10 @@ class Relay:
                         return _failure_response(request, lease, failure)
                     refusal = None
             # If two tries are both called wrong, the first has the reason that concerns the client.
-            if refusal and not (answer and answer.status == refusal.status == 400):
+            is_wrong_again = answer and answer.status == 400 and context.outcome == "rejected"
+            # A later refusal of the key or the model may be that worker's own fault.
+            is_in_doubt = answer and context.outcome in ("unauthorized", "not_found")
+            if refusal and not (is_wrong_again or is_in_doubt):
                 answer = refusal
             try:
                 lease = await self._director.retry(lease)
@@ -107,7 +114,17 @@ async def _pass_on(request: Request, lease: Lease, exchange: Exchange) -> Respon
             lease.end(outcome_of(status))
             return Response(status, body, passed)
     if status < 400:
-        lease.accept(streamed=passed.get("Content-Type", "").startswith("text/event-stream"))
+        is_stream = passed.get("Content-Type", "").startswith("text/event-stream")
+        if is_stream and (
+            error := await read_start(exchange, lease.request.body.api, patience=_LONGEST_HOLD)
+        ):
+            lease.request.was_error_event = True
+            lease.end(outcome_of(error))
+            with suppress(NoResponse, TimeoutError):
+                async with asyncio.timeout(_LONGEST_HOLD):
+                    await exchange.read(len(exchange.unread) + _LARGEST_REFUSAL)
+            return Response(status, exchange.unread, passed)
+        lease.accept(streamed=is_stream)
     request.drop_body()
     if lease.usage_filter:
         passed.popall("Content-Length", None)

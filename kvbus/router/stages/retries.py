@@ -10,11 +10,13 @@ from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.rank_headers import RankTrial
+from kvbus.router.record import Failure
 from kvbus.selection.dispatcher import Dispatcher
 
 _FULL_BUDGET = 10.0
 _EARNED_BY_A_REQUEST = 0.1
 _EARNED_IN_A_SECOND = 1.0
+_MOST_COMPARED = 2  # other workers that are sent a request whose key or model has been refused
 
 
 class RetryBudget:
@@ -55,6 +57,8 @@ class Retries:
     dispatcher: Dispatcher
     clock: Callable[[], float]
     budget: RetryBudget = field(default_factory=RetryBudget)
+    # For failures that may be the request's own fault, so that a bad client cannot use up the other budget.
+    budget_to_compare: RetryBudget = field(default_factory=RetryBudget)
     sent: int = 0  # retries in all, whose bookings must not earn budget
 
     def try_other_rank_name(self, request: RequestContext, failed: FleetWorker) -> bool:
@@ -71,10 +75,15 @@ class Retries:
             request.late_hand_offs += 1
             yield
             return
-        self._check_is_safe(request, failed)
+        try:
+            self._check_is_safe(request, failed)
+        except Unavailable:
+            if request.was_refused and _may_be_at_fault(request):
+                self.budget_to_compare.note_wasted_retry()
+            raise
         if request.outcome != "unreachable":  # a failed connect has cost no engine anything
-            self._charge(request)
-        if request.outcome == "not_found":
+            self._charge(request, self.budget_to_compare if _may_be_at_fault(request) else self.budget)
+        if request.outcome == "not_found" and request.body.adapter:
             try:
                 self.eligibility.workers(request)
             except RequestError:  # the adapter may have moved to a worker that is not yet known to have it
@@ -94,16 +103,27 @@ class Retries:
             self.listings.refresh_soon(request.headers)
         # In any other case the request may have run, or would fail anywhere, or may be what killed the engine.
         is_safe = outcome in ("unreachable", "busy", "gateway_error")
+        if _may_be_at_fault(request):
+            # The engine generated nothing. In case the request has killed it, only one more is put at risk.
+            is_safe = len(request.failed_before) < (1 if outcome == "error" else _MOST_COMPARED)
+        if is_safe and request.is_comparable and outcome not in ("unreachable", "busy"):
+            request.failed_before += (Failure(failed, failed.health.answers),)
         if not (is_safe or (outcome == "not_found" and request.body.adapter)):
             raise Unavailable(f"the request ended as `{outcome}` on {failed.name}, so it is not sent again")
         if request.only_worker:
             raise Unavailable(f"only {failed.name} can serve this request, and it is {outcome}; try again")
 
-    def _charge(self, request: RequestContext) -> None:
-        self.budget.earn(self.dispatcher.bookings_made - self.sent, self.clock())
+    def _charge(self, request: RequestContext, budget: RetryBudget) -> None:
+        budget.earn(self.dispatcher.bookings_made - self.sent, self.clock())
         if request.was_refused:
-            self.budget.note_wasted_retry()
+            budget.note_wasted_retry()
         request.was_refused = True
-        if not self.budget.allows_retry:
+        if not budget.allows_retry:
             request.retries += ("over_budget",)
             raise Unavailable("too many retries have been refused; try again later")
+
+
+def _may_be_at_fault(request: RequestContext) -> bool:
+    """Whether only another worker's answer can tell if the request or its worker was wrong."""
+    is_error_event = request.outcome == "error" and request.was_error_event
+    return request.is_comparable and (is_error_event or request.outcome in ("unauthorized", "not_found"))

@@ -120,6 +120,9 @@ async def _run_requested_checks(
     view: View, clients: Mapping[str, WorkerClient], options: DoctorOptions
 ) -> tuple[list[Finding], set[str]]:
     """Check the model, the prompt and the probes. Return the findings, and the workers that were probed."""
+    for name, client in clients.items():
+        if described := view.follower.description(name):
+            client.worker.release = described.release
     findings = list(about_model("the model", options.model, view.workers())) if options.model else []
     if options.prompt.tokens or options.request:  # first, as a probe could evict its blocks
         findings += await about_prompt(view, clients, options.model, options.prompt, options.request)

@@ -17,6 +17,7 @@ from kvbus.upstream.engine_http import explain
 from kvbus.upstream.hand_off import HandOffExchange, PrefillAnswered, PrefillLeg
 from kvbus.upstream.parsing import Bytes
 from kvbus.upstream.plugin_calls import hand_off_for
+from kvbus.upstream.splitting import pairings
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 136, 2
 _CHECK_TRANSFER = (
@@ -42,24 +43,27 @@ def clients_to_probe(clients: Mapping[str, WorkerClient]) -> dict[str, WorkerCli
         hand_off = hand_off_for(client.worker)
         if not hand_off or hand_off.decodes_alone(COMPLETIONS, client.completion(()).fields):
             usable[name] = client
-        elif client.worker.role == "prefill" and (partners := _names(clients, client.worker.kind, "decode")):
-            usable[name] = _PairedClient(**vars(client), partner=clients[partners[0]])
+        elif client.worker.role == "prefill" and (partners := _partners(client, clients)):
+            usable[name] = _PairedClient(**vars(client), partner=partners[0])
     return usable
 
 
 async def try_hand_offs(clients: Mapping[str, WorkerClient]) -> list[Finding]:
     """Try one hand-off for each pair, with as few pairs as take in every prefill and decode worker."""
     findings = []
-    for kind in sorted({client.worker.kind for client in clients.values()}):
-        prefill, decode = (_names(clients, kind, role) for role in ("prefill", "decode"))
-        if prefill and decode:
-            pairs = islice(zip(cycle(prefill), cycle(decode)), max(len(prefill), len(decode)))
-            findings += [await _try_hand_off(name, partner, clients) for name, partner in pairs]
-        elif alone := prefill or decode:
-            other = "decode" if prefill else "prefill"
-            text = f"no live {other} worker has its model and engine, so no hand-off was tried"
-            fix = f"give the doctor a worker with `role={other}` too"
-            findings.append(Finding("warning", alone[0], "no_partner", text, fix))
+    names = {client.worker: name for name, client in sorted(clients.items())}
+    prefill, decode = ([worker for worker in names if worker.role == role] for role in ("prefill", "decode"))
+    unpaired = dict.fromkeys(prefill + decode)
+    for alike, partners in pairings(prefill, decode):
+        for worker, partner in islice(zip(cycle(alike), cycle(partners)), max(len(alike), len(partners))):
+            findings.append(await _try_hand_off(names[worker], names[partner], clients))
+            unpaired.pop(worker, None)
+            unpaired.pop(partner, None)
+    for worker in unpaired:
+        other = "decode" if worker.role == "prefill" else "prefill"
+        text = f"no live {other} worker has its model, engine and release, so no hand-off was tried"
+        fix = f"give the doctor a worker with `role={other}` too"
+        findings.append(Finding("warning", names[worker], "no_partner", text, fix))
     return findings
 
 
@@ -121,7 +125,8 @@ def _headers(client: WorkerClient) -> CIMultiDict[str]:
     return client.http.client.client_headers(client.http.url, headers)
 
 
-def _names(clients: Mapping[str, WorkerClient], kind: tuple[str, str], role: str) -> list[str]:
-    return sorted(
-        name for name, each in clients.items() if each.status.role == role and each.worker.kind == kind
-    )
+def _partners(prefill: WorkerClient, clients: Mapping[str, WorkerClient]) -> list[WorkerClient]:
+    decode = {
+        client.worker: client for _, client in sorted(clients.items()) if client.worker.role == "decode"
+    }
+    return [decode[worker] for _, partners in pairings([prefill.worker], decode) for worker in partners]

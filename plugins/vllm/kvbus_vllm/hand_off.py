@@ -22,6 +22,10 @@ class NixlHandOff(HandOff):
         # every sequence of a request, so the others would read the wrong blocks.
         return api_of(body) != "other" and _is_one_sequence(body) and not _needs_the_whole_prompt(body)
 
+    def works_between(self, release: str, other: str) -> bool:
+        # The connector's handshake refuses a peer of another release.
+        return release == other or not (release and other)
+
     def prefill(self, body: Body, worker: PrefillWorker) -> Body:
         one_token = dict.fromkeys(_LIMITS.get(api_of(body), ("max_tokens",)), 1)
         changes = {

@@ -67,11 +67,13 @@ def test_a_failing_worker_rests_until_a_probe_succeeds_whatever_its_health_check
     fleet.sync(heard("a"), 0)
     worker = fleet.workers["a"]
     for _ in range(3):
-        assert worker.healthy
-        fleet.record_failure(worker, 0)
+        assert not fleet.workers_to_probe(0)
+        worker.health.record_failure("error", 0, [], had_output=False)
+    assert (worker.healthy, fleet.workers_to_probe(0)) == (True, [worker])
+    worker.health.record_probe(0, passed=False)
     fleet.set_reachable("a", True, 9)
     assert (worker.healthy, fleet.workers_to_probe(1), fleet.workers_to_probe(5)) == (False, [], [worker])
-    fleet.record_success(worker)
+    worker.health.record_probe(5, passed=True)
     assert (worker.healthy, fleet.workers_to_probe(9)) == (True, [])
 
 

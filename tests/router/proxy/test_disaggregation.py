@@ -199,7 +199,7 @@ def test_a_hand_off_is_never_used_after_its_lease(fleet):
     thaw = threading.Event()
     decode.freeze(until=thaw)
     connection = ask()
-    after_the_lease(1)
+    after_the_lease(2)
     thaw.set()
     served(connection, 2)
 
@@ -228,6 +228,35 @@ def test_a_release_that_would_read_late_is_handed_only_what_is_known_to_be_in_ti
     prefill.fault = None
     assert b"two" in finish(connection).raw
     assert (all(fabric.pulls), "kv_transfer_params" in decode.seen[-1].body) == (True, False)
+
+
+def test_a_request_leaves_a_decode_worker_that_stays_frozen(fleet):
+    router, fabric, _, frozen, other = fleet(
+        Vllm, "prefill decode decode", "--policy", "round_robin", lease_seconds=1
+    )
+    thaw = threading.Event()
+    frozen.freeze(until=thaw)
+    try:
+        while not router.metric("hand_offs_total", result="late", worker=frozen.name):
+            reply = router.complete(list(new_prompt().encode()))
+            assert (reply.status, reply.headers["X-Kvbus-Worker"]) == (200, other.name)
+    finally:
+        thaw.set()
+    assert (all(fabric.pulls), frozen.seen) == (True, [])
+
+
+def test_only_workers_of_one_release_are_paired_and_many_pairs_make_few_series(processes, server):
+    fabric = Fabric()
+    roles = [("prefill", "0.35.0"), ("prefill", "0.36.0")] * 3 + [("decode", "0.35.0"), ("decode", "0.36.0")]
+    workers = [
+        server(Vllm, fabric=fabric, role=role, routes={"/version": {"version": it}}) for role, it in roles
+    ]
+    releases = {worker.name: worker.routes["/version"]["version"] for worker in workers}
+    router = Router(processes, *(each.argument for each in workers)).wait_for(len(workers))
+    for _ in range(16):
+        prefill, decode = workers_of(router.complete(new_prompt()))
+        assert releases[prefill] == releases[decode]
+    until(lambda: router.metric("hand_offs_total", result="done", prefill_worker="*") == 16)
 
 
 def test_a_stream_that_has_only_opened_is_still_guarded(fleet):

@@ -22,7 +22,8 @@ def test_a_failing_worker_leaks_nothing_is_not_retried_and_is_then_avoided(front
     bad.fault = fault
     replies = [router.complete() for _ in range(10)]
     assert [reply.status for reply in replies if reply.headers["X-Kvbus-Worker"] == bad.name] == [status] * 3
-    assert (len(bad.seen), len(good.seen), router.booked()) == (3, 7, 0)
+    from_clients = [seen for seen in bad.seen if seen.body["prompt"] != "ping"]
+    assert (len(from_clients), len(good.seen), router.booked()) == (3, 7, 0)
 
 
 def test_a_stream_that_breaks_or_stalls_is_not_passed_off_as_whole(front, server):
