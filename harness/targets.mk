@@ -1,4 +1,4 @@
-.PHONY: chaos live-vllm live-sglang live-disaggregated live-envoy live-gateway record
+.PHONY: chaos live-vllm live-sglang live-disaggregated live-envoy live-gateway live-page picture install-chromium record
 
 # Environments in which the engines run on a CPU. Nothing is installed into one that is given from outside.
 export VLLM_CPU ?= build/vllm-cpu
@@ -23,7 +23,8 @@ live-vllm: setup $(VLLM) $(call for_parts,layouts,build/lmcache/lmcache)
 live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,shapes,$(VLLM_TAP) build/torchvision/.installed build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,agents,build/agents/.installed)
-live-vllm: ## Real vLLM on a CPU. PART: tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
+live-vllm: $(call for_parts,audit,build/vllm-router/.installed)
+live-vllm: ## Real vLLM on a CPU. PART: audit, tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
 	$(LIVE)
 
 live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: tap, layouts, clients, shapes, tenants
@@ -41,6 +42,15 @@ live-gateway: $(call for_parts,vllm,$(VLLM)) $(call for_parts,litellm,build/lite
 live-gateway: $(call for_parts,nginx,build/nginx/usr/sbin/nginx)
 live-gateway: ## The chart on a real Kubernetes API server, LiteLLM and nginx. PART: helm, stand_ins, vllm, litellm, nginx
 	$(LIVE)
+
+BROWSER := build/playwright/playwright $(if $(shell command -v chromium chromium-browser),,install-chromium)
+
+live-page picture: export PYTHONPATH := build/playwright
+live-page: setup $(BROWSER) ## The report's page in real Chromium, with screenshots
+	$(LIVE)
+
+picture: setup $(BROWSER) ## Take the README's picture of the page, from kvbus demo --fleet
+	$(ISOLATED) $(BIN)/python -m harness.browser docs/report.png
 
 # SGLang's releases before 1.0.1 in which the tap is recorded too.
 SGLANG_OLD ?= 0.5.9 0.5.15
@@ -132,6 +142,14 @@ build/kubernetes/bin/kube-apiserver:
 
 build/nginx/usr/sbin/nginx: | setup
 	$(BIN)/python -m harness.debian nginx
+
+build/playwright/playwright: | setup
+	$(INSTALL) --target $(@D) playwright==1.66.1
+
+# Debian's Chromium needs many system libraries, so it cannot be unpacked under build/ as the other programs are.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+install-chromium:
+	$(AS_ROOT) apt-get update --quiet && $(AS_ROOT) apt-get install --quiet --yes chromium fonts-inter
 
 build/litellm/litellm: | setup
 	$(INSTALL) --target $(@D) litellm==1.114.2

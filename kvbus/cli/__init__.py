@@ -50,7 +50,8 @@ def _variables(command: str, flag: str) -> list[str]:
     """The environment variables that can give a flag, the most specific first."""
     # The simulator must not take a real fleet's settings. And a router that took KVBUS_CONFIG would run a
     # second bridge for the engines of the first. KVBUS_CHECKPOINT is that first bridge's folder too.
-    own_only = command == "replay" or (
+    # Nor must KVBUS_BUS turn every report into an audit, or KVBUS_PORT give the demo a real router's port.
+    own_only = command in ("replay", "report", "demo") or (
         command in ("router", "picker") and flag in ("config", "checkpoint", "trace")
     )
     names = [f"{command}_{flag}"] if own_only else [f"{command}_{flag}", flag]

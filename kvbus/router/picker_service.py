@@ -10,6 +10,7 @@ from functools import partial
 from kvbus.http.server.listener import Listener
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
+from kvbus.router.api.page import PageRoutes
 from kvbus.router.core import RouterCore
 from kvbus.router.picker.certificate import ServedCertificate
 from kvbus.router.picker.health import HealthService
@@ -62,6 +63,7 @@ async def _listen(config: PickerConfig, core: RouterCore, stack: AsyncExitStack)
 
     # A cluster opens this port to its scraper, so it has no route that changes anything.
     routes = [route for route in OperationRoutes(core).routes if route.method == "GET"]
+    routes += PageRoutes().routes
     app = App([*routes, openapi.route_for(routes)], settings, core)
     metrics = Listener(
         app, host, config.metrics_port, tls=None, patience=_SIDE_PATIENCE, flags="--host or --metrics-port"

@@ -11,6 +11,7 @@ from kvbus.http.server.certificate import ServerCertificate
 from kvbus.http.server.listener import Listener
 from kvbus.router import lifecycle
 from kvbus.router.api.operations import OperationRoutes
+from kvbus.router.api.page import PageRoutes
 from kvbus.router.api.queries import QueryRoutes
 from kvbus.router.api.reservations import ReservationRoutes
 from kvbus.router.core import RouterCore
@@ -73,6 +74,7 @@ def _routes(core: RouterCore, config: RouterConfig) -> list[Route]:
         *ReservationRoutes(core).routes,
         *proxy.routes,
         *OperationRoutes(core).routes,
+        *PageRoutes().routes,
     ]
     for flag, paths in (
         ("--client-route", config.routing.client_routes),

@@ -80,6 +80,11 @@ def test_the_core_alone_says_which_plugin_to_install(core):
         assert f"pip install './plugins/{name}[bridge]'" in said
 
 
+def test_the_core_alone_writes_the_page_with_its_charts(core):
+    core.run("kvbus", "report", "--set", "traffic.requests=50", "--html", "page.html")
+    assert "plotly.js v" in (core.folder / "page.html").read_text()
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_demo_runs_and_a_bridge_feeds_a_consumer_that_has_only_the_core(source, core, tmp_path):
     full = Environment(tmp_path, SOURCES[source])

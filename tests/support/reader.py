@@ -115,6 +115,8 @@ class Reader:
         # A flag that is left out must not fall back on a real address, or on running for ever.
         needed = ["--port", "--count", "--seconds", *(["--bus"] if publishes or not has_engines else [])]
         needed += ["--health-port", "--metrics-port"]
+        if name in ("report", "demo"):  # these have no such defaults
+            needed = ["--seconds"] if "--bus" in words else []
         words += [part for flag in needed if flag in flags and flag not in words for part in (flag, "")]
         local = [name]
         for flag, word in zip([name, *words], words, strict=False):
@@ -141,7 +143,7 @@ class Reader:
         if flag == "--request":
             request = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}]}
             return [self._file(word, json.dumps(request))]
-        if name == "replay" and flag != "--records" and re.search(r"\.jsonl(\.gz)?$", word):
+        if name in ("replay", "report") and flag != "--records" and re.search(r"\.jsonl(\.gz)?$", word):
             sizes = {"input_length": 1000, "output_length": 5}
             rows = [{"timestamp": 100 * n, "hash_ids": [0, n + 1]} | sizes for n in range(20)]
             return [self._file(word, "\n".join(map(json.dumps, rows)))]

@@ -1,6 +1,6 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit
+from typer import Exit, Option
 
 from kvbus.base.errors import KvbusError
 
@@ -12,11 +12,68 @@ if TYPE_CHECKING:
 _ROWS = 6
 
 
-def run() -> None:
+def run(
+    fleet: Annotated[
+        bool,
+        Option("--fleet", help="Run simulated engines, a router and agents until stopped, to show its page."),
+    ] = False,
+    port: Annotated[
+        int | None,
+        Option(min=1, max=65535, metavar="NUMBER", help="That router's port. [default: a free one]"),
+    ] = None,
+) -> None:
     """Play recorded engine traffic through a real bridge, and show each answer beside the engine's.
 
-    Example: kvbus demo
+    Example: kvbus demo --fleet
     """
+    if port and not fleet:
+        raise KvbusError("--port is that of the fleet's router; give --fleet too")
+    if fleet:
+        _run_fleet(port)
+    else:
+        _play_recordings()
+
+
+def _run_fleet(port: int | None) -> None:
+    from kvbus.cli.process import serve, start_logs
+    from kvbus.cli.routing import RoutingOptions
+    from kvbus.net.listening import free_ports
+    from kvbus.router.service import RouterConfig
+    from kvbus.tools.demo_fleet import fleet
+
+    def configure(engines: list[str]) -> RouterConfig:
+        first_port = free_ports(3)  # a bus takes two
+        options = RoutingOptions(
+            workers=engines,
+            bus=[f"tcp://127.0.0.1:{first_port + 1}"],
+            tenant_header=fleet.TENANT_HEADER,
+            unready=0.0,
+            grace=1.0,
+        )
+        return RouterConfig(
+            routing=options.assemble("router"),
+            address=(options.host, port or first_port),
+            admin_address=None,
+            tls=None,
+            admin_routes=[],
+            timeout=60.0,
+        )
+
+    def announce(url: str) -> None:
+        print(
+            "A real router now stands between four simulated engines and four teams of made-up agents.\n"
+            "Some of their prompts keep changing, the caches are a little too small, and one engine restarts.\n\n"
+            f"  The page:   {url}/ui\n"
+            f"  A summary:  kvbus report {url}\n\n"
+            "Press Ctrl-C to stop.",
+            flush=True,
+        )
+
+    start_logs("text", "error")  # the restarts are meant, so they need no warning
+    serve(fleet.run(configure, announce))
+
+
+def _play_recordings() -> None:
     import asyncio
 
     from rich.console import Console
@@ -43,6 +100,7 @@ def run() -> None:
     console.print(f"\n{equal} of {probes} answers are exact.", style="bold")
     if equal < expected == probes:
         console.print(f"The other {probes - equal} are too high, and kvbus said that they might be.")
+    console.print("\nTo watch a router explain its cache misses in your browser, run: kvbus demo --fleet")
     raise Exit(int(expected < probes))
 
 

@@ -29,7 +29,7 @@ class Credentials:
         headers, so that no engine is sent it.
         """
         audience = route.audience if route else "clients" if self.keys else "operators"
-        if audience == "anyone":
+        if audience == "anyone" or (route and not route.needs_token):
             return None
         scheme, _, value = headers.get("Authorization", "").partition(" ")
         bearer = value.strip() if scheme.lower() == "bearer" else ""

@@ -45,7 +45,7 @@ def _document(routes: Sequence[Route]) -> dict[str, Any]:
         if names := re.findall(r"\{(\w+)\}", path):
             in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name, **in_path} for name in names]
-        if route.audience == "anyone":
+        if route.audience == "anyone" or not route.needs_token:
             operation["security"] = []
         paths.setdefault(path, {})[route.method.lower()] = operation
     return {

@@ -31,6 +31,7 @@ class Route(NamedTuple):
     status: int = 200
     audience: Literal["anyone", "clients", "operators"] = "operators"
     is_private: bool = True  # if not, an operators' route is open to all while no token is set
+    needs_token: bool = True  # a browser cannot send one for a page, so the page itself has to ask for it
     proxied: bool = False  # whether it stands for an engine's route
 
 

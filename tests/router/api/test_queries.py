@@ -181,12 +181,12 @@ def test_answers_fit_the_openapi_document(router):
     check(router.workers(), document["paths"]["/workers"]["get"]["responses"]["200"])
 
 
-def test_a_token_guards_every_route_but_two_and_no_worker_is_a_503(processes):
+def test_a_token_guards_every_route_but_the_probes_and_the_empty_page_and_no_worker_is_a_503(processes):
     router = Router(processes, env={"KVBUS_ROUTER_TOKEN": "sesame"})
     assert [router.get(path).status for path in ("/health", "/ready")] == [200, 503]
     paths = router.call("GET", "/openapi.json", **{"X-Kvbus-Token": "sesame"}).json["paths"]
     for router.headers in ({}, {"X-Kvbus-Token": "s\xe9same"}, {"Authorization": "Basic sesame"}):
-        for path in paths.keys() - {"/health", "/ready"}:
+        for path in paths.keys() - {"/health", "/ready", "/ui", "/ui/", "/ui/plotly.min.js"}:
             assert router.call(next(iter(paths[path])).upper(), path.replace("{id}", "1")).status == 401
     router.headers = {"X-Kvbus-Token": "sesame"}
     assert router.post("/query", model=MODEL, token_ids=A).status == router.complete().status == 503

@@ -1,0 +1,1 @@
+"""`kvbus demo --fleet`: a real router, between simulated engines and made-up agents."""
