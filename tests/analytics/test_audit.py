@@ -170,6 +170,17 @@ def test_a_clear_and_a_loss_of_events_are_no_evictions(bus, counter, verdict):
     assert bus.tokens() == verdict
 
 
+@pytest.mark.parametrize("clears_at_first", [0, 1])
+def test_a_loss_that_turns_out_to_be_a_restart_has_lost_the_blocks(bus, clears_at_first):
+    worker = bus.worker("1")
+    worker.set(A)
+    worker.set(A, REMOVED)
+    worker.beat(losses=1, clears=clears_at_first)
+    worker.beat(losses=1, clears=1)
+    worker.set(A)
+    assert bus.tokens() == {"computed": 20, "lost": 10}
+
+
 def test_a_worker_that_has_left_holds_nothing(bus):
     first, second = bus.worker("1"), bus.worker("2")
     first.set(A)

@@ -32,6 +32,7 @@ class _Worker:
     name: str
     description: Description
     removal: Removal  # of the blocks that it has lost since its last heartbeat
+    unseen_removal: Removal | None = None  # of those that went with its last loss of events
     counters: Mapping[str, int] | None = None
     tokens: Counter[str] = field(default_factory=Counter)  # by verdict
     leading_tokens: int = 0  # the latest ones, which others hold but cannot resume at
@@ -104,8 +105,12 @@ class Auditor:
         if (before := worker.counters) is not None:
             if counters.get("losses", 0) > before.get("losses", 0):
                 worker.removal.cause = "unseen"
-            elif counters.get("clears", 0) > before.get("clears", 0):
+                worker.unseen_removal = worker.removal
+            if counters.get("clears", 0) > before.get("clears", 0):
                 worker.removal.cause = "cleared"
+                # An engine's restart shows first as a loss, and as a clear only with its first batch.
+                if worker.unseen_removal:
+                    worker.unseen_removal.cause = "cleared"
         worker.counters = counters
         worker.removal = Removal(worker.name, self._clock())
 

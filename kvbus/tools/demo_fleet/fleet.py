@@ -20,7 +20,7 @@ TENANT_HEADER = "X-Team"
 
 _MODEL = "simulated-agent"
 _ENGINES = 4
-_CACHE = EngineSpec(block_size=32, blocks=1536)  # a little too small for the agents
+_CACHE = EngineSpec(block_size=32, blocks=1280)  # a little too small for the agents
 _FIRST_RESTART_SECONDS = 25.0
 _RESTART_EVERY_SECONDS = 120.0
 _DOWN_SECONDS = 4.0
