@@ -24,7 +24,7 @@ live-vllm: $(call for_parts,tap,$(VLLM_TAP) build/vllm-0.36/vllm build/vllm-no-m
 live-vllm: $(call for_parts,shapes,$(VLLM_TAP) build/torchvision/.installed build/vllm-0.36/vllm build/vllm-no-model/.installed)
 live-vllm: $(call for_parts,agents,build/agents/.installed)
 live-vllm: $(call for_parts,audit,build/vllm-router/.installed)
-live-vllm: ## Real vLLM on a CPU. PART: audit, tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor
+live-vllm: ## Real vLLM on a CPU. PART: audit, tap, routing, layouts, choices, clients, agents, shapes, tenants, doctor, report
 	$(LIVE)
 
 live-sglang: setup $(SGLANG) ## Real SGLang on a CPU. PART: tap, layouts, clients, shapes, tenants

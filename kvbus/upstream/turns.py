@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import msgspec
 from blake3 import blake3
@@ -28,7 +27,7 @@ _NOT_IN_THE_PROMPT = frozenset(
 _DIGESTED_APART = frozenset((*_BEFORE_THE_TURNS, *_TURNS, "instructions", "system", "tools"))
 
 
-class Parts(NamedTuple):
+class Parts(msgspec.Struct, frozen=True, gc=False):
     """A checksum of each part of a request by itself, which shows the parts that have changed. See `size_of`."""
 
     system: int = 0
@@ -64,19 +63,19 @@ def read_turns(body: Body, stamp_starts: tuple[str, ...] = ()) -> Turns:
     tools = body.get("tools")
     if isinstance(tools, list):
         tools = list(map(_unmarked, tools))
-    encoded_tools = msgspec.json.encode(tools)
-    encoded_system = msgspec.json.encode([system, body.get("instructions")])
-    others = msgspec.json.encode(list(map(body.get, _BEFORE_THE_TURNS)))
-    hasher = blake3(b"".join((encoded_system, encoded_tools, others)))
+    hasher = blake3(msgspec.json.encode(list(map(body.get, _BEFORE_THE_TURNS))))
+    instructions = body.get("instructions")
+    has_system = system is not None or instructions is not None
+    system_checksum = _add_part(hasher, {"system": system, "instructions": instructions}) if has_system else 0
+    tools_checksum = _add_part(hasher, {"tools": tools}) if tools is not None else 0
     prompt = body.get(turns_field(body) or "")
     digests: list[bytes] = []
     checksums = array("Q")
     first_turn = 0
     for turn in _turns(prompt):
-        hasher.update(encoded := msgspec.json.encode(turn))
         if first_turn == len(digests) and isinstance(turn, dict) and turn.get("role") in _SYSTEM_ROLES:
             first_turn += 1
-        checksums.append(_checksum(encoded))
+        checksums.append(_add_part(hasher, turn))
         digests.append(hasher.digest(16))
     options = {k: v for k, v in body.items() if k not in _NOT_IN_THE_PROMPT and k not in _DIGESTED_APART}
     is_whole = 0 < len(digests) < _MOST_TURNS
@@ -87,8 +86,8 @@ def read_turns(body: Body, stamp_starts: tuple[str, ...] = ()) -> Turns:
         is_whole=is_whole,
         rest_of_text=prompt[len(digests) * TEXT_STEP :] if is_whole and isinstance(prompt, str) else "",
         parts=Parts(
-            system=_checksum(encoded_system),
-            tools=_checksum(encoded_tools),
+            system=system_checksum,
+            tools=tools_checksum,
             messages=checksums,
             first_turn=first_turn,
             is_text=isinstance(prompt, str),
@@ -107,9 +106,11 @@ def keyed(digests: Sequence[bytes], secret: bytes, salt: str | None) -> list[int
     return [int.from_bytes(blake2b(digest, digest_size=8, key=key).digest()) for digest in digests]
 
 
-def _checksum(encoded: bytes) -> int:
-    """It has no key, so it must never leave the process."""
-    return len(encoded) << 32 | crc32(encoded)
+def _add_part(hasher: blake3, part: Any) -> int:
+    """Add a part to the digest of the whole, and return its checksum. That has no key, so it stays in the process."""
+    encoded = msgspec.json.encode(part)
+    hasher.update(digest := blake3(encoded).digest())
+    return len(encoded) << 32 | int.from_bytes(digest[:4])
 
 
 def _digest(value: Any) -> bytes:

@@ -31,13 +31,14 @@ class Earlier(NamedTuple):
     message: int | None = None
 
 
-class _Sent(Struct, gc=False):
+class _Sent(Struct, gc=False, eq=False):
     system: int
     stamps: bytes
     tools: int
     messages: Sequence[int]
     first_turn: int
     tokens: int
+    block_size: int
     last_hash: int
 
 
@@ -49,13 +50,22 @@ class Conversations:
         self._older: dict[int, _Sent] = {}
         self._newer_bytes = 0
 
-    def remember(self, owner: int, turns: Turns, tokens: int, blocks: _native.PromptBlocks) -> None:
+    def remember(
+        self, owner: int, turns: Turns, tokens: int, blocks: _native.PromptBlocks, block_size: int
+    ) -> None:
         parts = turns.parts
         messages = parts.messages
         if len(messages) <= parts.first_turn:
             return
         sent = _Sent(
-            parts.system, turns.stamps, parts.tools, messages, parts.first_turn, tokens, blocks.last_hash
+            parts.system,
+            turns.stamps,
+            parts.tools,
+            messages,
+            parts.first_turn,
+            tokens,
+            block_size,
+            blocks.last_hash,
         )
         newer = self._newer
         newer[owner ^ hash(turns.digests[-1])] = newer[owner ^ messages[-1]] = sent
@@ -68,26 +78,37 @@ class Conversations:
             self._newer = {}
             self._newer_bytes = 0
 
-    def earlier(self, owner: int, turns: Turns, blocks: _native.PromptBlocks) -> Earlier | None:
+    def earlier(
+        self, owner: int, turns: Turns, blocks: _native.PromptBlocks, block_size: int
+    ) -> Earlier | None:
         if not (sent := self._find(owner, turns)):
             return None
         if not sent.last_hash or sent.last_hash in blocks:
             return Earlier(sent.tokens)
-        return _first_difference(sent, turns)
+        changed = _first_difference(sent, turns)
+        # With another size of block, the missing hash does not show that any token differs.
+        if changed and changed.part == "template" and sent.block_size != block_size:
+            return Earlier(sent.tokens)
+        return changed
 
     def _find(self, owner: int, turns: Turns) -> _Sent | None:
         messages, first = turns.parts.messages, turns.parts.first_turn
         if len(messages) <= first:
             return None
-        start = max(len(messages) - _LATEST_MESSAGES, first)
         newer, older = self._newer, self._older
-        # Those that this request continues come first, and so win a tie.
-        keys = [*map(hash, reversed(turns.digests[start:])), *reversed(messages[start:]), messages[first]]
-        found = {id(sent): sent for key in keys if (sent := newer.get(key ^ owner) or older.get(key ^ owner))}
+        keys: list[int] = []
+        for at in range(len(messages) - 1, first - 1, -1)[:_LATEST_MESSAGES]:
+            keys += hash(turns.digests[at]), messages[at]  # a prompt that this one continues wins a tie
+        if len(messages) > first + _LATEST_MESSAGES:
+            keys.append(messages[first])
         best, best_bytes = None, 0
-        for sent in found.values():
-            if (shared := _shared_bytes(sent, messages)) > best_bytes:
-                best, best_bytes = sent, shared
+        compared: list[_Sent] = []
+        for key in keys:
+            sent = newer.get(key ^ owner) or older.get(key ^ owner)
+            if sent and sent not in compared:
+                compared.append(sent)
+                if (shared := _shared_bytes(sent, messages)) > best_bytes:
+                    best, best_bytes = sent, shared
         return best
 
 

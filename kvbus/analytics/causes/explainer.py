@@ -1,7 +1,6 @@
 """Works out, as a prompt is routed, why each of its tokens would miss. The engine's hit then says which did."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -18,6 +17,9 @@ from kvbus.stream.messages import Description
 from kvbus.upstream.turns import Turns
 
 _USUAL_BLOCK = 16  # tokens, until a worker has said
+_LONGEST_UNSEEN = (
+    512  # tokens after a prompt's last known block: small blocks are sampled, and a trace's ids are coarse
+)
 _NO_TURNS = Turns()
 
 # The end of a stretch of a prompt, in tokens, and its cause. A number stands for a removal of blocks.
@@ -48,24 +50,24 @@ class RoutedPrompt(Struct, kw_only=True):
 
 
 class _Hashed(Struct):
-    model: str
     owner: int
     turns: Turns
+    block_size: int
     blocks: _native.PromptBlocks
     plain_blocks: _native.PromptBlocks  # the same text, with no adapter and none of the client's salt
+    known_tokens: int = 0  # whose blocks have a fate already
 
 
-@dataclass(slots=True)
-class Lookup:
+class Lookup(Struct):
     """What was known of a prompt when it was routed. It holds no token."""
 
     length: int
     predicted: int
+    curve: Sequence[int]
     _explainer: "Explainer"
     _hashed: _Hashed | None
     _stretches: list[_Stretch]
     _reusable: int  # what an endless cache would have given
-    _curve: Sequence[int]
     _change: Change | None
 
     def computed(self) -> None:
@@ -90,7 +92,7 @@ class Lookup:
             cached_tokens=cached,
             best_cached_tokens=max(cached, self._reusable),
             misses=misses,
-            curve=self._curve,
+            curve=self.curve,
             change=self._change if "changed_prompt" in misses else None,
         )
 
@@ -104,44 +106,51 @@ class Explainer:
         self._id_tokens = id_tokens
         self._conversations = Conversations()
 
-    def look_up(self, routed: RoutedPrompt) -> Lookup:
+    def look_up(self, routed: RoutedPrompt, last_try: Lookup | None = None) -> Lookup:
         """Each stretch begins where those before it end, so the earlier causes take precedence."""
         described, length = routed.description, routed.length
+        if not described.block_size:
+            described = self.history.sized.get(described.model, described)
         block = described.block_size or _USUAL_BLOCK
-        hashed = self._hash(routed, block)
+        hashed = self._hash(routed, described, block)
         blocks = hashed.blocks
         usable = max(length - described.reserve, 0) // block * block
-        stretches = self._stretches_seen_before(routed, blocks)
-        seen = stretches[-1][0]
+        stretches, has_other_scope = self._stretches_seen_before(routed, blocks)
+        seen = hashed.known_tokens = stretches[-1][0]
         reusable = min(seen, usable)
         stretches = [(min(end, usable), why) for end, why in stretches] if seen > usable else stretches
-        if seen < blocks.end and (runs := self.history.fates.recall(hashed.plain_blocks, seen)):
+        has_other_scope = has_other_scope or hashed.plain_blocks is not blocks
+        if has_other_scope and (runs := self.history.fates.recall(hashed.plain_blocks, seen)):
             seen = runs[-1][0]
             stretches.append((min(seen, usable), "other_scope"))
         change = None
         if seen >= blocks.end:
             stretches.append((length, "partial_block"))
         elif earlier := routed.earlier or self._conversations.earlier(
-            hashed.owner, routed.turns, hashed.plain_blocks
+            hashed.owner, routed.turns, hashed.plain_blocks, block
         ):
             end = min(earlier.tokens, length)
             if earlier.part:
                 change = Change(earlier.part, earlier.message, offset=seen, earlier_tokens=earlier.tokens)
                 stretches.append((end, "changed_prompt"))
-            else:
-                stretches.append((end, "partial_block"))
+            else:  # any more than the end of that prompt is blocks that have been forgotten
+                stretches.append(
+                    (end, "partial_block" if end - seen < block + _LONGEST_UNSEEN else "unknown")
+                )
         stretches.append((length, "new_text"))
-        curve = self.history.curve(described.model, blocks, usable)
-        return Lookup(length, routed.predicted, self, hashed, stretches, reusable, curve, change)
+        curve = last_try.curve if last_try else self.history.use(described.model, blocks, usable)
+        return Lookup(length, routed.predicted, curve, self, hashed, stretches, reusable, change)
 
     def remember(self, hashed: _Hashed, length: int) -> None:
-        self.history.note_prompt(hashed.model, hashed.blocks)
+        self.history.fates.note_prompt(hashed.blocks, hashed.known_tokens, False)
         if hashed.plain_blocks is not hashed.blocks:
-            self.history.fates.note_prompt(hashed.plain_blocks, True)
-        self._conversations.remember(hashed.owner, hashed.turns, length, hashed.plain_blocks)
+            self.history.fates.note_prompt(hashed.plain_blocks, 0, True)
+        self._conversations.remember(
+            hashed.owner, hashed.turns, length, hashed.plain_blocks, hashed.block_size
+        )
 
-    def _hash(self, routed: RoutedPrompt, block: int) -> _Hashed:
-        canonical, prompt, described = self._canonical, routed.prompt, routed.description
+    def _hash(self, routed: RoutedPrompt, described: Description, block: int) -> _Hashed:
+        canonical, prompt = self._canonical, routed.prompt
         marks = canonical.marks(prompt.media) if prompt.media else ()
         sizes = block // self._id_tokens, described.lookahead, self._id_tokens
         owner = canonical.first_state(described.model, None, routed.tenant_salt)
@@ -149,10 +158,12 @@ class Explainer:
         if prompt.adapter or prompt.salt != routed.tenant_salt:
             state = canonical.first_state(described.model, prompt.adapter, prompt.salt)
             blocks = _native.PromptBlocks(canonical.native, prompt.ids, state, marks, *sizes)
-        return _Hashed(described.model, owner, routed.turns, blocks, plain_blocks)
+        return _Hashed(owner, routed.turns, block, blocks, plain_blocks)
 
-    def _stretches_seen_before(self, routed: RoutedPrompt, blocks: _native.PromptBlocks) -> list[_Stretch]:
-        """The stretches that the fleet has had under this adapter and salt. Each ends after the one before."""
+    def _stretches_seen_before(
+        self, routed: RoutedPrompt, blocks: _native.PromptBlocks
+    ) -> tuple[list[_Stretch], bool]:
+        """The stretches that the fleet has had under this adapter and salt, and whether another's text follows."""
         history = self.history
         own = history.lives.get(routed.worker)
         matched = routed.predicted
@@ -168,11 +179,11 @@ class Explainer:
             stretches.append((most, "elsewhere"))
         for end, fate, number in history.fates.recall(blocks, most):
             if fate == Fate.OTHER_SCOPE:
-                break
+                return stretches, True
             if fate == Fate.SENT or not own or own.description.state != LIVE:
                 stretches.append((end, "unknown"))
             elif fate == Fate.REMOVED:
                 stretches.append((end, number))
             else:
                 stretches.append((end, history.why_not_matched(fate, number, own)))
-        return stretches
+        return stretches, False

@@ -64,6 +64,7 @@ class BlockHistory:
         self.lives: dict[str, Life] = {}  # by worker
         self.capacities: dict[str, int] = {}  # in tokens, by model
         self.model_numbers: dict[str, int] = {}  # as `recency` knows the models that have had a capacity
+        self.sized: dict[str, Description] = {}  # for each model, a worker that has given its block size
         self._describe = describe
         self._life_numbers = _counting()
         self._removal_numbers = _counting()
@@ -106,14 +107,17 @@ class BlockHistory:
             return "no_state" if holder.description.accuracy == "exact" else "unknown"
         return "evicted_waiting" if holder is own else "elsewhere"  # it was stored after the match
 
-    def curve(self, model: str, prompt: _native.PromptBlocks, most: int) -> Sequence[int]:
-        """The prompt's cached tokens at each of `SCALES`, or nothing if the model's capacity is not known."""
-        return self.recency.hits(self.model_numbers[model], prompt, most) if model in self.capacities else ()
+    def use(self, model: str, prompt: _native.PromptBlocks, most: int) -> Sequence[int]:
+        """Return the prompt's cached tokens at each of `SCALES`, if the model's capacity is known.
 
-    def note_prompt(self, model: str, prompt: _native.PromptBlocks) -> None:
-        self.fates.note_prompt(prompt, False)
-        if (number := self.model_numbers.get(model)) is not None:
-            self.recency.use(number, prompt)
+        It counts as used from now on, because it will be cached before any prompt that queues behind it.
+        """
+        if model not in self.capacities:
+            return ()
+        number = self.model_numbers[model]
+        hits = self.recency.hits(number, prompt, most)
+        self.recency.use(number, prompt)
+        return hits
 
     def _life_of(self, message: Update | Snapshot | Heartbeat) -> Life | None:
         name = message.worker
@@ -126,6 +130,8 @@ class BlockHistory:
             self._unseen_ends.pop(life.number, None)
             self.lives[name] = self._living[life.number] = life
         life.description = described
+        if described.block_size:
+            self.sized[described.model] = described
         # The engine has lost nothing if only this consumer lost track of it, or if only its bridge has restarted.
         earlier = self._ended.pop(name, None) if described.state == LIVE else None
         if earlier and (earlier.epoch == life.epoch or described.accuracy in MAY_BE_LOW):

@@ -33,10 +33,11 @@ public:
         });
     }
 
-    // The stream says more than a request does, so a fate from there stays.
-    void note_prompt(const PromptBlocks& prompt, bool in_other_scope) {
-        const auto& hashes = prompt.hashes;
-        each_prefetched(hashes.size(), [&](size_t i) { table_.prefetch(hashes[i]); }, [&](size_t i) {
+    // Notes the blocks after `start` tokens. The stream says more than a request does, so a fate from there stays.
+    void note_prompt(const PromptBlocks& prompt, uint32_t start, bool in_other_scope) {
+        const size_t skipped = prompt.blocks_within(start);
+        const uint64_t* hashes = prompt.hashes.data() + skipped;
+        each_prefetched(prompt.hashes.size() - skipped, [&](size_t i) { table_.prefetch(hashes[i]); }, [&](size_t i) {
             table_.update(hashes[i], [&](uint32_t old) {
                 const bool is_known = old != BlockTable::kAbsent && old != kOtherScope;
                 return is_known ? old : uint32_t(in_other_scope ? kOtherScope : kSent);
@@ -49,7 +50,7 @@ public:
     std::vector<Run> recall(const PromptBlocks& prompt, uint32_t start) {
         std::vector<Run> runs;
         const size_t count = prompt.hashes.size();
-        size_t i = std::upper_bound(prompt.ends.begin(), prompt.ends.end(), start) - prompt.ends.begin();
+        size_t i = prompt.blocks_within(start);
         for (size_t ahead = i; ahead < std::min(i + kLongestGap, count); ++ahead) table_.prefetch(prompt.hashes[ahead]);
         for (uint32_t last = BlockTable::kAbsent, gap = 0; i < count && gap < kLongestGap; ++i) {
             if (i + kLongestGap < count && !gap) table_.prefetch(prompt.hashes[i + kLongestGap]);

@@ -41,6 +41,7 @@ struct PromptBlocks {
         }
     }
 
+    size_t blocks_within(uint32_t tokens) const { return std::upper_bound(ends.begin(), ends.end(), tokens) - ends.begin(); }
     uint64_t last() const { return hashes.empty() ? 0 : hashes.back(); }
     bool has(uint64_t hash) const { return std::find(hashes.rbegin(), hashes.rend(), hash) != hashes.rend(); }
 };

@@ -58,7 +58,7 @@ Sampling Recency::thinned(Sampling sampling) const {
 std::vector<uint32_t> Recency::hits(uint32_t number, const PromptBlocks& prompt, uint32_t most) {
     const Model& model = models_[number];
     const Sampling sampling = thinned(prompt.sampling);
-    const size_t count = std::upper_bound(prompt.ends.begin(), prompt.ends.end(), most) - prompt.ends.begin();
+    const size_t count = prompt.blocks_within(most);
     std::vector<uint32_t> sampled, used;  // places in the prompt, and the generation of each
     sampled.reserve(count), used.reserve(count);
     for (size_t i = 0; i < count; ++i)

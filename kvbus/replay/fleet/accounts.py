@@ -33,7 +33,7 @@ class Accounts:
             matches=matches,
             earlier=entry.earlier,
         )
-        request.lookup = self._explainer.look_up(routed)
+        request.lookup = self._explainer.look_up(routed, request.lookup)
 
     def ended(self, request: SimulatedRequest) -> None:
         if request.wait_reason and request.routed_ms is not None:

@@ -9,6 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from kvbus.analytics.causes.account import Account
 from kvbus.analytics.causes.history import BlockHistory
 from kvbus.analytics.report import Report, WorkerLoad, WorkerState, WorkerTotals
 from kvbus.analytics.tally import Tally
@@ -17,6 +18,8 @@ from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.record import RequestRecord
 from kvbus.selection.dispatcher import Dispatcher
 
+_BATCH = 64  # requests; one at a time, with the CPU's caches cold, adding them up takes several times as long
+
 
 class CacheReport(Collector):
     def __init__(self, history: BlockHistory, fleet: Fleet, dispatcher: Dispatcher) -> None:
@@ -24,20 +27,21 @@ class CacheReport(Collector):
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._tally = Tally(start=time.time())
+        self._pending: list[tuple[Account, float, str, str | None, str | None]] = []
 
     def observe(self, record: RequestRecord) -> None:
         if record.account:
-            self._tally.add(
-                record.account,
-                at=time.time(),
-                model=record.fleet_model or "",
-                worker=record.prefill_worker or record.worker,
-                tenant=record.tenant,
+            worker = record.prefill_worker or record.worker
+            self._pending.append(
+                (record.account, time.time(), record.fleet_model or "", worker, record.tenant)
             )
+            if len(self._pending) >= _BATCH:
+                self._add_pending()
         if record.wait_reason:
             self._tally.add_wait(record.queue_seconds, record.wait_reason, record.tenant)
 
     def report(self) -> Report:
+        self._add_pending()
         report = self._tally.report(end=time.time(), capacities=dict(self._history.capacities))
         report.queue.waiting = self._dispatcher.selector.waiting
         loads = self._dispatcher.loads()
@@ -71,6 +75,7 @@ class CacheReport(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
+        self._add_pending()
         cached = CounterMetricFamily(
             "kvbus_router_cached_tokens", "Prompt tokens that came from the cache.", labels=("model",)
         )
@@ -90,3 +95,8 @@ class CacheReport(Collector):
             counted.add_metric((model, "prediction"), counts.predicted)
             counted.add_metric((model, "none"), counts.uncounted)
         yield from (cached, missed, counted)
+
+    def _add_pending(self) -> None:
+        for account, at, model, worker, tenant in self._pending:
+            self._tally.add(account, at=at, model=model, worker=worker, tenant=tenant)
+        self._pending.clear()

@@ -151,7 +151,7 @@ class Placement:
             tenant_salt=body.tenant_salt,
             turns=body.turns,
         )
-        return self.explainer.look_up(routed)
+        return self.explainer.look_up(routed, request.lookup)
 
     def _watch(self, request: RequestContext, worker: FleetWorker, choice: Choice) -> Watch | None:
         prompt = request.prompt_for(worker.engine)
