@@ -11,6 +11,7 @@ from kvbus.analytics.tally import Tally
 from kvbus.base.hashing import canonical_hash
 from kvbus.base.terms import EngineLoad
 from kvbus.consumer.prompts import TokenPrompt
+from kvbus.native import _native
 from kvbus.stream.messages import Description, Heartbeat, Update
 from kvbus.upstream.turns import read_turns
 
@@ -27,7 +28,7 @@ def megabytes(field):
 def main():
     before = megabytes("VmRSS")
     canonical, history, tally = canonical_hash(), BlockHistory(), Tally(start=0)
-    explainer = Explainer(canonical, history)
+    explainer = Explainer(canonical, _native.Index(canonical.native), history)
     worker = Description(
         engine="e", model="m", fingerprint="", state="live", accuracy="exact", block_size=BLOCK
     )

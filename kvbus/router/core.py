@@ -190,7 +190,7 @@ class RouterCore:
                 engines=self.engines,
                 bridge=settings.bridge,
                 witness=self._witness,
-                explainer=Explainer(self.index.follower.canonical, self._history),
+                explainer=Explainer(self.index.follower.canonical, self.index.follower.index, self._history),
                 hash_for_trace=trace.hash_prompt if trace else None,
             ),
             retries=Retries(

@@ -13,6 +13,7 @@ from kvbus.analytics.report import SCALES
 from kvbus.base.hashing import block_hashes
 from kvbus.base.terms import EngineLoad
 from kvbus.consumer.prompts import TokenPrompt
+from kvbus.native import _native
 from kvbus.sim.tokenizer import ByteTokenizer, prompt_tokens
 from kvbus.stream.messages import Heartbeat, Update
 from kvbus.upstream.turns import read_turns
@@ -26,7 +27,7 @@ RULES = "Be kind. " * 20
 class OneWorker:
     def __init__(self, capacity=None, **described):
         self.history = BlockHistory()
-        self.explainer = Explainer(CANONICAL, self.history)
+        self.explainer = Explainer(CANONICAL, _native.Index(CANONICAL.native), self.history)
         self.description = replace(EXACT, **described)
         self.epoch = 1
         self.load = EngineLoad(capacity_tokens=capacity)

@@ -5,8 +5,6 @@ from collections import Counter
 from itertools import count
 from random import Random
 
-from msgspec.structs import replace
-
 from kvbus.analytics.causes.explainer import Explainer, RoutedPrompt
 from kvbus.analytics.causes.history import BlockHistory
 from kvbus.base.hashing import canonical_hash
@@ -80,7 +78,7 @@ class Worker:
         self._publish()
 
     def _publish(self):
-        update = Update(self.name, self.epoch, next(self._sequence), *self._ledger.flush(), replace(EXACT))
+        update = Update(self.name, self.epoch, next(self._sequence), *self._ledger.flush(), EXACT)
         self.fleet.follower.receive(self.fleet, codec.encode_one(update))
 
 
@@ -104,7 +102,7 @@ class KnownFleet:
         self.ends = {}
         self.true, self.right = Counter(), Counter()
         self.workers = {f"w{n}": Worker(self, f"w{n}") for n in range(workers)}
-        self._explainer = Explainer(CANONICAL, history)
+        self._explainer = Explainer(CANONICAL, self.follower.index, history)
         self._computed_texts = set()
         self._random = Random(2)
 

@@ -10,6 +10,7 @@ from kvbus.analytics.causes.history import BlockHistory, Fate
 from kvbus.analytics.report import Cause
 from kvbus.base.hashing import CanonicalHash
 from kvbus.base.terms import LIVE
+from kvbus.consumer.block_index import BlockIndex
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.native import _native
 from kvbus.selection.terms import Matches
@@ -100,7 +101,10 @@ class Lookup(Struct):
 class Explainer:
     """`id_tokens` is the tokens that each id of a prompt stands for. In a replay, an id is a whole block."""
 
-    def __init__(self, canonical: CanonicalHash, history: BlockHistory, *, id_tokens: int = 1) -> None:
+    def __init__(
+        self, canonical: CanonicalHash, index: BlockIndex, history: BlockHistory, *, id_tokens: int = 1
+    ) -> None:
+        self._index = index
         self.history = history
         self._canonical = canonical
         self._id_tokens = id_tokens
@@ -177,6 +181,8 @@ class Explainer:
                 most = tokens
         if most > matched:
             stretches.append((most, "elsewhere"))
+        if history.has_missing_states and (held := self._held_without_state(routed)) > most:
+            stretches.append((most := held, "no_state"))
         for end, fate, number in history.fates.recall(blocks, most):
             if fate == Fate.OTHER_SCOPE:
                 return stretches, True
@@ -187,3 +193,16 @@ class Explainer:
             else:
                 stretches.append((end, history.why_not_matched(fate, number, own)))
         return stretches, False
+
+    def _held_without_state(self, routed: RoutedPrompt) -> int:
+        """The most tokens that a worker holds and cannot resume at. A block's fate tells of only one worker."""
+        canonical, prompt = self._canonical, routed.prompt
+        state = canonical.first_state(routed.description.model, prompt.adapter, prompt.salt)
+        most = 0
+        for name, (*_, matched, held) in self._index.survey(
+            prompt.ids, state, canonical.marks(prompt.media), True
+        ).items():
+            life = self.history.lives.get(name)
+            if held > matched and life and life.description.accuracy == "exact":
+                most = max(most, held * self._id_tokens)
+        return most

@@ -14,6 +14,7 @@ from kvbus.stream.messages import Description, Heartbeat, Snapshot, Update
 _MOST_FATES = 1 << 23
 _MOST_RECENT = 1 << 21
 _NUMBERS = 1 << 21  # of lives, and of removals, after which they are used again
+_WITHOUT_STATE = 5, 5 + 8  # the marks of such entries on the stream
 _MOST_KEPT = 4096  # workers that have left, and lives and removals with an unusual cause
 
 K = TypeVar("K")
@@ -65,6 +66,7 @@ class BlockHistory:
         self.capacities: dict[str, int] = {}  # in tokens, by model
         self.model_numbers: dict[str, int] = {}  # as `recency` knows the models that have had a capacity
         self.sized: dict[str, Description] = {}  # for each model, a worker that has given its block size
+        self.has_missing_states = False  # whether any worker has held blocks at which it could not resume
         self._describe = describe
         self._life_numbers = _counting()
         self._removal_numbers = _counting()
@@ -84,6 +86,7 @@ class BlockHistory:
             entries = message.hashes, message.marks, described.block_size
             self.fates.note_entries(*entries, life.number, life.removal)
             life.has_removed = life.has_removed or 0 in message.marks
+            self.has_missing_states |= any(mark in message.marks for mark in _WITHOUT_STATE)
             if (model := self.model_numbers.get(described.model)) is not None:
                 self.recency.use_stored(model, *entries)
 

@@ -14,7 +14,7 @@ class Accounts:
         self._index = index
         self._block_size = spec.engine.block_size
         self._capacity = sum(map(sum, next(iter(spec.pools.values())))) * self._block_size
-        self._explainer = Explainer(index.canonical, index.history, id_tokens=self._block_size)
+        self._explainer = Explainer(index.canonical, index.native, index.history, id_tokens=self._block_size)
         self._tally = Tally(start=0.0)
 
     def routed(self, request: SimulatedRequest, worker: str) -> None:
