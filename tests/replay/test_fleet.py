@@ -215,3 +215,23 @@ def test_a_decode_worker_that_has_most_of_a_prompt_serves_it_alone(play):
     assert column(alone, "worker", "cached_tokens", "ttft_ms") == [("prefill-0", 0, 94), ("decode-0", 64, 16)]
     assert column(split, "worker", "cached_tokens", "ttft_ms")[1] == ("prefill-0", 64, 46)
     assert (alone.summary["skipped_hand_offs"], split.summary["skipped_hand_offs"]) == (0.5, 0)
+
+
+def test_a_replay_gives_each_missed_token_a_cause(play):
+    first, second = list(range(8)), list(range(10, 18))
+    requests = [
+        (0, first, 1, {"session_id": "a"}),
+        (1000, [*first[:4], 20, 21, 22, 23, 24], 1, {"session_id": "a"}),
+        (2000, first, 1, {"salt": "other"}),
+        (3000, second, 1),
+        (4000, first, 1),
+    ]
+    result = play(requests, workers=1, engine__blocks=16)
+    assert [record["misses"] for record in result.records] == [
+        {"new_text": 128},
+        {"changed_prompt": 64, "new_text": 16},
+        {"other_scope": 112, "partial_block": 16},
+        {"new_text": 128},
+        {"evicted": 112, "partial_block": 16},
+    ]
+    assert result.report.curve[-1].cached_tokens == result.report.best_cached_tokens == 64 + 112
