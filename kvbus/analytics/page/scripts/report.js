@@ -72,7 +72,7 @@ function showMisses(report) {
   const hasMisses = sum(Object.values(totals.misses)) > 0;
   fill("causes", hasMisses ? causeList(totals.misses, DATA.causes) : empty("No token has missed the cache yet."));
   const whose = kind && [" to ", element("bdi", "", name)];
-  const actual = totals.prompt_tokens > 0 && ` The workers' own caches gave ${percent(totals.cached_tokens, totals.prompt_tokens)}.`;
+  const actual = totals.curve.length > 0 && ` The workers' own caches gave ${percent(totals.cached_tokens, totals.prompt_tokens)}.`;
   fill("curve-about", "The hit rate that one shared cache of each size would have given", whose, ".", actual);
   drawCurve(totals);
 }
