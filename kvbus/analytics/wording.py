@@ -37,7 +37,7 @@ CAUSE_WORDS: Final[dict[Cause, Explanation]] = {
     ),
     "lost": Explanation(
         "Lost with a worker",
-        "Its worker restarted, left or was cleared.",
+        "Its worker went down, restarted, left or was cleared.",
         "Find out why workers restart. In a rollout, drain each worker before you stop it.",
     ),
     "elsewhere": Explanation(

@@ -29,19 +29,22 @@ class OneWorker:
         self.history = BlockHistory()
         self.explainer = Explainer(CANONICAL, _native.Index(CANONICAL.native), self.history)
         self.description = replace(EXACT, **described)
+        self.publisher = "w"  # requests always go to "w"
         self.epoch = 1
         self.load = EngineLoad(capacity_tokens=capacity)
         self.beat()
 
     def beat(self, count=0, **counters):
         self.history.take(
-            Heartbeat("w", self.epoch, 0, count, b"", self.description, 3, counters, load=self.load)
+            Heartbeat(
+                self.publisher, self.epoch, 0, count, b"", self.description, 3, counters, load=self.load
+            )
         )
 
     def publish(self, tokens, mark):
         hashes = block_hashes(tokens, self.description.block_size, "m")
         packed = struct.pack(f"<{len(hashes)}Q", *hashes)
-        self.history.take(Update("w", self.epoch, 0, packed, bytes([mark]) * len(hashes)))
+        self.history.take(Update(self.publisher, self.epoch, 0, packed, bytes([mark]) * len(hashes)))
 
     def serve(self, tokens, *, hit=0, predicted=0, salt=None, tenant_salt=None, **more):
         routed = RoutedPrompt(
@@ -84,6 +87,23 @@ def test_the_next_heartbeat_tells_why_blocks_were_removed(counters, cause, block
         worker.beat(**risen)
     assert worker.serve(list(range(2001))).misses[cause] > 1900
     assert worker.serve(other_tokens).misses["evicted"] > 1900
+
+
+@pytest.mark.parametrize("clears_at_first", [0, 1])
+def test_an_engine_that_dies_has_lost_its_blocks_while_it_is_down_and_after_its_restart(clears_at_first):
+    worker, other_tokens = OneWorker(), [7] * len(TOKENS)
+    worker.publisher = "dying"
+    worker.beat()
+    for tokens in (TOKENS, other_tokens):
+        worker.publish(tokens, GPU)
+    worker.description = replace(EXACT, state="down")
+    worker.beat()
+    worker.description = EXACT
+    assert worker.serve(other_tokens).misses["lost"] == 160
+    worker.publish(TOKENS, REMOVED)
+    worker.beat(losses=1, clears=clears_at_first)
+    worker.beat(losses=1, clears=1)
+    assert worker.serve(TOKENS).misses["lost"] == 160
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ class Life:
     description: Description
     removal: int  # numbers the entries that it has removed since its last heartbeat
     has_removed: bool = False
+    unseen_removal: int | None = None  # numbers those that went with its last loss of events
     counters: Mapping[str, int] | None = None
     has_evicted: bool = False
     most_held_tokens: int = 0
@@ -104,6 +105,8 @@ class BlockHistory:
         """The cause for a block that the life with this number has stored, and that no worker matched."""
         if not (holder := self._living.get(number)):
             return "unknown" if number in self._unseen_ends else "lost"
+        if holder.description.state == "down":
+            return "lost"
         if not holder.is_never_too_high:
             return "unknown"
         if fate == Fate.HELD_WITHOUT_STATE:
@@ -143,14 +146,19 @@ class BlockHistory:
 
     def _explain_removal(self, life: Life, counters: Mapping[str, int]) -> None:
         before, life.counters = life.counters, counters
+        # An engine's restart shows first as a loss, and as a clear only with its first batch.
+        if before and life.unseen_removal is not None and counters.get("clears", 0) > before.get("clears", 0):
+            _keep(self._removal_causes, life.unseen_removal, "lost")
+            life.unseen_removal = None
         if not life.has_removed:
             return
         if before is not None:
             risen = {name for name, count in counters.items() if count > before.get(name, 0)}
-            if "losses" in risen:
-                _keep(self._removal_causes, life.removal, "unknown")
-            elif "clears" in risen or "resets" in risen:
+            if "clears" in risen or "resets" in risen:
                 _keep(self._removal_causes, life.removal, "lost")
+            elif "losses" in risen:
+                _keep(self._removal_causes, life.removal, "unknown")
+                life.unseen_removal = life.removal
             else:
                 life.has_evicted = True
         life.removal = self._new_removal()
