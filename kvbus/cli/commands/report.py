@@ -45,30 +45,50 @@ def run(
 
     Example: kvbus report http://router-1:8090 http://router-2:8090 --html report.html
     """
-    import msgspec
-
-    from kvbus.analytics.page.document import saved_page
-    from kvbus.cli.outputs import check_outputs
-    from kvbus.tools.report import summary
-
     sources = sources or []
     if bus and (sources or settings):
         raise KvbusError("--bus is a source of its own; leave out the other sources and --set")
     if seconds is not None and not bus:
         raise KvbusError("--seconds is the length of an audit; give --bus too, or leave it out")
-    check_outputs([html], [Path(source) for source in sources])
+    if html:
+        _check_page_file(html)
     figures = _audit(bus, seconds) if bus else _read(sources, settings or [])
-    # The summary comes first, so that a long audit is not lost to a full disk.
+    # A long audit is lost neither to a full disk nor to a closed pipe.
+    try:
+        if html:
+            _write_page(figures, html)
+    finally:
+        _print(figures, as_json=as_json)
+
+
+def _check_page_file(path: Path) -> None:
+    from kvbus.cli.outputs import check_outputs
+
+    check_outputs([path], [])
+    # `kvbus report --html trace.jsonl` is an easy slip.
+    if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+        raise KvbusError(f"--html would overwrite {path}; give another name, such as report.html")
+
+
+def _write_page(figures: "Report | Findings", path: Path) -> None:
+    from kvbus.analytics.page.document import saved_page
+
+    try:
+        path.write_text(saved_page(figures), encoding="utf-8")
+    except OSError as error:
+        raise KvbusError(f"cannot write {path}: {error.strerror}; give another file") from None
+    _tell(f"wrote {path}")
+
+
+def _print(figures: "Report | Findings", *, as_json: bool) -> None:
+    import msgspec
+
+    from kvbus.tools.report import summary
+
     if as_json:
         print(msgspec.json.format(msgspec.json.encode(figures)).decode())
     else:
         summary.show(figures)
-    if html:
-        try:
-            html.write_text(saved_page(figures), encoding="utf-8")
-        except OSError as error:
-            raise KvbusError(f"cannot write {html}: {error.strerror}; give another file") from None
-        _tell(f"wrote {html}")
 
 
 def _audit(buses: list[str], seconds: float | None) -> "Findings":

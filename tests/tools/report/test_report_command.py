@@ -138,6 +138,7 @@ def test_a_saved_report_reads_as_users_save_it_and_its_names_cannot_move_the_cur
         ("--bus tcp://127.0.0.1:1 --seconds 0", "--seconds must be above 0"),
         ("other.json --seconds 5", "give --bus too"),
         ("other.json --html other.json", "give another name"),
+        ("wrong.json --html other.json", "would overwrite"),
         ("other.json --html absent/page.html", "cannot be written"),
     ],
 )
