@@ -87,7 +87,7 @@ rules:
     resourceNames: ["vllm"]
     verbs: [list, watch]
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
-    resources: [inferencemodelrewrites]
+    resources: [inferencemodelrewrites, inferenceobjectives]
     verbs: [list, watch]
 ---
 # Source: kvbus/templates/rbac.yaml

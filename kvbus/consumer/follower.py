@@ -174,9 +174,7 @@ class Follower:
             if (description := replica.description)
         }
 
-    def send_bookings(
-        self, router: int, loads: Mapping[str, tuple[int, int, int, Sequence[tuple[int, int]]]]
-    ) -> None:
+    def send_bookings(self, router: int, loads: Mapping[str, Sequence[object]]) -> None:
         """Have each worker's bridge publish the figures of a `Booked`. Safe from any thread. They may be lost."""
         self.send_reports(Booked, {name: (router, *figures) for name, figures in loads.items()})
 

@@ -30,6 +30,7 @@ from kvbus.plugin.ledger import Block, HitRules, Ledger, NativeHash, Need, Orpha
 from kvbus.plugin.measuring import LiveWorker, Measurement
 from kvbus.plugin.model_cards import context_length_in, models_owner
 from kvbus.plugin.packed_hashes import unpack_hashes
+from kvbus.plugin.priority import PriorityForm
 from kvbus.plugin.taps import TapListing, find_taps, taps_in
 
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "PollSource",
     "PollWait",
     "PrefillWorker",
+    "PriorityForm",
     "Prompt",
     "RankState",
     "RecordingHeader",

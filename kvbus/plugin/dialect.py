@@ -5,6 +5,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from kvbus.base.hashing import Media
 from kvbus.plugin.hand_off import HandOff
+from kvbus.plugin.priority import PriorityForm
 
 Body: TypeAlias = Mapping[str, Any]
 """A JSON object, usually the body of a client's request. `api_of` says which API that was sent to."""
@@ -99,6 +100,9 @@ class Dialect:
 
     A conversation is still recognized if such a block changes in each turn.
     """
+
+    priority: ClassVar[PriorityForm] = PriorityForm()
+    """How the engine reads a request's `priority`."""
 
     usage_options: ClassVar[Body] = {"include_usage": True}
     """The `stream_options` that end a stream with one chunk of usage, and add nothing else. Empty if there are none.

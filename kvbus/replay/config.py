@@ -170,7 +170,7 @@ def _refuse_unused(file: _SpecFile, made: Spec) -> None:
     if made.engine.ranks == 1:
         refuse("engine", ["addressable"], "by an engine of one rank")
     if made.selection.queue == "none":
-        refuse("selection", ["queue_limit"], "without a queue")
+        refuse("selection", ["queue_limit"], 'with `queue = "none"`')
     chosen = f"by the policies chosen ({', '.join(made.policies)})"
     if not any(policy.guesses for policy in made.policies.values()) and made.selection.guess_seconds:
         refuse("selection", ["guess_seconds"], chosen)

@@ -41,6 +41,8 @@ class TraceLine(Struct, gc=False, eq=False):
     owner: Hashable = None
     cached_tokens: int = 0
     recorded: Recorded | None = None
+    tenant: str | None = None
+    priority: int = 0
 
 
 class TraceRequest(Struct, gc=False, eq=False):
@@ -55,6 +57,8 @@ class TraceRequest(Struct, gc=False, eq=False):
     after: "TraceRequest | None" = None  # it is not sent until `delay_ms` after this one has ended
     delay_ms: float | None = None  # with None, it is sent at `at_ms` if that one has ended by then
     earlier: Earlier | None = None  # its conversation's last prompt, if the trace says
+    tenant: str | None = None
+    priority: int = 0
 
     def fits(self, tokens: int) -> bool:
         return self.prompt + self.output - 1 <= tokens  # the last token is never cached
@@ -98,6 +102,8 @@ class Trace:
                 last_chunks[line] = whole[-1]
             output = max(line.output_length, 1)
             request = requests[line] = TraceRequest(line.timestamp, line.input_length, output, spans, scope)
+            request.tenant = line.tenant
+            request.priority = line.priority
             if line.parent:
                 is_changed = chunks and line.parent in last_chunks and last_chunks[line.parent] not in chunks
                 request.earlier = Earlier(line.parent.input_length, "prompt" if is_changed else None)

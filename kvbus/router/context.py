@@ -1,6 +1,7 @@
 """The one object that follows a request from the door to its end."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -35,6 +36,16 @@ _numbers = itertools.count()
 _NO_BODY = RequestBody(LISTED)
 
 
+class Allowance(NamedTuple):
+    """What a tenant may have while requests wait."""
+
+    weight: float = 1.0
+    highest_priority: float = math.inf
+
+
+_WITHOUT_KEY = Allowance()
+
+
 class Reservation(NamedTuple):
     """What a caller asks for that tokenizes and forwards its request itself."""
 
@@ -65,6 +76,9 @@ class RequestContext:
     route: str  # its path as metrics show it, with only the names of any parameters
     id: str = ""  # the client's X-Request-Id, or a new one, if there is an access log
     tenant: str | None = None  # that of its API key, to which intake adds any that a gateway names
+    allowance: Allowance = _WITHOUT_KEY
+    fairness_id: str | None = None  # whose share of the workers it uses, if it has no tenant
+    assigned_priority: float | None = None  # a level that overrides the client's own
     started: float = field(default_factory=perf_counter)
     kind: Kind = "inference"
     headers: Mapping[str, str] = field(default_factory=dict)  # those that an engine may see

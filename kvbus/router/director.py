@@ -29,7 +29,7 @@ class Director:
     observers: Sequence[RequestObserver]
 
     async def route(self, request: RequestContext) -> Lease:
-        await self.intake.read(request)  # its tenant, API, model, adapter, salt and session
+        await self.intake.read(request)  # its tenant, API, model, adapter, salt, priority and session
         await self.tokenizing.tokenize(request)  # its token ids, from an engine
         await self.admission.wait(request)  # the workers that may take it, once one has room
         self.placement.choose(request)  # the best of them, which is booked

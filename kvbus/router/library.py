@@ -1,6 +1,7 @@
 """The front end for a Python program that forwards its requests itself. See docs/python-router.md."""
 
 import asyncio
+import math
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from kvbus.consumer.index import connect
 from kvbus.http.errors import RequestError, UnreadableRequest
 from kvbus.net.access import Access
 from kvbus.router.aliases import Aliases
-from kvbus.router.context import RequestContext
+from kvbus.router.context import Allowance, RequestContext
 from kvbus.router.core import CoreSettings, RouterCore
 from kvbus.router.director import Director
 from kvbus.router.frontend.headers import for_engine, give_id
@@ -207,6 +208,8 @@ class Router:
         *,
         among: str | Collection[str] | None = None,
         tenant: str | None = None,
+        weight: float = 1.0,
+        priority: float | None = None,
         relayed: bool = False,
     ) -> Lease:
         """Choose a worker for a request, and book its load there until the lease ends.
@@ -217,6 +220,8 @@ class Router:
             headers: The client's headers. They also go to the engine that tokenizes the prompt.
             among: The root URLs of the engines that may be chosen, or None for all.
             tenant: The name of the client's tenant. Its requests get a cache salt of their own.
+            weight: The tenant's share of the workers while requests wait, relative to other tenants'.
+            priority: Replaces any that the request gives. 0 is usual, and higher goes first.
             relayed: Whether the response will go through `Lease.relay`. The engine is then asked for a stream's
                 usage even if the client has not asked, and `relay` takes that out again.
 
@@ -225,6 +230,8 @@ class Router:
         """
         if not self._running or self._running.done():
             raise RuntimeError("the Router is not running; use it in `async with`")
+        if not (0 < weight < math.inf and math.isfinite(priority or 0)):
+            raise ValueError("weight must be a positive number, and priority a number or None")
         core = self._core
         given = CIMultiDict(headers or {})
         request_id = give_id(given) if core.settings.access_log else ""
@@ -234,6 +241,8 @@ class Router:
             route=path if path in core.paths else "other",  # a metric's label must not be a client's text
             id=request_id,
             tenant=tenant,
+            allowance=Allowance(weight),
+            assigned_priority=priority,
             filters_response=relayed,
             headers=for_engine(given, "1.1", without_keys=core.settings.checks_client_keys),
         )

@@ -1,11 +1,15 @@
 """The load that a selector has booked on each worker, and the prefixes that its requests share."""
 
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeAlias
 
+from kvbus.selection.admission.engine_limit import EngineLimit
+from kvbus.selection.admission.working_set import WorkingSet
 from kvbus.selection.reports import OthersLoad
+from kvbus.selection.speeds import Speeds
 from kvbus.selection.terms import Settings
 
 Hashes: TypeAlias = tuple[int, ...]
@@ -23,12 +27,12 @@ class PrefixCounter:
 
     def add(self, hashes: Hashes) -> None:
         insort(self._sorted, hashes)
-        if self._parent:
+        if self._parent is not None:
             self._parent.add(hashes)
 
     def remove(self, hashes: Hashes) -> None:
         del self._sorted[bisect_left(self._sorted, hashes)]
-        if self._parent:
+        if self._parent is not None:
             self._parent.remove(hashes)
 
     def shared(self, hashes: Hashes, prompts: int = 1) -> int:
@@ -40,6 +44,13 @@ class PrefixCounter:
             return len(hashes)
         near = self._sorted[max(at - prompts, 0) : at + prompts]
         return sorted([_common_length(hashes, other) for other in near])[-prompts]
+
+    def count(self, prefix: Hashes) -> int:
+        """Return how many prompts here begin with this prefix."""
+        return bisect_left(self._sorted, (*prefix[:-1], prefix[-1] + 1)) - bisect_left(self._sorted, prefix)
+
+    def __len__(self) -> int:
+        return len(self._sorted)
 
 
 def _common_length(one: Hashes, other: Hashes) -> int:
@@ -61,6 +72,8 @@ class WorkerBookings:
         decode_tokens: The tokens in their prompts, with a shared prefix counted once.
         guesses: The prompts sent here recently, which are assumed to be cached before any event says so.
         others: The load that others have sent.
+        not_begun: How many of the requests have had no first token, and so may be in the engine's queue.
+        speeds: Those of the worker's model.
     """
 
     def __init__(
@@ -75,12 +88,25 @@ class WorkerBookings:
         self.decode_tokens = 0
         self.guesses = PrefixCounter(all_guesses)
         self.others = OthersLoad()
+        self.not_begun = 0
+        self.engine_limit = EngineLimit()
+        self.working_set = WorkingSet()
+        self.speeds = Speeds(settings)
+        self._settings = settings
         self._active = PrefixCounter(all_active)
         self._hash_tokens = settings.hash_tokens
-        self._rate = settings.prefill_tokens_per_second
         self._prefills: OrderedDict[str, float] = OrderedDict()  # tokens left, oldest first
         self._prefill_tokens = 0.0
         self._as_of = 0.0
+
+    def is_busy(self, now: float) -> bool:
+        """Whether it has reached one of the operator's limits."""
+        settings = self._settings
+        return settings.has_limits and (
+            self.requests >= (settings.busy_requests or math.inf)
+            or self.prefill_tokens(now) >= (settings.busy_prefill_tokens or math.inf)
+            or self.decode_tokens >= (settings.busy_decode_tokens or math.inf)
+        )
 
     def added_tokens(self, tokens: int, hashes: Hashes) -> int:
         """Return the tokens of a prompt that no request in flight on this worker shares."""
@@ -88,6 +114,7 @@ class WorkerBookings:
 
     def book(self, request: str, tokens: int, hashes: Hashes, prefill: int, now: float) -> None:
         self.requests += 1
+        self.not_begun += 1
         self.others.note_own(self.requests, now)
         self.decode_tokens += self.added_tokens(tokens, hashes)
         self._active.add(hashes)
@@ -112,9 +139,8 @@ class WorkerBookings:
 
         If a prefill rate is set, the engine is assumed to work through its prefills in order at that rate.
         """
-        if not self._rate:
-            return self._prefill_tokens
-        done, self._as_of = self._rate * (now - self._as_of), now
+        done = self.speeds.decay_rate * (now - self._as_of) if self._prefills else 0.0
+        self._as_of = now
         while done > 0 and self._prefills:
             oldest = next(iter(self._prefills))
             step = min(done, self._prefills[oldest])

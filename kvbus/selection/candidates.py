@@ -53,6 +53,7 @@ def make_candidate(
         candidate.decode_tokens = bookings.decode_tokens
         candidate.added_tokens = bookings.added_tokens(request.tokens, hashes)
         candidate.requests = bookings.requests
+        candidate.decode_scale = bookings.speeds.decode_scale
     return candidate
 
 

@@ -2,11 +2,12 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from kvbus.base.terms import MAY_BE_LOW
-from kvbus.selection.bookings import PrefixCounter, WorkerBookings
+from kvbus.selection.bookings import Hashes, PrefixCounter, WorkerBookings
 from kvbus.selection.cache_space import CacheSpace, CommonPrefixes
 from kvbus.selection.candidates import (
     add_others_load,
@@ -52,6 +53,7 @@ class Chooser:
         self._last_chosen: dict[str, float] = {}
         self._choices_made = 0
         self._alone_from = -math.inf
+        self._other_routers: OrderedDict[Hashable, float] = OrderedDict()  # when each was last heard
         self._usual_prefill = 0.0  # a moving mean, in tokens
 
     def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
@@ -61,8 +63,18 @@ class Chooser:
         for name in sorted(workers.keys() - self._last_chosen.keys()):
             self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
 
-    def note_other_router(self, now: float) -> None:
+    def note_other_router(self, router: Hashable, now: float) -> None:
         self._alone_from = now + ALONE_AFTER
+        self._other_routers.pop(router, None)
+        self._other_routers[router] = now
+
+    def other_routers(self, now: float) -> Collection[Hashable]:
+        while self._other_routers and next(iter(self._other_routers.values())) + ALONE_AFTER < now:
+            self._other_routers.popitem(last=False)
+        return self._other_routers
+
+    def routers(self, now: float) -> int:
+        return 1 + len(self.other_routers(now))
 
     def note_chosen(self, worker: str) -> None:
         self._choices_made += 1
@@ -81,14 +93,19 @@ class Chooser:
         if blocks := self._best_match(request, decision.candidates):
             self._common.note_match(request.hashes[blocks - 1])
 
-    def most_cached(self, policy: Policy, request: Request, workers: Sequence[Worker], now: float) -> float:
-        """Return the most tokens of the request that any of the workers is expected to have."""
-        candidates = self._candidates(request, workers, self._recall(policy, request), now)
-        return max(candidate.cached_tokens for candidate in candidates)
-
-    def choose(self, policy: Policy, request: Request, workers: Sequence[Worker], now: float) -> Decision:
+    def choose(
+        self,
+        policy: Policy,
+        request: Request,
+        workers: Sequence[Worker],
+        now: float,
+        held: Mapping[str, int] | None = None,
+    ) -> Decision:
+        """`held` counts the requests that wait in the router for each worker."""
         visit = self._recall(policy, request)
         candidates = self._candidates(request, workers, visit, now)
+        for candidate in candidates if held else ():
+            candidate.requests += held.get(candidate.worker.name, 0) if held else 0
         costs = policy.costs(candidates)
         best = self._pick(costs, workers)
         chosen, name = candidates[best], workers[best].name
@@ -130,7 +147,6 @@ class Chooser:
         hashes, settings = tuple(request.hashes), self._settings
         # No worker shares more of the prompt than the whole fleet does, and shorter lookups are faster.
         hashes = hashes[: max(self.in_flight.shared(hashes), self.guessed.shared(hashes))]
-        hot = min(self.in_flight.shared(hashes, settings.hot_requests) * settings.hash_tokens, request.tokens)
 
         def candidate_for(worker: Worker) -> Candidate:
             bookings = self._bookings[worker.name]
@@ -144,6 +160,7 @@ class Chooser:
             blocks = self._best_match(request, candidates)
             is_common = blocks and request.hashes[blocks - 1] in self._common
             common = blocks * settings.hash_tokens if is_common else 0
+            hot = self._hot_tokens(request, hashes, candidates)
             pressures = self._space.pressures([worker.name for worker in workers])
             if now < self._alone_from:  # routers that choose at the same moment must not all choose alike
                 pressures = [each * self._random.uniform(1 - _BLUR, 1 + _BLUR) for each in pressures]
@@ -156,6 +173,17 @@ class Chooser:
             ranks = [w for w in self._workers.values() if w.name in others and w.instance in unaddressable]
             average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
         return candidates
+
+    def _hot_tokens(self, request: Request, hashes: Hashes, candidates: Sequence[Candidate]) -> int:
+        """The length of the prefix that should be copied to another worker, as too many requests share it."""
+        if not (blocks := self.in_flight.shared(hashes, self._settings.hot_requests)):
+            return 0
+        tokens = min(blocks * self._settings.hash_tokens, request.tokens)
+        holders = sum(each.cached_tokens >= tokens - self._settings.hash_tokens for each in candidates)
+        in_flight = sum(self._bookings[each.worker.name].requests for each in candidates)
+        # If other prefixes keep the other workers just as busy, a copy relieves nobody.
+        workers_worth = len(candidates) * self.in_flight.count(hashes[:blocks]) / max(in_flight, 1)
+        return tokens if workers_worth > holders + 0.5 else 0
 
     def _best_match(self, request: Request, candidates: Sequence[Candidate]) -> int:
         """Return how many of the request's hashes the best of the candidates has."""

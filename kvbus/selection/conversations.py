@@ -1,7 +1,7 @@
 """Remembers where each conversation went, for the requests and workers of which the index knows too little."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from kvbus.selection.cache_space import CacheSpace
@@ -18,6 +18,7 @@ class Visit(NamedTuple):
     tokens: int
     number: int  # later visits have higher ones
     written: float  # the worker's `WorkerWrites.total` at the time
+    ended_at: float | None = None  # when its answer ended, if it has
     by_session: bool = False  # if so, nothing shows that a later request begins with the same tokens
 
 
@@ -47,24 +48,36 @@ class Conversations:
         ends = (blocks - back for back in _KEPT_HASHES if back < blocks)
         return [(request.hashes[end - 1], end * self._hash_tokens) for end in ends]
 
-    def to_share(self, request: Request, *, with_hashes: bool) -> list[tuple[int, int]]:
+    def to_share(self, request: Request) -> list[tuple[int, int]]:
         """Return the keys and lengths for other routers. Only a number of 64 bits can go on the bus."""
         named = [
             (key, request.tokens) for key in self._names(request) if isinstance(key, int) and 0 < key < 2**64
         ]
-        return [*self.prefixes(request), *named] if with_hashes else named
+        return [*self.prefixes(request), *named]
 
     def _names(self, request: Request) -> Iterable[Hashable]:
         return filter(None, (request.session, *request.turns[-1:]))
 
-    def add(self, lengths: Iterable[tuple[Hashable, int]], worker: str) -> None:
+    def add(
+        self, lengths: Iterable[tuple[Hashable, int]], worker: str, ended_at: float | None = None
+    ) -> None:
         self._count += 1
         written = self._space.workers[worker].total
         for key, tokens in lengths:
             self._visits.pop(key, None)
-            self._visits[key] = Visit(worker, tokens, self._count, written)
+            self._visits[key] = Visit(worker, tokens, self._count, written, ended_at)
         while len(self._visits) > self._size:
             self._visits.popitem(last=False)
+
+    def note_end(self, keys: Iterable[Hashable], now: float) -> None:
+        for key in keys:
+            if visit := self._visits.get(key):
+                self._visits[key] = Visit(visit.worker, visit.tokens, visit.number, visit.written, now)
+
+    def last_visit(self, hashes: Sequence[int]) -> Visit | None:
+        """The longest earlier prompt with which this one begins, unless its worker has restarted or gone since."""
+        visit = next(filter(None, map(self._visits.get, reversed(hashes))), None)
+        return visit if visit and visit.number > self._forgotten_to.get(visit.worker, self._count) else None
 
     def begin(self, session: Hashable) -> None:
         if session is not None:

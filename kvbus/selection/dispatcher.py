@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvbus.selection.admission.waiter import Waiter
 from kvbus.selection.exchange import BookingBus, BookingExchange
 from kvbus.selection.jobs import Job, Pair
-from kvbus.selection.queue import Waiter
 from kvbus.selection.selector import Selector
 from kvbus.selection.terms import Choice, Load, Request, Worker
+
+_LEAST_PREFILL_TO_PAUSE = 10  # times the pause
 
 
 class Booking(NamedTuple):
@@ -23,15 +25,16 @@ class Booking(NamedTuple):
 class Dispatcher:
     """Drives a selector: wakes waiting requests when there is room, and tells other routers of each change.
 
-    A job goes through `admit`, which may have it wait, and then straight to `book`.
+    A job has any `pause_for`, goes through `admit`, which may have it wait, and then goes straight to `book`.
     """
 
-    def __init__(self, selector: Selector, clock: Callable[[], float], bus: BookingBus) -> None:
+    def __init__(
+        self, selector: Selector, clock: Callable[[], float], bus: BookingBus, router_id: int | None = None
+    ) -> None:
         self.selector = selector
-        self.has_queue = selector.settings.queue != "none"
         self.bookings_made = 0
         self._clock = clock
-        self._exchange = BookingExchange(bus, selector)
+        self._exchange = BookingExchange(bus, selector, router_id)
         self._renewed: set[str] = set()
         self._renew_at = 0.0
 
@@ -48,7 +51,18 @@ class Dispatcher:
             for request in self._renewed:
                 self.selector.renew(request, now)
         self._exchange.repeat(now)
-        self._on_change(now)
+        self.selector.turns.tick(now)
+        self._on_change(None, now)
+
+    def pause_for(self, job: Job) -> float:
+        """The few milliseconds, in seconds, for which a new job should wait to hear of other routers' choices.
+
+        Routers that get long prompts at the same instant would otherwise all send them to the same idle worker.
+        """
+        pause = self._exchange.head_start(self._clock())
+        return (
+            pause if pause and self.selector.prefill_seconds(job) > _LEAST_PREFILL_TO_PAUSE * pause else 0.0
+        )
 
     def admit(self, waiter: Waiter) -> Job | None:
         """Return the waiter's job with only the workers that have room, or None if it has to wait.
@@ -59,16 +73,17 @@ class Dispatcher:
             NoWorker: No worker could take the job.
             QueueFull: It would have to wait, and the queue is full.
         """
-        job = waiter.job
-        if not self.has_queue:
-            return job
-        now = self._clock()
+        job, selector, now = waiter.job, self.selector, self._clock()
         self._exchange.listen()
-        if self._decode_holder(job, now):  # it needs no prefill worker, so it does not wait for one
-            self.selector.queue.discard(waiter)
+        was_waiting = waiter.need is not None
+        if not (was_waiting or selector.note_arrival(waiter, now)):
             return job
-        if not (room := {worker.name for worker in self.selector.take_turn(waiter, now)}):
-            self._on_change(now)
+        if self._decode_holder(job, now):  # it needs no prefill worker, so it does not wait for one
+            selector.turns.discard(waiter, is_admitted=True)
+            return job
+        if not (room := {worker.name for worker in selector.take_turn(waiter, now)}):
+            if was_waiting:  # its turn passes to the next
+                self._on_change(selector.turns.model_of(waiter), now)
             return None
         pairs = [Pair(room.intersection(each.prefill), room.intersection(each.decode)) for each in job.pairs]
         allowed = room if job.request.allowed is None else room.intersection(job.request.allowed)
@@ -78,8 +93,9 @@ class Dispatcher:
 
     def leave(self, waiter: Waiter) -> None:
         """Give up a place in the queue."""
-        self.selector.queue.discard(waiter)
-        self._on_change(self._clock())
+        model = self.selector.turns.model_of(waiter)
+        self.selector.turns.discard(waiter)
+        self._on_change(model, self._clock())
 
     def is_in_use(self, request: str) -> bool:
         """Whether a request with this id is booked or waiting. That of one which has expired is free again."""
@@ -101,7 +117,7 @@ class Dispatcher:
             )
         finally:
             # Only a booking shows how much room it takes. While there is room left, the number woken doubles.
-            self._on_change(now, wakes=2)
+            self._on_change(self.selector.model_of(job.request.id), now, wakes=2)
         if not expires:
             self.bookings_made += 1
             self._renewed.add(booking.choice.request)
@@ -114,20 +130,21 @@ class Dispatcher:
         now = self._clock()
         choice = self.selector.book_on(worker, request, now)
         self._renewed.add(request.id)
-        self._on_change(now)
+        self._exchange.tell(now)
         return choice
 
     def prefill_complete(self, request: str) -> bool:
         now = self._clock()
         known = self.selector.prefill_complete(request, now)
-        self._on_change(now)
+        self._on_change(self.selector.model_of(request), now)
         return known
 
     def release(self, request: str, *, failed: bool = False) -> bool:
         now = self._clock()
         self._renewed.discard(request)
+        model = self.selector.model_of(request)
         known = self.selector.release(request, now, failed=failed)
-        self._on_change(now)
+        self._on_change(model, now)
         return known
 
     def loads(self) -> dict[str, Load]:
@@ -158,9 +175,9 @@ class Dispatcher:
             return None
         return self.selector.decode_holder(replace(job.request, allowed=job.decode_alone), now)
 
-    def _on_change(self, now: float, wakes: int = 1) -> None:
-        if self.has_queue:
-            self.selector.wake_waiters(wakes, now)
+    def _on_change(self, model: str | None, now: float, wakes: int = 1) -> None:
+        """`model` is the one whose workers or queue have changed, if that is known."""
+        self.selector.turns.wake(model, wakes, now)
         self._exchange.tell(now)
 
 

@@ -16,9 +16,11 @@ from kvbus.selection.terms import Load
 from kvbus.stream.messages import Booked
 
 _REPEAT_EVERY = 1.0  # seconds
+_SLOT = 0.003  # seconds, which is a little more than a booking takes to reach the others
+_MOST_SLOTS = 8
 
-Figures: TypeAlias = tuple[int, int, int, Sequence[tuple[int, int]]]
-"""The last four fields of a `Booked`."""
+Figures: TypeAlias = tuple[int, int, int, Sequence[tuple[int, int]], Sequence[tuple[int, int]]]
+"""The last five fields of a `Booked`."""
 
 
 class BookingBus(Protocol):
@@ -38,11 +40,11 @@ class BookingExchange:
         announcers: The workers whose bookings are repeated even if there are none, so that others hear of this router.
     """
 
-    def __init__(self, bus: BookingBus, selector: Selector) -> None:
+    def __init__(self, bus: BookingBus, selector: Selector, router_id: int | None = None) -> None:
         self.announcers: Collection[str] = ()
         self._bus = bus
         self._selector = selector
-        self._id = secrets.randbits(48)
+        self._id = secrets.randbits(48) if router_id is None else router_id
         self._heard_at = self._repeat_at = -math.inf
 
     def listen(self) -> None:
@@ -53,9 +55,21 @@ class BookingExchange:
             if booked.router != self._id:
                 self._heard_at = at
                 load = Load(
-                    booked.requests, booked.prefill_tokens, booked.decode_tokens, False, booked.prefixes
+                    booked.requests,
+                    booked.prefill_tokens,
+                    booked.decode_tokens,
+                    False,
+                    booked.prefixes,
+                    booked.segments,
                 )
                 self._selector.report_bookings(booked.worker, booked.router, load, at)
+
+    def head_start(self, now: float) -> float:
+        """The seconds that this router leaves to those before it, so that routers choose one after another."""
+        earlier = sum(
+            1 for other in self._selector.other_routers(now) if isinstance(other, int) and other < self._id
+        )
+        return _SLOT * (earlier % _MOST_SLOTS)
 
     def tell(self, now: float) -> None:
         """Send the bookings that have changed."""
@@ -80,7 +94,7 @@ class BookingExchange:
     def _send(self, loads: dict[str, Load]) -> None:
         if loads:
             figures = {
-                name: (each.requests, each.prefill_tokens, each.decode_tokens, each.prefixes)
+                name: (each.requests, each.prefill_tokens, each.decode_tokens, each.prefixes, each.segments)
                 for name, each in loads.items()
             }
             self._bus.send_bookings(self._id, figures)

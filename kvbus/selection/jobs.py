@@ -42,3 +42,10 @@ def can_serve(worker: Worker, request: Request) -> bool:
     return is_allowed and (
         worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
     )
+
+
+def longest_match(request: Request) -> int:
+    """The most tokens of the prompt that any worker has, in any tier."""
+    return max(
+        (each if isinstance(each, int) else each.remote for each in request.matches.values()), default=0
+    )

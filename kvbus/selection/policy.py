@@ -36,6 +36,7 @@ class Candidate(Struct, gc=False):
             system prompt, that prefix's length.
         pressure: The tokens that the worker has stored lately for the size of its cache, relative to all the
             candidates. Above 1, it evicts younger blocks than the others do.
+        decode_scale: How much running requests slow an answer, as learned from the model's answers. 1 is usual.
     """
 
     worker: Worker
@@ -49,6 +50,7 @@ class Candidate(Struct, gc=False):
     hot_tokens: int = 0
     common_tokens: int = 0
     pressure: float = 1.0
+    decode_scale: float = 1.0
 
 
 class Policy(Struct):
@@ -129,16 +131,24 @@ class Kv(Policy):
             c.pressure for c in candidates if 0 < c.common_tokens <= max(c.cached_tokens, c.match.remote)
         )
         holders_pressure = min(holders, default=1.0)
-        # Requests that share one cached prefix add almost no tokens, so only their number shows that
-        # they are piling up on one worker. That number is multiplied by the prompt's length, so that they
-        # spill over to other workers at the same count however long the prefix is.
+        any_is_idle = any(c.requests < 1 for c in candidates)
         return [
             c.prefill_tokens
             + self._miss_cost(c, holders_pressure)
-            + self.decode_weight * c.decode_tokens
-            + self.request_weight * c.requests * (c.prompt_tokens + 1)
+            + self._load_cost(c, any_is_idle=any_is_idle)
             for c in candidates
         ]
+
+    def _load_cost(self, c: Candidate, *, any_is_idle: bool) -> float:
+        # Requests that share one cached prefix add almost no tokens, so only their number shows that
+        # they are piling up on one worker. That number is multiplied by the prompt's length, so that they
+        # spill over to other workers at the same count however long the prefix is.
+        running = self.decode_weight * c.decode_tokens + self.request_weight * c.requests * (
+            c.prompt_tokens + 1
+        )
+        # A prefill stalls the worker's running requests, which an idle worker would spare them.
+        stalled = c.prompt_tokens - c.cached_tokens if any_is_idle and c.requests >= 1 else 0.0
+        return c.decode_scale * running + stalled
 
     def _miss_cost(self, c: Candidate, holders_pressure: float) -> float:
         hot = max(c.hot_tokens, c.cached_tokens)

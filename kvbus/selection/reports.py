@@ -78,6 +78,15 @@ class OthersLoad:
             Extra(share * total, share * load.waiting, 0.0, share * tokens),
         )
 
+    @property
+    def routers(self) -> int:
+        """How many other routers have requests on the worker."""
+        return len(self._routers)
+
+    def senders(self, now: float) -> int:
+        """The same, and one more for all the clients that use no router."""
+        return self.routers + (self.as_of(now).requests >= self._booked.requests + 1)
+
     def as_of(self, now: float) -> Extra:
         while self._routers and now - next(iter(self._routers.values()))[1] > _OLDEST_BOOKINGS:
             self.note_router(next(iter(self._routers)), None, now)

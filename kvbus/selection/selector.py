@@ -1,37 +1,30 @@
 """Takes each request through its life: waiting, reserved on a worker, and released."""
 
 import heapq
-import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from msgspec.structs import replace
 
 from kvbus.base.errors import KvbusError
-from kvbus.base.terms import MAY_BE_LOW, MOST_SHARED_PREFIXES, EngineLoad, Role
+from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW, EngineLoad, Role
+from kvbus.selection.admission.gate import Gate
+from kvbus.selection.admission.turns import Turns, no_worker
+from kvbus.selection.admission.waiter import Waiter
+from kvbus.selection.admission.working_set import segments_of
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
-from kvbus.selection.conversations import Conversations, Visit
+from kvbus.selection.conversations import Conversations
 from kvbus.selection.disaggregation import decode_holder, prompt_worker
-from kvbus.selection.jobs import Job, can_serve
+from kvbus.selection.guesses import Guesses
+from kvbus.selection.jobs import Job, can_serve, longest_match
+from kvbus.selection.news import News
 from kvbus.selection.policy import Kv, Policy
-from kvbus.selection.queue import Waiter, WaitingQueue
-from kvbus.selection.terms import Choice, Load, Matches, NoWorker, QueueFull, Request, Settings, Worker
-
-
-class _Reservation(NamedTuple):
-    """One request's booking on a worker, or the guess that its prompt is cached there."""
-
-    bookings: WorkerBookings
-    tokens: int
-    hashes: Hashes
-    until: float
-    recalled: Visit | None = None  # the earlier visit whose prefix it was expected to find
-    remembered: Sequence[Hashable] = ()  # its own keys among the conversations
-    session: Hashable = None
+from kvbus.selection.reservation import Reservation
+from kvbus.selection.terms import Choice, Load, Matches, NoWorker, Request, Settings, Worker
 
 
 class Selector:
@@ -56,17 +49,14 @@ class Selector:
         self.policy = policy or Kv()
         self.settings = settings or Settings()
         self.expired = 0
-        self.queue = WaitingQueue()
+        self.turns = Turns(self.settings, self._make_gate)
+        self._woken: deque[Waiter] = deque()  # of those that `submit` has put in the queue
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
-        self._changed: dict[str, None] = {}  # the workers whose bookings have changed
-        self._unshared: deque[tuple[str, tuple[int, int]]] = deque(
-            maxlen=MOST_SHARED_PREFIXES
-        )  # with their workers
+        self._news = News()
         self._draining: set[str] = set()
-        # Each kind has one lifetime, so insertion order is also the order of expiry.
-        self._reservations: OrderedDict[str, _Reservation] = OrderedDict()
-        self._guesses: OrderedDict[str, _Reservation] = OrderedDict()
+        self._reservations: OrderedDict[str, Reservation] = OrderedDict()  # in the order of their expiry
+        self._guesses = Guesses(self.settings.guess_seconds)
         self._unseen_prefills: list[tuple[float, str]] = []  # a heap of when each is assumed to end
         self._space = CacheSpace(self.settings.cache_tokens)
         self._conversations = Conversations(
@@ -77,17 +67,22 @@ class Selector:
     def set_workers(self, workers: Iterable[Worker]) -> None:
         """Replace the `workers`. One that leaves and returns keeps its reservations and drain state."""
         self._workers = {worker.name: worker for worker in workers}
-        self._bookings = {n: a for n, a in self._bookings.items() if n in self._workers or a.requests}
+        for name in [
+            name for name, each in self._bookings.items() if not (name in self._workers or each.requests)
+        ]:
+            del self._bookings[name]
         for name in self._workers.keys() - self._bookings.keys():
-            on_change = partial(self._changed.__setitem__, name, None)
+            on_change = partial(self._news.note_change, name)
             self._bookings[name] = WorkerBookings(
                 self.settings, self._chooser.in_flight, self._chooser.guessed, on_change
             )
-        for name in self._changed.keys() - self._bookings.keys():
-            del self._changed[name]
+        self._news.keep_only(self._bookings)
         self._chooser.set_workers(self._workers, self._bookings)
         self._space.set_workers(list(self._workers))
         self._conversations.set_workers(self._workers)
+        self.turns.set_workers(self._workers.values(), self._serving())
+        for name, worker in self._workers.items():
+            self._bookings[name].speeds = self.turns.gate(worker.model).speeds
 
     def report(
         self, worker: str, at: float, load: EngineLoad | None = None, stored_tokens: int | None = None
@@ -104,6 +99,7 @@ class Selector:
             return
         if load:
             self._bookings[worker].others.report(load, at)
+            self._gate_of(worker).report(worker, load, at)
             self._space.set_capacity(worker, load.capacity_tokens or 0)
         if stored_tokens is not None:
             self._space.report(worker, stored_tokens)
@@ -112,41 +108,47 @@ class Selector:
         """Take what another `router` has booked on the `worker`. It counts for 3 seconds, unless it is repeated."""
         if worker in self._workers:
             self._bookings[worker].others.note_router(router, load, now)
-            self._chooser.note_other_router(now)
+            self._chooser.note_other_router(router, now)
             if load.prefixes and self.policy.guesses:
-                self._conversations.add(load.prefixes, worker)
+                usual_end = now + self._gate_of(worker).speeds.usual_answer
+                self._conversations.add(load.prefixes, worker, ended_at=usual_end)
+            self._gate_of(worker).note_use(worker, load.segments, now)
+
+    def other_routers(self, now: float) -> Collection[Hashable]:
+        """Those that have lately been given to `report_bookings`."""
+        return self._chooser.other_routers(now)
 
     def changed_loads(self, now: float) -> dict[str, Load]:
         """As `loads`, but only for the workers whose bookings have changed since the last call."""
         self.expire(now)
-        changed = {name: self._load_of(name, now) for name in self._changed if name in self._workers}
-        for name, prefix in self._unshared:
-            if load := changed.get(name):
-                changed[name] = replace(load, prefixes=(*load.prefixes, prefix))
-        self._changed.clear()
-        self._unshared.clear()
-        return changed
+        self._news.keep_only(self._workers)
+        return self._news.take(partial(self._load_of, now=now))
 
     def report_hit(self, request: str, prompt_tokens: int, cached_tokens: int) -> None:
         """Give the engine's figures for the request with this id, before it is released.
 
         If it was sent after its prefix and did not find it, the worker's older conversations are forgotten.
         """
-        reservation = self._reservations.get(request)
-        if reservation and (visit := reservation.recalled) and not visit.by_session:
+        if not (reservation := self._reservations.get(request)):
+            return
+        evicted = 0.0 if reservation.worker.accuracy in MAY_BE_HIGH else reservation.predicted - cached_tokens
+        pause = 0.0  # it was evicted while the request was in the engine's queue
+        if (visit := reservation.recalled) and not visit.by_session:
             # The lengths here may be estimates, so shares are compared.
-            expected = min(visit.tokens / max(reservation.tokens, 1), 1.0)
-            if cached_tokens < prompt_tokens * expected / 2 - self.settings.hash_tokens:
+            expected = prompt_tokens * min(visit.tokens / max(reservation.tokens, 1), 1.0)
+            if cached_tokens < expected / 2 - self.settings.hash_tokens:
                 self._conversations.forget(visit.worker, up_to=visit)
+                if visit.ended_at is not None:  # the index could not show this eviction
+                    evicted = expected - cached_tokens
+                    pause = reservation.booked_at - visit.ended_at
+        reservation.gate.note_eviction(evicted, pause, reservation.booked_at)
 
     def forget(self, worker: str) -> None:
         """Record that the cache of the worker with this name is empty, as after a restart or a clear."""
         if worker in self._workers:
             self._conversations.forget(worker)
             self._space.clear(worker)
-            bookings = self._bookings[worker]
-            for request in [key for key, guess in self._guesses.items() if guess.bookings is bookings]:
-                self._forget_guess(request)
+            self._guesses.forget_worker(self._bookings[worker])
 
     def drain(self, name: str, draining: bool = True) -> None:
         """Stop or resume sending new requests to a worker. Its present reservations are not affected.
@@ -156,6 +158,7 @@ class Selector:
             draining: False to resume.
         """
         (self._draining.add if draining else self._draining.discard)(name)
+        self.turns.set_workers(self._workers.values(), self._serving())
 
     def is_draining(self, worker: str) -> bool:
         """Whether this worker, or its instance, is drained. An unknown worker is not."""
@@ -169,11 +172,11 @@ class Selector:
     @property
     def waiting(self) -> int:
         """How many requests are in the queue."""
-        return len(self.queue)
+        return len(self.turns)
 
     def __contains__(self, request: str) -> bool:
         """Whether this id is reserved or waiting."""
-        return request in self._reservations or self.queue.find(request) is not None
+        return request in self._reservations or self.turns.find(request) is not None
 
     def select(self, request: Request, now: float) -> Choice:
         """Choose a worker for `request`, without booking any load.
@@ -248,46 +251,53 @@ class Selector:
         return self._book(request, eligible, now)
 
     def submit(self, request: Request, now: float) -> Choice | None:
-        """As `reserve`, but with a queue, return None if `request` has to wait. `admit` books it later.
+        """As `reserve`, but return None if `request` has to wait. `admit` books it later.
 
-        It waits if every worker that could serve it is busy, or if a request that is already waiting could
-        use one of the free ones.
+        It waits while the workers that it needs are busy or short of cache space, or are wanted by one ahead of it.
 
         Raises:
             NoWorker: No worker can take the request.
             QueueFull: It would have to wait, and the queue is full.
             KvbusError: The request's id is already reserved or waiting.
         """
-        if self.settings.queue == "none":
-            return self.reserve(request, now)
         self._check_new(request, now)
-        room = self.take_turn(Waiter(Job(request)), now)
+        waiter = Waiter(Job(request), can_be_displaced=False)
+        waiter.wake = partial(self._woken.append, waiter)
+        self.note_arrival(waiter, now)
+        self.turns.tick(now)
+        room = self.take_turn(waiter, now)
         return self._book(request, room, now) if room else None
 
-    def take_turn(self, waiter: Waiter, now: float) -> list[Worker]:
+    def note_arrival(self, waiter: Waiter, now: float) -> bool:
+        """Learn from a new job whether its conversation was evicted while it was away.
+
+        Return whether it may have to wait. That is quick to tell, and in a fleet that copes it is False.
+        """
+        request = waiter.job.request
+        if not (gate := self._gate_for(waiter.job)):
+            return True
+        gate.note_arrival(request, now)
+        visit = self._conversations.last_visit(request.hashes)
+        if visit and visit.ended_at is not None:
+            gate.thrashing.note_return(visit.tokens, now - visit.ended_at)
+            if self._workers[visit.worker].accuracy not in MAY_BE_LOW:
+                waiter.evicted_tokens = visit.tokens - longest_match(request)
+                gate.note_eviction(waiter.evicted_tokens, now - visit.ended_at, now)
+        return gate.may_hold
+
+    def prefill_seconds(self, job: Job) -> float:
+        """How long its prefill would take on an idle worker that has the most of its prompt."""
+        gate = self._gate_for(job)
+        return (job.request.tokens - longest_match(job.request)) / gate.speeds.prefill_rate if gate else 0.0
+
+    def take_turn(self, waiter: Waiter, now: float) -> Sequence[Worker]:
         """Return the workers on which the waiter's job may be booked now. If there are none, it is in the queue."""
         self.expire(now)
-        job = waiter.job
-        serving = self._serving()
-        if room := self.queue.room_for(waiter, self._not_busy(serving, now)):
-            self.queue.discard(waiter)
-        elif not self.queue.has(waiter):
-            if not (able := job.usable(serving)):
-                raise _no_worker(job.request)
-            if self.queue.asleep >= self.settings.queue_limit:
-                raise QueueFull(f"every worker is busy and {len(self.queue)} requests wait; try again later")
-            if self.settings.queue == "least_work":
-                waiter.order = job.request.tokens - self._chooser.most_cached(
-                    self.policy, job.request, able, now
-                )
-            self.queue.add(waiter)
-        return room
+        return self.turns.take_turn(waiter, waiter.job.usable(self._serving()), self.policy, now)
 
-    def wake_waiters(self, count: int, now: float) -> None:
-        """Wake up to `count` more waiters, in order, if they may have room."""
-        if self.queue:
-            self.expire(now)
-            self.queue.wake(self._not_busy(self._serving(), now), count)
+    def model_of(self, request: str) -> str | None:
+        """The model of the worker on which the request with this id is reserved."""
+        return found.worker.model if (found := self._reservations.get(request)) else None
 
     def admit(self, now: float, rematch: Callable[[Request], Matches] | None = None) -> list[Choice]:
         """Reserve workers for the waiting requests that now have room, and return the choices.
@@ -299,17 +309,18 @@ class Selector:
             rematch: Returns a request's present matches, since caches change while it waits.
         """
         self.expire(now)
-        choices = []
-        free = self._not_busy(self._serving(), now) if self.queue else []
-        for waiter in list(self.queue) if free else ():
-            if room := waiter.job.usable(free):
-                request = waiter.job.request
-                fresh = replace(request, matches=rematch(request)) if rematch else request
-                choices.append(self._book(fresh, room, now))
-                self.queue.discard(waiter)
-                if not (free := self._not_busy(free, now)):
-                    break
-        return choices
+        choices: list[Choice] = []
+        self.turns.tick(now)
+        while True:
+            if not self._woken:
+                self.turns.wake(None, 1, now)
+            if not self._woken:
+                return choices
+            if self.turns.has(waiter := self._woken.popleft()):
+                if rematch:
+                    waiter.job = Job(replace(waiter.job.request, matches=rematch(waiter.job.request)))
+                if room := self.take_turn(waiter, now):
+                    choices.append(self._book(waiter.job.request, room, now))
 
     def prefill_complete(self, request: str, now: float) -> bool:
         """Record that the request with this id has produced its first token, and renew its reservation.
@@ -317,14 +328,15 @@ class Selector:
         Return False if the id has no reservation.
         """
         if known := self.renew(request, now):
-            self._reservations[request].bookings.end_prefill(request, now)
+            self._reservations[request].begin_answer(now)
         return known
 
     def renew(self, request: str, now: float) -> bool:
         """Restart the lifetime of the reservation with this id. Return False if there is none."""
         self.expire(now)
-        if reservation := self._reservations.pop(request, None):
-            self._reservations[request] = reservation._replace(until=now + self.settings.reservation_seconds)
+        if reservation := self._reservations.get(request):
+            reservation.until = now + self.settings.reservation_seconds
+            self._reservations.move_to_end(request)
         return reservation is not None
 
     def release(self, request: str, now: float, *, failed: bool = False) -> bool:
@@ -338,19 +350,36 @@ class Selector:
         """
         self.expire(now)
         if failed:
-            self._forget_guess(request)
-        if waiter := self.queue.find(request):
-            self.queue.discard(waiter)
-            waiter.was_released = True
-            if waiter.wake:
-                waiter.wake()
+            self._guesses.forget(request)
+        if waiter := self.turns.find(request):
+            self.turns.discard(waiter)
+            waiter.ended = "released"
+            waiter.wake()
             return True
         if reservation := self._reservations.pop(request, None):
-            reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
-            self._conversations.end(reservation.session)
             if failed:
                 self._conversations.undo(reservation.remembered)
+            else:
+                reservation.learn_from_answer(now)
+                self._conversations.note_end(reservation.remembered, now)
+            self._end(reservation, now)
         return reservation is not None
+
+    def _end(self, reservation: Reservation, now: float) -> None:
+        reservation.end(now)
+        self._conversations.end(reservation.session)
+        self._news.note_segments(reservation.worker.name, reservation.segments)
+
+    def _make_gate(self) -> Gate:
+        return Gate(self.settings, self._bookings, self._space, self._chooser)
+
+    def _gate_of(self, worker: str) -> Gate:
+        return self.turns.gate(self._workers[worker].model)
+
+    def _gate_for(self, job: Job) -> Gate | None:
+        names = job.pairs[0].prefill if job.pairs else job.request.allowed
+        known = (name for name in (self._workers if names is None else names) if name in self._workers)
+        return next(map(self._gate_of, known), None)
 
     def _load_of(self, worker: str, now: float) -> Load:
         bookings = self._bookings[worker]
@@ -367,20 +396,13 @@ class Selector:
     def expire(self, now: float) -> None:
         """End whatever has run out by `now`. Every method that is given the time does so first."""
         while self._reservations and next(iter(self._reservations.values())).until <= now:
-            request, reservation = self._reservations.popitem(last=False)
-            reservation.bookings.release(request, reservation.tokens, reservation.hashes, now)
-            self._conversations.end(reservation.session)
+            self._end(self._reservations.popitem(last=False)[1], now)
             self.expired += 1
-        while self._guesses and next(iter(self._guesses.values())).until <= now:
-            self._forget_guess(next(iter(self._guesses)))
+        self._guesses.expire(now)
         while self._unseen_prefills and self._unseen_prefills[0][0] <= now:
             request = heapq.heappop(self._unseen_prefills)[1]
             if request in self._reservations:
                 self._reservations[request].bookings.end_prefill(request, now)
-
-    def _forget_guess(self, request: str) -> None:
-        if guess := self._guesses.pop(request, None):
-            guess.bookings.guesses.remove(guess.hashes)
 
     def _is_drained(self, worker: Worker) -> bool:
         return worker.name in self._draining or worker.instance in self._draining
@@ -399,48 +421,59 @@ class Selector:
     def _eligible(self, request: Request) -> list[Worker]:
         if eligible := self._able(request):
             return eligible
-        raise _no_worker(request)
+        raise no_worker(request)
 
     def _not_busy(self, workers: Iterable[Worker], now: float) -> list[Worker]:
-        settings = self.settings
-        return [
-            worker
-            for worker in workers
-            if (bookings := self._bookings[worker.name]).requests < (settings.busy_requests or math.inf)
-            and bookings.prefill_tokens(now) < (settings.busy_prefill_tokens or math.inf)
-            and bookings.decode_tokens < (settings.busy_decode_tokens or math.inf)
-        ]
+        return [worker for worker in workers if not self._bookings[worker.name].is_busy(now)]
 
     def _book(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
         decision = self._chooser.choose(self.policy, request, workers, now)
         settings, choice = self.settings, decision.choice
+        worker = self._workers[choice.worker]
         bookings = self._bookings[choice.worker]
+        gate = self._gate_of(choice.worker)
         full_blocks = 0 if request.role == "decode" else request.tokens // settings.hash_tokens
         hashes = tuple(request.hashes[:full_blocks])
         bookings.book(request.id, request.tokens, hashes, choice.prefill_tokens, now)
+        prefill_ahead = bookings.prefill_tokens(now) + bookings.others.as_of(now).prefill_tokens
         if not request.streamed:
-            seconds = bookings.prefill_tokens(now) / settings.unstreamed_tokens_per_second
-            heapq.heappush(self._unseen_prefills, (now + seconds, request.id))
+            heapq.heappush(
+                self._unseen_prefills, (now + prefill_ahead / gate.speeds.unstreamed_rate, request.id)
+            )
         self._chooser.note_booked(request, decision)
-        worker = self._workers[choice.worker]
-        ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
-        rank_is_known = worker.addressable or all(other is worker for other in ranks)
-        may_guess = self.policy.guesses and rank_is_known and request.role != "decode"
-        keys = self._conversations.remember(request, worker.name) if may_guess else ()
-        if may_guess:
-            shared = self._conversations.to_share(request, with_hashes=worker.accuracy in MAY_BE_LOW)
-            self._unshared.extend((worker.name, prefix) for prefix in shared)
-        until = now + settings.reservation_seconds
-        reservation = self._reservations[request.id] = _Reservation(
-            bookings, request.tokens, hashes, until, decision.visit, keys, request.session
+        gate.charge(request, choice.prefill_tokens, now)
+        segments = segments_of(hashes, settings.hash_tokens) if gate.thrashing.is_near else ()
+        if segments:
+            gate.note_use(worker.name, (), now)
+            bookings.working_set.begin(segments)
+            self._news.note_segments(worker.name, segments)
+        self._reservations[request.id] = Reservation(
+            id=request.id,
+            worker=worker,
+            bookings=bookings,
+            gate=gate,
+            tokens=request.tokens,
+            hashes=hashes,
+            segments=segments,
+            tenant=request.tenant,
+            session=request.session,
+            is_streamed=request.streamed,
+            predicted=choice.cached_tokens,
+            recalled=decision.visit,
+            remembered=self._remember(request, hashes, worker, now),
+            booked_at=now,
+            until=now + settings.reservation_seconds,
+            prefill_ahead=prefill_ahead,
         )
         self._conversations.begin(request.session)
-        if may_guess and settings.guess_seconds and hashes:
-            self._forget_guess(request.id)
-            self._guesses[request.id] = reservation._replace(until=now + settings.guess_seconds)
-            bookings.guesses.add(hashes)
         return choice
 
-
-def _no_worker(request: Request) -> NoWorker:
-    return NoWorker(f"no {request.role} worker can take the request; add one, or stop draining one")
+    def _remember(self, request: Request, hashes: Hashes, worker: Worker, now: float) -> Sequence[Hashable]:
+        """Take the prompt to be cached on the worker from now on, and return its keys among the conversations."""
+        ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
+        rank_is_known = worker.addressable or all(other is worker for other in ranks)
+        if not (self.policy.guesses and rank_is_known) or request.role == "decode":
+            return ()
+        self._news.note_prefixes(worker.name, self._conversations.to_share(request))
+        self._guesses.add(request.id, self._bookings[worker.name], hashes, now)
+        return self._conversations.remember(request, worker.name)

@@ -37,6 +37,7 @@ class Worker(Struct, frozen=True):
         role: "aggregated", "prefill" or "decode". It takes only requests of the same role.
         accuracy: The accuracy of its matches. Those that may be too high are discounted.
         addressable: False if the engine, and not the router, picks which of its ranks serves a request.
+        model: The name of its model. Each model has its own queue, and its own speeds.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Worker(Struct, frozen=True):
     role: Role = "aggregated"
     accuracy: Accuracy = "exact"
     addressable: bool = True
+    model: str = ""
 
 
 class Request(Struct, frozen=True):
@@ -65,6 +67,9 @@ class Request(Struct, frozen=True):
         whole_on_decode: True if a decode worker may serve it as an aggregated worker would, with no hand-off.
         is_seen_by_index: True if `matches` can be trusted. Its `turns` are then only remembered, in case a later
             turn's cannot be.
+        tenant: Whose it is. While requests wait, tenants get equal shares of the workers' time.
+        weight: How many of those shares its tenant gets.
+        priority: Of the requests that wait, those with the highest go first.
     """
 
     id: str
@@ -78,6 +83,13 @@ class Request(Struct, frozen=True):
     streamed: bool = True
     whole_on_decode: bool = False
     is_seen_by_index: bool = False
+    tenant: Hashable = None
+    weight: float = 1.0
+    priority: float = 0
+
+    def __post_init__(self) -> None:
+        if not self.weight > 0:
+            raise ValueError("`weight` must be above 0; correct it, or leave it out")
 
 
 class Choice(Struct, frozen=True):
@@ -109,7 +121,8 @@ class Load(Struct, frozen=True):
         decode_tokens: The tokens in those requests' prompts, with a shared prefix counted once.
         draining: Whether the worker is being sent no new requests.
         prefixes: Only from `Selector.changed_loads`: the key and length of each conversation that has just been
-            sent there. A key is a session, a digest of turns or, if the worker's matches may be too low, a hash.
+            sent there. A key is a session, a digest of turns or a hash.
+        segments: Only from there too, and while the caches are short of space: pieces of the prompts just used there.
     """
 
     requests: int
@@ -117,6 +130,7 @@ class Load(Struct, frozen=True):
     decode_tokens: int
     draining: bool
     prefixes: Sequence[tuple[int, int]] = ()
+    segments: Sequence[tuple[int, int]] = ()
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -131,23 +145,25 @@ class Settings(Struct, frozen=True, kw_only=True):
         hot_requests: A prefix is hot while this many requests that share it are in flight.
         guess_seconds: How long a prompt is assumed to be cached where it was sent. 0 turns guesses off.
         prefill_tokens_per_second: The rate at which booked prefill is assumed to get done. With 0, it stays
-            booked until `Selector.prefill_complete`.
+            booked until `Selector.prefill_complete`. With None, it is learned, and used where that is not called.
         unstreamed_tokens_per_second: The rate that is assumed for the prefill of a request that is not streamed.
+            With None, it is learned.
         cache_tokens: The size that is assumed for a worker's cache while no engine has reported one.
         remembered_prefixes: The most prefixes and sessions whose worker is remembered. 0 remembers none.
         decode_tail_tokens: The most tokens at a prompt's end that a decode worker computes itself, in place of a
             hand-off. They count once for the request and once for each other that is in flight there.
         reservation_seconds: How long a reservation lasts unless it is renewed or released.
         temperature: Above 0, workers are sampled by cost, and the lowest does not always win.
-        queue: The order in which requests wait while every worker is busy: "first_come", or "least_work" for
-            the fewest uncached tokens first. With "none", no request waits.
+        queue: With "auto", requests wait while engines are full or caches are short of space, and with "none" they
+            never do. "first_come" and "least_work" add the `busy_` thresholds. The second puts a tenant's request with
+            the fewest uncached tokens first.
         queue_limit: The most requests that may wait.
-        busy_requests: With a queue, a worker is busy once it has this many requests in flight.
+        busy_requests: With one of those two, a worker is busy once it has this many requests in flight.
         busy_prefill_tokens: The same threshold for its booked prefill.
         busy_decode_tokens: The same threshold for its decode tokens.
 
     Raises:
-        ValueError: A value is out of range, or there is a queue without a threshold, or the reverse.
+        ValueError: A value is out of range, or one of those two has no threshold, or the reverse.
     """
 
     cpu_credit: Fraction = 0.75
@@ -157,18 +173,23 @@ class Settings(Struct, frozen=True, kw_only=True):
     hash_tokens: Positive = 64
     hot_requests: Positive = 8
     guess_seconds: Amount = 5.0
-    prefill_tokens_per_second: Amount = 0.0
-    unstreamed_tokens_per_second: Annotated[float, Meta(ge=1, le=1e12)] = 20_000.0
+    prefill_tokens_per_second: Amount | None = None
+    unstreamed_tokens_per_second: Annotated[float, Meta(ge=1, le=1e12)] | None = None
     cache_tokens: Positive = 500_000
     remembered_prefixes: Annotated[int, Meta(ge=0)] = 200_000
     decode_tail_tokens: Annotated[int, Meta(ge=0)] = 256
     reservation_seconds: Annotated[float, Meta(gt=0)] = 600.0
     temperature: Amount = 0.0
-    queue: Literal["none", "first_come", "least_work"] = "none"
+    queue: Literal["auto", "none", "first_come", "least_work"] = "auto"
     queue_limit: Positive = 10_000
     busy_requests: Positive | None = None
     busy_prefill_tokens: Positive | None = None
     busy_decode_tokens: Positive | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        """Whether the `busy_` thresholds are in use."""
+        return self.queue in ("first_come", "least_work")
 
     def __post_init__(self) -> None:
         for field in fields(self):  # a struct that is built directly checks no bounds
@@ -178,7 +199,7 @@ class Settings(Struct, frozen=True, kw_only=True):
                 raise ValueError(f"`{field.name}`: {error}; correct its value") from None
         names = ("busy_requests", "busy_prefill_tokens", "busy_decode_tokens")
         given = [name for name in names if getattr(self, name) is not None]
-        if self.queue == "none" and given:
-            raise ValueError(f"`{given[0]}` is used only by a queue; set `queue` to first_come or least_work")
-        if self.queue != "none" and not given:
+        if not self.has_limits and given:
+            raise ValueError(f"`{given[0]}` needs an order; set `queue` to first_come or least_work")
+        if self.has_limits and not given:
             raise ValueError(f"`queue` needs a load threshold; set one of: {', '.join(names)}")

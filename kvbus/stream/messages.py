@@ -153,6 +153,9 @@ class Pool(Struct, frozen=True, omit_defaults=True):
         dict[str, str], _about("The model for each name or adapter that it serves, or last served.")
     ] = {}
     rewrites: Annotated[tuple[ModelRewrite, ...], _about("In their order of precedence.")] = ()
+    objectives: Annotated[
+        dict[str, int], _about("The priority of each InferenceObjective, by its name.")
+    ] = {}
 
 
 class Pools(_WorkerMessage):
@@ -199,6 +202,13 @@ class Booked(_WorkerMessage):
         _about(
             "The key and length of conversations just sent there: a canonical hash, or a keyed digest.",
             max_length=MOST_SHARED_PREFIXES,
+        ),
+    ] = ()
+    segments: Annotated[
+        Sequence[tuple[Count, Size]],
+        _about(
+            "While caches are short of space, the first hash and length of each piece of the latest prompts there.",
+            max_length=1024,
         ),
     ] = ()
 

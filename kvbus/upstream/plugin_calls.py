@@ -14,7 +14,7 @@ from kvbus.base.errors import KvbusError
 from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.http.errors import InvalidRequest, RequestError, UnreadableRequest
-from kvbus.plugin import Body, Dialect, HandOff
+from kvbus.plugin import Body, Dialect, HandOff, PriorityForm
 from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
 from kvbus.selection import Candidate, Policy
@@ -89,6 +89,10 @@ def dialect_of(engine: str, api: str) -> Dialect:
     """This engine's dialect if it knows the API, and otherwise that of a plain OpenAI server."""
     dialect = _installed_dialect(engine)
     return _guarded(dialect if api in dialect.apis else _PLAIN_SERVER, Dialect, engine)
+
+
+def priority_form_of(engine: str) -> PriorityForm:
+    return _installed_dialect(engine).priority
 
 
 def has_own_tokens_method(engine: str) -> bool:

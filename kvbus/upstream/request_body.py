@@ -22,6 +22,7 @@ from kvbus.upstream.plugin_calls import (
     hints_for,
     stamp_starts,
 )
+from kvbus.upstream.priority import USUAL
 from kvbus.upstream.tenant_rules import TenantRules
 from kvbus.upstream.turns import Turns, read_turns
 from kvbus.upstream.worker import EngineWorker, split_model_name
@@ -64,6 +65,7 @@ class RequestBody:
         self.adapter: str | None = None
         self.adapter_id: int | None = None
         self.salt: str | None = None
+        self.priority = USUAL
         self._is_json = False
         self._raw_fields: dict[str, msgspec.Raw] | None = None
         self._model_in_form: slice | None = None
@@ -185,6 +187,9 @@ class RequestBody:
         hand_off = hand_off_of(worker.engine)
         return hand_off.headers if hand_off and self._drops_hints_for(worker) else ()
 
+    def priority_headers_for(self, worker: EngineWorker) -> Mapping[str, str]:
+        return self.priority.headers_for(worker.engine, self.api.name)
+
     def adapter_on(self, worker: EngineWorker) -> str | None:
         """The adapter that this worker would use. An adapter with the model's own name may take its place."""
         if (
@@ -227,7 +232,7 @@ class RequestBody:
     def for_worker(self, worker: EngineWorker, changes: Body | None = None) -> Payload:
         """The body as this worker should get it, with a hand-off's `changes`.
 
-        It names the model and adapter in the engine's own way, has the tenant's salt, and has no client's hints.
+        It names the model and adapter in the engine's own way, has the tenant's salt and priority, and has no hints.
         """
         wanted = self._model_fields(worker)
         if wanted is None:  # the adapter was unloaded while the request waited
@@ -239,7 +244,8 @@ class RequestBody:
         else:
             unwanted += [f for f in adapter_fields(self.api.name) if f in self.fields and f not in wanted]
         for_tenant = self.tenant_rules.fields_for(self.fields, worker) if self.tenant_rules else {}
-        if changes := {**self._hint_removal(worker), **for_tenant, **(changes or {})}:
+        priority = self.priority.fields_for(worker.engine, self.api.name, self.fields)
+        if changes := {**self._hint_removal(worker), **for_tenant, **priority, **(changes or {})}:
             wanted = {**wanted, **{field: value for field, value in changes.items() if value is not None}}
             unwanted += [field for field, value in changes.items() if value is None]
         differing = {field: value for field, value in wanted.items() if self.fields.get(field) != value}

@@ -54,7 +54,7 @@ def test_unknown_names_and_unused_settings_are_refused():
         make_policy("round_robin", {"overlap_credit": 2})
     with pytest.raises(KvbusError, match="needs a load threshold"):
         convert({"queue": "first_come"}, Settings, "selection")
-    with pytest.raises(KvbusError, match="used only by a queue"):
+    with pytest.raises(KvbusError, match="needs an order"):
         convert({"busy_requests": 3}, Settings, "selection")
 
 

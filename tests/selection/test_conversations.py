@@ -77,13 +77,13 @@ def test_an_aside_in_a_session_spoils_nothing_that_is_remembered(kind):
 
 
 @pytest.mark.parametrize("accuracy", ["exact", "at_least"])
-def test_another_router_is_told_where_a_conversation_went_only_if_the_index_may_not_show_it(accuracy):
+def test_another_router_follows_a_conversation_only_if_the_index_may_not_show_it(accuracy):
     one, other = selector(accuracy=accuracy), selector(accuracy=accuracy)
     first, later = LATER_TURNS["hashes"]
     serve(one, first, 0, "b")
     ((worker, load),) = one.changed_loads(0).items()
     other.report_bookings(worker, "one", load, 0)
-    assert bool(load.prefixes) == stays(other, later) == (accuracy == "at_least")
+    assert stays(other, later) == (accuracy == "at_least")
 
 
 def test_turns_that_the_index_sees_are_only_remembered_for_a_later_turn_that_it_does_not():

@@ -1,24 +1,12 @@
-from collections import deque
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbus.selection import Request, Selector, Settings, Worker
+from kvbus.selection import Request, Selector, Worker
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.selection.jobs import Job, Pair
-from kvbus.selection.queue import Waiter
 from kvbus.stream.messages import Booked
-
-
-class Bus:
-    """Stands in for the follower."""
-
-    def __init__(self):
-        self.heard_bookings, self.sent = deque(), []
-
-    def send_bookings(self, router, loads):
-        self.sent.append(loads)
+from support.dispatching import Bus, Clients
 
 
 def test_other_routers_hear_at_once_of_each_step_of_a_request():
@@ -31,34 +19,7 @@ def test_other_routers_hear_at_once_of_each_step_of_a_request():
     dispatcher.book(Job(Request("r", 100, allowed={"a"})))
     dispatcher.prefill_complete("r")
     dispatcher.release("r")
-    assert bus.sent == [{"a": (1, 100, 100, ())}, {"a": (1, 0, 100, ())}, {"a": (0, 0, 0, ())}]
-
-
-class Clients:
-    """Drives a dispatcher as the router does: a request that is woken tries again, in a later turn."""
-
-    def __init__(self, workers, **settings):
-        self.dispatcher = Dispatcher(Selector(settings=Settings(**settings), seed=1), float, Bus())
-        self.dispatcher.set_workers(workers, announcers=[])
-        self.booked, self._woken = {}, deque()
-
-    def submit(self, job):
-        waiter = Waiter(job)
-        waiter.wake = lambda: self._woken.append(waiter)
-        self._try(waiter)
-
-    def run_one_turn(self):
-        for _ in range(len(self._woken)):
-            if self.dispatcher.selector.queue.has(waiter := self._woken.popleft()):
-                self._try(waiter)
-
-    def settle(self):
-        while self._woken:
-            self.run_one_turn()
-
-    def _try(self, waiter):
-        if job := self.dispatcher.admit(waiter):
-            self.booked[job.request.id] = self.dispatcher.book(job)
+    assert bus.sent == [{"a": (1, 100, 100, (), ())}, {"a": (1, 0, 100, (), ())}, {"a": (0, 0, 0, (), ())}]
 
 
 ARRIVAL = st.tuples(st.integers(1, 500), st.sets(st.sampled_from("abc"), min_size=1))
@@ -145,3 +106,17 @@ def test_the_room_that_one_large_request_leaves_is_filled_in_a_few_turns():
     for _ in range(7):
         clients.run_one_turn()
     assert clients.dispatcher.selector.waiting == 0
+
+
+def test_routers_pause_in_the_order_of_their_ids_and_only_before_a_long_prefill():
+    pauses = []
+    for own in range(3):
+        bus = Bus()
+        dispatcher = Dispatcher(Selector(), float, bus, own)
+        dispatcher.set_workers([Worker("a")], announcers=[])
+        assert not dispatcher.pause_for(Job(Request("alone", 50_000)))
+        bus.heard_bookings.extend((Booked("a", 0, 0, other, 0, 0, 0), 0) for other in range(3))
+        dispatcher.tick()
+        assert not dispatcher.pause_for(Job(Request("cached", 50_000, {"a": 49_984})))
+        pauses.append(dispatcher.pause_for(Job(Request("cold", 50_000))))
+    assert 0 == pauses[0] < pauses[1] < pauses[2] < 0.01

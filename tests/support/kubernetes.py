@@ -45,6 +45,11 @@ def model_rewrite(name, pool_name, *rules, created="2026-01-01T00:00:00Z"):
     }
 
 
+def objective(name, pool_name, priority):
+    spec = {"poolRef": {"name": pool_name}, "priority": priority}
+    return {"kind": "InferenceObjective", "metadata": {"name": name}, "spec": spec}
+
+
 class KubernetesServer(CannedServer):
     """It writes its `kubeconfig`, and has one namespace.
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from kvbus.bridge.config import InstanceConfig, PodQuery
 from kvbus.bridge.fleet.interfaces import Changes, FleetDiscovery, OnChange
-from kvbus.bridge.fleet.kubernetes_objects import REWRITES, rewrites_of
+from kvbus.bridge.fleet.kubernetes_objects import OBJECTIVES, REWRITES, priorities_of, rewrites_of
 from kvbus.bridge.fleet.pod_follower import PodFollower
 from kvbus.bridge.fleet.pods import Pod, PodEngine
 from kvbus.bridge.sources import transport_of
@@ -37,6 +37,7 @@ class KubernetesDiscovery:
                     name=_pool_name(entry, follower),
                     models={entry.model: entry.model} if entry.model else {},
                     rewrites=rewrites_of(follower.attached(REWRITES)),
+                    objectives=priorities_of(follower.attached(OBJECTIVES)),
                 )
                 found.append(pool)
         return found

@@ -31,8 +31,9 @@ def _in_both_groups(plural: str) -> list[Kind]:
 PODS = Kind("pods")
 POOLS = Kind("inferencepools", "inference.networking.k8s.io")
 REWRITES = "inferencemodelrewrites"
+OBJECTIVES = "inferenceobjectives"
 # The optional kinds whose objects name a pool in `spec.poolRef`.
-ATTACHED = _in_both_groups(REWRITES)
+ATTACHED = [*_in_both_groups(REWRITES), *_in_both_groups(OBJECTIVES)]
 
 
 def pod_of(pod: Object) -> Pod:
@@ -67,6 +68,11 @@ def is_attached_to(pool: str, item: Object) -> bool:
     reference = (item.get("spec") or {}).get("poolRef") or {}
     is_to_a_pool = reference.get("group", POOLS.group) == POOLS.group
     return is_to_a_pool and reference.get("name") == pool and not item["metadata"].get("deletionTimestamp")
+
+
+def priorities_of(items: Iterable[Object]) -> dict[str, int]:
+    """The priority of each of these InferenceObjectives, by its name."""
+    return {item["metadata"]["name"]: item["spec"].get("priority") or 0 for item in items}
 
 
 def rewrites_of(items: Iterable[Object]) -> tuple[ModelRewrite, ...]:

@@ -38,13 +38,13 @@ class Accounts:
     def ended(self, request: SimulatedRequest) -> None:
         if request.wait_reason and request.routed_ms is not None:
             self._tally.add_wait(
-                (request.routed_ms - request.sent_ms) / 1000, request.wait_reason, tenant=None
+                (request.routed_ms - request.sent_ms) / 1000, request.wait_reason, tenant=request.entry.tenant
             )
         if request.lookup and request.cached_tokens is not None:
             account = request.lookup.account(request.cached_tokens)
             request.misses = account.misses
             at = self._index.clock.now / 1000
-            self._tally.add(account, at=at, model="", worker=request.worker, tenant=None)
+            self._tally.add(account, at=at, model="", worker=request.worker, tenant=request.entry.tenant)
         request.lookup = None
 
     def report(self) -> Report:

@@ -14,10 +14,10 @@ from kvbus.replay.fleet.events import SimulatedIndex
 from kvbus.replay.fleet.request import SimulatedRequest
 from kvbus.replay.spec import Spec
 from kvbus.selection import NoWorker, Policy, QueueFull, Request, Role, Selector, Worker
+from kvbus.selection.admission.waiter import Waiter
 from kvbus.selection.dispatcher import Booking, Dispatcher
 from kvbus.selection.exchange import Figures
 from kvbus.selection.jobs import Job, Pair
-from kvbus.selection.queue import Waiter
 from kvbus.sim.clock import Clock
 from kvbus.stream.messages import Booked
 
@@ -83,8 +83,10 @@ class Routers:
         for end in ends if spec.routers.exchange else ():
             end.others = [other for other in ends if other is not end]
         self._dispatchers = [
-            Dispatcher(Selector(policy, spec.selection, self._random.getrandbits(64)), self._seconds, end)
-            for end in ends
+            Dispatcher(
+                Selector(policy, spec.selection, self._random.getrandbits(64)), self._seconds, end, number
+            )
+            for number, end in enumerate(ends)
         ]
         self._instances: dict[Role, Mapping[str, str]] = {
             role: {} for role in spec.pools
@@ -99,7 +101,6 @@ class Routers:
         """Replace the workers of this role. `instances` gives the name of each worker's engine."""
         self._instances[role] = instances
         self._update_selectors()
-        self._update_waiters()
 
     def route_those_without_worker(self) -> None:
         """Call this when an engine has started. Clients are taken to try again for as long as there is none."""
@@ -111,7 +112,6 @@ class Routers:
 
     def drain(self, instance: str) -> None:
         self._draining.add(instance)
-        self._update_waiters()
         for dispatcher in self._dispatchers:
             dispatcher.selector.drain(instance)
 
@@ -126,12 +126,16 @@ class Routers:
         waiter.wake = partial(self._clock.after, 0, self._on_woken, request.id)
         if not self._is_ticking:
             self._tick()
-        self._try(routed)
+        if len(self._dispatchers) > 1 and (pause := routed.dispatcher.pause_for(self._job(request))):
+            self._clock.after(1000 * pause, self._after_pause, routed)
+        else:
+            self._try(routed)
 
     def prefill_answered(self, request: SimulatedRequest) -> None:
         routed = self._routed[request.id]
         assert routed.booking
         assert routed.booking.prefill
+        _report_hit(routed, routed.booking.prefill.request)
         routed.dispatcher.release(routed.booking.prefill.request)
 
     def first_token(self, request: SimulatedRequest) -> None:
@@ -143,10 +147,20 @@ class Routers:
         if routed := self._routed.pop(request.id, None):
             if routed.booking and routed.booking.prefill:
                 routed.dispatcher.release(routed.booking.prefill.request, failed=failed)
+            elif not failed:
+                _report_hit(routed, request.id)
             routed.dispatcher.release(request.id, failed=failed)
 
+    def _after_pause(self, routed: _Routed) -> None:
+        if self._routed.get(routed.request.id) is routed:
+            self._try(routed)
+
     def _on_woken(self, request: str) -> None:
-        if (routed := self._routed.get(request)) and routed.dispatcher.selector.queue.has(routed.waiter):
+        if not (routed := self._routed.get(request)):
+            return
+        if routed.waiter.ended == "displaced":
+            self._on_refused(routed.request)
+        elif routed.dispatcher.selector.turns.has(routed.waiter):
             self._try(routed)
 
     def _try(self, routed: _Routed) -> None:
@@ -162,18 +176,21 @@ class Routers:
         except QueueFull:
             self._on_refused(routed.request)
         if routed.booking:
+            routed.request.wait_reason = routed.waiter.reason or routed.request.wait_reason
             self._on_booked(routed.request, routed.booking)
 
     def _job(self, request: SimulatedRequest, *, with_matches: bool = True) -> Job:
         matches = self._index.match(request) if with_matches else {}
         hashes = self._index.hashes(request) if with_matches else ()
+        entry = request.entry
+        asked = Request(
+            request.id, entry.prompt, matches, hashes, tenant=entry.tenant, priority=entry.priority
+        )
         if "aggregated" in self._instances:
-            return Job(Request(request.id, request.entry.prompt, matches, hashes))
+            return Job(asked)
         prefill, decode = self._instances["prefill"], self._instances["decode"]
-        whole = Request(request.id, request.entry.prompt, matches, hashes, allowed=(), whole_on_decode=True)
-        if self._draining.issuperset(
-            prefill.values()
-        ):  # with no prefill worker, a decode worker serves alone
+        whole = replace(asked, allowed=(), whole_on_decode=True)
+        if self._draining.issuperset(prefill.values()):  # then a decode worker serves alone
             return Job(replace(whole, allowed=decode))
         return Job(whole, [Pair(prefill, decode)], decode_alone=decode)
 
@@ -194,19 +211,21 @@ class Routers:
         for dispatcher in self._dispatchers:
             dispatcher.set_workers(workers, announcers=[worker.name for worker in workers[:1]])
 
-    def _update_waiters(self) -> None:
-        for routed in self._routed.values():
-            if not routed.booking:
-                routed.waiter.job = self._job(routed.request, with_matches=False)
-
     def _tick(self) -> None:
         for dispatcher in self._dispatchers:
             dispatcher.tick()
         self._is_ticking = bool(self._routed)
         if self._is_ticking:
             selection = self._spec.selection
-            is_quick = selection.queue != "none" and selection.prefill_tokens_per_second
+            is_quick = selection.has_limits and selection.prefill_tokens_per_second
             self._clock.after(_QUICK_TICK_MS if is_quick else _TICK_MS, self._tick)
 
     def _seconds(self) -> float:
         return self._clock.now / 1000
+
+
+def _report_hit(routed: _Routed, booking: str) -> None:
+    """Give the selector what a real answer's `usage` has."""
+    request = routed.request
+    if request.cached_tokens is not None and not request.retries:
+        routed.dispatcher.selector.report_hit(booking, request.entry.prompt, request.cached_tokens)

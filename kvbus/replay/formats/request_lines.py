@@ -27,6 +27,8 @@ class _Row(Struct, gc=False):
     hash_ids: list[int | str]
     adapter: str | None = None
     salt: str | None = None
+    tenant: str | None = None
+    priority: int = 0
 
 
 class _RouterFields(Struct):
@@ -104,7 +106,10 @@ class RequestLines:
             self._earliest, self._last = min(self._earliest, row.timestamp), max(self._last, row.timestamp)
         at_ms = row.timestamp * (1000 if unit == "s" else 1)
         ids = row.hash_ids if has_ids else None
-        return TraceLine(at_ms, row.input_length, row.output_length, ids, chunk, row.adapter, row.salt)
+        line = TraceLine(at_ms, row.input_length, row.output_length, ids, chunk, row.adapter, row.salt)
+        line.tenant = row.tenant
+        line.priority = row.priority
+        return line
 
     def _later_turn(self, fields: dict[str, Any], earlier: TraceLine) -> TraceLine:
         turn = msgspec.convert(fields, _LaterTurn, strict=False)

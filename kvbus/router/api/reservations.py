@@ -31,6 +31,8 @@ class ReservationRoutes:
         """Choose a worker and book the load, until it is released or expires."""
         asked = read_json(call, Reserve)
         context = self._context(call, asked, booking_id=asked.id or uuid4().hex, worker=asked.worker)
+        context.fairness_id = asked.tenant
+        context.assigned_priority = asked.priority
         return json_response(self._selection(await self._core.director.reserve(context)), 201)
 
     async def prefill_complete(self, call: Call) -> Response:

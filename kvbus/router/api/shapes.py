@@ -48,6 +48,9 @@ class Select(Prompt, kw_only=True):
 class Reserve(Select, kw_only=True):
     id: Annotated[Id | None, _about("By default the router makes one.")] = None
     worker: Annotated[str | None, _about("Book this worker, and choose none.")] = None
+    priority: Annotated[
+        int, _about("While requests wait, the highest goes first.", ge=-(2**31), le=2**31)
+    ] = 0
 
 
 class Drain(Struct, forbid_unknown_fields=True):

@@ -39,7 +39,7 @@ class Eligibility:
     def job_for(self, request: RequestContext, *, with_matches: bool = True) -> Job:
         """Every way in which the fleet could serve the request now."""
         if request.reservation:
-            return Job(self._describe_reservation(request.booking_id, request.reservation, with_matches))
+            return Job(self._describe_reservation(request, request.reservation, with_matches))
         if request.only_worker or not self.fleet.is_disaggregated:
             return Job(self.describe(request, self.workers(request), with_matches))
         roles = self._roles(request)
@@ -105,13 +105,18 @@ class Eligibility:
             session=request.session,
             streamed=request.sees_response and (body.is_streamed or not body.api.by_cache),
             whole_on_decode=True,
+            tenant=request.tenant or request.fairness_id,
+            weight=request.allowance.weight,
+            priority=body.priority.level,
         )
 
     def prefix_hashes(self, prompt: TokenPrompt | HashPrompt) -> Sequence[int]:
         """The hashes by which the selector sees that requests in flight share a prefix."""
         return prompt.hashes(self.hash_tokens, self.fleet.serving(prompt.model)[0].model, self.secret)
 
-    def _describe_reservation(self, booking_id: str, reservation: Reservation, with_matches: bool) -> Request:
+    def _describe_reservation(
+        self, request: RequestContext, reservation: Reservation, with_matches: bool
+    ) -> Request:
         if not (capable := self.with_adapter_of(reservation)):
             raise NotFound(f"no worker has the `lora_name` {reservation.adapter!r:.200}; see GET /workers")
         capable = [worker for worker in capable if worker.role == reservation.role]
@@ -124,12 +129,14 @@ class Eligibility:
             allowed = {named}
         prompt = reservation.prompt
         return Request(
-            booking_id,
+            request.booking_id,
             tokens=prompt.length,
             matches=prompt.match(self.index) if with_matches else {},
             hashes=self.prefix_hashes(prompt) if with_matches else (),
             allowed=allowed,
             role=reservation.role,
+            tenant=request.fairness_id,
+            priority=request.assigned_priority or 0,
         )
 
     def _matches(self, request: RequestContext) -> dict[str, TierMatch]:

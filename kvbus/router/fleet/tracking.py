@@ -113,6 +113,7 @@ def _for_selector(fleet: Fleet) -> list[Worker]:
             worker.role,
             worker.description.accuracy if worker.state == LIVE else "at_least",  # it then matches nothing
             addressable=bool(worker.description.headers) or ranks[worker.instance] == 1,
+            model=worker.model,
         )
         for worker in fleet.workers.values()
     ]

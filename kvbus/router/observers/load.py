@@ -1,15 +1,14 @@
 """The engines' own load as metrics, and how saturated each pool of workers is, for an autoscaler."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvbus.base.terms import EngineLoad
+from kvbus.base.terms import EngineLoad, Role
 from kvbus.router.fleet.fleet import Fleet, FleetWorker
-from kvbus.selection import Worker
 from kvbus.selection.dispatcher import Dispatcher
 
 _WAITING_WHEN_SATURATED = 5  # requests for each worker
@@ -51,10 +50,10 @@ class LoadMetrics(Collector):
         yield self._saturation(workers)
 
     def _saturation(self, workers: Sequence[FleetWorker]) -> Metric:
-        pools: dict[tuple[str, str], list[FleetWorker]] = defaultdict(list)
+        pools: dict[tuple[str, Role], list[FleetWorker]] = defaultdict(list)
         for worker in workers:
             pools[worker.model, worker.role].append(worker)
-        waiting = self._waiting_for_each_pool()
+        waiting = self._dispatcher.selector.turns.waiting_for_each_pool()
         gauge = GaugeMetricFamily(
             "kvbus_router_saturation",
             "Demand as a share of what the workers can take.",
@@ -64,11 +63,3 @@ class LoadMetrics(Collector):
             loads = [worker.load[0] if worker.load else None for worker in pool if worker.is_usable]
             gauge.add_metric((model, role), saturation(loads, waiting[model, role]))
         return gauge
-
-    def _waiting_for_each_pool(self) -> Counter[tuple[str, str]]:
-        workers = self._fleet.workers
-        candidates = [Worker(name, role=worker.role) for name, worker in workers.items()]
-        waiting: Counter[tuple[str, str]] = Counter()
-        for waiter in self._dispatcher.selector.queue:
-            waiting.update({(workers[each.name].model, each.role) for each in waiter.job.usable(candidates)})
-        return waiting

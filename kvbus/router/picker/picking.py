@@ -19,7 +19,7 @@ from kvbus.router.frontend import engine_routes
 from kvbus.router.frontend.engine_routes import EngineRoute
 from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine, give_id
 from kvbus.router.lease import Lease
-from kvbus.router.picker import destination_only
+from kvbus.router.picker import destination_only, flow_control
 from kvbus.router.picker.addresses import Endpoint, Subset
 from kvbus.router.picker.directory import Directory
 from kvbus.router.picker.model_rewrites import RequestRewrite, ResponseRewrite
@@ -127,6 +127,8 @@ class Picker:
         engine_routes.fill_context(context, kind, request, headers, self.bodies)
         if kind == "inference":
             context.rewrite_model = request.rewrite = RequestRewrite(core.fleet, request.headers)
+            context.fairness_id = flow_control.fairness_id(request.headers)
+            context.assigned_priority = flow_control.objective_priority(core.fleet, request.headers)
         subset = request.subset
         context.allows = lambda worker: self.directory.endpoint(worker, subset) is not None
         await self.directory.catch_up()
@@ -147,6 +149,8 @@ class Picker:
         others = self._fallbacks_for(lease) if self._fallbacks and not request.takes_only_destination else ()
         endpoints = [first, *(self.directory.endpoint(other, request.subset) for other in others)]
         headers = {name.lower(): value for name, value in worker.headers.items()}
+        for name, value in lease.request.body.priority_headers_for(worker).items():
+            headers[name.lower()] = value
         headers.update(lease.request.trace_headers or {})
         if lease.request.id:
             headers[ID_HEADER.lower()] = lease.request.id

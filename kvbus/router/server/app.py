@@ -72,8 +72,9 @@ class App:
             if "Origin" in headers and "OPTIONS" in methods:
                 request.added_headers |= settings.cors.headers(headers)
             tenant = settings.credentials.check(route, headers)
-            if context:
+            if context and tenant and (keys := settings.credentials.keys):
                 context.tenant = tenant
+                context.allowance = keys.allowance_of(tenant)
             refuse_websocket(headers)
             if not methods:
                 raise NotFound("this port has no such route; the operator's /openapi.json lists them")

@@ -1,4 +1,4 @@
-"""The file of clients' API keys, and the tenant to which each belongs."""
+"""The file of clients' API keys, the tenant to which each belongs, and what each tenant may have."""
 
 import hashlib
 import logging
@@ -10,18 +10,31 @@ from typing import NamedTuple
 from kvbus.base.errors import KvbusError
 from kvbus.base.text import read_text
 from kvbus.base.throttle import Throttle
+from kvbus.router.context import Allowance
 
 log = logging.getLogger("kvbus")
 
 _REREAD_SECONDS = 1.0
 _UNREADABLE_SECONDS = 30.0  # for which the earlier keys hold, as a file may be missing while it is replaced
 _KEY = re.compile(r"[!-~]+")
-_TENANT = re.compile(r"tenant\s*=\s*([\w.@-]{1,64})", re.IGNORECASE)
+_SETTINGS = {
+    "tenant": (
+        re.compile(r"[\w.@-]{1,64}"),
+        "a name of up to 64 letters, digits and _.@-, as in KEY tenant=search",
+    ),
+    "weight": (
+        re.compile(r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?"),
+        "a number above 0 and under a million, as in weight=2.5",
+    ),
+    "priority": (re.compile(r"[+-]?[0-9]{1,9}"), "a whole number, as in priority=1"),
+}
+_EQUALS = re.compile(r"\s*=\s*")
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
 class _Contents(NamedTuple):
     tenants: dict[bytes, str]  # by the digest of a key
+    numbers: dict[str, dict[str, float]]  # the weight and priority that each tenant is given
     faults: list[str]
 
 
@@ -32,7 +45,7 @@ class ClientKeys:
         self._path = path
         self._warnings = Throttle()
         self._read_at = self._readable_at = time.monotonic()
-        self._tenants, faults = _parse(self._text())
+        self._tenants, self._numbers, faults = _parse(self._text())
         if faults:
             raise KvbusError(f"`--api-keys`: {path}, {faults[0]}")
         if not self._tenants:
@@ -51,12 +64,17 @@ class ClientKeys:
     def reload(self) -> None:
         self._read_again(time.monotonic())
 
+    def allowance_of(self, tenant: str) -> Allowance:
+        """Unless the file says so, a tenant cannot put its requests ahead of others'."""
+        numbers = self._numbers.get(tenant, {})
+        return Allowance(numbers.get("weight", 1.0), numbers.get("priority", 0))
+
     def _text(self) -> str:
         return read_text(self._path, setting="--api-keys")
 
     def _read_again(self, now: float) -> None:
         try:
-            self._tenants, faults = _parse(self._text())
+            self._tenants, self._numbers, faults = _parse(self._text())
         except KvbusError as error:
             # The edit that broke the file may have revoked a key.
             if now > self._readable_at + _UNREADABLE_SECONDS:
@@ -74,34 +92,54 @@ class ClientKeys:
 
 def _parse(text: str) -> _Contents:
     """A faulty line must not hold up the revoking of another key, so it is only skipped."""
-    contents = _Contents({}, [])
+    contents = _Contents({}, {}, [])
     for number, line in enumerate(text.splitlines(), 1):
         if not (words := _COMMENT.sub("", line).split(maxsplit=1)):
             continue
         digest = _digest(words[0])
         try:
-            tenant = _tenant_on_line(*words)
-            if contents.tenants.setdefault(digest, tenant) != tenant:
+            settings = _settings_on_line(*words)
+            tenant = settings.pop("tenant", f"key-{digest.hex()[:16]}")
+            numbers = {name: float(value) for name, value in settings.items()}
+            earlier = contents.numbers.get(tenant, {})
+            if contents.tenants.get(digest, tenant) != tenant:
                 raise ValueError("the key is on an earlier line too, with another tenant; keep one of them")
+            if differing := [name for name, value in numbers.items() if earlier.get(name, value) != value]:
+                raise ValueError(
+                    f"an earlier line gives this tenant another {differing[0]}; keep one of them"
+                )
+            contents.tenants[digest] = tenant
+            contents.numbers[tenant] = earlier | numbers
         except ValueError as error:
             contents.faults.append(f"line {number}: {error}")
     return contents
 
 
-def _tenant_on_line(key: str, rest: str = "") -> str:
+def _settings_on_line(key: str, rest: str = "") -> dict[str, str]:
     """The errors never quote the line, as any word of it may be a key."""
     if not _KEY.fullmatch(key):
         raise ValueError("the key is not ASCII; put one key on each line")
-    if _TENANT.match(key):
+    if _is_setting(key):
         raise ValueError("the key must come first; write it like KEY tenant=search")
-    if not rest:
-        return f"key-{_digest(key).hex()[:16]}"
-    if not (named := _TENANT.fullmatch(rest.strip())):
-        raise ValueError(
-            "a key has no space in it, and only its tenant may follow; write it like KEY tenant=search, "
-            "with a name of up to 64 letters, digits and _.@-"
-        )
-    return named[1]
+    settings: dict[str, str] = {}
+    for word in _EQUALS.sub("=", rest).split():
+        name, _, value = word.partition("=")
+        if (name := name.lower()) not in _SETTINGS or name in settings:
+            raise ValueError(
+                "a key has no space in it, and only its tenant, weight and priority may follow, each once; "
+                "write it like KEY tenant=search weight=2 priority=1"
+            )
+        pattern, wanted = _SETTINGS[name]
+        if not pattern.fullmatch(value):
+            raise ValueError(f"the {name} must be {wanted}")
+        settings[name] = value
+    return settings
+
+
+def _is_setting(word: str) -> bool:
+    name, _, value = word.partition("=")
+    # A key in base64 may end in equals signs.
+    return name.lower() in _SETTINGS and bool(value.strip("="))
 
 
 def _digest(key: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Reads a request: its tenant, API, model, adapter, salt and session, and whether only one worker can serve it."""
+"""Reads a request: its tenant, API, model, adapter, salt, priority and session, and any worker that it must have."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from kvbus.router.fleet.tracking import FleetTracker
 from kvbus.router.fleet.unserved import UnservedRequests
 from kvbus.router.sessions import session_of
 from kvbus.router.tenant_names import Tenants
+from kvbus.upstream import priority
 from kvbus.upstream.apis import APIS, BY_LOAD, LISTED
 from kvbus.upstream.offload import Offloader
 from kvbus.upstream.plugin_calls import inference_paths
@@ -77,6 +78,14 @@ class Intake:
         # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
         await self.pacer.wait()
         await self._read_body(request)
+        if request.assigned_priority is not None or priority.is_given(body.fields, request.headers):
+            body.priority = priority.read(
+                body.fields,
+                request.headers,
+                engines={worker.engine for worker in self.eligibility.capable(body)},
+                assigned=request.assigned_priority,
+                highest=request.allowance.highest_priority,
+            )
         if self.bridge and (body.salt or body.adapter):
             self.bridge.learn(Scope(body.adapter, body.salt), body.adapter_id)
         if earlier := body.follows:

@@ -168,6 +168,7 @@ class Placement:
         headers = self.engines.client_headers(worker.url, request.headers)
         for name in request.body.hint_headers_for(worker):
             headers.popall(name, None)
+        headers.update(request.body.priority_headers_for(worker))
         trial = request.rank_trial
         headers.update(trial.headers if trial and trial.worker is worker else worker.headers)
         return headers

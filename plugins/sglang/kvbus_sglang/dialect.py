@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, KvbusError, Media, api_of, as_chat
+from kvbus.plugin import Body, Dialect, KvbusError, Media, PriorityForm, api_of, as_chat
 from kvbus_sglang import from_messages, from_responses
 from kvbus_sglang.hand_off import BootstrapHandOff
 from kvbus_sglang.options import Options
@@ -35,6 +35,7 @@ class _Converted(dict[str, Any]):
 
 class SglangDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages", "other")
+    priority = PriorityForm(("completions", "chat"), "X-Override-Priority")
     uncached_routes = ("/v1/tokenize", "/v1/detokenize")
     routes = (
         "/generate",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from kvbus.plugin import Body, Dialect, KvbusError, Media, api_of
+from kvbus.plugin import Body, Dialect, KvbusError, Media, PriorityForm, api_of
 from kvbus_trtllm.hand_off import ContextHandOff
 
 # The newest releases have these, with TRTLLM_ENABLE_RENDER_ENDPOINTS=1.
@@ -12,6 +12,8 @@ _RENDER_ROUTES = {"chat": "/v1/chat/completions/render", "completions": "/v1/com
 
 class TrtllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages")
+    # A release without the field refuses it, so it is never added.
+    priority = PriorityForm(usual=0.5, step=0.05, lowest=0, highest=1)
     adapter_field = "lora_request"
     hand_off = ContextHandOff()
     # Chat refuses a field that it does not know, and `prompt_cache_key` is only for the router.

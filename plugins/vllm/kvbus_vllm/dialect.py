@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from kvbus.plugin import Body, Dialect, Media, api_of, release_for
+from kvbus.plugin import Body, Dialect, Media, PriorityForm, api_of, release_for
 from kvbus_vllm import from_messages, from_responses
 from kvbus_vllm.hand_off import NixlHandOff, echoes_logprobs
 from kvbus_vllm.options import Options
@@ -49,6 +49,7 @@ class _FromMessages(dict[str, Any]):
 
 class VllmDialect(Dialect):
     apis = ("completions", "chat", "responses", "messages", "other")
+    priority = PriorityForm(("completions", "chat", "responses"), "X-Vllm-Priority", step=-1)
     uncached_routes = (
         *("/v1/completions/render", *RENDER_ROUTES.values()),
         *("/v1/completions/derender", "/v1/chat/completions/derender"),

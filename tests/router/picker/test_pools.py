@@ -1,4 +1,4 @@
-"""A picker that learns of an InferencePool, its model rewrites and its Pods only through a bridge on NATS."""
+"""A picker that learns of an InferencePool, its rewrites, its objectives and its Pods only through a bridge on NATS."""
 
 import json
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ import pytest
 from harness.nats import NatsServer
 from harness.waiting import until
 from support.api_server import ApiServer
-from support.kubernetes import KubernetesServer, model_rewrite, pod, pool
+from support.kubernetes import KubernetesServer, model_rewrite, objective, pod, pool
 from support.picker import Picker, Stream
 from support.rig import MODEL
 
@@ -26,6 +26,8 @@ def cluster(shared_processes, tmp_path_factory, nats_program):
         api.put(pool("llm", [engine.port], app="llm"))
         api.put(pod("a"))
         api.put(model_rewrite("canary", "llm", (["split"], {MODEL: 1, "sql": 1}), (["tuned"], {"sql": 1})))
+        api.put(objective("live", "llm", 10))
+        api.put(objective("foreign", "another-pool", 20))
         env = {"KUBECONFIG": str(api.kubeconfig)}
         shared_processes.start(
             "bridge", "--bus", bus, "vllm=pool:llm", "vllm=pods:app=none:1,model=never", env=env
@@ -50,6 +52,18 @@ def test_a_rule_splits_requests_between_its_targets(cluster):
 @pytest.mark.parametrize("header", ["x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite"])
 def test_a_header_comes_before_the_rules(cluster, header):
     assert pick(cluster, "tuned", {header: MODEL}).json["model"] == MODEL
+
+
+@pytest.mark.parametrize("header", ["x-llm-d-inference-objective", "x-gateway-inference-objective"])
+def test_an_objective_sets_the_priority_and_a_client_cannot(cluster, header):
+    def sent(name, **fields):
+        with Stream(cluster.channel) as asked:
+            return asked.post(
+                {"model": "tuned", "prompt": "hello", **fields}, headers={header: name}
+            ).json.get("priority")
+
+    until(lambda: sent("live") == -10)  # vLLM serves the lowest first
+    assert (sent("foreign"), sent("unknown", priority=-50), sent("live", priority=-50)) == (None, 0, -10)
 
 
 def test_the_response_has_the_clients_name_for_the_model_however_it_is_cut(cluster):

@@ -34,6 +34,12 @@ def test_a_bare_key_is_a_tenant_of_its_own_and_a_name_joins_keys(path):
         ("sk-private tenant=\n", "line 1: .* KEY tenant=search"),
         ("sk-private tenant=a/b\n", "line 1: .* letters, digits"),
         ("sk-private tenant=a\nsk-private tenant=b\n", "line 2: the key is on an earlier line"),
+        ("weight=2 sk-private\n", "line 1: the key must come first"),
+        ("sk-private weight=0.0\n", "line 1: the weight must be a number above 0"),
+        ("sk-private weight=nan\n", "line 1: the weight must be a number above 0"),
+        ("sk-private priority=high\n", "line 1: the priority must be a whole number"),
+        ("sk-private weight=1 weight=2\n", "line 1: .* each once"),
+        ("k1 tenant=a weight=1\nsk-private tenant=a weight=2\n", "line 2: .* another weight"),
         ("sk-privat\xe9\n", "line 1: the key is not ASCII"),
     ],
 )
@@ -61,3 +67,10 @@ def test_a_removed_key_is_revoked_whatever_else_the_edit_does(path, monkeypatch)
     monkeypatch.setattr(keys_file, "_UNREADABLE_SECONDS", -1)
     path.write_bytes(b"# caf\xe9\n")
     assert accepted() == {}
+
+
+def test_a_weight_and_a_priority_on_any_of_a_tenants_lines_apply_to_all_its_keys(path):
+    path.write_text("k1 tenant=a\nk2 Priority = +3 WEIGHT=2.5 tenant=a\nk3 weight=.5 priority=-1\nweight==\n")
+    keys = ClientKeys(path)
+    allowances = [keys.allowance_of(keys.tenant_of(key)) for key in ("k1", "k2", "k3", "weight==")]
+    assert allowances == [(2.5, 3), (2.5, 3), (0.5, -1), (1, 0)]

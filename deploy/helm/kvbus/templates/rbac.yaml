@@ -24,7 +24,7 @@ rules:
     resourceNames: {{ toJson . }}
     verbs: [list, watch]
   - apiGroups: [llm-d.ai, inference.networking.x-k8s.io]
-    resources: [inferencemodelrewrites]
+    resources: [inferencemodelrewrites, inferenceobjectives]
     verbs: [list, watch]
   {{- end }}
 ---
