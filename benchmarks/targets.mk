@@ -9,7 +9,7 @@ BENCH_PART := $(or $(PART),peer)
 BENCH_NEEDS_peer := build/dynamo/.installed build/nats/.found
 BENCH_NEEDS_picker := $(ENVOY)
 BENCH_NEEDS_replay := build/dynamo/.replay
-BENCH_NEEDS_routers := $(VLLM) $(PEER_ROUTERS) build/smg-servicer/.installed
+BENCH_NEEDS_routers := $(PEER_ROUTERS) build/dynamo-mocker/.installed
 BENCH_NEEDS_vllm_tap := $(VLLM_CPU)/bin/vllm build/vllm-$(RELEASE)/vllm $(VLLM_TAP)
 BENCH_NEEDS_sglang_tap := $(SGLANG_RECORDER_NEEDS)
 
@@ -20,7 +20,7 @@ ifeq ($(PART),sglang_tap)
 else ifeq ($(PART),vllm_tap)
 	VLLM_PLUGINS= PYTHONPATH=build/vllm-$(RELEASE):$(dir $(VLLM_TAP)) $(ISOLATED) $(VLLM_CPU)/bin/python -m benchmarks.vllm_tap
 else
-	$(BENCH) benchmarks.$(BENCH_PART) $(TRACE) $(ARGS)
+	$(BENCH) benchmarks.$(BENCH_PART) $(TRACE) $(OTHER_TRACE) $(ARGS)
 endif
 
 bench-proxy: setup $(PEER_ROUTERS) $(call for_parts,vllm,$(VLLM)) ## The router's cost as a proxy, beside vllm-router's and smg's. PART: simulated, vllm
@@ -77,10 +77,12 @@ $(PEER_ROUTERS): build/%/.installed:
 	$(@D)/bin/pip install --quiet --disable-pip-version-check $(PEER_$*)
 	touch $@
 
-# smg's half in the engine. vLLM's environment has its other dependencies.
-build/smg-servicer/.installed: | setup
-	$(INSTALL) --no-deps --upgrade --target $(@D) smg-grpc-servicer==0.14.1 smg-grpc-proto==0.4.28 \
-		grpcio-health-checking==1.86.0 grpcio-reflection==1.86.0
+# Its mock engines and its frontend. A plain install of ai-dynamo fails on aisimulate, which PyPI has only as a stub.
+build/dynamo-mocker/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check ai-dynamo-runtime==1.6.1 aiohttp 'kubernetes<33' msgspec numpy \
+		prometheus-client pyzmq 'redis<9' tqdm transformers uvloop zstandard
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-deps ai-dynamo==1.6.1
 	touch $@
 
 build/dynamo/.installed: | setup

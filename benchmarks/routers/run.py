@@ -1,120 +1,86 @@
-"""Sends one workload through a running router, and measures it at the engines."""
+"""One router, one new fleet and one workload. This runs in a network namespace of its own."""
 
-from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import cycle
-from random import Random
-from urllib.error import HTTPError
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
 
-from benchmarks.routers.chats import AT_ONCE, Turn, Workload, turns
-from benchmarks.routers.fleet import Engine
+from benchmarks.routers import client, workloads
 from benchmarks.routers.setups import Setup
-from harness.client import complete
-from harness.router import ROUTER
-from harness.traffic import Prompt, words
-from harness.waiting import until
+from benchmarks.routers.shape import HTTP_PORT, ROUTER_PORT, WORKERS
+from harness.client import fetch
+from harness.network import require_isolation
+from harness.processes import Processes, unwind_on_sigterm
 
-PROBES = 9
-
-
-class Unsupported(Exception):
-    """The router cannot serve this workload as it was sent."""
-
-
-@dataclass(frozen=True)
-class Result:
-    """
-    Attributes:
-        busiest: The largest share of the requests that one engine got.
-        evicted: The blocks that the engines' removal events named.
-        found: How many of `PROBES` prompts the router found, having never seen them itself.
-    """
-
-    prompt_tokens: int
-    cached_tokens: int
-    busiest: float
-    evicted: int
-    found: int
+_START_PATIENCE = 240  # seconds, as several runs start at once
+_SUBSCRIBING = 3  # seconds for which the peers are left to subscribe to events, which nothing shows
+_GREETING = workloads.Turn(wait=0, session="greeting", pieces=(-1,), tokens=8, output=2)
+_DYNAMO_VARIABLES = {
+    "DYN_LOG": "error,request_span=error",
+    "DYN_TCP_RPC_HOST": "127.0.0.1",
+    "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+    "DYN_RUNTIME_NUM_WORKER_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
-def measure(setup: Setup, engines: Sequence[Engine], workload: Workload, seed: int, count: int) -> Result:
-    _wait_until_serving(setup)
-    for engine in engines:
-        engine.clear()
-    before = [engine.counters() for engine in engines]
-    _play(setup, turns(workload, seed, count))
-
-    def all_counted() -> list[Counter[str]]:
-        used = [engine.counters() - start for engine, start in zip(engines, before, strict=True)]
-        return used if sum(each["requests"] for each in used) == count else []
-
-    used = until(all_counted, "the engines to count these requests and no others")
-    events = [event for engine in engines for event in engine.new_events()]
-    _check_scopes(workload, events)
-    return Result(
-        prompt_tokens=sum(each["prompt_tokens"] for each in used),
-        cached_tokens=sum(each["cached_tokens"] for each in used),
-        busiest=max(each["requests"] for each in used) / count,
-        evicted=sum(len(event["block_hashes"]) for event in events if event["type"] == "BlockRemoved"),
-        found=_probe(setup, engines, workload, seed),
-    )
+def _workers_in_use(setup: Setup) -> int:
+    listing = fetch(f"http://127.0.0.1:{ROUTER_PORT}/{'health' if setup.is_dynamo else 'workers'}").json
+    if setup.is_dynamo:
+        return sum(each["endpoint"] == "generate" for each in listing.get("instances", ()))
+    if setup.is_kvbus:
+        return sum(worker["state"] == "live" for worker in listing.values())
+    return sum(worker["is_healthy"] for worker in listing["workers"])
 
 
-def _send(setup: Setup, turn: Turn, url: str = ROUTER) -> int:
-    """Return the cached tokens that the response reports."""
-    headers = {"X-Session-Id": turn.chat} if setup.names_chat else {}
-    try:
-        return complete(url, turn.body(), headers).cached_tokens
-    except HTTPError as error:
-        raise Unsupported(f"HTTP {error.code}: {error.__notes__[0][:300]}") from None
+def _answers(setup: Setup) -> bool:
+    return "end" in asyncio.run(client.play([[_GREETING]], seconds=1, sends_ids=setup.is_dynamo))[0]
 
 
-def _wait_until_serving(setup: Setup) -> None:
-    """smg lists its workers before it has loaded their tokenizer."""
-
-    def serving() -> bool:
-        try:
-            _send(setup, Turn("greeting", Prompt().plus("user", ["Hello"])))
-        except Unsupported:
-            return False
-        return True
-
-    until(serving, "the router's first answer")
-
-
-def _play(setup: Setup, order: Sequence[Turn]) -> None:
-    def send_after(previous: Future[None] | None, turn: Turn) -> None:
-        if previous:
-            previous.result()
-        _send(setup, turn)
-
-    latest: dict[str, Future[None]] = {}
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        for turn in order:
-            latest[turn.chat] = pool.submit(send_after, latest.get(turn.chat), turn)
-    for future in latest.values():
-        future.result()
+def _write_model(folder: Path) -> None:
+    """Dynamo needs a tokenizer to turn the engines' random tokens into text."""
+    words = {"type": "WordLevel", "vocab": {f"t{n}": n for n in range(4096)}, "unk_token": "t0"}
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 131072}
+    files = {
+        "tokenizer": {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "Whitespace"},
+            "model": words,
+        },
+        "config": config | {"eos_token_id": 1, "bos_token_id": 2, "vocab_size": 4096},
+        "tokenizer_config": {"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"},
+    }
+    folder.mkdir()
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
 
 
-def _check_scopes(workload: Workload, events: Sequence[dict]) -> None:
-    """A router that drops salts or adapters would score well, by letting tenants share blocks."""
-    stored = {key for event in events for keys in event.get("extra_keys") or () for key in keys or ()}
-    sent = {key for scope in workload.scopes for key in scope} - {None}
-    if missing := sent - stored:
-        raise Unsupported(f"the engines stored nothing under {', '.join(sorted(missing))}")
+def main(run: dict, folder: Path, scratch: Path) -> None:
+    """Write the run, with its records, to `records.json` in the folder."""
+    require_isolation()
+    unwind_on_sigterm()
+    setup = Setup(run["router"])
+    clients = workloads.clients(run["workload"], run["load"], run["seed"], run["seconds"], run["trace"])
+    own_folders = dict.fromkeys(("HF_HOME", "XDG_STATE_HOME"), str(scratch))
+    variables = _DYNAMO_VARIABLES | own_folders | {"DYN_FILE_KV": str(scratch / "discovery")}
+    _write_model(scratch / "model")
+    with Processes(folder) as processes:
+        fleet = processes.launch("fleet", *setup.fleet_command(scratch / "model"), env=variables)
+        if not setup.is_dynamo:
+            fleet.wait_for_port(HTTP_PORT + WORKERS - 1, _START_PATIENCE)
+        router = processes.launch("router", *setup.router_command(), env=variables)
+        router.wait_until(lambda: _workers_in_use(setup) == WORKERS and _answers(setup), _START_PATIENCE)
+        time.sleep(_SUBSCRIBING)
+        run["records"] = asyncio.run(client.play(clients, run["seconds"], sends_ids=setup.is_dynamo))
+        if setup.is_kvbus:
+            (folder / "metrics.txt").write_text(fetch(f"http://127.0.0.1:{ROUTER_PORT}/metrics").raw)
+    (folder / "records.json").write_text(json.dumps(run))
 
 
-def _probe(setup: Setup, engines: Sequence[Engine], workload: Workload, seed: int) -> int:
-    """Cache prompts behind the router's back. Only events can tell it where they are; luck finds some."""
-    random = Random(f"probes {seed}")
-    probes = [
-        Turn(f"probe-{n}", Prompt(scope=scope).plus("system", words(random, 200)))
-        for n, scope in zip(range(PROBES), cycle(workload.scopes))
-    ]
-    holders = random.sample([engines[n % len(engines)] for n in range(PROBES)], PROBES)
-    for probe, engine in zip(probes, holders, strict=True):
-        _send(setup, probe, engine.url)
-    # The oldest goes first, which gives the events of the newest the most time to arrive.
-    return sum(_send(setup, probe) > 0 for probe in probes)
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        main(json.loads(sys.argv[1]), Path(sys.argv[2]), Path(temporary))

@@ -1,74 +1,80 @@
-"""How each router is started, and what its clients have to send for it to do its best."""
+"""How each fleet and each router is started. Options that are not named here have their defaults."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import json
+import shlex
+from pathlib import Path
 
-from benchmarks.routers.fleet import Engine
+from benchmarks.routers import shape
+from benchmarks.routers.shape import MODEL, ROUTER_PORT, WORKERS
 from harness import BUILD
-from harness.engines.server import MODELS
-from harness.engines.vllm import BLOCK_SIZE
-from harness.processes import Processes
-from harness.router import start_router, workers
-from harness.traffic import MODEL
+from harness.processes import KVBUS
 
-_LISTEN = "--host 127.0.0.1 --port 8090 --prometheus-host 127.0.0.1 --prometheus-port 8091"
-
-
-@dataclass(frozen=True)
-class Setup:
-    """
-    Attributes:
-        start: Given the processes, the engines and the name of their weights. Returns once all are in use.
-        names_chat: Clients name their chat in the header `X-Session-Id`.
-    """
-
-    start: Callable[[Processes, Sequence[Engine], str], None]
-    names_chat: bool = False
-
-
-def _kvbus(processes: Processes, engines: Sequence[Engine], _: str) -> None:
-    start_router(processes, *(engine.argument for engine in engines), serving=len(engines))
-
-
-def _peer(processes: Processes, name: str, flags: str, urls: Sequence[str]) -> None:
-    program = BUILD / name / "bin" / name
-    router = processes.launch(name, program, *f"{flags} {_LISTEN}".split(), "--worker-urls", *urls)
-    router.wait_until(lambda: sum(each["is_healthy"] for each in workers()["workers"]) == len(urls))
-
-
-def _vllm_router(policy: str, more: str = "") -> Callable[[Processes, Sequence[Engine], str], None]:
-    def start(processes: Processes, engines: Sequence[Engine], _: str) -> None:
-        flags = f"--policy {policy} {more}"
-        if policy == "kv_aware":
-            # vLLM 0.30 does not say where its events are.
-            flags += f" --kv-event-model {MODEL} --kv-event-block-size {BLOCK_SIZE}"
-            for engine in engines:
-                flags += f" --kv-event-source {engine.url}=tcp://127.0.0.1:{engine.events_port}"
-                flags += f" --kv-event-replay-source {engine.url}=tcp://127.0.0.1:{engine.replay_port}"
-        _peer(processes, "vllm-router", flags, [engine.url for engine in engines])
-
-    return start
-
-
-def _smg_http(processes: Processes, engines: Sequence[Engine], _: str) -> None:
-    flags = "launch --policy cache_aware --backend vllm --disable-tokenizer-autoload"
-    _peer(processes, "smg", flags, [engine.url for engine in engines])
-
-
-def _smg_grpc(processes: Processes, engines: Sequence[Engine], weights: str) -> None:
-    flags = f"launch --policy cache_aware --model-path {MODELS / weights} --block-size {BLOCK_SIZE}"
-    _peer(processes, "smg", flags, [f"grpc://{engine.grpc_address}" for engine in engines])
-
-
-SETUPS = {
-    "round-robin": Setup(_vllm_router("round_robin")),
-    "vllm-router-kv": Setup(_vllm_router("kv_aware")),
-    "vllm-router-kv-sessions": Setup(
-        _vllm_router("kv_aware", "--kv-aware-session-affinity-ttl-secs 600"),
-        names_chat=True,
-    ),
-    "vllm-router-cache": Setup(_vllm_router("cache_aware")),
-    "smg-http": Setup(_smg_http),
-    "smg-grpc": Setup(_smg_grpc),
-    "kvbus": Setup(_kvbus),
+_DYNAMO_PYTHON = BUILD / "dynamo-mocker/bin/python"
+_URLS = [f"http://127.0.0.1:{shape.HTTP_PORT + n}" for n in range(WORKERS)]
+_LISTEN = (
+    f"--host 127.0.0.1 --port {ROUTER_PORT} --prometheus-host 127.0.0.1 --prometheus-port {ROUTER_PORT + 1}"
+)
+_KV_AWARE = f"kv_aware --kv-event-model {MODEL} --kv-event-block-size {shape.BLOCK_SIZE}" + "".join(
+    f" --kv-event-source {url}=tcp://127.0.0.1:{shape.COMPLETED_PORT + n}" for n, url in enumerate(_URLS)
+)
+# Its cost models keep their reference values, which are not this engine's.
+_PROGRAMS = {
+    "program_scheduling_enable_key": "auto",
+    "token_capacity_per_dp_rank": shape.BLOCKS * shape.BLOCK_SIZE,
 }
+_VLLM_ROUTER_POLICIES = {
+    "round-robin": "round_robin",
+    "vllm-cache": "cache_aware",
+    "vllm-hash": "consistent_hash",
+    "vllm-kv": _KV_AWARE,
+    "vllm-kv-sessions": f"{_KV_AWARE} --kv-aware-session-affinity-ttl-secs 600",
+    "vllm-programs": "cache_aware --enable-program-scheduling --program-scheduling-config-json "
+    + shlex.quote(json.dumps(_PROGRAMS)),
+}
+NAMES = ("kvbus", "dynamo", "smg", *_VLLM_ROUTER_POLICIES)
+
+
+class Setup:
+    """A router. `text` is one of `NAMES`, or the path of another install's `kvbus`, and then any flags for it."""
+
+    def __init__(self, text: str) -> None:
+        self.name, *self._flags = shlex.split(text)
+        self.is_kvbus = Path(self.name).name == "kvbus"
+        # Its frontend cannot speak HTTP to engines, so it gets the same ones with no imitation before them.
+        self.is_dynamo = self.name == "dynamo"
+        if not (self.name in NAMES or self.is_kvbus):
+            raise ValueError(text)
+
+    def fleet_command(self, model: Path) -> list[object]:
+        flags = (
+            f"--model-name {MODEL} --kv-bytes-per-token 1 --discovery-backend file --event-plane zmq "
+            f"--speedup-ratio {shape.SPEED} --block-size {shape.BLOCK_SIZE} --num-gpu-blocks-override {shape.BLOCKS}"
+        )
+        if self.is_dynamo:
+            program = f"dynamo.mocker --num-workers {WORKERS}"
+        else:
+            program = "benchmarks.routers.mock_fleet" + " --complete-events" * self.name.startswith("vllm-kv")
+        return [_DYNAMO_PYTHON, "-m", *program.split(), "--model-path", model, *flags.split()]
+
+    def router_command(self) -> list[object]:
+        if self.is_kvbus:
+            workers = [
+                f"vllm={url},events={shape.EVENTS_PORT + n},replay={shape.REPLAY_PORT + n}"
+                for n, url in enumerate(_URLS)
+            ]
+            program = KVBUS if self.name == "kvbus" else [self.name]
+            return [*program, "router", *workers, "--port", ROUTER_PORT, *self._flags]
+        if self.is_dynamo:
+            flags = (
+                f"--http-host 127.0.0.1 --http-port {ROUTER_PORT} --discovery-backend file --request-plane tcp "
+                "--event-plane zmq --router-mode kv"
+            )
+            return [_DYNAMO_PYTHON, "-m", "dynamo.frontend", *flags.split(), *self._flags]
+        if self.name == "smg":
+            peer = "smg"
+            flags = "launch --policy cache_aware --backend vllm --disable-tokenizer-autoload --log-level warn"
+        else:
+            peer = "vllm-router"
+            flags = f"--policy {_VLLM_ROUTER_POLICIES[self.name]} --log-level warning"
+        program = BUILD / peer / "bin" / peer
+        return [program, *shlex.split(f"{flags} {_LISTEN}"), *self._flags, "--worker-urls", *_URLS]
