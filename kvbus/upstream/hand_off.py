@@ -218,7 +218,7 @@ class HandOffExchange:
             raise
         exchange = None
         if (left := prefilled_at + usable - time.monotonic()) > 0:
-            with suppress(TimeoutError):
+            try:
                 async with asyncio.timeout(left) as deadline:
 
                     def extend() -> None:
@@ -233,6 +233,12 @@ class HandOffExchange:
                         exchange = stack.enter_context(await self._send_decode(decode))
                         await read_start(exchange, self.body.api)
                         return exchange
+            except TimeoutError:
+                pass
+            except NoResponse as failure:
+                # A worker that is found frozen before the deadline would have missed it too.
+                if failure.fault != "stalled" or worker.state != "down":
+                    raise
         raise LateHandOff(
             f"{worker.name} did not take the prompt over from {self.prefill.worker.name} in time; try again"
         )

@@ -13,7 +13,7 @@ from harness.engines.server import NIXL_VARIABLES
 from harness.engines.vllm import Vllm
 from harness.live.disaggregated import checks
 from harness.live.disaggregated.checks import new_question, request_for
-from harness.router import ROUTER
+from harness.router import ROUTER, workers
 from harness.traffic import MODEL
 from harness.waiting import until
 
@@ -72,7 +72,7 @@ def test_a_batch_of_prompts_has_the_right_text(processes, servers):
 
 
 @pytest.mark.parametrize("frozen", ["the whole worker", "its engine core"])
-def test_a_decode_worker_that_is_frozen_past_the_lease_gives_the_right_text(processes, servers, frozen):
+def test_a_frozen_decode_worker_fails_its_requests_and_then_gives_the_right_text(processes, servers, frozen):
     def answered():
         return metric(ROUTER, "kvbus_router_proxied_total", outcome="answered")
 
@@ -99,11 +99,18 @@ def test_a_decode_worker_that_is_frozen_past_the_lease_gives_the_right_text(proc
             for first in (1000, 3000, 5000, 7000):  # these take the blocks whose lease has ended
                 other = {"model": MODEL, "prompt": list(range(first, first + 600)), "max_tokens": 1}
                 complete(prefill.url, other | {"cache_salt": frozen})
+            assert {answer.exception(timeout=120).code for answer in answers} <= {
+                503,
+                504,
+            }  # it is the only one
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGCONT)
-        assert [answer.result().text for answer in answers] == right
     assert [complete(decode.url, body).text for body in bodies] == right, "it has cached wrong blocks"
+    until(
+        lambda: all(each["state"] == "live" and each["healthy"] for each in workers().values()), workers, 120
+    )
+    assert [complete(ROUTER, body).text for body in bodies] == right
     # A hand-off of the same age that is sent with no router shows that the blocks were really lost.
     assert complete(decode.url, unguarded).text != right_unguarded
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -64,29 +64,16 @@ class Probes:
         """Its other routes may well answer while it cannot generate. None means that it could not be asked."""
         body = {"model": worker.served_name(worker.model), "prompt": "ping", "max_tokens": 1}
         headers = {**self.engines.own_headers(worker.url), **worker.headers}
-        try:
-            status, _ = await self.engines.post(
-                worker.url, "/v1/completions", headers, [msgspec.json.encode(body)], timeout
-            )
-        except OutOfSockets:
-            return None
-        except HostSilent:
-            return "stalled"
-        except NoResponse as failure:
-            return failure.fault
-        return outcome_of(status)
+        asking = self.engines.post(
+            worker.url, "/v1/completions", headers, [msgspec.json.encode(body)], timeout
+        )
+        return await _outcome(asking, outcome_of)
 
     async def ask_for_models(self, url: str, timeout: float) -> Outcome | None:
         """Every engine has this route, and unlike some engines' /health it generates no token."""
-        try:
-            status, _ = await self.engines.get(url, "/v1/models", self.engines.own_headers(url), timeout)
-        except OutOfSockets:
-            return None
-        except HostSilent:
-            return "stalled"
-        except NoResponse as failure:
-            return failure.fault
-        return "answered" if status < 500 else "error"  # a 401 also shows that the engine is up
+        asking = self.engines.get(url, "/v1/models", self.engines.own_headers(url), timeout)
+        # A 401 also shows that the engine is up.
+        return await _outcome(asking, lambda status: "answered" if status < 500 else "error")
 
     async def _check(self, url: str) -> None:
         if outcome := await self.ask_for_models(url, _CHECK_TIMEOUT):
@@ -96,3 +83,17 @@ class Probes:
         peers = [peer for peer in self.fleet.peers(worker) if peer.kind == worker.kind and peer.is_usable]
         best = max(peers, key=lambda peer: peer.health.answers, default=None)
         return best is not None and await self.ask_for_a_token(best, _PROBE_TIMEOUT) == "answered"
+
+
+async def _outcome(
+    asking: Awaitable[tuple[int, bytearray]], of_status: Callable[[int], Outcome]
+) -> Outcome | None:
+    try:
+        status, _ = await asking
+    except OutOfSockets:
+        return None
+    except HostSilent:
+        return "stalled"
+    except NoResponse as failure:
+        return failure.fault
+    return of_status(status)
