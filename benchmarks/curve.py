@@ -4,10 +4,13 @@ import argparse
 import gc
 import sys
 
+from msgspec.structs import asdict
+
 from kvbus.analytics.report import SCALES
 from kvbus.replay import runner
 from kvbus.replay.config import make_spec
 from kvbus.replay.fleet.simulation import Simulation
+from kvbus.sim.spec import Timing
 
 MOST_POINTS = 2.0
 
@@ -21,6 +24,9 @@ def main():
     )
     parser.add_argument("--scales", type=float, nargs="+", choices=SCALES, default=SCALES)
     parser.add_argument("--wait-for-answers", action="store_true")
+    parser.add_argument(
+        "--faster", type=float, default=1, help="engines this many times as fast, so that no queue forms"
+    )
     given = parser.parse_args()
     gc.disable()
 
@@ -33,6 +39,7 @@ def main():
             "workers": given.workers,
             "engine": engine,
         }
+        table["timing"] = {key: ms / given.faster for key, ms in asdict(Timing()).items()}
         return make_spec(table | {"traffic": {"wait_for_answers": given.wait_for_answers}})
 
     def report_at(scale):

@@ -52,6 +52,7 @@ def test_the_totals_are_the_engines_own_and_each_change_is_named(processes, serv
         return sum(metric(server.url, f"vllm:{name}_total") for server in servers)
 
     start_router(processes, *(server.argument for server in servers), *PATIENT, serving=2)
+    until(lambda: fetch(f"{ROUTER}/report").json["capacity_tokens"])
     before = counted("prompt_tokens"), counted("prefix_cache_hits")
     talk(1)
     assert not fetch(f"{ROUTER}/report").json["changes"]
