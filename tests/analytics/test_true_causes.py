@@ -6,9 +6,9 @@ from itertools import cycle
 from random import Random
 
 import pytest
-from support.known_fleet import KnownFleet
 
 from kvbus.analytics.report import CAUSES
+from support.known_fleet import KnownFleet
 
 CHATS, TURNS = 84, 6
 HABITS = ("plain", "timestamp", "shuffled tools", "cleared results", "thinking", "new salt", "plain")
@@ -53,7 +53,8 @@ def test_at_least_98_percent_of_missed_tokens_get_their_true_cause(needs_states)
 
     def take_turn(steps):
         if not (step := next(steps, None)):
-            return ended.append(steps)
+            ended.append(steps)
+            return
         body, text, salt, earlier = step
         pause = random.expovariate(1 / 500)
         fleet.send(
