@@ -10,7 +10,7 @@ _LEAST_T = 3.0  # standard errors by which a slope must be above 0
 _DECODE_COST = 0.13  # tokens of prefill for each token of a running prompt, at which `kv` has its weights
 _DECODE_SHARE = 0.5  # of the fitted cost, as part of any load will have ended before a new answer does
 _LEAST_SCALE = 0.4
-_MOST_SCALE = 4.0
+_MOST_SCALE = 1.5  # more gives up reuse, and gains no time
 
 
 class FittedLine:

@@ -13,14 +13,14 @@ SLOW = {
 }
 
 
-def agents(number):
-    """Each sends its next turn a second after an answer."""
+def agents(number, pause_ms=1000):
+    """Each sends a turn after each pause, or when it has the last answer if that is later."""
     random, ids, requests = Random(1), count(), []
     for _ in range(number):
         start, history = random.uniform(0, 20_000), [next(ids) for _ in range(40)]
         for turn in range(12):
             history = [*history, next(ids), next(ids)]
-            requests.append((start + 1000 * turn, history, 5))
+            requests.append((start + pause_ms * turn, history, 5))
     return requests
 
 
@@ -45,6 +45,15 @@ def test_agents_that_overflow_the_caches_keep_their_prompts_and_finish_sooner(pl
 def test_nothing_is_held_while_the_caches_cope(play):
     result = play(agents(5), workers=2, traffic__wait_for_answers=True, **SLOW)
     assert result.report.queue.requests == 0
+
+
+def test_workers_with_time_to_spare_compute_prompts_again_rather_than_hold_them(play):
+    settings = SLOW | {"workers": 2, "traffic__wait_for_answers": True}
+    held, free = (
+        play(agents(20, pause_ms=18_000), selection__queue=queue, **settings) for queue in ("auto", "none")
+    )
+    assert free.summary["reuse"] < 0.5
+    assert held.summary["e2e_mean_ms"] < 1.1 * free.summary["e2e_mean_ms"]
 
 
 def test_nothing_waits_for_cache_space_if_nobody_comes_back(play):

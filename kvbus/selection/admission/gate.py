@@ -24,6 +24,7 @@ _PATIENCE = 100.0  # a request lets shorter ones pass for this many times its ow
 _KEPT_FOR = 15.0  # seconds after its answer for which a conversation keeps its cache space
 _FILL = 0.6  # of a cache, as the conversations in it will grow
 _IDLE_FILL = 0.9  # of the cache of a worker that has nothing else to do
+_FEW_IN_FLIGHT = 3.0  # on each worker; with fewer, computing a prompt again delays hardly any other request
 _ORDER_LASTS = 600.0  # seconds after a tenant or a priority was last seen
 
 
@@ -33,6 +34,7 @@ class Gate:
     Attributes:
         now: The time at which the queue is being looked at.
         workers: Those of the model that are not drained, by name.
+        prompt_workers: The names of those that compute prompts.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Gate:
     ) -> None:
         self.now = 0.0
         self.workers: dict[str, Worker] = {}
-        self.prompt_workers = 0
+        self.prompt_workers: list[str] = []
         self.queue = ModelQueue(self._room_in_turn)
         self.thrashing = Thrashing()
         self.speeds = Speeds(settings)
@@ -62,12 +64,18 @@ class Gate:
 
     def report(self, worker: str, load: EngineLoad, at: float) -> None:
         bookings = self._bookings[worker]
-        in_flight = bookings.requests + bookings.others.as_of(at).requests
+        in_flight = self._in_flight(worker, at)
         bookings.engine_limit.report(load, in_flight, at, order_matters=at < self._order_matters_until)
         if bookings.engine_limit.requests < math.inf:
             self._limited.add(worker)
         else:
             self._limited.discard(worker)
+
+    def tick(self, now: float) -> None:
+        self.now = now
+        in_flight = self._mean_in_flight() if self.thrashing.is_near else 0.0
+        self.thrashing.update(now, in_flight, is_holding=bool(self.queue))
+        self.queue.expire(now)
 
     def note_arrival(self, request: Request, now: float) -> None:
         self.thrashing.note_prompt(request.tokens)
@@ -78,7 +86,7 @@ class Gate:
         """A conversation has come back after this many seconds, and so much of its prompt was evicted meanwhile."""
         if tokens > 0:
             # Each router sees only its own part of the requests.
-            share = self._chooser.routers(now) / max(self.prompt_workers, 1)
+            share = self._chooser.routers(now) / max(len(self.prompt_workers), 1)
             self.thrashing.note_waste(tokens * share / self.speeds.prefill_rate, pause)
 
     def note_use(self, worker: str, segments: Segments, now: float) -> None:
@@ -138,7 +146,7 @@ class Gate:
         free = job.usable(self.free(workers))
         if need.kind == "cached" and len(workers) < len(self.workers):
             return free, "own_worker"
-        if not (free and need.kind == "cold" and self.thrashing.is_on):
+        if not (free and need.kind == "cold" and self._is_short_of_space()):
             return free, "busy"
         return job.usable([worker for worker in free if self._has_space(worker, waiter)]), "cache_space"
 
@@ -160,6 +168,17 @@ class Gate:
             return False
         return bool(waiter.job.usable(self.free(able)))
 
+    def _is_short_of_space(self) -> bool:
+        return self.thrashing.is_on and self._mean_in_flight() >= _FEW_IN_FLIGHT
+
+    def _mean_in_flight(self) -> float:
+        workers = self.prompt_workers
+        return sum(self._in_flight(worker, self.now) for worker in workers) / max(len(workers), 1)
+
+    def _in_flight(self, worker: str, now: float) -> float:
+        bookings = self._bookings[worker]
+        return bookings.requests + bookings.others.as_of(now).requests
+
     def _is_free(self, worker: str) -> bool:
         return not (
             self._bookings[worker].is_busy(self.now)
@@ -169,7 +188,7 @@ class Gate:
     def _is_engine_full(self, worker: str) -> bool:
         bookings = self._bookings[worker]
         limit = bookings.engine_limit
-        if bookings.requests + bookings.others.as_of(self.now).requests < limit.requests:
+        if self._in_flight(worker, self.now) < limit.requests:
             return False
         # Whoever else fills the engine, this router has its part of it. And first tokens show sooner than any report
         # that the engine's queue has emptied.
@@ -184,9 +203,10 @@ class Gate:
         request = waiter.job.request
         match = request.matches.get(worker.name, 0)
         added = request.tokens - (match if isinstance(match, int) else match.gpu)
+        is_idle = bookings.requests + others.requests < 1
         running = bookings.decode_tokens + others.decode_tokens
         used = max(bookings.working_set.tokens(self.now - _KEPT_FOR), running)
-        fill = _IDLE_FILL if bookings.requests + others.requests < 1 else _FILL
+        fill = _IDLE_FILL if is_idle else _FILL
         return not used or used + added <= fill * self._space.capacity(worker.name)
 
 

@@ -33,10 +33,12 @@ class Turns:
         self._gates |= {model: self._make_gate() for model in models - self._gates.keys()}
         for gate in self._gates.values():
             gate.workers = {}
+            gate.prompt_workers = []
         for worker in serving:
-            self._gates[worker.model].workers[worker.name] = worker
-        for gate in self._gates.values():
-            gate.prompt_workers = sum(worker.role != "decode" for worker in gate.workers.values())
+            gate = self._gates[worker.model]
+            gate.workers[worker.name] = worker
+            if worker.role != "decode":
+                gate.prompt_workers.append(worker.name)
         self._recheck_at = -math.inf
 
     def waiting_for_each_pool(self) -> Counter[tuple[str, Role]]:
@@ -103,9 +105,7 @@ class Turns:
         if is_due:
             self._recheck_at = now + _RECHECK_EVERY
         for gate in self._gates.values():
-            gate.now = now
-            gate.thrashing.update(now, is_holding=bool(gate.queue))
-            gate.queue.expire(now)
+            gate.tick(now)
             if is_due:
                 gate.queue.recheck()
 
