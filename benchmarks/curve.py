@@ -27,6 +27,7 @@ def main():
     parser.add_argument(
         "--faster", type=float, default=1, help="engines this many times as fast, so that no queue forms"
     )
+    parser.add_argument("--queue", default="auto", help="the routers' `selection.queue`")
     given = parser.parse_args()
     gc.disable()
 
@@ -39,6 +40,7 @@ def main():
             "workers": given.workers,
             "engine": engine,
         }
+        table["selection"] = {"queue": given.queue}
         table["timing"] = {key: ms / given.faster for key, ms in asdict(Timing()).items()}
         return make_spec(table | {"traffic": {"wait_for_answers": given.wait_for_answers}})
 
