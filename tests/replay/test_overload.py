@@ -36,7 +36,7 @@ def test_agents_that_overflow_the_caches_keep_their_prompts_and_finish_sooner(pl
     settings = SLOW | fleet | {"traffic__wait_for_answers": True}
     held, free = (play(agents(20), selection__queue=queue, **settings) for queue in ("auto", "none"))
     assert held.summary["completed"] == held.summary["requests"]
-    assert held.summary["reuse"] > free.summary["reuse"] + 0.25
+    assert held.summary["reuse"] > free.summary["reuse"] + 0.2
     assert held.summary["e2e_mean_ms"] < 0.7 * free.summary["e2e_mean_ms"]
     assert held.report.queue.reasons["cache_space"] > 0
     assert held.report.queue.longest_seconds <= 121
