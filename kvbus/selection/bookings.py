@@ -6,11 +6,11 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeAlias
 
-from kvbus.selection.admission.engine_limit import EngineLimit
-from kvbus.selection.admission.working_set import WorkingSet
+from kvbus.selection.engine_limit import EngineLimit
 from kvbus.selection.reports import OthersLoad
 from kvbus.selection.speeds import Speeds
 from kvbus.selection.terms import Settings
+from kvbus.selection.working_set import WorkingSet
 
 Hashes: TypeAlias = tuple[int, ...]
 

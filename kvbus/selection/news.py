@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable
 from msgspec.structs import replace
 
 from kvbus.base.terms import MOST_SHARED_PREFIXES
-from kvbus.selection.admission.working_set import Segments
 from kvbus.selection.terms import Load
+from kvbus.selection.working_set import Segments
 
 _MOST_PROMPTS = 4
 

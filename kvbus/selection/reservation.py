@@ -4,10 +4,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from kvbus.selection.admission.gate import Gate
-from kvbus.selection.admission.working_set import Segments
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.conversations import Visit
 from kvbus.selection.terms import Worker
+from kvbus.selection.working_set import Segments
 
 
 @dataclass(slots=True, kw_only=True)

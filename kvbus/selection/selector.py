@@ -13,7 +13,6 @@ from kvbus.base.terms import MAY_BE_HIGH, MAY_BE_LOW, EngineLoad, Role
 from kvbus.selection.admission.gate import Gate
 from kvbus.selection.admission.turns import Turns, no_worker
 from kvbus.selection.admission.waiter import Waiter
-from kvbus.selection.admission.working_set import segments_of
 from kvbus.selection.bookings import Hashes, WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
@@ -25,6 +24,7 @@ from kvbus.selection.news import News
 from kvbus.selection.policy import Kv, Policy
 from kvbus.selection.reservation import Reservation
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, Request, Settings, Worker
+from kvbus.selection.working_set import segments_of
 
 
 class Selector:

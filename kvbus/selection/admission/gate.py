@@ -9,7 +9,6 @@ from kvbus.base.terms import EngineLoad
 from kvbus.selection.admission.queue import ModelQueue
 from kvbus.selection.admission.thrashing import Thrashing
 from kvbus.selection.admission.waiter import Need, Waiter
-from kvbus.selection.admission.working_set import Segments
 from kvbus.selection.bookings import WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
 from kvbus.selection.chooser import Chooser
@@ -17,13 +16,14 @@ from kvbus.selection.jobs import longest_match
 from kvbus.selection.policy import Candidate, Policy
 from kvbus.selection.speeds import Speeds
 from kvbus.selection.terms import Request, Settings, WaitReason, Worker
+from kvbus.selection.working_set import Segments
 
 _MOSTLY = 0.5  # of a prompt
 _MOST_EVICTED = 0.25  # of a prompt, beyond which its conversation has lost its place in the cache
 _PATIENCE = 100.0  # a request lets shorter ones pass for this many times its own prefill
 _KEPT_FOR = 15.0  # seconds after its answer for which a conversation keeps its cache space
-_FILL = 0.6  # of a cache, as the conversations in it will grow
-_IDLE_FILL = 0.9  # of the cache of a worker that has nothing else to do
+_FILL = 0.5  # of a cache, as the conversations in it will grow
+_IDLE_FILL = 0.7  # of the cache of a worker that has nothing else to do
 _FEW_IN_FLIGHT = 3.0  # on each worker; with fewer, computing a prompt again delays hardly any other request
 _ORDER_LASTS = 600.0  # seconds after a tenant or a priority was last seen
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbus.selection.admission.working_set import WorkingSet, segments_of
+from kvbus.selection.working_set import WorkingSet, segments_of
 
 
 def hashes(*parts):
