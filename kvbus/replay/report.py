@@ -89,6 +89,8 @@ def records(run: Simulation) -> Iterator[dict[str, Any]]:
                 "arrival_ms": request.entry.at_ms,
                 "sent_ms": request.sent_ms,
                 "routed_ms": request.routed_ms,
+                "wait_reason": request.wait_reason,
+                "tenant": request.entry.tenant,
                 "prompt_tokens": request.entry.prompt,
                 "output_tokens": request.generated,
                 "worker": request.worker,

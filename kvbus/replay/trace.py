@@ -42,6 +42,7 @@ class TraceLine(Struct, gc=False, eq=False):
     cached_tokens: int = 0
     recorded: Recorded | None = None
     tenant: str | None = None
+    weight: float = 1.0
     priority: int = 0
 
 
@@ -58,6 +59,7 @@ class TraceRequest(Struct, gc=False, eq=False):
     delay_ms: float | None = None  # with None, it is sent at `at_ms` if that one has ended by then
     earlier: Earlier | None = None  # its conversation's last prompt, if the trace says
     tenant: str | None = None
+    weight: float = 1.0
     priority: int = 0
 
     def fits(self, tokens: int) -> bool:
@@ -103,6 +105,7 @@ class Trace:
             output = max(line.output_length, 1)
             request = requests[line] = TraceRequest(line.timestamp, line.input_length, output, spans, scope)
             request.tenant = line.tenant
+            request.weight = line.weight
             request.priority = line.priority
             if line.parent:
                 is_changed = chunks and line.parent in last_chunks and last_chunks[line.parent] not in chunks

@@ -224,6 +224,7 @@ class RouterCore:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.dispatcher.selector.turns.close()
         # The body's exception is kept from the task group, which would wrap it in an exception group.
         await self._exit_stack.aclose()
 

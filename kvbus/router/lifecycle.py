@@ -53,6 +53,8 @@ async def run(
         background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]
         stack.push_async_callback(_cancel, background)
         core = await stack.enter_async_context(RouterCore(index, config.core))
+        # Waiting bodies leave room for new ones, or a flood would have other tenants refused at the door.
+        core.dispatcher.selector.turns.most_bytes = config.server.bodies.most // 2
         credentials = config.server.credentials
         reloads = (
             reload_certificate,

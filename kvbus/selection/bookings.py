@@ -14,6 +14,8 @@ from kvbus.selection.working_set import WorkingSet
 
 Hashes: TypeAlias = tuple[int, ...]
 
+_MOST_NOT_BEGUN = 16  # requests with no first token, beyond which an engine is taken to have a queue
+
 
 class PrefixCounter:
     """A multiset of prompts, each as its block hashes, that finds how much of a prompt others share.
@@ -106,6 +108,14 @@ class WorkerBookings:
             self.requests >= (settings.busy_requests or math.inf)
             or self.prefill_tokens(now) >= (settings.busy_prefill_tokens or math.inf)
             or self.decode_tokens >= (settings.busy_decode_tokens or math.inf)
+        )
+
+    def may_have_queue(self, now: float) -> bool:
+        """Whether requests seem to have to wait for a place in the engine."""
+        in_flight = self.requests + self.others.as_of(now).requests
+        return (
+            self.not_begun > _MOST_NOT_BEGUN
+            or in_flight > self.engine_limit.requests - self.engine_limit.spare
         )
 
     def added_tokens(self, tokens: int, hashes: Hashes) -> int:

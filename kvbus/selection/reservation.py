@@ -22,6 +22,8 @@ class Reservation:
     hashes: Hashes
     segments: Segments  # empty unless its model's caches are being watched
     tenant: Hashable
+    priority: float
+    may_be_queued: bool  # in the engine, for a time that says nothing of its speed
     session: Hashable
     is_streamed: bool
     predicted: int  # the tokens that the index found on the worker
@@ -38,16 +40,19 @@ class Reservation:
         if self.first_token_at is not None:
             return
         self.first_token_at = now
+        # When it was booked, the engine's limit may not have been known yet.
+        self.may_be_queued |= self.bookings.may_have_queue(now)
         self.bookings.not_begun -= 1
         self.decode_tokens = self.bookings.decode_tokens + self.bookings.others.as_of(now).decode_tokens
-        if self.is_streamed and self.worker.role == "aggregated":
+        if self.is_streamed and self.worker.role == "aggregated" and not self.may_be_queued:
             self.gate.speeds.note_first_token(self.prefill_ahead, now - self.booked_at)
 
     def learn_from_answer(self, now: float) -> None:
         """Call this before `end`, if the worker has served the request."""
         speeds, seconds = self.gate.speeds, now - self.booked_at
         if self.worker.role == "prefill":
-            speeds.note_first_token(self.prefill_ahead, seconds)
+            if not self.may_be_queued:
+                speeds.note_first_token(self.prefill_ahead, seconds)
             return
         speeds.note_answer(seconds)
         if self.is_streamed and self.first_token_at is not None:
@@ -58,7 +63,7 @@ class Reservation:
             speeds.note_whole_answer(self.prefill_ahead, seconds)
         # The requests of a batch share the worker's time.
         batch = self.bookings.requests + self.bookings.others.as_of(now).requests
-        self.gate.queue.note_decode(self.tenant, decoding / batch)
+        self.gate.queue.shares.note_decode(self.tenant, self.priority, decoding / batch)
 
     def end(self, now: float) -> None:
         self.bookings.release(self.id, self.tokens, self.hashes, now)

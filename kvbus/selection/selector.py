@@ -164,6 +164,10 @@ class Selector:
         """Whether this worker, or its instance, is drained. An unknown worker is not."""
         return worker in self._workers and self._is_drained(self._workers[worker])
 
+    def is_serving(self, worker: str) -> bool:
+        """Whether this worker is known, and not drained."""
+        return worker in self._workers and not self.is_draining(worker)
+
     def loads(self, now: float) -> dict[str, Load]:
         """Return each worker's booked load at the time `now`, by name."""
         self.expire(now)
@@ -352,9 +356,7 @@ class Selector:
         if failed:
             self._guesses.forget(request)
         if waiter := self.turns.find(request):
-            self.turns.discard(waiter)
-            waiter.ended = "released"
-            waiter.wake()
+            self.turns.end(waiter, "released")
             return True
         if reservation := self._reservations.pop(request, None):
             if failed:
@@ -456,6 +458,8 @@ class Selector:
             hashes=hashes,
             segments=segments,
             tenant=request.tenant,
+            priority=request.priority,
+            may_be_queued=bookings.may_have_queue(now),
             session=request.session,
             is_streamed=request.streamed,
             predicted=choice.cached_tokens,

@@ -61,9 +61,9 @@ def read(
     value = headers[form.header] if form.header and form.header in headers else body.get(_FIELD)
     asked = 0 if value is None else form.level_of(_number(value))
     level = min(asked if assigned is None else assigned, highest)
-    # An engine may ignore its header on some routes, so a request that has both is made to say one thing.
+    # An engine may ignore its header on some routes, and it may be repeated, so it is always written anew.
     given_headers = [name for name in _all_headers() if name in headers]
-    is_unambiguous = len(forms) == 1 and not (given_headers and body.get(_FIELD) is not None)
+    is_unambiguous = len(forms) == 1 and not given_headers
     return Priority(level, is_as_given=is_unambiguous and level == asked, given_headers=given_headers)
 
 

@@ -29,8 +29,8 @@ class Clients:
         self.tries = 0
         self._woken = deque()
 
-    def submit(self, job):
-        waiter = Waiter(job)
+    def submit(self, job, **fields):
+        waiter = Waiter(job, **fields)
         waiter.wake = lambda: self._woken.append(waiter)
         self._try(waiter)
         return waiter

@@ -184,7 +184,13 @@ class Routers:
         hashes = self._index.hashes(request) if with_matches else ()
         entry = request.entry
         asked = Request(
-            request.id, entry.prompt, matches, hashes, tenant=entry.tenant, priority=entry.priority
+            request.id,
+            entry.prompt,
+            matches,
+            hashes,
+            tenant=entry.tenant,
+            weight=entry.weight,
+            priority=entry.priority,
         )
         if "aggregated" in self._instances:
             return Job(asked)

@@ -28,6 +28,7 @@ class _Row(Struct, gc=False):
     adapter: str | None = None
     salt: str | None = None
     tenant: str | None = None
+    weight: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
     priority: int = 0
 
 
@@ -108,6 +109,7 @@ class RequestLines:
         ids = row.hash_ids if has_ids else None
         line = TraceLine(at_ms, row.input_length, row.output_length, ids, chunk, row.adapter, row.salt)
         line.tenant = row.tenant
+        line.weight = row.weight
         line.priority = row.priority
         return line
 

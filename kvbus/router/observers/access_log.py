@@ -32,6 +32,8 @@ _FIELDS = (
     "predicted_tokens",
     "reported_tokens",
     "tokenize_seconds",
+    "queue_seconds",
+    "wait_reason",
     "first_token_seconds",
 )
 _LONGEST_ID = 128

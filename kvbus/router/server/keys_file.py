@@ -28,6 +28,7 @@ _SETTINGS = {
     ),
     "priority": (re.compile(r"[+-]?[0-9]{1,9}"), "a whole number, as in priority=1"),
 }
+_JOINED_SETTING = re.compile(rf"[,;]({'|'.join(_SETTINGS)})=", re.IGNORECASE)
 _EQUALS = re.compile(r"\s*=\s*")
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -121,6 +122,10 @@ def _settings_on_line(key: str, rest: str = "") -> dict[str, str]:
         raise ValueError("the key is not ASCII; put one key on each line")
     if _is_setting(key):
         raise ValueError("the key must come first; write it like KEY tenant=search")
+    if _JOINED_SETTING.search(key) or (rest and key.endswith((",", ";"))):
+        raise ValueError(
+            "only spaces may part a key from its settings; write it like KEY tenant=search weight=2"
+        )
     settings: dict[str, str] = {}
     for word in _EQUALS.sub("=", rest).split():
         name, _, value = word.partition("=")

@@ -20,9 +20,7 @@ class Admission:
 
     async def wait(self, request: RequestContext) -> None:
         """Set the request's `job`. Place it with no `await` in between, or its room may be taken."""
-        is_named = request.reservation and request.reservation.worker is not None
-        # Such a request as one for a stored response's status costs an engine nothing.
-        may_wait = request.kind == "inference" and not (request.only_worker or is_named)
+        may_wait = self._may_wait(request)
         job = self.eligibility.job_for(request)
         if may_wait and (pause := self.dispatcher.pause_for(job)):
             await asyncio.sleep(pause)
@@ -31,8 +29,15 @@ class Admission:
             raise Conflict(f"the `id` {request.booking_id!r} is in use; release it, or give another")
         request.job = await self._take_turn(request, job) if may_wait else job
 
+    def _may_wait(self, request: RequestContext) -> bool:
+        if request.kind != "inference":  # one such as for a stored response's status costs an engine nothing
+            return False
+        if request.only_worker:  # which gets it even when it is drained
+            return self.dispatcher.selector.is_serving(request.only_worker.name)
+        return not request.reservation or request.reservation.worker is None
+
     async def _take_turn(self, request: RequestContext, job: Job) -> Job:
-        waiter = Waiter(job)
+        waiter = Waiter(job, size=len(request.body.raw) + request.body.parsed_bytes)
         try:
             return self.dispatcher.admit(waiter) or await self._wait_in_queue(request, waiter)
         except NoWorker as error:
@@ -52,7 +57,12 @@ class Admission:
                     raise Conflict("the reservation was released while it waited")
                 if waiter.ended == "displaced":
                     raise self.dispatcher.selector.turns.full()
+                if waiter.ended == "closed":
+                    raise Unavailable("the router stopped while the request waited; try again")
                 waiter.job = self.eligibility.job_for(request)  # the caches have changed meanwhile
+                if not self._may_wait(request):
+                    self.dispatcher.leave(waiter)
+                    return waiter.job
                 if admitted := self.dispatcher.admit(waiter):
                     return admitted
         except BaseException:

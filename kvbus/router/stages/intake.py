@@ -78,7 +78,8 @@ class Intake:
         # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
         await self.pacer.wait()
         await self._read_body(request)
-        if request.assigned_priority is not None or priority.is_given(body.fields, request.headers):
+        is_set_by_router = request.assigned_priority is not None or request.allowance.highest_priority < 0
+        if is_set_by_router or priority.is_given(body.fields, request.headers):
             body.priority = priority.read(
                 body.fields,
                 request.headers,

@@ -124,6 +124,10 @@ class Gate:
         chosen = next(each for each in decision.candidates if each.worker.name == decision.choice.worker)
         if self.thrashing.is_on and best.cached_tokens > best.hot_tokens and not _is_mostly_cached(chosen):
             chosen = best
+        if self.thrashing.is_on and not (
+            request.hashes or request.turns
+        ):  # nothing shows that it needs new space
+            return Need("cached", names)
         # If such conversations went on, they would evict others in turn, and the working set would never shrink.
         if self.thrashing.is_on and waiter.evicted_tokens > _MOST_EVICTED * request.tokens:
             return Need("cold", names)
@@ -139,8 +143,8 @@ class Gate:
         """Return the workers that could take the waiter now, and why it waits if there are none."""
         job = waiter.job
         workers = [self.workers[name] for name in need.workers if name in self.workers]
-        if need.kind == "overdue" and not self.queue.is_shared:
-            # With several tenants, this would only put one's backlog in the engines, ahead of all the others.
+        if need.kind == "overdue" and self.now >= self._order_matters_until:
+            # With tenants or priorities, this would only put a backlog in the engines, ahead of all later requests.
             within_limits = [each for each in workers if not self._bookings[each.name].is_busy(self.now)]
             return job.usable(within_limits), "busy"
         free = job.usable(self.free(workers))

@@ -2,35 +2,16 @@
 
 import heapq
 import itertools
-import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import TypeAlias
 
+from kvbus.selection.admission.shares import Share
 from kvbus.selection.admission.waiter import Waiter
 
 Rank: TypeAlias = tuple[float, float, float, int]
 """The lowest is served first."""
 
-_RANK = attrgetter("rank")
 _numbers = itertools.count()
-
-
-@dataclass(eq=False, slots=True)
-class Share:
-    """One tenant's account with one model.
-
-    Attributes:
-        served: The seconds of a worker's time that it has had while others waited, divided by its weight.
-        usual_decode: The seconds of a worker's time that one of its answers takes, which is not known in advance.
-        waiters: In the order of their arrival.
-    """
-
-    served: float = 0.0
-    usual_decode: float = 0.05
-    seen_at: float = 0.0
-    waiters: dict[Waiter, None] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,21 +26,7 @@ class Place:
     @property
     def rank(self) -> Rank:
         waiter = self.waiter
-        if waiter.is_overdue:
-            return -math.inf, self.share.served, self.since, self.number
         return -waiter.job.request.priority, self.share.served, waiter.order, self.number
-
-
-def first_of(places: Collection[Place]) -> Place | None:
-    """An overdue request goes before any priority, but only within its tenant's share.
-
-    Otherwise a backlog that is old enough would go before everyone else's requests.
-    """
-    firsts = (
-        min((each for each in places if each.waiter.is_overdue is overdue), key=_RANK, default=None)
-        for overdue in (True, False)
-    )
-    return min(filter(None, firsts), key=lambda place: place.share.served, default=None)
 
 
 class Line:

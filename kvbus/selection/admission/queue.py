@@ -1,14 +1,18 @@
 """The requests that wait for one model's workers, and whose turn it is."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from operator import attrgetter
 
-from kvbus.selection.admission.line import Line, Place, Share, first_of
+from kvbus.selection.admission.line import Line, Place
+from kvbus.selection.admission.shares import Shares
 from kvbus.selection.admission.waiter import Need, Waiter
 from kvbus.selection.terms import Request
 
 LONGEST_HOLD = 120.0  # seconds
-_NEWEST_SHARE = 0.2  # of a moving mean
+# So that no priority or weight can starve it, an overdue request that is the oldest gets one of so many turns.
+_OLDEST_EVERY = 8
+_RANK = attrgetter("rank")
 
 
 class ModelQueue:
@@ -19,12 +23,14 @@ class ModelQueue:
     """
 
     def __init__(self, room_for: Callable[[Waiter], Collection[str]]) -> None:
+        self.shares = Shares()
         self._room_for = room_for
         self._lines: dict[Need, Line] = {}
-        self._places: dict[Waiter, Place] = {}
+        self._places: OrderedDict[Waiter, Place] = OrderedDict()  # oldest first
         self._woken: set[Waiter] = set()
         self._not_overdue: OrderedDict[Waiter, Place] = OrderedDict()  # oldest first
-        self._shares: OrderedDict[Hashable, Share] = OrderedDict()  # by tenant, least recently seen first
+        self._turns_since_oldest = 0
+        self._last_starving: str | None = None  # the request that had the last extra turn
 
     def __len__(self) -> int:
         return len(self._places)
@@ -33,11 +39,6 @@ class ModelQueue:
     def asleep(self) -> int:
         """How many have not been woken. The others are about to leave, so they do not fill the queue."""
         return len(self._places) - len(self._woken)
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether several tenants have sent requests lately."""
-        return len(self._shares) > 1
 
     def lengths(self) -> Iterator[tuple[Need, int]]:
         return ((need, len(line) + line.woken) for need, line in self._lines.items())
@@ -50,40 +51,27 @@ class ModelQueue:
                 counts.update(dict.fromkeys(need.workers, len(line) // len(need.workers)))
         return counts
 
-    def share_of(self, tenant: Hashable, now: float) -> Share:
-        share = self._shares.setdefault(tenant, Share())
-        share.seen_at = now
-        self._shares.move_to_end(tenant)
-        if not share.waiters:  # it cannot save up its turns for later
-            least = min((first.share.served for first in self._firsts()), default=0.0)
-            share.served = max(share.served, least)
-        return share
-
-    def largest_share(self) -> Share | None:
-        return max(self._shares.values(), key=lambda share: len(share.waiters), default=None)
-
     def charge(self, request: Request, prefill_seconds: float, now: float) -> None:
         """Count a request against its tenant. Work that nobody had to wait for is free."""
         if self._places:
-            share = self.share_of(request.tenant, now)
-            share.served += (prefill_seconds + share.usual_decode) / request.weight
-
-    def note_decode(self, tenant: Hashable, seconds: float) -> None:
-        if share := self._shares.get(tenant):
-            share.usual_decode += _NEWEST_SHARE * (seconds - share.usual_decode)
+            self.shares.charge(request, prefill_seconds, now, was_in_turn=request.id != self._last_starving)
+            self._turns_since_oldest += 1
 
     def is_turn_of(self, waiter: Waiter, need: Need, room: Collection[str], now: float) -> bool:
         """Whether it may take one of the workers in `room`. A newcomer may not if one ahead of it could."""
         if waiter in self._woken or not self._places:
             return True
-        newcomer = Place(waiter, self.share_of(waiter.job.request.tenant, now), now)
+        starving = self._starving()
+        if starving and set(room) & set(self._room_for(starving.waiter)):
+            return False
+        rank = Place(waiter, self.shares.of(waiter.job.request, now), now).rank
         for other, line in self._lines.items():
             if other.workers.isdisjoint(room):
                 continue
             if line.woken:
                 return False
             first = line.first()
-            is_ahead = first and first_of([first, newcomer]) is first
+            is_ahead = first and first.rank < rank
             if first and is_ahead and (other == need or set(room) & set(self._room_for(first.waiter))):
                 return False
         return True
@@ -93,33 +81,37 @@ class ModelQueue:
         if place := self._places.get(waiter):
             self._leave_line(place, is_surprise=need != waiter.need)
         else:
-            share = self.share_of(waiter.job.request.tenant, now)
-            share.waiters[waiter] = None
+            share = self.shares.of(waiter.job.request, now)
+            share.add_waiting(1)
             place = self._places[waiter] = self._not_overdue[waiter] = Place(waiter, share, now)
         waiter.need = need
         self._lines.setdefault(need, Line()).add(place)
 
     def remove(self, waiter: Waiter, *, is_admitted: bool) -> None:
+        if is_admitted and (starving := self._starving()) and starving.waiter is waiter:
+            self._turns_since_oldest = 0
+            self._last_starving = waiter.job.request.id
         place = self._places.pop(waiter)
         self._not_overdue.pop(waiter, None)
-        del place.share.waiters[waiter]
+        place.share.add_waiting(-1)
         self._leave_line(place, is_surprise=not is_admitted)
         if not self._places:  # nobody is owed anything
-            self._shares.clear()
+            self.shares.clear()
 
     def wake(self, count: int) -> None:
         """Give their turn to the first `count` waiters that have room."""
         for _ in range(count):
-            ready = [first for first in self._firsts() if self._room_for(first.waiter)]
-            if not (place := first_of(ready)):
+            place = self._starving()
+            if not place or place.waiter in self._woken or not self._room_for(place.waiter):
+                ready = (first for first in self._firsts() if self._room_for(first.waiter))
+                place = min(ready, key=_RANK, default=None)
+            if not place:
                 return
             self._wake(place)
 
     def recheck(self) -> None:
         """Wake the first of each line, as only its owner can tell whether it still waits for the right workers."""
-        firsts = list(self._firsts())
-        while first := first_of(firsts):
-            firsts.remove(first)
+        for first in sorted(self._firsts(), key=_RANK):
             self._wake(first)
 
     def expire(self, now: float) -> None:
@@ -129,12 +121,13 @@ class ModelQueue:
             if waiter not in self._woken:
                 self._wake(place)
             waiter.is_overdue = True
-        while self._shares and (oldest := next(iter(self._shares.items())))[1].seen_at + LONGEST_HOLD <= now:
-            tenant, share = oldest
-            if share.waiters:
-                self.share_of(tenant, now)
-            else:
-                del self._shares[tenant]
+        self.shares.expire(now)
+
+    def _starving(self) -> Place | None:
+        """The oldest waiter, if it is overdue and one of its extra turns has come."""
+        oldest = next(iter(self._places.values()), None)
+        is_due = oldest and oldest.waiter.is_overdue and self._turns_since_oldest >= _OLDEST_EVERY
+        return oldest if is_due else None
 
     def _firsts(self) -> Iterator[Place]:
         return filter(None, (line.first() for line in self._lines.values()))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from kvbus.base.terms import Role
 from kvbus.selection.admission.gate import Gate
-from kvbus.selection.admission.waiter import Waiter
+from kvbus.selection.admission.occupancy import Occupancy
+from kvbus.selection.admission.waiter import Ending, Waiter
 from kvbus.selection.policy import Policy
 from kvbus.selection.terms import NoWorker, QueueFull, Request, Settings, Worker
 
@@ -14,9 +15,15 @@ _RECHECK_EVERY = 1.0  # seconds
 
 
 class Turns:
-    """All that wait in one router. Models share only the limit on their number."""
+    """All that wait in one router. Models share only the limits on their number and size.
+
+    Attributes:
+        most_bytes: The limit on the sum of their `Waiter.size`.
+    """
 
     def __init__(self, settings: Settings, make_gate: Callable[[], Gate]) -> None:
+        self.most_bytes = math.inf
+        self._occupancy = Occupancy()
         self._settings = settings
         self._make_gate = make_gate
         self._gates: dict[str, Gate] = {}  # by model
@@ -81,7 +88,8 @@ class Turns:
             self.discard(waiter, is_admitted=True)
             return sorted(room, key=lambda worker: worker.name)
         if not is_waiting:
-            self._make_way(gate, request, now)
+            self._make_way(waiter)
+            self._occupancy.add(waiter)
             self._waiters[request.id] = waiter, model
         if not (room and waiter.reason):
             waiter.reason = reason
@@ -91,6 +99,7 @@ class Turns:
     def discard(self, waiter: Waiter, *, is_admitted: bool = False) -> None:
         if self.has(waiter):
             _, model = self._waiters.pop(waiter.job.request.id)
+            self._occupancy.remove(waiter)
             self._gates[model].queue.remove(waiter, is_admitted=is_admitted)
 
     def wake(self, model: str | None, count: int, now: float) -> None:
@@ -109,20 +118,28 @@ class Turns:
             if is_due:
                 gate.queue.recheck()
 
-    def _make_way(self, gate: Gate, request: Request, now: float) -> None:
-        """If the queue is full, refuse the newest request of the tenant that has most in it."""
-        gates = self._gates.values()
-        if sum(each.queue.asleep for each in gates) < self._settings.queue_limit:
-            return
-        own = gate.queue.share_of(request.tenant, now)
-        shares = filter(None, (each.queue.largest_share() for each in gates))
-        largest = max(shares, key=lambda share: len(share.waiters))
-        newest = next(reversed(largest.waiters))
-        if len(largest.waiters) <= len(own.waiters) + 1 or not newest.can_be_displaced:
-            raise self.full()
-        self.discard(newest)
-        newest.ended = "displaced"
-        newest.wake()
+    def close(self) -> None:
+        """End every wait."""
+        for waiter, _ in list(self._waiters.values()):
+            self.end(waiter, "closed")
+
+    def end(self, waiter: Waiter, why: Ending) -> None:
+        self.discard(waiter)
+        waiter.ended = why
+        waiter.wake()
+
+    def _make_way(self, newcomer: Waiter) -> None:
+        """While the queue is full, refuse the newest request of the tenant that has most in it."""
+        while self._is_full_for(newcomer):
+            newest = self._occupancy.to_displace(newcomer.job.request.tenant)
+            if not (newest and newest.can_be_displaced):
+                raise self.full()
+            self.end(newest, "displaced")
+
+    def _is_full_for(self, newcomer: Waiter) -> bool:
+        if self._waiters and self._occupancy.bytes + newcomer.size > self.most_bytes:
+            return True
+        return sum(gate.queue.asleep for gate in self._gates.values()) >= self._settings.queue_limit
 
     def full(self) -> QueueFull:
         return QueueFull(f"the workers are busy and {len(self)} requests wait; try again later")

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from kvbus.selection.jobs import Job
 from kvbus.selection.terms import WaitReason
+
+Ending: TypeAlias = Literal["released", "displaced", "closed"]
 
 
 class Need(NamedTuple):
@@ -29,8 +31,9 @@ class Waiter:
         job: Its owner replaces this when it is woken, as the fleet and the caches change.
         wake: Tells its owner to try again soon, and must return at once.
         can_be_displaced: Whether its owner can refuse it after it has begun to wait.
+        size: The bytes that its owner holds for it.
         reason: Why it last had to wait, if it ever had to.
-        ended: Set if it has lost its place: "released" by its owner, or "displaced" from a full queue.
+        ended: Set if it has lost its place: "released" by its owner, "displaced" from a full queue, or "closed".
         order: Among a tenant's requests of one priority, the lowest is served first.
         matched_tokens: The most of its prompt that any worker had when it last tried.
         evicted_tokens: What its conversation had lost when it came back.
@@ -39,8 +42,9 @@ class Waiter:
     job: Job
     wake: Callable[[], object] = lambda: None
     can_be_displaced: bool = True
+    size: int = 0
     reason: WaitReason | None = None
-    ended: Literal["released", "displaced"] | None = None
+    ended: Ending | None = None
     order: float = 0.0
     matched_tokens: int = 0
     evicted_tokens: int = 0

@@ -32,3 +32,20 @@ def test_the_queue_is_fair_by_key_and_its_report_says_who_waited(front, server, 
     assert ("o", None) in seen[2:4]
     until(lambda: router.get("/report").json["queue"]["reasons"] == {"busy": 7})
     assert router.get("/report").json["queue"]["tenants"]["other"]["requests"] == 1
+
+
+def test_a_follow_up_waits_for_its_worker_and_a_low_tenant_is_low_unasked(front, api_server, tmp_path):
+    engine = api_server()
+    (keys := tmp_path / "keys").write_text("batch priority=-1\n")
+    router = front([engine], "--api-keys", keys, "--set", "queue=first_come", "--set", "busy_requests=1")
+    router.headers = {"Authorization": "Bearer batch"}
+    assert router.complete().status == 200
+    assert engine.seen[-1].body["priority"] == 1
+
+    earlier = router.post("/v1/responses", model=MODEL, input="hello").json["id"]
+    body = {"model": MODEL, "input": "more", "previous_response_id": earlier}
+    held = router.post("/reservations", model=MODEL, token_ids=[1]).json["id"]
+    follow_up = router.send("POST", "/v1/responses", body)
+    until(lambda: router.metric("waiting") == 1)
+    router.call("DELETE", f"/reservations/{held}")
+    assert finish(follow_up).status == 200

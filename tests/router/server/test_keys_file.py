@@ -36,6 +36,8 @@ def test_a_bare_key_is_a_tenant_of_its_own_and_a_name_joins_keys(path):
         ("sk-private tenant=a\nsk-private tenant=b\n", "line 2: the key is on an earlier line"),
         ("weight=2 sk-private\n", "line 1: the key must come first"),
         ("sk-private weight=0.0\n", "line 1: the weight must be a number above 0"),
+        ("sk-private, weight=3\n", "line 1: only spaces"),
+        ("sk-private,tenant=a\n", "line 1: only spaces"),
         ("sk-private weight=nan\n", "line 1: the weight must be a number above 0"),
         ("sk-private priority=high\n", "line 1: the priority must be a whole number"),
         ("sk-private weight=1 weight=2\n", "line 1: .* each once"),

@@ -74,6 +74,33 @@ def test_an_overdue_backlog_does_not_go_before_another_tenant():
     assert "y" in serve(clients, 2)
 
 
+def test_a_regular_tenant_is_not_starved_by_an_endless_stream_of_new_ones():
+    clients = one_slot()
+    flood(clients, "regular", 3)
+    for number in range(30):
+        flood(clients, f"new{number}-", 1)
+        if number > 3:
+            serve(clients, 1)
+    assert "regular2" in clients.booked
+
+
+def test_a_newcomer_does_not_pay_for_the_turns_of_a_higher_priority():
+    clients = one_slot()
+    flood(clients, "x", 30)
+    flood(clients, "h", 21, priority=1)
+    serve(clients, 20)
+    flood(clients, "y", 1)
+    assert "y" in serve(clients, 3)
+
+
+def test_a_queue_that_is_full_of_bytes_refuses_the_tenant_with_most_too():
+    clients = one_slot()
+    clients.selector.turns.most_bytes = 100
+    many = [clients.submit(Job(Request(f"x{n}", 1, tenant="x")), size=20) for n in range(5)]
+    clients.submit(Job(Request("y", 1, tenant="y")), size=30)
+    assert [waiter.ended for waiter in many] == [None, None, None, "displaced", "displaced"]
+
+
 def test_a_full_queue_refuses_the_tenant_with_most_in_it():
     clients = one_slot(queue_limit=5)
     many = flood(clients, "x", 5)
