@@ -1,21 +1,20 @@
 """Gives a client the stream that it would have had, if the router had not asked the engine for usage. No I/O."""
 
 import re
-from contextlib import suppress
 
 import msgspec
 
 from kvbus.upstream.worker import EngineWorker
 
-_EVENT = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_EVENT = re.compile(rb"(?:[^\n]*+\n)+?\r?\n")  # some lines, and then an empty one
 _LONGEST_HELD = 64 << 10  # bytes of an unfinished event; the one with the usage is far shorter
 
 
-class _Choice(msgspec.Struct):
+class _Choice(msgspec.Struct, gc=False):
     finish_reason: object = None
 
 
-class _Chunk(msgspec.Struct):
+class _Chunk(msgspec.Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: dict[str, msgspec.Raw] | None = None
     error: object = None
@@ -50,15 +49,11 @@ class UsageFilter:
     def feed(self, data: bytes) -> bytes:
         """Take the next part of the stream, and return what to pass on now."""
         data = self._unfinished + data
-        end = max(data.rfind(b"\n\n") + 2, data.rfind(b"\n\r\n") + 3)
-        end = end if end > 2 else 0
-        if len(data) - end > _LONGEST_HELD:
-            self._unfinished = b""
-            return self.feed(data[:end]) + self.flush() + data[end:]
+        end = len(data) if data.endswith(b"\n\n") else _end_of_whole_events(data)
         events, self._unfinished = data[:end], data[end:]
-        if not (self._finish or self.may_change(events)):
-            return events
-        return b"".join(map(self._edit, _EVENT.findall(events)))
+        if self._finish or self.may_change(events):
+            events = b"".join(map(self._edit, _EVENT.findall(events)))
+        return events + self.flush() if len(self._unfinished) > _LONGEST_HELD else events
 
     def flush(self) -> bytes:
         """Return what is held back, once the stream has ended in any way."""
@@ -67,11 +62,13 @@ class UsageFilter:
         return held
 
     def _edit(self, event: bytes) -> bytes:
-        chunk = _Chunk()
-        if event.startswith(b"data:") and self.may_change(event):
-            with suppress(msgspec.MsgspecError, UnicodeError, RecursionError):
-                chunk = _decode(event[len(b"data:") :])
         held, self._finish = self._finish, b""
+        if not (self.may_change(event) and event.startswith(b"data:")):
+            return held + event
+        try:
+            chunk = _decode(event[len(b"data:") :])
+        except (msgspec.MsgspecError, UnicodeError, RecursionError):
+            return held + event
         if chunk.usage and chunk.choices:
             self._is_unasked = True
         if self._is_unasked or chunk.error:
@@ -91,3 +88,8 @@ class UsageFilter:
             return event
         fields, _, end = event.rpartition(b"}")
         return b'%b,"system_fingerprint":%b}%b' % (fields, msgspec.json.encode(self._worker.fingerprint), end)
+
+
+def _end_of_whole_events(data: bytes) -> int:
+    end = max(data.rfind(b"\n\n") + 2, data.rfind(b"\n\r\n") + 3)
+    return end if end > 2 else 0

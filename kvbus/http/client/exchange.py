@@ -98,6 +98,11 @@ class Exchange(asyncio.Protocol):
         return self._body
 
     @property
+    def is_complete(self) -> bool:
+        """Whether the whole response has come."""
+        return self._complete
+
+    @property
     def is_paused(self) -> bool:
         return self._transport is not None and self._reader is None
 

@@ -122,6 +122,13 @@ class Request(HeldRequest):
         """Send a part of the body. An empty one ends it."""
         self.transport.write(b"%x\r\n%b\r\n" % (len(part), part) if self._chunked else part)
 
+    def write_last(self, part: bytes) -> None:
+        """Send the body's last part and its end, with one system call."""
+        if part and self._chunked:
+            self.transport.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(part), part))
+        else:
+            self.write(part)
+
     def cut_off(self) -> None:
         """Give the response no proper end, so that the client cannot take a part for the whole."""
         self.keep_alive = False

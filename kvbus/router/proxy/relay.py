@@ -130,10 +130,7 @@ async def _pass_on(request: Request, lease: Lease, exchange: Exchange) -> Respon
         passed.popall("Content-Length", None)
     is_framed = request.start_stream(status, passed, exchange) and exchange.is_chunked
     if lease.usage_filter:
-        with FilteredResponse(request, lease.usage_filter) as response:
-            write = response.write_framed if is_framed else response.write
-            await exchange.relay(write, lease.received, framed=is_framed)
-        request.write(b"")
+        await FilteredResponse(request, exchange, lease.usage_filter).relay(lease.received, framed=is_framed)
     elif is_framed:
         await exchange.relay(request.transport.write, lease.received, framed=True)
     else:
