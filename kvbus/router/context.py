@@ -101,6 +101,7 @@ class RequestContext:
 
     # Intake.
     body: RequestBody = _NO_BODY
+    shown_tenant: str | None = None  # `tenant` as people read it, if a header's bytes spell it otherwise
     only_worker: FleetWorker | None = None  # if no other can serve it
     goes_by_cache: bool = False
     session: int | None = None  # a number, so that a client's long name for it takes no more room
@@ -185,7 +186,7 @@ class RequestContext:
         prompt_leg = self.prefill_leg or leg
         return RequestRecord(
             id=self.id,
-            tenant=self.tenant,
+            tenant=self.shown_tenant or self.tenant,
             method=self.method,
             route=self.route,
             status=status,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from multidict import CIMultiDict
@@ -24,9 +25,13 @@ class Tenants:
     def identify(self, request: RequestContext) -> Tenant | None:
         """Complete the request's `tenant`, and return that tenant if there is one."""
         if self.header and (request.kind != "passed" or request.raw_body):
-            named = self._named_in_header(request, self.header)
+            value = self._header_value(request, self.header)
             # The header names a tenant within the key's, so that no key can claim another's clients.
-            request.tenant = f"{request.tenant}/{named}" if request.tenant else named
+            prefix = f"{request.tenant}/" if request.tenant else ""
+            request.tenant = prefix + value.strip()
+            if not value.isascii():
+                with suppress(UnicodeError):  # headers are read as Latin-1, and gateways send UTF-8
+                    request.shown_tenant = prefix + value.encode("latin-1").decode().strip()
         return None if request.tenant is None else self.named(request.tenant)
 
     def named(self, name: str) -> Tenant:
@@ -34,9 +39,9 @@ class Tenants:
             raise InvalidRequest(f"a tenant's name must be valid text of 1 to {_LONGEST_NAME} characters")
         return Tenant(name, self.secret)
 
-    def _named_in_header(self, request: RequestContext, header: str) -> str:
-        value = ",".join(CIMultiDict(request.headers).getall(header, ())).strip()
-        if not _IN_A_HEADER.fullmatch(value):
+    def _header_value(self, request: RequestContext, header: str) -> str:
+        value = ",".join(CIMultiDict(request.headers).getall(header, ()))
+        if not _IN_A_HEADER.fullmatch(value.strip()):
             raise Forbidden(
                 f"the header {header} must name one tenant, in at most 256 characters with no comma; "
                 "have the gateway set it on every request, in place of any that the client sent"

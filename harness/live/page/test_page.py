@@ -11,6 +11,8 @@ from harness.client import fetch
 from harness.processes import kvbus
 from harness.waiting import until
 from harness.waste import end_audit, start_audit
+from kvbus.analytics.page.document import saved_page
+from kvbus.analytics.report import CurvePoint, Report
 from support.rig import MODEL
 from support.router import Router
 from support.serving import Server
@@ -185,6 +187,27 @@ def test_a_replay_is_one_file_that_says_it_is_simulated(visit, look, tmp_path):
     expect(hit_rate(page)).to_have_text(percent(report))
     expect(page.locator("#curve")).to_contain_text("Today")
     look(page, "replay-dark")
+
+
+@pytest.mark.parametrize(("cause", "gain"), [("evicted", "+45.0"), ("elsewhere", "+5.0")])
+def test_a_fleet_far_below_its_curve_is_shown_at_its_real_rate(visit, look, tmp_path, cause, gain):
+    curve = [
+        CurvePoint(
+            scale=scale,
+            capacity_tokens=int(scale * 1000),
+            prompt_tokens=100,
+            cached_tokens=hit,
+            hit_rate=hit / 100,
+        )
+        for scale, hit in ((0.5, 70), (1, 90), (2, 95))
+    ]
+    report = Report(requests=1, prompt_tokens=100, cached_tokens=50, curve=curve)
+    report.misses |= {"new_text": 4, cause: 46}
+    (tmp_path / "page.html").write_text(saved_page(report))
+    page = visit((tmp_path / "page.html").as_uri(), NARROW)
+    expect(page.locator("#curve")).to_contain_text("Today 50.0%")
+    expect(page.locator("#headlines .figure").last).to_contain_text(gain)
+    look(page, f"below-the-curve-{cause}")
 
 
 def test_the_demo_fills_every_part(processes, visit, look):

@@ -55,6 +55,7 @@ def _document(library_element: str, script: str, script_policy: str, saved: Repo
         policy=f"default-src 'none'; {script_policy}; style-src 'unsafe-inline'; img-src data:; "
         "base-uri 'none'; form-action 'none'",
         style=_read("page.css"),
+        curve_limit=wording.CURVE_LIMIT,
         # With no "<" in it, no name can end the element.
         data=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
         library=library_element,

@@ -10,7 +10,14 @@ from rich.table import Column, Table
 
 from kvbus.analytics.audit.findings import Findings
 from kvbus.analytics.report import PromptChange, Report, Totals
-from kvbus.analytics.wording import CAUSE_WORDS, PART_WORDS, SET_ASIDE_WORDS, WASTE_WORDS, Explanation
+from kvbus.analytics.wording import (
+    CAUSE_WORDS,
+    CURVE_LIMIT,
+    PART_WORDS,
+    SET_ASIDE_WORDS,
+    WASTE_WORDS,
+    Explanation,
+)
 from kvbus.base.printing import printable
 
 CauseName = TypeVar("CauseName", bound=str)
@@ -65,6 +72,8 @@ def _show_report(console: Console, report: Report) -> None:
         if point.scale in _SCALES
     ]
     _show_table(console, ("cache size", "tokens", "hit rate"), sizes)
+    if sizes:
+        console.print(f"\nThese are the rates of one shared cache. {CURVE_LIMIT}")
     if len(report.models) > 1:
         _show_totals(console, "model", report.models)
     _show_totals(console, "tenant", report.tenants)
@@ -139,7 +148,8 @@ def _show_table(console: Console, titles: Sequence[str], rows: Sequence[Iterable
 
 def _place(change: PromptChange) -> str:
     part = PART_WORDS[change.part] + ("" if change.message is None else f" {change.message}")
-    return f"{part} ({', '.join(filter(None, (change.model, change.tenant)))})"
+    whose = ", ".join(filter(None, (change.model, change.tenant)))  # a trace names neither
+    return f"{part} ({whose})" if whose else part
 
 
 def _percent(part: int, total: int) -> str:

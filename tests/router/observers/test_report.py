@@ -36,7 +36,7 @@ def report_after(router, requests):
 def test_every_request_counts_and_all_outputs_agree(front, api_server, tmp_path):
     log = tmp_path / "access.log"
     router = front([api_server()], "--access-log", log, "--tenant-header", "X-Tenant")
-    router.headers = {"X-Tenant": "<b>red"}
+    router.headers = {"X-Tenant": "<b>voilà".encode()}
     turns = [text(n) for n in range(5)]
     for body in (
         chat(f"9:00 {RULES}", turns[0]),
@@ -63,7 +63,8 @@ def test_every_request_counts_and_all_outputs_agree(front, api_server, tmp_path)
     assert lines[2]["misses"]["changed_prompt"] == lines[1]["prompt_tokens"]
     assert lines[4]["misses"] == {"unknown": follow_up["usage"]["input_tokens"] - lines[4]["reported_tokens"]}
     assert refused["misses"] is None
-    assert [(each["tenant"], each["part"]) for each in report["changes"]] == [("<b>red", "system")]
+    assert [(each["tenant"], each["part"]) for each in report["changes"]] == [("<b>voilà", "system")]
+    assert lines[0]["tenant"] == "<b>voilà"
     for (totals,) in (report[key].values() for key in ("models", "workers", "tenants")):
         assert totals["misses"] == report["misses"]
 

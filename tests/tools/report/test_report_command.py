@@ -14,7 +14,7 @@ from harness.ports import free_ports
 from harness.waiting import until
 from kvbus import KvbusError
 from kvbus.analytics.page.document import chart_library
-from kvbus.analytics.report import Report, Totals
+from kvbus.analytics.report import PromptChange, Report, Totals
 from kvbus.cli import app
 from support.rig import MODEL
 from support.router import Router
@@ -114,6 +114,15 @@ def test_a_trace_and_its_replay_have_reports(tmp_path):
     assert json.loads(report(config, "--json"))["misses"]["elsewhere"] == 4 * 512
     assert "simulated" in (summary := report(trace, "--set", "workers=1"))
     assert "Hit rate 45.0%" in summary
+    assert "The curve assumes that the engines keep up" in summary
+
+
+def test_a_change_with_no_model_or_tenant_is_named_by_its_part_alone(tmp_path):
+    change = PromptChange(model="", part="tools", offset=16, requests=1, tokens=6)
+    (saved := tmp_path / "trace.json").write_bytes(
+        msgspec.json.encode(Report(prompt_tokens=10, changes=[change]))
+    )
+    assert re.search(r"Tools +16 +1 +6", report(saved))
 
 
 def test_a_saved_report_reads_as_users_save_it_and_its_names_cannot_move_the_cursor(tmp_path):

@@ -88,11 +88,13 @@ function drawCurve(totals) {
     xaxis.title = { text: "Cache size, as a multiple of today's", font: { size: 12 }, standoff: 8 };
     const today = points.find((point) => point.scale === 1);
     if (!today) return { traces: [line], xaxis };
+    // Today's mark is the real hit rate, so that a fleet which falls short of the curve shows it.
+    const real = share(totals.cached_tokens, totals.prompt_tokens);
     const marker = { size: 11, color: colour("accent"), line: { color: colour("card"), width: 2 } };
     const label = {
       x: 0, // on a logarithmic axis, a label's position is the exponent
-      y: today.hit_rate,
-      text: `<b>Today</b> ${compact(today.capacity_tokens)} tokens`,
+      y: real,
+      text: `<b>Today</b> ${percent(real, 1)} with ${compact(today.capacity_tokens)} tokens`,
       font: { color: colour("text") },
       bgcolor: colour("card"),
       bordercolor: colour("line"),
@@ -101,10 +103,10 @@ function drawCurve(totals) {
       arrowwidth: 1,
       arrowcolor: colour("best"),
       standoff: 6,
-      ax: today.hit_rate > 0.3 ? 45 : -45, // the curve rises, so below it on the right and above it on the left are free
-      ay: today.hit_rate > 0.3 ? 36 : -36,
+      ax: real > 0.3 ? 45 : -45, // the curve rises, so below it on the right and above it on the left are free
+      ay: real > 0.3 ? 36 : -36,
     };
-    const dot = { x: [1], y: [today.hit_rate], mode: "markers", marker, hoverinfo: "skip" };
+    const dot = { x: [1], y: [real], mode: "markers", marker, hoverinfo: "skip" };
     return { traces: [line, dot], xaxis, annotations: [label] };
   });
 }

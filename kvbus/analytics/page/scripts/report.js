@@ -44,9 +44,14 @@ function doubledCacheOf(report) {
   if (!(half && twice && today?.prompt_tokens)) {
     return headline("With twice the cache", NOTHING, "", "The size of the cache is not known.");
   }
-  const points = (from, to) => (100 * Math.max(to.hit_rate - from.hit_rate, 0)).toFixed(1);
-  const about = `Half the cache would cost ${points(half, today)} points of hit rate.`;
-  return headline("With twice the cache", `+${points(today, twice)}`, "points", about);
+  // Saturated engines evict far more than the curve's cache does, so the gain counts from the real hit rate.
+  // More cache can save only what was evicted.
+  const { prompt_tokens: prompt, cached_tokens: cached, misses } = report;
+  const evicted = (misses.evicted ?? 0) + (misses.evicted_waiting ?? 0);
+  const gain = Math.max(twice.hit_rate - today.hit_rate, Math.min(twice.hit_rate - cached / prompt, evicted / prompt));
+  const points = (rate) => (100 * Math.max(rate, 0)).toFixed(1);
+  const about = `Half would cost ${points(today.hit_rate - half.hit_rate)} points, and far more if that saturates the engines.`;
+  return headline("With twice the cache", `+${points(gain)}`, "points, roughly", about);
 }
 
 // The reader may narrow the causes and the curve to one model, tenant or worker.
@@ -72,8 +77,7 @@ function showMisses(report) {
   const hasMisses = sum(Object.values(totals.misses)) > 0;
   fill("causes", hasMisses ? causeList(totals.misses, DATA.causes) : empty("No token has missed the cache yet."));
   const whose = kind && [" to ", element("bdi", "", name)];
-  const actual = totals.curve.length > 0 && ` The workers' own caches gave ${percent(totals.cached_tokens, totals.prompt_tokens)}.`;
-  fill("curve-about", "The hit rate that one shared cache of each size would have given", whose, ".", actual);
+  fill("curve-about", "The hit rate that one shared cache of each size would have given", whose, ".");
   drawCurve(totals);
 }
 
