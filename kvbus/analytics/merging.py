@@ -89,7 +89,10 @@ def _worker(parts: Sequence[WorkerTotals]) -> WorkerTotals:
 
 def _changes(changes: Iterable[PromptChange]) -> list[PromptChange]:
     places = _grouped(changes, lambda change: (change.model, change.tenant, change.part, change.message))
-    added = [replace(same[-1], **_sums(same, ("requests", "tokens"))) for same in places.values()]
+    added = [
+        replace(same[0], offset=min(each.offset for each in same), **_sums(same, ("requests", "tokens")))
+        for same in places.values()
+    ]
     return sorted(added, key=lambda change: -change.tokens)
 
 

@@ -10,9 +10,9 @@ A router's report is read with `msgspec.json.decode(body, type=Report)`. The oth
 - `kvbus.replay.runner.replay(spec)[policy].report`.
 """
 
-from typing import Final, Literal, TypeAlias, get_args
+from typing import Annotated, Final, Literal, TypeAlias, get_args
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from kvbus.base.terms import EngineLoad
 
@@ -135,7 +135,7 @@ class PromptChange(Struct, kw_only=True):
         tenant: None if the requests had none.
         part: The first part of the request that differed from its conversation's last one.
         message: If that part is a message, its index in the request's list.
-        offset: The tokens before the change, in the latest such prompt. It is rounded down to a whole block.
+        offset: The fewest tokens before the change in any such prompt, rounded down to a whole block.
         requests: The requests that changed there.
         tokens: The cached tokens that this cost them.
     """
@@ -199,7 +199,7 @@ class Report(Totals, kw_only=True):
     models: dict[str, Totals] = {}
     workers: dict[str, WorkerTotals] = {}
     tenants: dict[str, Totals] = {}
-    period_seconds: float = 1.0
+    period_seconds: Annotated[float, Meta(ge=1)] = 1.0
     history: list[Period] = []
     changes: list[PromptChange] = []
     queue: Queue = field(default_factory=Queue)

@@ -181,7 +181,7 @@ class Tally:
             tenant=tenant,
             part=change.part,
             message=change.message,
-            offset=change.offset,
+            offset=min(change.offset, before.offset) if before else change.offset,
             requests=1 + (before.requests if before else 0),
             tokens=tokens + (before.tokens if before else 0),
         )

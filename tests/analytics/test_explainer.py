@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from kvbus.analytics.causes.explainer import Explainer, RoutedPrompt
 from kvbus.analytics.causes.history import BlockHistory
+from kvbus.analytics.merging import merge
 from kvbus.analytics.report import SCALES
+from kvbus.analytics.tally import Tally
 from kvbus.base.hashing import block_hashes
 from kvbus.base.terms import EngineLoad
 from kvbus.consumer.prompts import TokenPrompt
@@ -152,6 +154,17 @@ def test_a_change_is_named_by_its_part_and_offset():
     assert (change.part, change.message, change.offset) == ("message", 3, len(before) // BLOCK * BLOCK)
     cut = worker.chat(*turns[2:], system=f"Now. {RULES}", tools=[{"name": "a"}]).change
     assert (cut.part, cut.message) == ("message", 1)
+
+
+def test_a_date_that_many_conversations_share_is_reported_where_it_stands():
+    worker, tallies = OneWorker(), [Tally(start=0) for _ in range(2)]
+    chats = [[text(f"{chat} {n}") for n in range(3)] for chat in range(3)]
+    for turns in chats:
+        worker.chat(turns[0], system=f"Monday. {RULES}")
+    for turns, tally in zip(chats, (tallies[0], *tallies), strict=True):
+        tally.add(worker.chat(*turns, system=f"Friday. {RULES}"), at=0, model="m", worker="w", tenant=None)
+    [change] = merge([tally.report(end=0, capacities={}) for tally in tallies]).changes
+    assert (change.part, change.offset, change.requests) == ("system", 0, 3)
 
 
 def test_another_conversation_is_no_change():

@@ -54,7 +54,7 @@ def test_two_routers_counts_add_up_and_their_fleet_counts_once():
     assert {name: totals.prompt_tokens for name, totals in both.tenants.items()} == {"a": 100, "b": 300}
     assert (both.workers["w"].status.state, both.workers["w"].status.load.requests) == ("down", 4)
     assert both.history == [Period(start=100, requests=2, prompt_tokens=400, cached_tokens=100)]
-    assert both.changes == [PromptChange(model="m", part="tools", offset=103, requests=2, tokens=14)]
+    assert both.changes == [PromptChange(model="m", part="tools", offset=101, requests=2, tokens=14)]
     assert (both.queue.waiting, both.queue.seconds, both.queue.longest_seconds) == (6, 5, 4)
     assert both.queue.reasons == {"busy": 2}
     assert both.notes == ["The same note."]

@@ -15,7 +15,8 @@ class Change(Struct, frozen=True, gc=False):
 
     Attributes:
         message: The index of the message, if the part is one.
-        offset: The tokens before the change, in whole blocks.
+        offset: The tokens before the change, in whole blocks. It is more if another prompt has had the same change,
+            as when many conversations get the same new date.
         earlier_tokens: The length of that last prompt.
     """
 

@@ -36,7 +36,7 @@ class _RouterLine(msgspec.Struct):
 def read_recorded(path: Path) -> list[tuple[float, Recorded]]:
     """Return what routers have recorded of each request, with its timestamp. `read` reports any mistakes."""
     found = []
-    decode = msgspec.json.Decoder(_RouterLine).decode
+    decode = msgspec.json.Decoder(_RouterLine, strict=False).decode  # as lenient as `read`
     with suppress(KvbusError):
         # A pipe can be read only once.
         for file in filter(Path.is_file, _files(path)):

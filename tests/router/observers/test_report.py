@@ -113,6 +113,13 @@ def test_two_routers_traces_join_and_replay_on_the_recorded_fleet(processes, fro
     }
 
     other = folder / "b.jsonl"
+    other.write_text(
+        other.read_text().replace('"prompt_tokens":200', '"prompt_tokens":200.0')
+    )  # as pandas may
+    assert "200.0" in other.read_text()
+    assert report_of_trace(folder, pytest.fail) == recorded
+    assert make_spec(table).routers.count == 2
+
     other.write_text(other.read_text().replace('"key":"', '"key":"another'))
     with pytest.raises(KvbusError, match="same KVBUS_SECRET"):
         replay(make_spec(table))
