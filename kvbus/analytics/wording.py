@@ -90,10 +90,7 @@ WAIT_WORDS: Final[dict[WaitReason, str]] = {
     "cache_space": "They would have evicted conversations that were still active",
 }
 
-CURVE_LIMIT: Final = (
-    "The curve assumes that the engines keep up. Saturated engines hit far less, "
-    "so replay a trace before you shrink a cache."
-)
+CURVE_LIMIT: Final = "Saturated engines get far less, so replay a trace before you shrink a cache."
 
 PART_WORDS: Final[dict[Part, str]] = {
     "system": "System prompt",

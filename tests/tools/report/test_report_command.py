@@ -114,7 +114,7 @@ def test_a_trace_and_its_replay_have_reports(tmp_path):
     assert json.loads(report(config, "--json"))["misses"]["elsewhere"] == 4 * 512
     assert "simulated" in (summary := report(trace, "--set", "workers=1"))
     assert "Hit rate 45.0%" in summary
-    assert "The curve assumes that the engines keep up" in summary
+    assert "Saturated engines get far less" in summary
 
 
 def test_a_change_with_no_model_or_tenant_is_named_by_its_part_alone(tmp_path):
@@ -140,6 +140,7 @@ def test_a_saved_report_reads_as_users_save_it_and_its_names_cannot_move_the_cur
         ("absent.jsonl", "check the path"),
         ("other.json", "give what GET /report"),
         ("wrong.json", r"malformed \(Expected `int`"),
+        ("no-period.json no-period.json", r"malformed .*period_seconds"),
         ("a.jsonl b.jsonl", "a folder that has several"),
         ("tcp://127.0.0.1:1", "give a bus with --bus"),
         ("other.json --set workers=2", "--set is for a replay"),
@@ -155,5 +156,6 @@ def test_bad_input_has_its_cause_and_remedy(arguments, remedy, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.json").write_text("{}")
     (tmp_path / "wrong.json").write_text('{"misses": {}, "requests": "many"}')
+    (tmp_path / "no-period.json").write_text('{"misses": {}, "period_seconds": 0}')
     with pytest.raises(KvbusError, match=remedy):
         report(*arguments.split())
