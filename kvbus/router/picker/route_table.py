@@ -38,11 +38,21 @@ class RouteTable:
         for ending in _endings(path):
             methods, parameters = self._paths.find(ending)
             if method in methods:
+                _check_prefix(path.removesuffix(ending))
                 return methods[method], parameters
             allowed = allowed or sorted(methods)
         if allowed:
             raise WrongMethod(allowed)
         raise NotFound("the picker does not pass this path on; an operator can add it with --client-route")
+
+
+def _check_prefix(prefix: str) -> None:
+    """Engines give their metrics for every path that begins with /metrics, whatever its ending or method."""
+    if "/metrics" in unquote(prefix):
+        raise NotFound(
+            "a part of this path begins with `metrics`, and could lead to an engine's own; "
+            "give the gateway's route another prefix"
+        )
 
 
 def _endings(path: str) -> Iterator[str]:

@@ -35,6 +35,14 @@ def test_no_path_can_lead_to_another_route_of_the_engine(path):
         TABLE.find("POST", path)
 
 
+@pytest.mark.parametrize("prefix", ["/metrics", "/metrics2", "/%6detrics/a", "/team/llama/metrics"])
+def test_no_prefix_leads_to_an_engines_metrics(prefix):
+    for method, ending in (("GET", "/version"), ("POST", "/v1/completions"), ("OPTIONS", "/tokenize")):
+        with pytest.raises(NotFound, match="another prefix"):
+            TABLE.find(method, prefix + ending)
+    assert TABLE.find("GET", f"/team-metrics/v1/models{prefix}")[0].kind == "model"
+
+
 def test_a_wrong_method_is_told_the_right_ones():
     with pytest.raises(WrongMethod, match="OPTIONS or POST"):
         TABLE.find("GET", "/team/v1/completions")
