@@ -252,10 +252,9 @@ class Fleet:
         return {w.url for w in self.workers.values() if w.url and (w.state != LIVE or not w.reachable)}
 
     def workers_to_probe(self, now: float) -> list[FleetWorker]:
-        """The workers that are due to be sent a request of the router's own."""
-        return [
-            w for w in self.workers.values() if w.health.probe_at is not None and now >= w.health.probe_at
-        ]
+        """The workers that are due to be sent a request of the router's own. A sleeping engine cannot run one."""
+        awake = (worker for worker in self.workers.values() if not worker.asleep)
+        return [w for w in awake if w.health.probe_at is not None and now >= w.health.probe_at]
 
     def set_reachable(self, url: str, reachable: bool, now: float) -> None:
         """Record the result of a health check, or of an attempt to connect, for every rank of an engine."""

@@ -59,12 +59,10 @@ class WorkerHealth:
     def _blame_earlier_tries(self, leg: LegRecord) -> None:
         for worker, answers in leg.failed_before:
             health = worker.health
-            # Another engine may have a route that this one lacks.
-            if (
-                worker.kind == leg.worker.kind
-                and worker.role == leg.worker.role
-                and health.answers == answers
-            ):
+            # Another engine, or another release of this one, may have a route that it lacks.
+            is_alike = worker.kind == leg.worker.kind and worker.role == leg.worker.role
+            may_lack_route = health.last_failure == "not_found" and worker.release != leg.worker.release
+            if is_alike and not may_lack_route and health.answers == answers:
                 health.record_proof(self._clock())
                 self._warn(
                     f"{worker.name} fails requests that other workers answer ({health.last_failure}); "

@@ -10,6 +10,8 @@ from kvbus.router.aliases import Aliases
 from kvbus.router.fleet.engines import FleetEngines
 from kvbus.router.fleet.fleet import Fleet, ScaledToZero
 from kvbus.router.fleet.tracking import FleetTracker
+from kvbus.router.observers.health import WorkerHealth
+from kvbus.router.record import Failure, LegRecord
 from kvbus.selection import Selector
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.stream.messages import Description, Pool
@@ -75,6 +77,33 @@ def test_a_failing_worker_rests_until_a_probe_succeeds_whatever_its_health_check
     assert (worker.healthy, fleet.workers_to_probe(1), fleet.workers_to_probe(5)) == (False, [], [worker])
     worker.health.record_probe(5, passed=True)
     assert (worker.healthy, fleet.workers_to_probe(9)) == (True, [])
+
+
+def test_a_sleeping_engine_is_not_probed_until_it_wakes():
+    fleet = Fleet()
+    fleet.sync(heard("a"), 0)
+    fleet.workers["a"].health.record_probe(0, passed=False)
+    fleet.sync(heard("a", asleep=True), 1)
+    assert not fleet.workers_to_probe(9)
+    fleet.sync(heard("a"), 9)
+    assert fleet.workers_to_probe(9) == [fleet.workers["a"]]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "release", "rests"),
+    [("not_found", "1.0", False), ("not_found", "2.0", True), ("unauthorized", "1.0", True)],
+)
+def test_an_older_release_does_not_rest_for_lacking_a_route(outcome, release, rests):
+    fleet = Fleet()
+    fleet.sync(heard("a", release=release) | heard("b", release="2.0"), 0)
+    refusing, answering = fleet.workers.values()
+    observe = WorkerHealth(fleet, lambda: 0).observe
+    blank = dict.fromkeys(LegRecord.__annotations__) | {"runs_model": True, "is_comparable": True}
+    for _ in range(3):
+        observe(LegRecord(**blank | {"worker": refusing, "outcome": outcome}))
+        retried = {"worker": answering, "outcome": "answered", "failed_before": (Failure(refusing, 0),)}
+        observe(LegRecord(**blank | retried))
+    assert refusing.health.is_resting == rests
 
 
 def test_a_model_may_have_colons_of_its_own():
