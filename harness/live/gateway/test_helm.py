@@ -173,6 +173,8 @@ def test_a_plain_manifest_is_accepted(cluster, name):
         ("pool.name=a,pool.namespace=b", "'namespace' not allowed"),
         ("pool.name=a,picker.graceSeconds=2m", "/picker/graceSeconds.*want integer"),
         ("pool.name=a,router.graceSeconds=0", "/router/graceSeconds.*minimum"),
+        ("pool.name=a,bridge.storage=4GB", "/bridge/storage.*does not match"),
+        ("pool.name=a,networkPolicy.eventPorts.first=6000", "`first` is above its `last`"),
         ("pool.name=a,image.tag=1", "/image.*want string"),
         ("pool.name=a,secret.tokenKey=", "/secret/tokenKey.*minLength"),
         ("pool.name=a,picker.enabled=true,networkPolicy=null", "use --reset-then-reuse-values"),

@@ -11,6 +11,11 @@
 {{- if and .Values.pool.create (not (and .Values.pool.name .Values.pool.matchLabels .Values.picker.enabled)) }}
 {{- fail "a new InferencePool needs a name, Pods and a picker; set pool.name, pool.matchLabels and picker.enabled=true" }}
 {{- end }}
+{{- with (.Values.networkPolicy).eventPorts }}
+{{- if gt (int .first) (int .last) }}
+{{- fail "networkPolicy.eventPorts has no port, as its `first` is above its `last`; set both" }}
+{{- end }}
+{{- end }}
 {{- if and .Values.bridge.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.enginePods) }}
 {{- range include "kvbus.workers" . | fromJsonArray }}
 {{- if not (include "kvbus.enginePods" (dict "root" $ "table" . "namespace" (.namespace | default $.Release.Namespace)) | fromJson).selector }}
