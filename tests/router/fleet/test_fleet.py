@@ -139,4 +139,4 @@ def test_a_router_announces_itself_through_a_bridge_that_runs():
         engines=engines,
         clock=float,
     ).sync()
-    assert sent == [{"b": (0, 0, 0, ())}]
+    assert sent == [{"b": (0, 0, 0, (), ())}]
