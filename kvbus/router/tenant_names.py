@@ -28,10 +28,10 @@ class Tenants:
             value = self._header_value(request, self.header)
             # The header names a tenant within the key's, so that no key can claim another's clients.
             prefix = f"{request.tenant}/" if request.tenant else ""
-            request.tenant = prefix + value.strip()
+            request.tenant = prefix + value
             if not value.isascii():
                 with suppress(UnicodeError):  # headers are read as Latin-1, and gateways send UTF-8
-                    request.shown_tenant = prefix + value.encode("latin-1").decode().strip()
+                    request.shown_tenant = prefix + value.encode("latin-1").decode()
         return None if request.tenant is None else self.named(request.tenant)
 
     def named(self, name: str) -> Tenant:
@@ -40,8 +40,9 @@ class Tenants:
         return Tenant(name, self.secret)
 
     def _header_value(self, request: RequestContext, header: str) -> str:
-        value = ",".join(CIMultiDict(request.headers).getall(header, ()))
-        if not _IN_A_HEADER.fullmatch(value.strip()):
+        # Read as Latin-1, the last byte of a UTF-8 letter may look like a space, and must stay.
+        value = ",".join(CIMultiDict(request.headers).getall(header, ())).strip(" \t")
+        if not _IN_A_HEADER.fullmatch(value):
             raise Forbidden(
                 f"the header {header} must name one tenant, in at most 256 characters with no comma; "
                 "have the gateway set it on every request, in place of any that the client sent"

@@ -196,3 +196,13 @@ def test_a_salt_depends_on_the_secret_and_names_cannot_run_together():
         Tenant("ab", b"two").salt("c"),
     ]
     assert len(set(salts)) == len(salts)
+
+
+def test_names_that_differ_only_in_a_byte_that_latin_1_takes_for_a_space_get_different_salts():
+    def salt(name):
+        request = RequestContext(
+            route="/v1/completions", headers={"X-Tenant": name.encode().decode("latin-1")}
+        )
+        return Tenants(b"secret", "X-Tenant", ()).identify(request).salt(None)
+
+    assert salt("voilà") == salt(" voilà\t") != salt("voilÅ")
