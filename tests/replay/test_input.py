@@ -162,7 +162,7 @@ def test_the_reported_seed_gives_the_same_bytes(tmp_path):
     records = (tmp_path / "first").read_text()
     assert records == (tmp_path / "second").read_text()
     assert len(records.splitlines()) == 300
-    assert "tenant" not in records
+    assert "tenant-" not in records  # the workload's salts
 
 
 def test_a_file_and_flags_make_one_run_with_a_table_and_a_picture(tmp_path):
