@@ -40,7 +40,50 @@ _POD_URL = "http://pod"  # each Pod's address and port take the place of its hos
 
 
 class WorkerTable(msgspec.Struct, kw_only=True):
-    """One [[worker]] table as the user wrote it. docs/configuration.md explains the keys."""
+    """One [[worker]] table as the user wrote it.
+
+    Attributes:
+        engine: The plugin's name, as `kvbus plugins` lists it. With `auto`, the bridge asks the server.
+        name: The engine's name, by default its advertised `host:port`. With several ranks, the workers are
+            `name/0`, `name/1` and so on.
+        url: The root of the engine's HTTP server, which the bridge asks again every 10 seconds. With no URL,
+            give `model` and `events`. For Pods that serve TLS, give `https://` and the name in their
+            certificate.
+        advertise_url: The URL that routers are given, if it is not `url`. Set it in a sidecar, which reaches
+            its engine on loopback.
+        model: The model name that goes into the hashes, by default the first that the engine serves. Set it
+            so that engines which name one model differently match the same queries. Their own names stay as
+            aliases.
+        events: The engine's ZMQ endpoint or, if it is polled, a URL. It is discovered by default. A bare
+            number is a port on the host of `url`, or in each Pod. For ranks on several nodes, give a list
+            with an endpoint for each.
+        replay: The endpoint from which the engine sends recent events again, in the same forms. Without one,
+            lost events cannot be recovered.
+        bind: Listen on `events`, for an engine that connects.
+        topic: Take only the messages with exactly this topic. By default, any is taken.
+        ranks: The number of data-parallel ranks. Rank n is on the ports of `events` and `replay` plus n.
+        role: Whether the engine serves whole requests, or only their prefill or decode. By default it is
+            discovered, or else `aggregated`. A Pod's label overrides it.
+        instance_id: A number for the engine, for clients that need one.
+        follow_dns: Follow an engine at each address of the host in `url` or `events`, as behind a headless
+            service. The host is looked up every 2 seconds, and each engine is named `address:port` or
+            `name@address`.
+        pods: Follow an engine in each Pod of this label selector. It is named `POD:PORT`, or
+            `POD.NAMESPACE:PORT` with `namespace`, and has `NAME@` before that with `name`.
+        port: With `pods`, the port of the engine's HTTP server. A list means an engine at each. A Pod's
+            annotation `inference.networking.k8s.io/active-ports` narrows its ports.
+        pool: Follow the Pods of this InferencePool, which gives the selector and the ports.
+        namespace: The Pods' namespace, by default that of the bridge's service account or kubeconfig.
+        role_label: The label that gives each Pod's role. An empty one ignores labels. `prefill-decode`,
+            `both` and `encode-prefill-decode` mean `aggregated`, and `encode-prefill` means `prefill`. A Pod
+            with neither stage is left out.
+        max_blocks: The most blocks to track for a worker. Beyond that, the bridge forgets the oldest blocks
+            at the ends of prompts.
+        api_key_file: The file of the engine's API key, by default from `KVBUS_API_KEY_FILE` or
+            `KVBUS_API_KEY`. It is read again whenever the engine refuses the key.
+        ca_file: The CA of an `https` engine's certificate.
+        options: The options of the engine's plugin.
+    """
 
     engine: Text
     name: Text | None = None
@@ -67,6 +110,24 @@ class WorkerTable(msgspec.Struct, kw_only=True):
 
 
 class _TopLevel(msgspec.Struct, kw_only=True):
+    """The keys at the top of a bridge's config file.
+
+    Attributes:
+        bus: The address to publish on: `tcp://IP:PORT` for ZMQ, which also takes PORT + 1, or
+            `nats://HOST:PORT`, with commas between the servers of one cluster.
+        heartbeat: The seconds between heartbeats. Consumers drop a worker after three are missed, or after 3
+            seconds if that is longer.
+        load_interval: The seconds between readings of each engine's load, at most 5. With 0, it is not read.
+        checkpoint: A folder in which to keep each worker's state across restarts.
+        prompts: A file of frequent prompts, which engines may have cached before the bridge started.
+        metrics: A port on loopback, or `HOST:PORT`, for `/metrics`, `/health` and `/ready`.
+        secret_file: The file of the hash secret, in place of `KVBUS_SECRET` or `KVBUS_SECRET_FILE`.
+        reset_by: Who may reset a worker. A drain is taken only from operators, except on ZMQ with no
+            `curve_operators`, where it follows this too.
+        access: The credentials with which the bridge joins the bus.
+        worker: A table for each engine, or for each group of Pods. To start with none, write `worker = []`.
+    """
+
     bus: Text = bus.DEFAULT_ADDRESS
     heartbeat: Annotated[float, Meta(ge=0.001, le=60)] = 1.0
     load_interval: Annotated[float, Meta(ge=0, le=5)] = 1.0

@@ -19,7 +19,7 @@ _PREFIX = "kvbus_bridge_"
 _COUNTERS = {
     "batches": "Batches of events applied.",
     "gaps": "Gaps in the engine's numbering, whether or not its replay socket filled them.",
-    "losses": "Times that the worker's claims were dropped, as events were lost.",
+    "losses": "Times that the worker's blocks were dropped, as events were lost.",
     "undecodable": "Messages that the plugin could not decode or apply.",
     "skipped": "Events that were passed over.",
     "orphans": "Stores that came with an unknown parent.",
@@ -29,7 +29,7 @@ _COUNTERS = {
 # Each has the metric's name, a divisor that gives its unit, and its help.
 _GAUGES = {
     "held": ("held_blocks", 1, "Blocks that the engine holds."),
-    "names": ("named_blocks", 1, "Blocks that the ledger can name, held or not."),
+    "names": ("named_blocks", 1, "Blocks whose prefix the bridge knows, held or not."),
     "unplaced": ("unplaced_blocks", 1, "Blocks whose parent or tokens were never announced."),
     "unscoped": ("unscoped_blocks", 1, "Blocks of an unknown adapter or salt."),
     "idle_ms": ("idle_seconds", 1000, "Time since the worker's last batch."),

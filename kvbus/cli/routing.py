@@ -25,7 +25,8 @@ class RoutingOptions:
     """Each field is an argument or a flag of the commands that are marked `with_routing_options`."""
 
     workers: Annotated[
-        list[str] | None, Argument(metavar="[[ENGINE=]URL]...", help="Engines for a bridge in this process.")
+        list[str] | None,
+        Argument(metavar="[[ENGINE=]URL]...", help="Engines, for a bridge that runs in this process."),
     ] = None
     config: Annotated[Path | None, Option(metavar="FILE", help="A TOML file for that bridge.")] = None
     checkpoint: Checkpoint = None
@@ -43,11 +44,18 @@ class RoutingOptions:
         ),
     ] = None
     client_route: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Pass this route of the engines on for clients.")
+        list[str] | None,
+        Option(
+            metavar="PATH",
+            help="Pass this route of the engines on for clients, even where it drops a tenant's salt.",
+        ),
     ] = None
     cors_origin: Annotated[
         list[str] | None,
-        Option(metavar="ORIGIN", help="Let web pages of this origin call the clients' routes."),
+        Option(
+            metavar="ORIGIN",
+            help="Let web pages of this origin, or of any with '*', call the clients' routes.",
+        ),
     ] = None
     client_hints: Annotated[
         bool, Option("--client-hints", help="Pass clients' engine hints on, such as kv_transfer_params.")
@@ -79,14 +87,22 @@ class RoutingOptions:
     ] = None
     prefer_local: Annotated[bool, Option("--prefer-local", help="Try --tokenizer before the engine.")] = False
     tokenize_timeout: Annotated[
-        float, Option(metavar="SECONDS", help="After this, a request is routed by load.")
+        float,
+        Option(metavar="SECONDS", help="If tokenizing takes longer, route the request without its tokens."),
     ] = 2.0
-    max_body: Annotated[str, Option(metavar="SIZE", help="The largest body of a request.")] = "128MiB"
+    max_body: Annotated[
+        str, Option(metavar="SIZE", help="The largest body of a request, once it is decompressed.")
+    ] = "128MiB"
     max_in_flight: Annotated[str, Option(metavar="SIZE", help="The most bytes of bodies held at once.")] = (
         "512MiB"
     )
-    unready: Annotated[float, Option(metavar="SECONDS", help="From SIGTERM until the port closes.")] = 2.0
-    grace: Annotated[float, Option(metavar="SECONDS", help="For requests to finish after that.")] = 30.0
+    unready: Annotated[
+        float, Option(metavar="SECONDS", help="The time from SIGTERM until the port closes.")
+    ] = 2.0
+    grace: Annotated[
+        float,
+        Option(metavar="SECONDS", help="The time that requests have to finish once the port has closed."),
+    ] = 30.0
     log_format: LogFormat = "text"
     log_level: LogLevel = "info"
 

@@ -24,7 +24,30 @@ _AGGREGATED_ONLY = (("kv", "hot_credit"), ("kv", "request_weight"), ("baseline",
 
 
 class _SpecFile(Struct):
-    """The top level of the TOML file. Its tables are validated one by one, for clearer errors."""
+    """The top level of the TOML file. Its tables are validated one by one, for clearer errors.
+
+    Attributes:
+        trace: The trace, as a path from this file's folder. By default, a built-in workload of chats is used.
+        seed: The same seed gives the same output. By default, one is drawn and reported.
+        policies: The policies to compare.
+        topology: It follows from the pools that are given.
+        workers: The workers of an aggregated fleet, 8 by default. Each rank counts as one.
+        prefill_workers: The prefill workers of a disaggregated fleet.
+        decode_workers: Its decode workers.
+        layout: An optional table for each worker.
+        policy: Each policy's options, as `[policy.NAME]`.
+        scaler: The scaler's options, as `[scaler.NAME]`.
+        selection: The settings of selection, except the credits, `hash_tokens`, `reservation_seconds`,
+            `cache_tokens` and `unstreamed_tokens_per_second`.
+        scaling: Which scaler runs.
+        traffic: How the requests arrive.
+        engine: The size of each engine.
+        timing: The speed of each engine.
+        transfer: The cost of a hand-off.
+        faults: What goes wrong.
+        sla: The limits for goodput.
+        routers: How many routers there are.
+    """
 
     trace: Annotated[str, Meta(min_length=1)] | None = None
     seed: Annotated[int, Meta(ge=0)] | None = None

@@ -61,10 +61,17 @@ class Planner(Scaler):
     """Scales in proportion to the target that is missed by most.
 
     It scales up at once, but down only after `calm_intervals` intervals in a row that needed fewer workers.
+
+    Attributes:
+        requests: The target for the requests in flight on each worker. It is 4 if the pool has no other
+            target.
+        ttft_ms: The target for the mean time to first token.
+        itl_ms: The target for the mean inter-token latency.
+        calm_intervals: How many intervals in a row must need fewer workers before the pool shrinks.
     """
 
     name = "planner"
-    requests: _Target | None = None  # for each worker; 4 if the pool has no other target
+    requests: _Target | None = None
     ttft_ms: _Target | None = None
     itl_ms: _Target | None = None
     calm_intervals: Positive = 6

@@ -93,7 +93,13 @@ class LeastLoaded(Policy):
 
 
 class Baseline(Policy):
-    """NVIDIA Dynamo's cost function with its default weights, in tokens instead of blocks."""
+    """NVIDIA Dynamo's cost function with its default weights, in tokens instead of blocks.
+
+    Attributes:
+        overlap_credit: What a token that is cached on the GPU takes off the prefill.
+        prefill_weight: The cost of a token of prefill, if a token of a running request costs 1.
+        request_weight: The cost of each running request.
+    """
 
     name = "baseline"
     overlap_credit: Amount = 1.0
@@ -116,12 +122,21 @@ class Kv(Policy):
 
     A missed token costs more than the time to compute it, because it also delays other requests and evicts
     blocks that they could reuse. It costs more still on a worker whose cache is turning over quickly.
+
+    Attributes:
+        overlap_credit: The cost of an uncached token, if a token of booked prefill costs 1.
+        hot_credit: The same for a token of a hot prefix. It is lower, since another copy will serve many
+            requests.
+        decode_weight: The cost of each prompt token of the worker's running requests.
+        request_weight: The cost of each running request, for each token of this request's prompt.
+        space_weight: How much more an uncached token costs on a worker whose cache turns over faster than the
+            fleet's.
     """
 
     name = "kv"
     guesses = True
     overlap_credit: Amount = 5.0
-    hot_credit: Amount = 1.0  # lower, since another copy of a hot prefix will serve many requests
+    hot_credit: Amount = 1.0
     decode_weight: Amount = 0.13
     request_weight: Amount = 0.15
     space_weight: Fraction = 0.5

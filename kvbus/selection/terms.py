@@ -141,7 +141,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         disk_credit: The same for a token on disk.
         remote_credit: The same for a token in remote storage.
         doubt_credit: The factor applied to the matches of a worker whose answers may be too high.
-        hash_tokens: The block size of `Request.hashes`.
+        hash_tokens: The tokens for each of `Request.hashes`. A shorter shared prefix is neither guessed nor hot.
         hot_requests: A prefix is hot while this many requests that share it are in flight.
         guess_seconds: How long a prompt is assumed to be cached where it was sent. 0 turns guesses off.
         prefill_tokens_per_second: The rate at which booked prefill is assumed to get done. With 0, it stays

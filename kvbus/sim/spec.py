@@ -12,7 +12,18 @@ Size = Annotated[float, Meta(ge=0.001, le=1e12)]
 
 
 class EngineSpec(Struct, frozen=True):
-    """`[engine]`: each engine's ranks, and each rank's cache and batch limits."""
+    """`[engine]`: each engine's ranks, and each rank's cache and batch limits.
+
+    Attributes:
+        block_size: The tokens in a block.
+        blocks: The blocks in each rank's cache.
+        max_sequences: The most requests that a rank runs at once.
+        batch_tokens: The most tokens in one forward pass.
+        ranks: The data-parallel ranks in each engine.
+        addressable: Whether a router can choose the rank. If not, an engine deals requests to its ranks in
+            turn.
+        gpus: The GPUs of each rank, for the count of GPU hours.
+    """
 
     block_size: Count = 64
     blocks: Count = 16_384
@@ -20,13 +31,23 @@ class EngineSpec(Struct, frozen=True):
     batch_tokens: Count = 8192
     ranks: Workers = 1
     addressable: bool = True
-    gpus: Size = 1.0  # for each rank
+    gpus: Size = 1.0
 
 
 class Timing(Struct, frozen=True):
     """`[timing]`: a forward pass takes its prefill time plus its decode time.
 
     The defaults follow Dynamo's mock engine.
+
+    Attributes:
+        prefill_ms: The fixed time of a pass that prefills any tokens.
+        prefill_token_ms: The time for each token that it prefills.
+        prefill_square_ms: The time for the square of that number.
+        prefill_context_ms: The time for each prefilled token, multiplied by the tokens cached before its
+            chunk.
+        decode_ms: The fixed time of a pass that decodes any sequences.
+        decode_sequence_ms: The time for each of those sequences.
+        decode_context_ms: The time for each token in them.
     """
 
     prefill_ms: Amount = 16.5

@@ -14,13 +14,22 @@ def run(
         int, Option(min=1, max=65535, metavar="NUMBER", help="The port for gRPC health probes, with no TLS.")
     ] = 9003,
     metrics_port: Annotated[
-        int, Option(min=1, max=65535, metavar="NUMBER", help="The HTTP port for /metrics and /workers.")
+        int,
+        Option(
+            min=1, max=65535, metavar="NUMBER", help="The HTTP port for /metrics, /workers, /report and /ui."
+        ),
     ] = 9090,
     plaintext: Annotated[
         bool, Option("--plaintext", help="Use no TLS. The default is a self-signed certificate.")
     ] = False,
     fallbacks: Annotated[
-        int, Option(min=0, max=16, metavar="COUNT", help="More endpoints for the gateway to try in turn.")
+        int,
+        Option(
+            min=0,
+            max=16,
+            metavar="COUNT",
+            help="More endpoints for the gateway to try in turn. It needs override_host.",
+        ),
     ] = 0,
 ) -> None:
     """Tell an Envoy gateway which worker should serve each request, as its endpoint picker.

@@ -19,6 +19,11 @@ _LATENCIES = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5
 # A series for every pair of workers would grow with the square of the fleet.
 _MOST_NAMED_PREFILL_WORKERS = 4
 _MANY = "*"
+_BOOKED = {
+    "requests": "The requests that this router has in flight on the worker.",
+    "prefill_tokens": "The tokens of this router's requests that the worker has still to prefill.",
+    "decode_tokens": "The prompt tokens of this router's requests, with a shared prefix counted once.",
+}
 
 
 class RouterMetrics(Collector):
@@ -32,30 +37,53 @@ class RouterMetrics(Collector):
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.request_seconds = self._histogram(
-            "request", "Time to answer.", "route", "status", buckets=_SECONDS
+            "request",
+            "The time to answer. The status is 499 if the client left first.",
+            "route",
+            "status",
+            buckets=_SECONDS,
         )
         self._first_token_seconds = self._histogram(
-            "first_token", "Time to the first part of a response's body.", "model", "streamed"
+            "first_token",
+            "The time to a response's first output, after any opening events.",
+            "model",
+            "streamed",
         )
         self._tokenize_seconds = self._histogram("tokenize", "Time to get a prompt's token ids.", "model")
         self._retries = self._counter(
-            "retries", "Refused or undelivered requests, by what came next.", "result"
+            "retries",
+            "Retries that were wanted. The result is `sent`, `no_worker` or `over_budget`.",
+            "result",
         )
         self._untokenized = self._counter(
-            "untokenized", "Requests routed with no tokens.", "engine", "reason"
+            "untokenized",
+            "Requests routed with no tokens, by load and by their earlier turns. The reason is `no_route`, "
+            "`timeout`, `failed`, `batch`, `unpredictable` or `plugin_error`.",
+            "engine",
+            "reason",
         )
         self._proxied = self._counter(
-            "proxied", "Requests sent to a worker, by outcome.", "worker", "outcome"
+            "proxied",
+            "Requests sent to a worker. The outcome is `answered`, `busy`, `error`, `unreachable`, `stalled`, "
+            "`broke`, `late` or `abandoned`.",
+            "worker",
+            "outcome",
         )
         self._hand_offs = self._counter(
             "hand_offs",
-            "Tries on a decode worker, by what became of the hand-off.",
+            "Tries on a decode worker. With a prefill worker, which is `*` in a fleet of over four, the result is "
+            "`done`, `late`, `failed`, `abandoned`, `not_offered` or `may_read_late`. With none, it is "
+            "`cached`, `no_usable_pair`, `cannot_split` or `may_read_late`.",
             "worker",
             "prefill_worker",
             "result",
         )
         self.compared = self._counter(
-            "comparisons", "Predicted hits compared with the engine's report.", "worker", "verdict"
+            "comparisons",
+            "Predicted hits compared with the engine's report. The verdict is `agrees`, `too_high` or `too_low`, "
+            "or `template` if the engine's prompt had another length.",
+            "worker",
+            "verdict",
         )
         self.prompt = self._counter("prompt_tokens", "Prompt tokens in the compared requests.", "worker")
         self.predicted = self._counter(
@@ -117,14 +145,16 @@ class RouterMetrics(Collector):
         yield GaugeMetricFamily(f"{_PREFIX}waiting", "Requests in the queue.", selector.waiting)
         yield CounterMetricFamily(f"{_PREFIX}expired", "Reservations never released.", selector.expired)
         usable = GaugeMetricFamily(
-            f"{_PREFIX}worker_usable", "Healthy and not drained.", labels=("worker", "state", "accuracy")
+            f"{_PREFIX}worker_usable",
+            "1 if the worker is healthy and not drained.",
+            labels=("worker", "state", "accuracy"),
         )
         for name, worker in self._fleet.workers.items():
             labels = name, worker.state, worker.description.accuracy
             usable.add_metric(labels, worker.is_usable)
         yield usable
-        for field in ("requests", "prefill_tokens", "decode_tokens"):
-            booked = GaugeMetricFamily(f"{_PREFIX}booked_{field}", "Reserved now.", labels=("worker",))
+        for field, about in _BOOKED.items():
+            booked = GaugeMetricFamily(f"{_PREFIX}booked_{field}", about, labels=("worker",))
             for name, load in loads.items():
                 booked.add_metric((name,), getattr(load, field))
             yield booked

@@ -80,7 +80,9 @@ class CacheReport(Collector):
             "kvbus_router_cached_tokens", "Prompt tokens that came from the cache.", labels=("model",)
         )
         missed = CounterMetricFamily(
-            "kvbus_router_missed_tokens", "The other prompt tokens, by cause.", labels=("model", "cause")
+            "kvbus_router_missed_tokens",
+            "Prompt tokens that missed the cache, by cause.",
+            labels=("model", "cause"),
         )
         counted = CounterMetricFamily(
             "kvbus_router_counted_requests",

@@ -1,4 +1,13 @@
-"""The file of clients' API keys, the tenant to which each belongs, and what each tenant may have."""
+"""The file of clients' API keys, the tenant to which each belongs, and what each tenant may have.
+
+Each line has a key, and then any settings as `NAME=VALUE`, with spaces between them. A `#` starts a comment.
+
+Attributes:
+    tenant: The name of the key's tenant. Keys with one name share a cache. By default it is `key-` and the
+        first 16 hex digits of the key's SHA-256.
+    weight: The tenant's share of an overloaded fleet, relative to the others'. The default is 1.
+    priority: The highest priority that the tenant's requests may have. The default is 0.
+"""
 
 import hashlib
 import logging

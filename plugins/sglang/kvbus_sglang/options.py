@@ -13,7 +13,36 @@ _HOST = re.compile(r"[\w.-]+|\[?(?:[0-9a-fA-F]*:){2,7}[0-9a-fA-F.]*\]?")  # a na
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The keys of `[worker.options]`, which docs/sglang.md explains. None means that a value is not known."""
+    """The keys of `[worker.options]`. None means that a value is not known.
+
+    Attributes:
+        version: The release, such as "0.5.22". Without it, events that are arrays are taken to be from before
+            0.5.18, and maps from the newest release. A release after 1.0.1 is an `estimate` until 32 reported
+            hits agree, or this is "1.0.1".
+        format: The format in `--kv-events-config`.
+        sliding_window: Whether the model has a separate pool of window KV.
+        recurrent: Whether the model has Mamba or other recurrent state.
+        lora: Whether adapters are on.
+        hicache: Whether HiCache is on.
+        multimodal: Whether to look for media in each store, so that the accuracy can mention it.
+        storage: Whether the engine loads prefixes from a storage backend or an external cache. With no URL,
+            HiCache is taken to have one.
+        flexkv: Whether the engine loads prefixes from FlexKV.
+        node_hosts: Each node's host, in the order of `--node-rank`. It is not discovered.
+        bootstrap_host: The host at which decode workers reach this prefill worker, if it is not the URL's.
+        bootstrap_port: The port at which they do.
+        layout_unknown: Set by discovery if neither the server nor the user has ruled out a window and
+            recurrent state.
+        adapter_ids: Set by discovery to the id of each adapter's present load.
+        hides_adapter_loads: Set by discovery if the server can load an adapter again, and does not report the
+            ids.
+        unknown_hit_rule: Set by discovery for a third party's cache, or a diffusion model.
+        elastic_ep: Set by discovery for `--elastic-ep-backend`.
+        tap: Set by discovery if the bridge reads the tap's own socket, and not SGLang's events.
+        eagle: Whether the engine uses EAGLE, for `kvbus hash` only.
+        adapter_id: The engine's 32-digit id of the adapter, for `kvbus hash` only.
+        extra_key: The request's `extra_key`, for `kvbus hash` only.
+    """
 
     version: str | None = None
     format: Literal["default", "dynamo"] | None = None
@@ -28,15 +57,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     bootstrap_host: str | None = None
     bootstrap_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
 
-    # Discovery sets these. A user has no need to.
-    layout_unknown: bool | None = None  # neither the server nor the user has ruled out a window and state
+    layout_unknown: bool | None = None
     adapter_ids: dict[str, str] | None = None
-    hides_adapter_loads: bool | None = None  # it can load an adapter again, and does not report the ids
-    unknown_hit_rule: bool | None = None  # the cache is a third party's, or the model is a diffusion model
+    hides_adapter_loads: bool | None = None
+    unknown_hit_rule: bool | None = None
     elastic_ep: bool | None = None
-    tap: bool | None = None  # the bridge reads the tap's own socket, and not SGLang's events
+    tap: bool | None = None
 
-    # Only `kvbus hash` uses these.
     eagle: bool | None = None
     adapter_id: str | None = None
     extra_key: str | None = None

@@ -28,7 +28,32 @@ class ScopeList(msgspec.Struct, frozen=True):
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The keys of `[worker.options]`, which docs/trtllm.md explains."""
+    """The keys of `[worker.options]`.
+
+    Attributes:
+        adapters: The id in a request's `lora_request`, by the adapter's name. If your queries give ids, write
+            `7 = 7`. Giving a name another id, or an id another name, drops the worker's blocks.
+        salts: The cache salts in use.
+        scopes_file: A file with more `adapters` and `salts`, which is read again each second.
+        tokens_per_block: The block size, for an engine with no `/server_info`. A size in the events overrides
+            it.
+        hash_algo: The engine's hash algorithm, for events that do not name it.
+        salt_rule: How a salt becomes the id that is hashed. By default each rule is tried, so set it if your
+            lists are long.
+        token_bytes: A token's width in V2's SHA-256 hash. By default both are tried.
+        sink_tokens: The leading tokens that a sliding window always keeps.
+        sliding_windows: For the ZMQ stream, set it to false if the model has no sliding windows.
+        state_space_layers: For the ZMQ stream, or a bridge that starts late, set it to false if the model has
+            no such layers.
+        short_snapshots: For a hybrid model on V2, set it to false if every snapshot is at a multiple of the
+            block size.
+        optional_groups: The `layer_group_id` of each V2 group that reuse does not need, or `[]` if it needs
+            them all.
+        reuse_match_backoff: The tokens that speculative decoding takes off each match. `kvbus doctor --probe`
+            measures it.
+        version: The release, which is discovered. One after 1.3.0 is an `estimate` until 32 reported hits
+            agree.
+    """
 
     adapters: _Adapters = {}
     salts: _Salts = ()
