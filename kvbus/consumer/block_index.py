@@ -4,13 +4,13 @@ There are two such structures: `_native.Index` in host memory, and `cuda.index.D
 kvbus/native/_native.pyi explains the methods that they share.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from kvbus.native import _native
 
-# For each worker, the tokens resumable from each of the four tiers, and then the length of its deepest entry.
-Survey: TypeAlias = dict[str, tuple[int, int, int, int, int]]
+# Makes a worker's value in a survey from its five counts, or gives None to leave the worker out.
+Make: TypeAlias = Callable[[tuple[int, ...]], object]
 _Marks: TypeAlias = Sequence[tuple[int, int]]
 
 
@@ -30,8 +30,12 @@ class GpuIndex(Protocol):
     def count(self, worker: int, /) -> int: ...
     def digest(self, worker: int, /) -> int: ...
     def match(self, tokens: Any, state: int, marks: _Marks, tier: int, /) -> dict[str, int]: ...
-    def survey(self, tokens: Any, state: int, marks: _Marks, reserve: bool, /) -> Survey: ...
-    def survey_hashes(self, hashes: Any, step: int, length: int, reserve: bool, /) -> Survey: ...
+    def survey(
+        self, tokens: Any, state: int, marks: _Marks, reserve: bool, /, make: Make | None = None
+    ) -> dict[str, Any]: ...
+    def survey_hashes(
+        self, hashes: Any, step: int, length: int, reserve: bool, /, make: Make | None = None
+    ) -> dict[str, Any]: ...
     def match_batch(self, batch: Any, workers: Sequence[str], /) -> Any: ...
     def bytes(self, worker: int, /) -> int: ...
 

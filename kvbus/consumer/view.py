@@ -3,11 +3,13 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from functools import lru_cache
+from typing import Any
 
 from kvbus.base.hashing import Media, TokenIds
 from kvbus.base.terms import LIVE, TierMatch
 from kvbus.consumer.answers import BatchMatch, Explanation, WorkerStatus
-from kvbus.consumer.block_index import Survey
+from kvbus.consumer.block_index import Make
 from kvbus.consumer.follower import Follower
 
 _SLOWEST_TIER = len(TierMatch._fields) - 1
@@ -120,7 +122,7 @@ class View:
             reserve: Whether to leave out the tokens at the prompt's end that the engine always computes. Pass
                 False to learn what is cached, rather than what this request would reuse.
         """
-        return _by_tier(self._survey(tokens, self._resolve_model(model), adapter, salt, media, reserve))
+        return self._survey(tokens, model, adapter, salt, media, reserve, _by_tier)
 
     def match_hashes(
         self, hashes: Iterable[int], block_size: int, length: int | None = None, *, reserve: bool = True
@@ -149,7 +151,7 @@ class View:
             raise ValueError("the block size must be at least 1, and the prompt's length below 2^32")
         if self.follower.stalled:
             return {}
-        return _by_tier(self.follower.index.survey_hashes(packed, block_size, length, reserve))
+        return self.follower.index.survey_hashes(packed, block_size, length, reserve, _by_tier)
 
     def workers(self) -> dict[str, WorkerStatus]:
         """Return the status of every known worker by name, whether or not it can match.
@@ -183,7 +185,7 @@ class View:
 
         The arguments and errors are those of `match`.
         """
-        found = self._survey(tokens, self._resolve_model(model), adapter, salt, media)
+        found = self._survey(tokens, model, adapter, salt, media)
         explanations = {}
         for name, status in self.workers().items():
             *_, matched, reach = found.get(name, (0, 0))
@@ -197,18 +199,20 @@ class View:
     def _survey(
         self,
         tokens: TokenIds,
-        models: tuple[str, ...],
+        model: str,
         adapter: str | None,
         salt: str | None,
         media: Iterable[Media],
         reserve: bool = True,
-    ) -> Survey:
-        marks = self._canonical.marks(media)
-        found: Survey = {}
-        for model in models:
-            state = self._canonical.first_state(model, adapter, salt)
-            found |= self.follower.index.survey(tokens, state, marks, reserve)
-        return found
+        make: Make | None = None,
+    ) -> dict[str, Any]:
+        marks = self._canonical.marks(media) if media else ()
+        answer: dict[str, Any] = {}
+        for resolved in self._resolve_model(model):
+            state = self._canonical.first_state(resolved, adapter, salt)
+            found = self.follower.index.survey(tokens, state, marks, reserve, make)
+            answer = answer | found if answer else found
+        return answer
 
     def _check_not_forked(self) -> None:
         if self.follower.forked:
@@ -229,8 +233,9 @@ class View:
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
 
 
-def _by_tier(found: Survey) -> dict[str, TierMatch]:
-    return {name: TierMatch(*hit[:-1]) for name, hit in found.items() if hit[_SLOWEST_TIER]}
+@lru_cache(4096)
+def _by_tier(counts: tuple[int, ...]) -> TierMatch | None:
+    return TierMatch(*counts[:-1]) if counts[_SLOWEST_TIER] else None
 
 
 def _why_no_further(status: WorkerStatus, length: int, matched: int, reach: int) -> str:

@@ -4,13 +4,14 @@ Tiers count from 0 (gpu). Entries' hashes and marks are packed as on the stream 
 is the canonical hash's state before a prompt's first token, which follows from the model, adapter and salt.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, final
 
 from typing_extensions import Buffer
 
 _Hash = int | bytes
 _Marks = Sequence[tuple[int, int]]  # for each media item, its position and what is added to the token there
+_Make = Callable[[tuple[int, ...]], object]
 _Scope = tuple[int, int]  # the first state, and the adapter's number in this ledger
 
 class RefusedError(ValueError):
@@ -175,17 +176,18 @@ class Index:
         """Return each matching worker's resumable tokens, from `tier` or a faster one."""
 
     def survey(
-        self, tokens: Any, state: int, marks: _Marks, reserve: bool, /
-    ) -> dict[str, tuple[int, int, int, int, int]]:
+        self, tokens: Any, state: int, marks: _Marks, reserve: bool, /, make: _Make | None = None
+    ) -> dict[str, Any]:
         """Return five token counts for each worker that has an entry for the prompt.
 
         The first four are the tokens resumable from each tier. The last is the worker's reach: the length of
-        its deepest entry, resumable or not.
+        its deepest entry, resumable or not. With `make`, a worker's value is what that makes of its counts, and
+        None leaves the worker out. Workers with the same counts may share one value.
         """
 
     def survey_hashes(
-        self, hashes: Any, step: int, length: int, reserve: bool, /
-    ) -> dict[str, tuple[int, int, int, int, int]]:
+        self, hashes: Any, step: int, length: int, reserve: bool, /, make: _Make | None = None
+    ) -> dict[str, Any]:
         """As `survey`, for a prompt of `length` tokens that is known by a hash every `step` tokens."""
 
     def match_batch(

@@ -103,6 +103,9 @@ def test_answers_equal_a_scan(kind, rng):
         assert index.survey(prompt, STATE, marks, True) == {
             name: hit for name, hit in expected.items() if hit[4]
         }
+        assert index.survey(prompt, STATE, marks, True, lambda counts: counts[1] or None) == {
+            name: hit[1] for name, hit in expected.items() if hit[1]
+        }
         assert index.match(prompt, STATE, marks, tier) == {
             name: hit[tier] for name, hit in expected.items() if hit[tier]
         }

@@ -13,7 +13,7 @@ import numpy as np
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import CanonicalHash
 from kvbus.consumer.batch import TOKEN_TYPES, PromptBatch, Uint64Array, on_gpu
-from kvbus.consumer.block_index import Survey
+from kvbus.consumer.block_index import Make
 from kvbus.consumer.cuda.device import Device
 from kvbus.consumer.cuda.memory import DeviceHeap
 from kvbus.consumer.cuda.queries import KEEP_RESERVE, SURVEY, SURVEY_CELLS, QueryLauncher
@@ -92,7 +92,9 @@ class DeviceIndex:
     def match(self, tokens: Any, state: int, marks: _Marks, tier: int) -> dict[str, int]:
         return {name: hit[tier] for name, hit in self.survey(tokens, state, marks, True).items() if hit[tier]}
 
-    def survey(self, tokens: Any, state: int, marks: _Marks, reserve: bool) -> Survey:
+    def survey(
+        self, tokens: Any, state: int, marks: _Marks, reserve: bool, make: Make | None = None
+    ) -> dict[str, Any]:
         flat, offsets = _flatten([tokens])
         states = np.array([[state]], np.uint64)
         media = np.array([(0, *mark) for mark in sorted(marks)], np.uint64).reshape(-1, 3)
@@ -101,9 +103,11 @@ class DeviceIndex:
             out = np.empty((1, len(workers), SURVEY_CELLS), np.int32)
             flags = SURVEY | KEEP_RESERVE * reserve
             self._queries.match(flat, offsets, states, media, _columns(workers), flags, out)
-        return _by_name(workers, out[0])
+        return _by_name(workers, out[0], make)
 
-    def survey_hashes(self, hashes: Any, step: int, length: int, reserve: bool) -> Survey:
+    def survey_hashes(
+        self, hashes: Any, step: int, length: int, reserve: bool, make: Make | None = None
+    ) -> dict[str, Any]:
         given = np.frombuffer(hashes, np.uint64)
         if not step or len(given) != length // step:
             raise ValueError("there is not one hash for each whole block of the prompt's length")
@@ -112,7 +116,7 @@ class DeviceIndex:
             out = self._queries.match_hashes(
                 given, step, length, _columns(workers, step), SURVEY | KEEP_RESERVE * reserve
             )
-        return _by_name(workers, out.view(np.uint32))
+        return _by_name(workers, out.view(np.uint32), make)
 
     def match_batch(self, batch: PromptBatch, names: Sequence[str]) -> Any:
         """Return a matrix of prompts by workers, on the GPU if the tokens are, and otherwise on the host."""
@@ -179,5 +183,8 @@ def _columns(workers: Sequence[_IndexedWorker | None], step: int = 1) -> Uint64A
     return np.array(rows, np.uint64)
 
 
-def _by_name(workers: Sequence[_IndexedWorker], hits: Any) -> Survey:
-    return {worker.name: tuple(hit) for worker, hit in zip(workers, hits.tolist(), strict=True) if hit[-1]}
+def _by_name(workers: Sequence[_IndexedWorker], hits: Any, make: Make | None) -> dict[str, Any]:
+    found = {worker.name: tuple(hit) for worker, hit in zip(workers, hits.tolist(), strict=True) if hit[-1]}
+    if not make:
+        return found
+    return {name: value for name, counts in found.items() if (value := make(counts)) is not None}

@@ -10,7 +10,7 @@ from kvbus.consumer.batch import Uint64Array
 from kvbus.consumer.cuda.device import DeviceArray
 from kvbus.consumer.cuda.memory import DeviceHeap
 
-# The kernels' flags. SURVEY asks for the five figures of a `Survey` instead of one, and KEEP_RESERVE leaves
+# The kernels' flags. SURVEY asks for the five figures of a survey instead of one, and KEEP_RESERVE leaves
 # out the tokens that the engine always computes.
 SURVEY, KEEP_RESERVE = 1, 2
 SURVEY_CELLS = 5

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <shared_mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "index/entry_table.hpp"
@@ -110,20 +111,25 @@ public:
         return known.second;
     }
 
-    // The next worker probably ends where the last one did.
-    void prefetch(const Worker& worker) { worker.entries.prefetch(hash(guess_)); }
+    // Two entries show that a worker ends where most do, such as at the end of a system prompt.
+    void prefetch(const Worker& worker) {
+        worker.entries.prefetch(hash(usual_));
+        if (usual_ < most_) worker.entries.prefetch(hash(usual_ + 1));
+    }
 
     Hit run(uint32_t number, const Worker& worker, Question question) {
         Hit hit{number, 0, {}};
         const size_t kept = std::max(question.reserve ? worker.shape.reserve : 0, grid_.second);
         if (prefixes_.size() < kept + grid_.first) return hit;
-        size_t blocks = guess_ = deepest(worker, (prefixes_.size() - kept) / grid_.first);
+        if (kept != kept_) kept_ = kept, most_ = (prefixes_.size() - kept) / grid_.first;
+        auto [blocks, here] = deepest(worker);
         hit.reach = uint32_t(blocks * grid_.first);
         const bool one_short = worker.shape.whole_prompts && !grid_.second && hit.reach + grid_.first == prefixes_.size();
         int loaded = one_short ? mark(worker, blocks + 1) : kLeads;  // the tier that has the whole prompt
         if (loaded == 1) loaded = kLeads;
-        for (int tier = question.slowest; blocks; --blocks, loaded = kLeads) {
-            for (const int fastest = std::min(mark(worker, blocks), loaded); fastest <= tier + 1; --tier) {
+        for (int tier = question.slowest; blocks; --blocks, here = 0, loaded = kLeads) {
+            if (!here) here = mark(worker, blocks);
+            for (const int fastest = std::min(here, loaded); fastest <= tier + 1; --tier) {
                 hit.tokens[tier] = uint32_t(blocks * grid_.first);
                 if (tier == question.fastest) return hit;
             }
@@ -138,21 +144,31 @@ private:
         return found ? found : kLeads;
     }
 
-    // Entries are closed under prefixes, so gallop and then bisect. The first block is known to be there.
-    size_t deepest(const Worker& worker, size_t most) {
-        size_t present = 1, absent = most + 1;
+    // The blocks up to the worker's deepest entry, and that entry's mark if it was read. The first block is known to
+    // be there. Entries are closed under prefixes, so try where other workers ended, and then gallop and bisect.
+    std::pair<size_t, int> deepest(const Worker& worker) {
+        size_t present = 1, absent = most_ + 1;
+        int present_mark = 0;
         auto probe = [&](size_t blocks) {
-            if (blocks > present && blocks < absent) (worker.has(hash(blocks)) ? present : absent) = blocks;
+            if (blocks <= present || blocks >= absent) return;
+            if (const uint8_t found = worker.entries.mark(hash(blocks))) present = blocks, present_mark = found;
+            else absent = blocks;
         };
-        probe(guess_);
+        probe(usual_), probe(usual_ + 1);
+        if (present == usual_) return {present, present_mark};
+        probe(other_), probe(other_ + 1);
         for (size_t step = 1; present + step < absent; step *= 2) probe(present + step);
         while (absent - present > 1) probe((present + absent) / 2);
-        return present;
+        // One worker that has more of the prompt must not mislead the search on all that follow it.
+        if (present == other_ || usual_ == 1) other_ = std::exchange(usual_, present);
+        else other_ = present;
+        return {present, present_mark};
     }
 
     PrefixHashes& prefixes_;
     Grid grid_;
-    size_t guess_ = 1;
+    size_t kept_ = SIZE_MAX, most_ = 0;  // the last worker's tokens kept back, and the blocks that this leaves
+    size_t usual_ = 1, other_ = 1;       // in blocks, where most workers have ended, and where another has
     std::pair<size_t, uint64_t> known_[61] = {};
 };
 
@@ -166,6 +182,7 @@ void Index::match(PrefixHashes& prefixes, Question question, std::vector<Hit>& h
         const auto found = workers_by_first_block_.find(first_key(search.hash(1)));
         if (found == workers_by_first_block_.end()) continue;
         const std::vector<uint32_t>& numbers = found->second;
+        hits.reserve(hits.size() + numbers.size());
         for (size_t i = 0; i < numbers.size(); ++i) {
             if (i + kPrefetchAhead < numbers.size()) search.prefetch(*workers_[numbers[i + kPrefetchAhead]]);
             const Worker& worker = *workers_[numbers[i]];

@@ -64,24 +64,24 @@ struct NamedIndex {
     }
 
     nb::dict match(nb::handle tokens, uint64_t first_state, nb::handle media, uint8_t tier) const {
-        nb::dict answer;
-        for (const Hit& hit : search(tokens, first_state, media, {tier, tier, true}))
-            if (hit.tokens[tier]) answer[names[hit.worker]] = hit.tokens[tier];
-        return answer;
+        const std::vector<Hit> hits = search(tokens, first_state, media, {tier, tier, true});
+        return by_name(hits, [tier](const Hit& hit) -> nb::object {
+            return hit.tokens[tier] ? nb::cast(hit.tokens[tier]) : nb::none();
+        });
     }
 
-    nb::dict survey(nb::handle tokens, uint64_t first_state, nb::handle media, bool reserve) const {
-        return by_name(search(tokens, first_state, media, {0, kTiers - 1, reserve}));
+    nb::dict survey(nb::handle tokens, uint64_t first_state, nb::handle media, bool reserve, nb::handle make) const {
+        return surveyed(search(tokens, first_state, media, {0, kTiers - 1, reserve}), make);
     }
 
-    nb::dict survey_hashes(nb::handle packed, uint32_t step, uint32_t length, bool reserve) const {
+    nb::dict survey_hashes(nb::handle packed, uint32_t step, uint32_t length, bool reserve, nb::handle make) const {
         const Buffer buffer(packed);
         if (!step || buffer.size() != size_t{8} * (length / step))
             throw nb::value_error("there is not one hash for each whole block of the prompt's length");
         std::vector<uint64_t> hashes(length / step);
         std::copy_n(buffer.data(), buffer.size(), reinterpret_cast<uint8_t*>(hashes.data()));
         const GivenPrefixes prefixes{hashes, step, length};
-        return by_name(search(prefixes, {0, kTiers - 1, reserve}));
+        return surveyed(search(prefixes, {0, kTiers - 1, reserve}), make);
     }
 
     void match_batch(nb::handle tokens, nb::handle offsets, nb::handle states, nb::handle media, nb::dict columns,
@@ -105,12 +105,28 @@ struct NamedIndex {
                 for (size_t row = 0; row < answers.rows; ++row) answers.set(row, number, 0);
     }
 
-    nb::dict by_name(const std::vector<Hit>& hits) const {
-        std::vector<std::pair<nb::object, Hit>> named;  // first, as making a tuple can let another thread run
-        for (const Hit& hit : hits) named.emplace_back(names[hit.worker], hit);
+    nb::dict surveyed(const std::vector<Hit>& hits, nb::handle make) const {
+        return by_name(hits, [make](const Hit& hit) -> nb::object {
+            nb::tuple counts = nb::make_tuple(hit.tokens[0], hit.tokens[1], hit.tokens[2], hit.tokens[3], hit.reach);
+            return make.is_none() ? nb::object(counts) : make(counts);
+        });
+    }
+
+    // Workers with the same counts share one value, as most of a fleet has. A value of None leaves them out.
+    template <class ValueOf>
+    nb::dict by_name(const std::vector<Hit>& hits, ValueOf value_of) const {
+        std::vector<nb::object> keys;  // first, as making a value can let another thread run
+        keys.reserve(hits.size());
+        for (const Hit& hit : hits) keys.push_back(names[hit.worker]);
+        std::pair<const Hit*, nb::object> made[13] = {};  // a prime, as block sizes are powers of two
         nb::dict answer;
-        for (const auto& [name, hit] : named)
-            answer[name] = nb::make_tuple(hit.tokens[0], hit.tokens[1], hit.tokens[2], hit.tokens[3], hit.reach);
+        for (size_t i = 0; i < hits.size(); ++i) {
+            const Hit& hit = hits[i];
+            auto& [like, value] = made[hit.reach % std::size(made)];
+            if (!like || like->reach != hit.reach || !std::equal(hit.tokens, hit.tokens + kTiers, like->tokens))
+                like = &hit, value = value_of(hit);
+            if (!value.is_none() && PyDict_SetItem(answer.ptr(), keys[i].ptr(), value.ptr())) throw nb::python_error();
+        }
         return answer;
     }
 };
@@ -132,8 +148,8 @@ void bind_index(nb::module_& module) {
         .def("digest", [](const NamedIndex& self, uint32_t worker) { return self.index.digest(worker); })
         .def("bytes", [](const NamedIndex& self, uint32_t worker) { return self.index.bytes(worker); })
         .def("match", &NamedIndex::match, arg().none(), arg(), arg(), arg())
-        .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg())
-        .def("survey_hashes", &NamedIndex::survey_hashes)
+        .def("survey", &NamedIndex::survey, arg().none(), arg(), arg(), arg(), arg("make") = nb::none())
+        .def("survey_hashes", &NamedIndex::survey_hashes, arg(), arg(), arg(), arg(), arg("make") = nb::none())
         .def("match_batch", &NamedIndex::match_batch, arg(), arg().none(), arg(), arg(), arg(), arg(), arg());
     module.def("flatten", &flatten);
 }
