@@ -24,6 +24,7 @@ from kvbus.stream.messages import Fetch, Ping, Reset
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
 from kvbus.tools.recordings.verify import profile_of
+from kvbus.upstream.parsing import U32
 from support.models import apply_changes
 from support.rig import answers_to, checkpoint_of
 
@@ -141,6 +142,24 @@ def test_the_token_parsers_agree_with_msgspec_on_damaged_input():
         packed, start, stop = _native.lift_json(array("B", text), "id")
         assert not stop or array("I", packed).tolist() == msgspec.json.decode(b"[%s]" % text[start:stop])
     assert parsed > ROUNDS
+
+
+def test_a_long_array_is_lifted_exactly_when_msgspec_reads_it_as_token_ids():
+    rng = Random(0)
+    for _ in range(ROUNDS * 200):
+        digits = rng.choice([1, 5, 6, 6, 7, 8])
+        ids = [rng.randrange(10 ** rng.randint(1, digits)) for _ in range(rng.choice([30, 100, 100, 1500]))]
+        items = bytearray(rng.choice([",", ", "]).join(map(str, ids)).encode())
+        for _ in range(rng.randrange(3)):
+            at = rng.randrange(len(items))
+            items[at : at + rng.randrange(2)] = rng.choice(b"00,,  9/:-.e\n\xb0").to_bytes()
+        packed, _, stop = _native.lift_json(array("B", b'{"":[%b]}' % items), "")
+        try:
+            expected = msgspec.json.decode(b"[%b]" % items, type=list[U32])
+        except msgspec.DecodeError:
+            assert not stop
+        else:
+            assert array("I", packed).tolist() == expected or b"-0" in items
 
 
 def test_damaged_engine_events_crash_nothing(case):

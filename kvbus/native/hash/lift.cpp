@@ -5,8 +5,14 @@
 
 #include "simd.hpp"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 namespace kvbus {
 namespace {
+
+constexpr size_t kStride = 4096;  // bytes that are read at a time
 
 bool is_space(char c) { return c == ' ' || c == '\n' || c == '\r' || c == '\t'; }
 
@@ -40,12 +46,60 @@ uint32_t* read_pairs(const char*& start, const char* end, uint32_t* out) {
     return out;
 }
 
+#ifdef __x86_64__
+// Reads "1, 2," four numbers at a time, and stops at anything else. A number is found from the eight bytes before its
+// comma, so it may have seven digits, or six after a space. There must be a comma and seven more bytes before `start`.
+__attribute__((target("avx2,bmi,popcnt"))) uint32_t* read_fours(const char*& start, const char* end, uint32_t* out) {
+    uint16_t commas[kStride + 16];
+    size_t count = 0;
+    for (const char* at = start; end - at >= 64; at += 64) {
+        uint64_t bits = 0;
+        for (int i = 0; i < 64; i += 16) bits |= uint64_t{equal_bytes(at + i, ',')} << i;
+        uint16_t* next = commas + count;
+        count += __builtin_popcountll(bits);
+        while (bits)  // always twelve at a time, as a branch for each would be mispredicted
+            for (int i = 0; i < 12; ++i) *next++ = uint16_t(at - start + _tzcnt_u64(bits)), bits &= bits - 1;
+    }
+    size_t done = 0;
+    for (; done + 4 <= count; done += 4) {
+        using Bytes = uint8_t __attribute__((vector_size(32)));
+        using Words = uint64_t __attribute__((vector_size(32)));
+        uint64_t before[4];
+        for (int i = 0; i < 4; ++i) std::memcpy(&before[i], start + commas[done + i] - 8, 8);
+        const Bytes forwards = Bytes(Words{before[0], before[1], before[2], before[3]});
+        const __m256i reversal = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x08090a0b0c0d0e0f, 0x0001020304050607));
+        const Bytes text = Bytes(_mm256_shuffle_epi8(__m256i(forwards), reversal));  // each number's last digit is lowest
+        const Words digits = Words(text - '0' < 10), comma = Words(text == ',');
+        const Words number = digits & ~(digits + 1), first_digit = number & ~(number >> 8);
+        const Words separator = comma | (Words(text == ' ') & comma >> 8), leading_zero = Words(text == '0') >> 8 << 8;
+        if (_mm256_movemask_epi8(__m256i((first_digit & separator >> 8 & ~leading_zero) == 0))) break;
+        const __m256i twos = _mm256_maddubs_epi16(__m256i(Words(text - '0') & number), _mm256_set1_epi16(10 << 8 | 1));
+        const __m256i fours = _mm256_madd_epi16(twos, _mm256_set1_epi32(100 << 16 | 1));
+        const __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(out + done), _mm_madd_epi16(packed, _mm_set1_epi32(10000 << 16 | 1)));
+    }
+    if (done) start += commas[done - 1] + 1;
+    return out + done;
+}
+
+bool can_read_fours() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi"); }
+#else
+constexpr auto read_fours = read_pairs;
+bool can_read_fours() { return false; }
+#endif
+
 // Reads "1, 2]" up to the bracket, or gives null.
 const char* read_numbers(const char* at, const char* end, std::vector<uint32_t>& tokens) {
-    constexpr size_t kStride = 4096;  // bytes for which there is room at a time, at two bytes for each number
+    bool by_fours = can_read_fours();
     for (size_t count = 0;;) {
-        tokens.resize(count + std::min<size_t>(kStride, end - at) / 2 + 1);
-        count = read_pairs(at, at + std::min<size_t>(kStride, end - at), &tokens[count]) - tokens.data();
+        const char* stop = at + std::min<size_t>(kStride, end - at);
+        tokens.resize(count + (stop - at) / 2 + 1);  // a number takes at least two bytes
+        if (!by_fours) {
+            count = read_pairs(at, stop, &tokens[count]) - tokens.data();
+        } else if (count >= 4) {
+            count = read_fours(at, stop, &tokens[count]) - tokens.data();
+            by_fours = stop - at < 128;  // it scans the whole stride first, which is wasted on another layout
+        }
         while (at < end && is_space(*at)) ++at;
         uint64_t value = 0;
         size_t digits = 0;
