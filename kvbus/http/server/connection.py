@@ -22,8 +22,11 @@ _LINGER_SECONDS = 10.0  # for the client to finish sending a body that has been 
 _FIRST_PROBE_PAUSE = 0.005  # seconds; each later one is four times as long
 
 
-Answer: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
-"""Responds to a request once its body is whole, or once it has a `refusal`. It is cancelled if the client leaves."""
+Answer: TypeAlias = Callable[[], Coroutine[Any, Any, None] | None]
+"""Responds to a request once its body is whole, or once it has a `refusal`.
+
+If it has to wait for anything, it returns a coroutine, which is cancelled if the client leaves.
+"""
 
 
 class Application(Protocol):
@@ -245,23 +248,34 @@ class ClientConnection(asyncio.Protocol):
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             return
         if not (self._serving or self._blocked):
-            call = self._ready.popleft()
-            task = asyncio.get_running_loop().create_task(call.answer())
-            self._serving = call.request, task
-            task.add_done_callback(self._on_served)
+            request, answer = self._ready.popleft()
+            if rest := answer():
+                task = asyncio.get_running_loop().create_task(rest)
+                self._serving = request, task
+                task.add_done_callback(self._on_served)
+            elif not self._finish(request):
+                return
+            elif self._ready or self._arriving:  # other clients get their turn first
+                asyncio.get_running_loop().call_soon(self._serve_next)
         # A client may send requests without waiting for answers. They stay in the socket until their turn.
         (self._transport.pause_reading if self._ready else self._transport.resume_reading)()
 
     def _on_served(self, task: asyncio.Task[None]) -> None:
         assert self._serving
-        request, self._serving, self._waited = self._serving[0], None, 0.0
+        request, self._serving = self._serving[0], None
+        if self._finish(request):
+            self._serve_next()
+
+    def _finish(self, request: Request) -> bool:
+        """Tidy up after a response, and return whether the connection can serve another request."""
+        self._waited = 0.0
         request.drop_body()
         request.source = None
         if self._transport.is_closing():
-            return
+            return False
         if request.keep_alive:
-            self._serve_next()
-        elif request.needs_reset:
+            return True
+        if request.needs_reset:
             self.abort()
         elif not self._within_request:
             self._close()
@@ -271,3 +285,4 @@ class ClientConnection(asyncio.Protocol):
             self._transport.resume_reading()
             if self._transport.can_write_eof():
                 self._transport.write_eof()
+        return False

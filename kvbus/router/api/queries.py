@@ -20,7 +20,7 @@ class QueryRoutes:
             Route("POST", "/explain", self.explain, Prompt, dict[str, Explanation]),
         ]
 
-    async def query(self, call: Call) -> Response:
+    def query(self, call: Call) -> Response:
         """Cached tokens by instance and rank, as Dynamo's indexer gives them. The last token counts."""
         prompt = self._prompt_of_known_model(read_json(call, Query))
         answer = Scores()
@@ -38,11 +38,11 @@ class QueryRoutes:
                 answer.scores[key] = best.dp
         return json_response(answer)
 
-    async def query_by_hash(self, call: Call) -> Response:
+    def query_by_hash(self, call: Call) -> Response:
         """Always refused: Dynamo's block hashes are not canonical hashes."""
         raise UnreadableRequest(FOREIGN_HASHES)
 
-    async def match(self, call: Call) -> Response:
+    def match(self, call: Call) -> Response:
         """The tokens that each worker would reuse. Workers with none are left out."""
         prompt = self._prompt_of_known_model(read_json(call, Prompt))
         return json_response(
@@ -53,7 +53,7 @@ class QueryRoutes:
             }
         )
 
-    async def explain(self, call: Call) -> Response:
+    def explain(self, call: Call) -> Response:
         """For every worker, how far the prompt matches and why it goes no further."""
         prompt = self._prompt_of_known_model(read_json(call, Prompt))
         if not isinstance(prompt, TokenPrompt):

@@ -1,10 +1,12 @@
 """What happens to every request around its handler: finding its route, checking it, and giving errors a status."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import iscoroutinefunction
 from time import perf_counter
+from typing import Any
 
 from kvbus.http.errors import NotFound, RequestError, WrongMethod
 from kvbus.http.server.body_budget import BodyBudget
@@ -61,6 +63,7 @@ class App:
             if any(route.audience == "clients" for route in methods.values()):
                 methods["OPTIONS"] = Route("OPTIONS", path, _preflight, audience="anyone")
         self._paths = PathTable(by_path)
+        self._plain_handlers = {route.handler for route in routes if not iscoroutinefunction(route.handler)}
 
     def admit(self, request: Request) -> Answer:
         """Judge a request by its headers, so that a refused one does not get its body into memory."""
@@ -105,19 +108,41 @@ class App:
             method=request.method, route=without_patterns(route.path), id=request_id, started=request.started
         )
 
-    async def _serve(self, route: Route | None, call: Call) -> None:
+    def _serve(self, route: Route | None, call: Call) -> Coroutine[Any, Any, None] | None:
         request = call.request
         request.keep_alive &= not self.closing
+        if (
+            not route
+            or route.handler not in self._plain_handlers
+            or request.refusal
+            or "Content-Encoding" in request.headers
+        ):
+            return self._serve_in_task(route, call)
+        try:
+            response = route.handler(call)
+        except Exception as error:
+            response = response_to(error, request.path, proxied=False)
+        assert isinstance(response, Response)
+        request.respond(response)
+        self._record(route, call)
+        return None
+
+    async def _serve_in_task(self, route: Route | None, call: Call) -> None:
+        request = call.request
         try:
             if (response := await self._answer(route, call)) and not request.transport.is_closing():
                 request.respond(response)
         finally:
-            status = request.status or CLIENT_LEFT
-            if call.context:
-                self._core.director.finish(call.context, status)
-            else:
-                name = without_patterns(route.path) if route else "other"
-                self._core.metrics.request_seconds(name, status).observe(perf_counter() - request.started)
+            self._record(route, call)
+
+    def _record(self, route: Route | None, call: Call) -> None:
+        request = call.request
+        status = request.status or CLIENT_LEFT
+        if call.context:
+            self._core.director.finish(call.context, status)
+        else:
+            name = without_patterns(route.path) if route else "other"
+            self._core.metrics.request_seconds(name, status).observe(perf_counter() - request.started)
 
     async def _answer(self, route: Route | None, call: Call) -> Response | None:
         request = call.request
@@ -129,7 +154,8 @@ class App:
             try:
                 if "Content-Encoding" in request.headers and request.body:
                     await self.bodies.decompress(request, request.body_limit)
-                return await route.handler(call)
+                answer = route.handler(call)
+                return answer if isinstance(answer, Response) else await answer
             except Exception as error:
                 response = response_to(error, request.path, proxied=proxied)
         if request.status:  # it is too late for another response

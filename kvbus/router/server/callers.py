@@ -1,6 +1,8 @@
 """Judges a request that has shown no token or key by where it comes from. No I/O."""
 
+import re
 from collections.abc import Callable
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from urllib.parse import urlsplit
 
@@ -8,13 +10,8 @@ from multidict import CIMultiDict
 
 from kvbus.http.errors import Forbidden
 
-_FORWARDING_HEADERS = (
-    "forwarded",
-    "via",
-    "x-forwarded-",
-    "x-real-ip",
-    "x-envoy-",
-)  # the starts of their names
+_FORWARDING_HEADER = re.compile("forwarded|via|x-forwarded-|x-real-ip|x-envoy-", re.IGNORECASE)  # its start
+_REMEMBERED = 64  # addresses and names; parsing them takes longer than answering a short query
 _REMEDY = (
     "set KVBUS_ROUTER_TOKEN and send that token, which clients then need too unless they have --api-keys"
 )
@@ -27,8 +24,7 @@ def check_operator(peer: str, headers: CIMultiDict[str], *, is_admin_port: bool,
     """
     if "Origin" in headers:
         raise Forbidden(f"a web page may not use the operators' routes; {_REMEDY}")
-    address = _ip_address(peer)
-    is_local = address is not None and address.is_loopback
+    is_local = _is_loopback(peer)
     if not is_admin_port and (not is_local or _was_forwarded(headers)):
         raise Forbidden(
             f"with no token, this route serves only programs on its own host, and not through a proxy; "
@@ -42,9 +38,16 @@ def check_operator(peer: str, headers: CIMultiDict[str], *, is_admin_port: bool,
 
 
 def _was_forwarded(headers: CIMultiDict[str]) -> bool:
-    return any(name.lower().startswith(_FORWARDING_HEADERS) for name in headers)
+    return any(map(_FORWARDING_HEADER.match, headers))
 
 
+@lru_cache(_REMEMBERED)
+def _is_loopback(peer: str) -> bool:
+    address = _ip_address(peer)
+    return address is not None and address.is_loopback
+
+
+@lru_cache(_REMEMBERED)
 def _is_local_name(host: str, own_name: str) -> bool:
     """Whether this is a name that nobody could have registered in the public DNS."""
     try:
@@ -73,6 +76,6 @@ def check_browsers_host(
     """
     if not headers.get("User-Agent", "").startswith("Mozilla/") and "Referer" not in headers:
         return
-    address, host = _ip_address(peer), headers.get("Host", "localhost")
-    if address and address.is_loopback and not (_is_local_name(host, own_name) or is_listed(host)):
+    host = headers.get("Host", "localhost")
+    if _is_loopback(peer) and not (_is_local_name(host, own_name) or is_listed(host)):
         raise Forbidden("a browser may not call the router by this name; list that origin with --cors-origin")

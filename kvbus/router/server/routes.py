@@ -16,8 +16,9 @@ class Call(NamedTuple):
     context: RequestContext | None
 
 
-Handler = Callable[[Call], Awaitable[Response | None]]
-"""It returns None if it has streamed its response."""
+Handler = Callable[[Call], Response | Awaitable[Response | None]]
+"""A plain function needs no task, which is much of a short request's cost. A coroutine that has streamed its
+response returns None."""
 
 
 class Route(NamedTuple):

@@ -112,6 +112,31 @@ def test_a_client_that_awaits_100_continue_gets_it_after_the_earlier_response(sh
     assert until_closed(connection).startswith(b"HTTP/1.1 200")
 
 
+def test_queries_sent_ahead_keep_their_turn_among_other_requests_and_a_close_ends_them(shared):
+    def query(body, *lines):
+        return head(len(body), *lines).replace(b"/v1/completions", b"/query") + body
+
+    good = json.dumps({"model": MODEL, "token_ids": [1, 2]}).encode()
+    requests = [
+        *[query(good)] * 50,
+        head(len(STREAM)) + STREAM,
+        query(b"{"),
+        query(gzip.compress(good), "Content-Encoding: gzip"),
+        query(good).replace(b"POST", b"GET"),
+    ]
+    answers = until_closed(connect(shared[0], b"".join([*requests, query(good)]))).split(b"HTTP/1.1 ")[1:]
+    assert [int(answer[:3]) for answer in answers] == [200] * 51 + [400, 200, 405]
+    assert [b'"scores"' in answer for answer in answers[49:]] == [True, False, False, True, False]
+
+    last = query(good, "Expect: 100-continue", "Connection: close")
+    connection, earlier = connect(shared[0], query(good) + last.removesuffix(good)), b""
+    while not earlier.endswith(b"}HTTP/1.1 100 Continue\r\n\r\n"):
+        earlier += (part := connection.recv(4096))
+        assert part
+    connection.sendall(good + query(good))
+    assert until_closed(connection).count(b'"scores"') == 1
+
+
 def test_each_of_several_offers_to_upgrade_is_declined_in_its_own_version(shared):
     offer = "Connection: Upgrade", "Upgrade: h2c"
     requests = head(len(BODY), *offer) + BODY + head(len(STREAM), *offer, version="1.0") + STREAM
