@@ -31,7 +31,8 @@ format: setup ## Format the code
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-generate: setup ## Write the stream's JSON schemas from the code, and the plain manifests from the Helm chart
+generate: setup ## Write the reference and the stream's schemas from the code, and the plain manifests from the Helm chart
+	$(BIN)/python -m scripts.reference docs/reference/generated
 	$(BIN)/python -m kvbus.stream.schemas schemas
 	$(MAKE) $(MANIFESTS)
 	cp $(MANIFESTS) deploy/kubernetes/

@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios to a peer in one run. See docs/performance.md."""
+"""Speed and memory, as ratios to a peer in one run. See docs/benchmarks.md."""

@@ -1,4 +1,4 @@
-"""`match_batch` and updates on a GPU, against the CPU index in the same run. See docs/batches.md."""
+"""`match_batch` and updates on a GPU, against the CPU index in the same run. See docs/guides/library.md."""
 
 import argparse
 import importlib

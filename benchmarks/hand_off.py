@@ -1,4 +1,4 @@
-"""Prints the table of docs/disaggregation.md: make bench PART=hand_off TRACE=FILE"""
+"""Simulates skipping the hand-off at each `decode_tail_tokens`: make bench PART=hand_off TRACE=FILE"""
 
 import gc
 import sys

@@ -1,6 +1,6 @@
 """What `kvbus picker` and Envoy cost for each request, under the load of the proxy's benchmark: make bench PART=picker
 
-`kvbus router` takes the same load, for comparison. It prints the table of docs/picker.md.
+`kvbus router` takes the same load, for comparison.
 The setups take short turns, because a shared machine's speed drifts.
 """
 

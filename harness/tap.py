@@ -1,4 +1,7 @@
-"""A plain reader of a tap on loopback, written from docs/plugins.md. It needs only pyzmq, as the recorders use it."""
+"""A plain reader of a tap on loopback, written from the protocol's description.
+
+It needs only pyzmq, as the recorders use it.
+"""
 
 from collections.abc import Mapping
 from typing import Any

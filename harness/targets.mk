@@ -1,4 +1,4 @@
-.PHONY: chaos live-vllm live-sglang live-disaggregated live-envoy live-gateway live-page picture install-chromium record
+.PHONY: serve-vllm chaos live-vllm live-sglang live-disaggregated live-envoy live-gateway live-page picture install-chromium record
 
 # Environments in which the engines run on a CPU. Nothing is installed into one that is given from outside.
 export VLLM_CPU ?= build/vllm-cpu
@@ -14,6 +14,9 @@ LIVE = $(ISOLATED) $(BIN)/pytest harness/live/$(@:live-%=%)$(PART:%=/test_%.py) 
 	--verbose --capture=no --timeout=3600 --basetemp=build/$@ $(ARGS)
 # Gives the prerequisites $(2) if any of the parts $(1) will run.
 for_parts = $(if $(filter $(1),$(or $(PART),$(1))),$(2))
+
+serve-vllm: setup $(VLLM_CPU)/bin/vllm $(VLLM_TAP) ## Serve a small model with vLLM on the CPU and kvbus's plugin, on port 8000
+	$(BIN)/python -m harness.engines.serve_vllm $(ARGS)
 
 MINUTES ?= 10
 chaos: setup ## Kill and freeze real processes under load, for MINUTES

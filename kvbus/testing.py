@@ -1,4 +1,4 @@
-"""The conformance kit: pytest tests that any engine plugin should pass. See docs/plugins.md."""
+"""The conformance kit: pytest tests that any engine plugin should pass. See docs/guides/plugin.md."""
 
 import ast
 import asyncio

@@ -1,4 +1,4 @@
-"""Prints the table of docs/replay.md: python -m benchmarks.policies TRACE OTHER_TRACE"""
+"""Prints the table of docs/benchmarks.md: python -m benchmarks.policies TRACE OTHER_TRACE"""
 
 import gc
 import json

@@ -1,4 +1,4 @@
-"""Measures the routers, and prints the table of docs/performance.md.
+"""Measures the routers, and prints the table of docs/benchmarks.md.
 
 They take short turns under the load, because a shared machine's speed drifts within a minute.
 """

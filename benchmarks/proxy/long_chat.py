@@ -1,4 +1,4 @@
-"""Measures a long chat's turns before real vLLM, directly and through each router, for docs/performance.md."""
+"""Measures a long chat's turns before real vLLM, directly and through each router, for docs/benchmarks.md."""
 
 import argparse
 import os

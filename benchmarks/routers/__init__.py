@@ -1,1 +1,1 @@
-"""kvbus and its peers, each before a fleet of Dynamo's mock engines. See docs/routers-compared.md."""
+"""kvbus and its peers, each before a fleet of Dynamo's mock engines. See docs/benchmarks.md."""

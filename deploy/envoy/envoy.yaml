@@ -1,4 +1,4 @@
-# Envoy on port 8080, with `kvbus picker` choosing the engine for each request. See docs/picker.md.
+# Envoy on port 8080, with `kvbus picker` choosing the engine for each request. See docs/guides/gateway.md.
 #   envoy -c deploy/envoy/envoy.yaml
 static_resources:
   listeners:

@@ -1,4 +1,4 @@
-# `kvbus doctor` finds the cause of each. See docs/operations.md.
+# `kvbus doctor` finds the cause of each. See docs/guides/operate.md.
 groups:
   - name: kvbus
     rules:

@@ -1,4 +1,4 @@
-"""The kvbus plugin for Toy, a made-up engine. docs/plugins.md walks through it."""
+"""The kvbus plugin for Toy, a made-up engine. docs/guides/plugin.md walks through it."""
 
 import msgspec
 

@@ -8,8 +8,8 @@ from harness.engines.vllm import CPU_VARIABLES, ENVIRONMENT, serve_arguments
 from harness.network import Host
 from harness.processes import Processes, Variables
 
-_TAP = BUILD / "vllm-tap"
-_NO_MODEL_PATH = (_TAP, BUILD / "vllm-0.36", BUILD / "vllm-no-model", BUILD.parent)
+TAP = BUILD / "vllm-tap"
+_NO_MODEL_PATH = (TAP, BUILD / "vllm-0.36", BUILD / "vllm-no-model", BUILD.parent)
 
 
 class TappedVllm(Server):
@@ -28,7 +28,7 @@ class TappedVllm(Server):
     ) -> None:
         module = "harness.engines.vllm_no_model" if no_model else "vllm.entrypoints.cli.main"
         program = [*(host.prefix if host else []), ENVIRONMENT / "bin/python", "-m", module]
-        path = ":".join(map(str, _NO_MODEL_PATH if no_model else [_TAP]))
+        path = ":".join(map(str, _NO_MODEL_PATH if no_model else [TAP]))
         super().__init__(
             processes,
             [*program, *serve_arguments(model, blocks=blocks), *flags],

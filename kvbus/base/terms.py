@@ -1,4 +1,4 @@
-"""The terms that several layers share. docs/glossary.md explains them."""
+"""The terms that several layers share. docs/concepts.md explains the main ones."""
 
 from enum import IntEnum
 from typing import Annotated, Final, Literal, NamedTuple, TypeAlias

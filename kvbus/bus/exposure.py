@@ -27,7 +27,7 @@ def require_keys(address: str, access: Access) -> None:
     if not (has_keys or is_local(address)):
         raise KvbusError(
             f"the bus {addresses.without_login(address)} is beyond loopback with neither a hash secret nor keys, "
-            f"{_RISK}; {_SET_SECRET}, or {keys}. See docs/access.md"
+            f"{_RISK}; {_SET_SECRET}, or {keys}. See docs/guides/access.md"
         )
 
 

@@ -27,7 +27,7 @@ _MOST_QUEUED_BYTES = 64 << 20
 # The remedy for an error whose text contains each word. The empty word matches any other error.
 _REMEDIES = {
     "authorization": "it refuses the login, so check `nats_credentials`",
-    "permissions": "give this user the subjects that docs/access.md lists for its role",
+    "permissions": "give this user the subjects that docs/guides/access.md lists for its role",
     "certificate": "check `ca_file`, `cert_file` and `key_file`",
     "": "check the address, and that the server runs",
 }

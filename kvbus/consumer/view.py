@@ -77,7 +77,7 @@ class View:
         offsets: TokenIds | None = None,
         threads: int | None = None,
     ) -> BatchMatch:
-        """Match many prompts in one call, on several threads or on the GPU. See docs/batches.md.
+        """Match many prompts in one call, on several threads or on the GPU. See docs/guides/library.md.
 
         Args:
             prompts: A list of prompts or, with `offsets`, one flat array of all their tokens.

@@ -20,7 +20,7 @@ _Loaded = TypeVar("_Loaded")
 
 
 class Access(msgspec.Struct, frozen=True, kw_only=True):
-    """The paths of the credentials with which a program joins the bus. See docs/access.md.
+    """The paths of the credentials with which a program joins the bus. See docs/guides/access.md.
 
     All are optional. The files are read when a connection is set up, and an unusable one is a KvbusError.
 

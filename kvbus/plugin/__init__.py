@@ -1,4 +1,4 @@
-"""The interface for engine plugins. See docs/plugins.md."""
+"""The interface for engine plugins. See docs/guides/plugin.md."""
 
 from kvbus.base.errors import KvbusError, RefusedError
 from kvbus.base.hashing import Media

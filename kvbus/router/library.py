@@ -1,4 +1,4 @@
-"""The front end for a Python program that forwards its requests itself. See docs/python-router.md."""
+"""The front end for a Python program that forwards its requests itself. See docs/guides/library.md."""
 
 import asyncio
 import math

@@ -1,4 +1,4 @@
-"""Chooses a worker for each request. It does no I/O and reads no clock. See docs/selection.md."""
+"""Chooses a worker for each request. It does no I/O and reads no clock. See docs/concepts.md."""
 
 from kvbus.base.terms import Role
 from kvbus.selection.catalog import make_policy, policies

@@ -1,7 +1,13 @@
-"""What a tap and its reader say to each other. docs/plugins.md describes the conversation.
+"""What a tap and its reader say to each other.
 
 The tap has a ROUTER socket, and the reader a DEALER. A reader's message is a kind and an argument. A tap's message
 is a kind, a number of 8 bytes in big-endian order, and a payload.
+
+1. A reader sends SUBSCRIBE, with the `identity` from the listing.
+2. The tap sends SNAPSHOT messages, and then EVENTS. The events that happen during the snapshot wait for it, so none is
+   missed or counted twice. Then comes CURRENT.
+3. The reader sends ACKNOWLEDGE and its count at least every few seconds. The tap stays within a window of that count.
+4. The tap sends DROPPED to a reader that is too far behind, has been silent for too long, or is one too many.
 """
 
 VERSION = 1

@@ -1,4 +1,10 @@
-"""Runs the exchange between a request's prefill worker and its decode worker."""
+"""Runs the exchange between a request's prefill worker and its decode worker.
+
+An engine may keep a prefill's blocks only for a time, which it calls a lease, and a later pull can give wrong text.
+So both workers are booked before anything is sent. After the prefill, the decode worker's server must answer
+within half a lease, and it is then watched until its first token. A hand-off is never sent twice: every retry has
+a new prefill.
+"""
 
 import asyncio
 import time

@@ -1,8 +1,8 @@
 """Does the work on a large body in another process, so that it cannot stall other requests.
 
 A thread would not do: parsing JSON holds the GIL from start to end, which is seconds for 100 MiB of small
-objects. Nor would `ProcessPoolExecutor`, which copies the body with the GIL held (docs/performance.md has the
-measurement). This module is also the program that those processes run.
+objects. Nor would `ProcessPoolExecutor`, which copies the body with the GIL held, and so stopped the event
+loop 30 times as long for a body of 100 MiB. This module is also the program that those processes run.
 """
 
 import asyncio

@@ -31,7 +31,9 @@ def shown():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(blocks(page))], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_the_examples_run(page, fleet, shown, processes, tmp_path, monkeypatch, request, toy_installed):
     monkeypatch.chdir(tmp_path)
     reader = Reader(fleet, tmp_path, processes, lambda: request.getfixturevalue("nats").address)

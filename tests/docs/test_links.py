@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from support.manual import PAGES, ROOT, anchors, links
@@ -14,3 +16,19 @@ def test_each_link_leads_somewhere(page):
     for file, anchor in targets(page):
         assert file.exists()
         assert not anchor or anchor in anchors(file), f"{file.name} has no heading for #{anchor}"
+
+
+def test_each_page_is_linked_from_the_readme():
+    linked = {file for file, _ in targets(ROOT / "README.md")}
+    assert set(ROOT.glob("docs/**/*.md")) <= linked
+
+
+def test_each_page_that_the_code_names_exists():
+    sources = [
+        path
+        for folder in ("kvbus", "plugins", "benchmarks", "harness", "examples", "deploy")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".py", ".yaml", ".yml", ".conf", ".toml")
+    ]
+    named = {name for path in sources for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert {name for name in named if not (ROOT / name).exists()} == set()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PATTERNS = ("*.md", "docs/*.md", "schemas/*.md", "examples/*/*.md", "deploy/*/*.md", "harness/*.md")
+PATTERNS = ("*.md", "docs/**/*.md", "schemas/*.md", "examples/*/*.md", "deploy/*/*.md", "harness/*.md")
 PAGES = [path for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
 
 _BLOCK = re.compile(r"(?:^ *<!-- (.*?) -->\n+)?^( *)```(\w*)\n((?s:.*?))^\2```$", re.MULTILINE)

@@ -1,4 +1,4 @@
-"""An InferencePool that runs, and then the steps of docs/gateway.md that make kvbus its picker."""
+"""An InferencePool that runs, and then the steps of docs/guides/gateway.md that make kvbus its picker."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The real `claude` and `codex`, set up as in docs/agents.md, before two servers with default flags."""
+"""The real `claude` and `codex`, set up as in docs/guides/agents.md, before two servers with default flags."""
 
 import json
 import os

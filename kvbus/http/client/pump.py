@@ -2,7 +2,7 @@
 
 With over a thousand sockets ready, libuv goes on reading them for seconds without running a timer or a task, which
 starves new requests and anything else in the process. Rounds give the rest of the event loop half of the time.
-They save no CPU: docs/performance.md has the measurement.
+They save no CPU, but without them the router's own bridge fell behind at 1,500 streams of 50 chunks a second.
 """
 
 import asyncio

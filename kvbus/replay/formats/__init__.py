@@ -1,4 +1,4 @@
-"""Reads the trace formats, which are told apart by their content. docs/replay.md lists them."""
+"""Reads the trace formats, which are told apart by their content. docs/guides/simulate.md lists them."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -49,7 +49,7 @@ class WorkerHealth:
         elif leg.hand_off == "may_read_late":
             self._warn(
                 f"{worker.name} computes some prompts itself, as its release could read a hand-off's blocks after "
-                "they were freed; upgrade the engines (docs/disaggregation.md)"
+                "they were freed; upgrade the engines (docs/guides/disaggregation.md)"
             )
 
     def _record_failure(self, leg: LegRecord, outcome: Outcome) -> None:

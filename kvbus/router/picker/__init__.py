@@ -1,1 +1,1 @@
-"""The front end that tells an Envoy gateway where each request goes. See docs/picker.md."""
+"""The front end that tells an Envoy gateway where each request goes. See docs/guides/gateway.md."""

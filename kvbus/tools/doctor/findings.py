@@ -15,7 +15,7 @@ class Finding(msgspec.Struct, frozen=True):
 
     level: Level
     subject: str  # a worker, an engine or a bus
-    code: str  # docs/operations.md lists them
+    code: str  # docs/reference/findings.md lists them
     text: str
     fix: str = ""
 

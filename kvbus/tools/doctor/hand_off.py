@@ -21,7 +21,8 @@ from kvbus.upstream.splitting import pairings
 
 _PROMPT_TOKENS, _OUTPUT_TOKENS = 136, 2
 _CHECK_TRANSFER = (
-    "check that both engines have their KV transfer on and can reach each other (docs/disaggregation.md)"
+    "check that both engines have their KV transfer on and can reach each other "
+    "(docs/guides/disaggregation.md)"
 )
 
 

@@ -93,9 +93,9 @@ def _judge(
 ) -> Finding:
     (cold, reported_cold), (warm, reported_warm) = outcomes
     predicted = f"for a new prompt of {length} tokens, kvbus predicted {cold} cached and then {warm}"
-    page = f"docs/{status.engine}.md"
+    page = f"docs/engines/{status.engine}.md"
     if reported_warm is None:
-        fix = "start the engine with its flag for reporting cached tokens, which docs/router.md gives"
+        fix = "start the engine with its flag for reporting cached tokens, which docs/guides/router.md gives"
         return Finding("warning", name, "no_cached_tokens", f"{predicted}; the engine reports none", fix)
     # Some engines leave out a figure of 0.
     text = f"{predicted}; the engine reported {reported_cold or 0} and {reported_warm}"

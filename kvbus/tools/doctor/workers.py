@@ -27,7 +27,7 @@ def about_worker(name: str, status: WorkerStatus, *, probed: bool) -> Iterator[F
         level, *details = _NOT_LIVE.get(status.state) or _catching_up(status.state)
         yield Finding(level, name, *details)
         return
-    page = f"docs/{status.engine}.md"
+    page = f"docs/engines/{status.engine}.md"
     batches, bad = status.counters.get("batches", 0), status.counters.get("undecodable", 0)
     if bad:
         text = f"{bad} messages could not be decoded or applied as {status.engine} events"
@@ -66,7 +66,7 @@ def _about_accuracy(name: str, status: WorkerStatus, page: str) -> Iterator[Find
         )
         yield Finding("warning", name, "lost_events", f"events were lost {losses} times", fix)
     for reason in status.reasons:
-        fix = f"see {page} and docs/guarantees.md"
+        fix = f"see {page} and docs/concepts.md"
         yield Finding.from_message("warning", name, "inexact", reason, fix)
 
 

@@ -1,4 +1,4 @@
-"""The kvbus plugin for TensorRT-LLM. See docs/trtllm.md."""
+"""The kvbus plugin for TensorRT-LLM. See docs/engines/trtllm.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -175,7 +175,7 @@ def test_the_zmq_stream(processes, bus, index):
 
 
 def test_the_manuals_lines_for_an_llm_object(processes, bus, index):
-    manual = (Path(__file__).parents[3] / "docs/trtllm.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/engines/trtllm.md").read_text()
     port, queue = free_ports(1), Numbering().number([V1.created(), V1.stored(PROMPT)])
     names = {"llm": SimpleNamespace(get_kv_cache_events=lambda timeout: [queue.pop(0)] if queue else [])}
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1].replace("8100", str(port)), names)

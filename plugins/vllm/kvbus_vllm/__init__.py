@@ -1,4 +1,4 @@
-"""The kvbus plugin for vLLM. See docs/vllm.md."""
+"""The kvbus plugin for vLLM. See docs/engines/vllm.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -12,7 +12,7 @@ LEASE_SECONDS = 30.0  # the default of `kv_lease_duration`
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """None means that a value is not known. The last four, and `minimum_hit`, answer the questions in `doubts`.
+    """None means that a value is not known. `minimum_hit` and the last four answer the questions in `doubts`.
 
     Attributes:
         tap: Whether the events are those of kvbus's tap, which discovery finds out. If so, no other option is
