@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 
 from kvbus.native import _native
 
-# Makes a worker's value in a survey from its five counts, or gives None to leave the worker out.
-Make: TypeAlias = Callable[[tuple[int, ...]], object]
+# Makes a worker's value in a survey from the tokens that it can resume from each of the four tiers.
+Make: TypeAlias = Callable[[int, int, int, int], object]
 _Marks: TypeAlias = Sequence[tuple[int, int]]
 
 

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any
 
 from kvbus.base.hashing import Media, TokenIds
@@ -122,7 +121,7 @@ class View:
             reserve: Whether to leave out the tokens at the prompt's end that the engine always computes. Pass
                 False to learn what is cached, rather than what this request would reuse.
         """
-        return self._survey(tokens, model, adapter, salt, media, reserve, _by_tier)
+        return self._survey(tokens, model, adapter, salt, media, reserve, TierMatch)
 
     def match_hashes(
         self, hashes: Iterable[int], block_size: int, length: int | None = None, *, reserve: bool = True
@@ -151,7 +150,7 @@ class View:
             raise ValueError("the block size must be at least 1, and the prompt's length below 2^32")
         if self.follower.stalled:
             return {}
-        return self.follower.index.survey_hashes(packed, block_size, length, reserve, _by_tier)
+        return self.follower.index.survey_hashes(packed, block_size, length, reserve, TierMatch)
 
     def workers(self) -> dict[str, WorkerStatus]:
         """Return the status of every known worker by name, whether or not it can match.
@@ -231,11 +230,6 @@ class View:
     def _unknown_model_hint(self) -> str:
         known = sorted(self.follower.models_by_name)
         return f"the models are: {', '.join(known[:20])}" if known else "no worker is known"
-
-
-@lru_cache(4096)
-def _by_tier(counts: tuple[int, ...]) -> TierMatch | None:
-    return TierMatch(*counts[:-1]) if counts[_SLOWEST_TIER] else None
 
 
 def _why_no_further(status: WorkerStatus, length: int, matched: int, reach: int) -> str:

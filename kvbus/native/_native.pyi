@@ -11,7 +11,7 @@ from typing_extensions import Buffer
 
 _Hash = int | bytes
 _Marks = Sequence[tuple[int, int]]  # for each media item, its position and what is added to the token there
-_Make = Callable[[tuple[int, ...]], object]
+_Make = Callable[[int, int, int, int], object]
 _Scope = tuple[int, int]  # the first state, and the adapter's number in this ledger
 
 class RefusedError(ValueError):
@@ -181,8 +181,8 @@ class Index:
         """Return five token counts for each worker that has an entry for the prompt.
 
         The first four are the tokens resumable from each tier. The last is the worker's reach: the length of
-        its deepest entry, resumable or not. With `make`, a worker's value is what that makes of its counts, and
-        None leaves the worker out. Workers with the same counts may share one value.
+        its deepest entry, resumable or not. With `make`, only workers that can resume are given, each with
+        what that makes of the first four counts. Workers and later answers may share a value, so none may change.
         """
 
     def survey_hashes(

@@ -103,8 +103,8 @@ def test_answers_equal_a_scan(kind, rng):
         assert index.survey(prompt, STATE, marks, True) == {
             name: hit for name, hit in expected.items() if hit[4]
         }
-        assert index.survey(prompt, STATE, marks, True, lambda counts: counts[1] or None) == {
-            name: hit[1] for name, hit in expected.items() if hit[1]
+        assert index.survey(prompt, STATE, marks, True, kvbus.TierMatch) == {
+            name: hit[:4] for name, hit in expected.items() if hit[3]
         }
         assert index.match(prompt, STATE, marks, tier) == {
             name: hit[tier] for name, hit in expected.items() if hit[tier]
@@ -122,6 +122,30 @@ def test_answers_equal_a_scan(kind, rng):
     assert match_batch(index, asked, ["absent", *workers], [media[n] for n, _ in cuts]) == [
         [0] + [worker.answer(hashes[n][:cut])[3] for worker in workers.values()] for n, cut in cuts
     ]
+
+
+def test_an_answer_owes_nothing_to_those_before_it(kind):
+    """The same workers match time after time, while their depths, tiers and names change."""
+    rng, index, prompt = random.Random(3), kind(), list(range(33))
+    hashes = array("Q", kvbus.block_hashes(prompt, 4, model="m"))
+    slots, held = {}, {}
+    for step in range(150):
+        if len(slots) < 12 or rng.random() < 0.1:
+            if len(slots) == 12:
+                index.close(slots.pop(gone := rng.choice(list(slots))))
+                del held[gone]
+            name = f"w{step}"
+            slots[name] = index.open(name, 0)
+            index.show(slots[name], 4, 0, 1)
+        else:
+            name = rng.choice(list(slots))
+        blocks, mark = held[name] = rng.choice([1, 3, 3, 3, 4, 8]), rng.choice([1, 1, 2])
+        marks = [mark + 8, *[mark] * (blocks - 1), *[0] * (8 - blocks)]
+        index.apply(slots[name], hashes.tobytes(), bytes(marks))
+        for tier in rng.choices([0, 3, 3, 3], k=2):
+            answer = index.match(prompt, STATE, (), tier)
+            assert answer == {name: 4 * blocks for name, (blocks, mark) in held.items() if mark <= tier + 1}
+            answer.clear()
 
 
 def test_the_last_change_to_a_hash_wins(kind):

@@ -187,4 +187,4 @@ def _by_name(workers: Sequence[_IndexedWorker], hits: Any, make: Make | None) ->
     found = {worker.name: tuple(hit) for worker, hit in zip(workers, hits.tolist(), strict=True) if hit[-1]}
     if not make:
         return found
-    return {name: value for name, counts in found.items() if (value := make(counts)) is not None}
+    return {name: make(*tiers) for name, (*tiers, _) in found.items() if tiers[-1]}

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -27,6 +28,10 @@ struct Hit {
     uint32_t worker;
     uint32_t reach;           // tokens to the deepest entry, resumable or not
     uint32_t tokens[kTiers];  // resumable from this tier or a faster one; only those asked for are set
+
+    bool counts_equal(const Hit& other) const {
+        return reach == other.reach && !std::memcmp(tokens, other.tokens, sizeof(tokens));
+    }
 };
 
 struct Question {
@@ -112,9 +117,8 @@ public:
     }
 
     // Two entries show that a worker ends where most do, such as at the end of a system prompt.
-    void prefetch(const Worker& worker) {
-        worker.entries.prefetch(hash(usual_));
-        if (usual_ < most_) worker.entries.prefetch(hash(usual_ + 1));
+    void prefetch(const Worker& worker) const {
+        worker.entries.prefetch(usual_hash_), worker.entries.prefetch(next_hash_);
     }
 
     Hit run(uint32_t number, const Worker& worker, Question question) {
@@ -149,26 +153,36 @@ private:
     std::pair<size_t, int> deepest(const Worker& worker) {
         size_t present = 1, absent = most_ + 1;
         int present_mark = 0;
+        if (usual_ && usual_ <= most_) {
+            if (!(present_mark = worker.entries.mark(usual_hash_))) absent = usual_;
+            else if (usual_ == most_ || !worker.has(next_hash_)) return {usual_, present_mark};
+            else present = usual_ + 1, present_mark = 0;
+        }
         auto probe = [&](size_t blocks) {
             if (blocks <= present || blocks >= absent) return;
             if (const uint8_t found = worker.entries.mark(hash(blocks))) present = blocks, present_mark = found;
             else absent = blocks;
         };
-        probe(usual_), probe(usual_ + 1);
-        if (present == usual_) return {present, present_mark};
         probe(other_), probe(other_ + 1);
-        for (size_t step = 1; present + step < absent; step *= 2) probe(present + step);
+        while (absent > most_ && present < most_) probe(std::min(2 * present, most_));
         while (absent - present > 1) probe((present + absent) / 2);
         // One worker that has more of the prompt must not mislead the search on all that follow it.
-        if (present == other_ || usual_ == 1) other_ = std::exchange(usual_, present);
+        if (present == other_ || !usual_) expect(present);
         else other_ = present;
         return {present, present_mark};
+    }
+
+    void expect(size_t blocks) {
+        other_ = std::exchange(usual_, blocks);
+        usual_hash_ = hash(blocks);
+        next_hash_ = (blocks + 1) * grid_.first + grid_.second <= prefixes_.size() ? hash(blocks + 1) : 0;
     }
 
     PrefixHashes& prefixes_;
     Grid grid_;
     size_t kept_ = SIZE_MAX, most_ = 0;  // the last worker's tokens kept back, and the blocks that this leaves
-    size_t usual_ = 1, other_ = 1;       // in blocks, where most workers have ended, and where another has
+    size_t usual_ = 0, other_ = 0;       // in blocks, where most workers have ended, and where another has
+    uint64_t usual_hash_ = 0, next_hash_ = 0;
     std::pair<size_t, uint64_t> known_[61] = {};
 };
 

@@ -1,5 +1,6 @@
 #include "index/index.hpp"
 
+#include "python/answers.hpp"
 #include "python/batch.hpp"
 #include "python/convert.hpp"
 
@@ -13,6 +14,7 @@ struct NamedIndex {
     std::vector<nb::object> names;  // null for a free number
     uint64_t closures = 0;
     std::vector<uint64_t> closed_at;  // `closures`, just after each number was last closed
+    mutable AnswerMaker answer_maker;
 
     explicit NamedIndex(const Hasher& hasher) : hasher(hasher) {}
 
@@ -64,10 +66,9 @@ struct NamedIndex {
     }
 
     nb::dict match(nb::handle tokens, uint64_t first_state, nb::handle media, uint8_t tier) const {
-        const std::vector<Hit> hits = search(tokens, first_state, media, {tier, tier, true});
-        return by_name(hits, [tier](const Hit& hit) -> nb::object {
-            return hit.tokens[tier] ? nb::cast(hit.tokens[tier]) : nb::none();
-        });
+        std::vector<Hit> hits = resumable(search(tokens, first_state, media, {tier, tier, true}), tier);
+        return answer_maker.make(std::move(hits), names, closures, nb::int_(tier),
+                                 [tier](const Hit& hit) { return nb::int_(hit.tokens[tier]); });
     }
 
     nb::dict survey(nb::handle tokens, uint64_t first_state, nb::handle media, bool reserve, nb::handle make) const {
@@ -105,29 +106,18 @@ struct NamedIndex {
                 for (size_t row = 0; row < answers.rows; ++row) answers.set(row, number, 0);
     }
 
-    nb::dict surveyed(const std::vector<Hit>& hits, nb::handle make) const {
-        return by_name(hits, [make](const Hit& hit) -> nb::object {
-            nb::tuple counts = nb::make_tuple(hit.tokens[0], hit.tokens[1], hit.tokens[2], hit.tokens[3], hit.reach);
-            return make.is_none() ? nb::object(counts) : make(counts);
+    nb::dict surveyed(std::vector<Hit> hits, nb::handle make) const {
+        if (!make.is_none()) hits = resumable(std::move(hits), kTiers - 1);
+        return answer_maker.make(std::move(hits), names, closures, make, [make](const Hit& hit) -> nb::object {
+            const uint32_t* tokens = hit.tokens;
+            if (make.is_none()) return nb::make_tuple(tokens[0], tokens[1], tokens[2], tokens[3], hit.reach);
+            return make(tokens[0], tokens[1], tokens[2], tokens[3]);
         });
     }
 
-    // Workers with the same counts share one value, as most of a fleet has. A value of None leaves them out.
-    template <class ValueOf>
-    nb::dict by_name(const std::vector<Hit>& hits, ValueOf value_of) const {
-        std::vector<nb::object> keys;  // first, as making a value can let another thread run
-        keys.reserve(hits.size());
-        for (const Hit& hit : hits) keys.push_back(names[hit.worker]);
-        std::pair<const Hit*, nb::object> made[13] = {};  // a prime, as block sizes are powers of two
-        nb::dict answer;
-        for (size_t i = 0; i < hits.size(); ++i) {
-            const Hit& hit = hits[i];
-            auto& [like, value] = made[hit.reach % std::size(made)];
-            if (!like || like->reach != hit.reach || !std::equal(hit.tokens, hit.tokens + kTiers, like->tokens))
-                like = &hit, value = value_of(hit);
-            if (!value.is_none() && PyDict_SetItem(answer.ptr(), keys[i].ptr(), value.ptr())) throw nb::python_error();
-        }
-        return answer;
+    static std::vector<Hit> resumable(std::vector<Hit> hits, uint8_t tier) {
+        hits.erase(std::remove_if(hits.begin(), hits.end(), [tier](auto& hit) { return !hit.tokens[tier]; }), hits.end());
+        return hits;
     }
 };
 
