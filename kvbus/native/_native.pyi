@@ -144,6 +144,7 @@ class Ledger:
     unplaced: int
     unscoped: int
     forgotten: int
+    returned: int
     bytes: int
 
 @final

@@ -182,9 +182,6 @@ class Ledger:
         self._cap, self._skipped, self._rules = MOST_HELD, 0, HitRules()
         self._plain: tuple[int, int] | None = None  # `_resolve` of the usual scope, once it is known
         self._clears = 0
-        # No update shows a block that is evicted and stored again between two flushes, so a counter tells routers.
-        self._just_dropped: set[NativeHash] = set()
-        self._returned = 0
         self._before_orphan: Callable[[Orphan], None] | None = None
         self._limit: int | None = None  # the plugin's
         self._caveats: dict[str, Errs] = {}
@@ -312,8 +309,6 @@ class Ledger:
             ValueError: The group has not been declared, or a hash is neither an integer nor bytes.
         """
         self._native.hold(hashes, group, tier, counted)
-        if self._just_dropped and hashes and hashes[0] in self._just_dropped:
-            self._returned += 1
 
     def drop(
         self,
@@ -332,7 +327,6 @@ class Ledger:
             counted: Whether this removes one copy. If not, it removes them all.
         """
         self._native.drop(hashes, group, tier, counted)
-        self._just_dropped.update(hashes)
 
     def move(self, hashes: Sequence[NativeHash], group: int, tier: Tier) -> None:
         """Record that `group` now has the blocks with these `hashes` in `tier` only, if it holds them."""
@@ -555,12 +549,11 @@ class BridgeLedger(Ledger):
         native = self._native
         names = ("held", "names", "orphans", "unplaced", "unscoped", "forgotten")
         tiers = {tier.name.lower(): native.entries_marked(tier + 1) for tier in Tier}
-        totals = {"skipped": self._skipped, "returned": self._returned}
+        totals = {"skipped": self._skipped, "returned": native.returned}
         return totals | {name: getattr(native, name) for name in names} | tiers
 
     def flush(self) -> tuple[bytes, bytes]:
         """Return the hashes and marks of the entries that have changed since the last call."""
-        self._just_dropped.clear()
         return self._native.flush()
 
     def before_orphans(self, listener: Callable[[Orphan], None] | None) -> None:

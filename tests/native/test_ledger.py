@@ -201,3 +201,17 @@ def test_a_checkpoint_keeps_the_plugins_limit_but_not_the_operators(plugin_limit
     new.hold(range(1, 101))
     new.native.flush()
     assert new.native.held == held
+
+
+def test_a_block_that_is_evicted_and_stored_again_counts_as_returned_unless_a_flush_came_between(ledger):
+    store(ledger, [1, 2, 3])
+    ledger.flush()
+    ledger.drop([3, 2])
+    store(ledger, [4], parent=1)
+    assert ledger.counters()["returned"] == 0
+    store(ledger, [2], parent=1)
+    assert ledger.counters()["returned"] == 1
+    ledger.flush()
+    store(ledger, [3], parent=2)
+    ledger.clear()
+    assert ledger.counters()["returned"] == 1

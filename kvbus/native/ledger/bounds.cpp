@@ -14,6 +14,7 @@ void Ledger::expire() {
     // Most blocks are held right after they are named. They join the queue only now, so as not to push others out.
     for (Id id : dirty_) {
         Block& block = tree_[id];
+        block.evicted = false;
         if (!block.to_queue) continue;
         block.to_queue = false;
         if (block.times_queued < UINT8_MAX) ++block.times_queued, expiry_queue_.push_back(id);

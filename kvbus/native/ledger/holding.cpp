@@ -49,6 +49,7 @@ void Ledger::hold(const Natives& natives, int64_t key, uint8_t tier, bool counte
         Cell& cell = group->cells[tier][id];
         set_copies(id, cell, counted ? std::min<int>(cell.copies + 1, kEndless) : 1);
         if (tree_[id].unplaced) queue_for_expiry(id);
+        counts_.returned += is_first && tree_[id].evicted;
         if (std::exchange(is_first, false) || tree_.is_head(id)) tree_.set_stamp(id, clock_);
     };
     auto next = just_added_.begin();  // a hold nearly always follows its naming, and then needs no look-up
@@ -95,7 +96,9 @@ void Ledger::drop(const Natives& natives, int64_t key, std::optional<uint8_t> on
     each_block(natives, [&](Id id) {
         for (uint8_t tier : tiers_) {
             Cell& cell = group->cells[tier][id];
-            if (cell.copies && only.value_or(tier) == tier) set_copies(id, cell, counted ? cell.copies - 1 : 0);
+            if (!cell.copies || only.value_or(tier) != tier) continue;
+            set_copies(id, cell, counted ? cell.copies - 1 : 0);
+            if (!cell.copies) tree_[id].evicted = true;
         }
     });
 }
@@ -142,7 +145,7 @@ void Ledger::clear() {
         for (auto& cells : group.cells) cells = {};
     grow_cells();
     expiry_queue_ = {}, dirty_ = {}, touched_ = {}, expired_ = {}, just_added_ = {};
-    counts_ = {0, counts_.orphans};
+    counts_ = {0, counts_.orphans, 0, 0, 0, counts_.returned};
     held_when_lost_ = 0, history_missing_ = false;
 }
 

@@ -88,6 +88,8 @@ public:
         size_t unplaced = 0;   // held, with no name or no path to a root
         size_t unscoped = 0;   // held, in an unknown scope
         size_t forgotten = 0;  // holds dropped to stay within bounds
+        // Stores whose first block was evicted since the last flush. No update shows that, so this tells routers.
+        size_t returned = 0;
     };
 
     // The expiry queue has room for at least `spare_names` blocks. At most `most_held` blocks stay held.

@@ -48,6 +48,7 @@ public:
     bool dirty : 1;    // its resumability has to be worked out again
     bool at_fork : 1;  // is in the ledger's table of forks
     bool shared : 1;   // another block may have its native hash
+    bool evicted : 1;  // a group has lost its last copy in some tier since the last flush
 
     bool hidden() const { return unplaced || unscoped || opaque; }
 

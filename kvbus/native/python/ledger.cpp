@@ -208,6 +208,7 @@ void bind_ledger(nb::module_& module) {
         .def_prop_ro("unplaced", getter([](Ledger& ledger) { return ledger.counts().unplaced; }))
         .def_prop_ro("unscoped", getter([](Ledger& ledger) { return ledger.counts().unscoped; }))
         .def_prop_ro("forgotten", getter([](Ledger& ledger) { return ledger.counts().forgotten; }))
+        .def_prop_ro("returned", getter([](Ledger& ledger) { return ledger.counts().returned; }))
         .def_prop_ro("bytes", getter([](Ledger& ledger) { return ledger.bytes(); }));
 }
 
