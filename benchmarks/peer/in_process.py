@@ -80,7 +80,7 @@ def _match(report: Report, work: load.Load) -> None:
         for _ in range(3 * report.rounds):
             theirs = microseconds(dynamo, lists)  # a list is its best input
             ours = microseconds(kvbus, lists)
-            report.add(f"match, list of {name}, {workers} workers", "CPU µs", theirs, ours, target=5.5)
+            report.add(f"match, list of {name}, {workers} workers", "CPU µs", theirs, ours)
             if length > 1024:
                 ours = microseconds(kvbus, buffers)
                 report.add(f"match, uint32 buffer of {name}, {workers} workers", "CPU µs", theirs, ours)

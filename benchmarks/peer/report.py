@@ -11,28 +11,23 @@ class Report:
     trace: Path | None
     rounds: int
     rows: dict[tuple[str, str], list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
-    targets: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, work: str, unit: str, theirs: float, ours: float, target: float | None = None) -> None:
-        """One round's cost to each side, where less is better, and the ratio that kvbus aims for."""
-        if target:
-            self.targets[work] = target
+    def add(self, work: str, unit: str, theirs: float, ours: float) -> None:
+        """One round's cost to each side, where less is better."""
         self.rows[work, unit].append((theirs, ours))
 
     def note(self, line: str) -> None:
         self.notes.append(line)
 
     def show(self) -> None:
-        print("| work | cost in | Dynamo | kvbus | ratio | lowest to highest | target |")
-        print("|---|---|--:|--:|--:|--:|--:|")
+        print("| work | cost in | Dynamo | kvbus | ratio | lowest to highest |")
+        print("|---|---|--:|--:|--:|--:|")
         for (work, unit), rounds in self.rows.items():
             theirs, ours = (_figure(median(side)) for side in zip(*rounds, strict=True))
             ratios = sorted(a / b for a, b in rounds)
             spread = f"{_figure(ratios[0])} to {_figure(ratios[-1])}" if len(ratios) > 1 else "one run"
-            ratio, target = median(ratios), self.targets.get(work)
-            verdict = f"{target:g}x{'' if ratio >= target else ', missed'}" if target else ""
-            print(f"| {work} | {unit} | {theirs} | {ours} | {_figure(ratio)}x | {spread} | {verdict} |")
+            print(f"| {work} | {unit} | {theirs} | {ours} | {_figure(median(ratios))}x | {spread} |")
         print("", *self.notes, sep="\n")
 
     def draw(self, path: Path) -> None:

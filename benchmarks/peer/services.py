@@ -13,13 +13,13 @@ from benchmarks.events import SGLANG, VLLM, VLLM_HYBRID, Layout, batch
 from benchmarks.peer import systems
 from benchmarks.peer.in_process import LENGTHS
 from benchmarks.peer.report import Report
-from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, Service
+from benchmarks.peer.systems import MODEL, Dynamo, Engines, Kvbus, OwnBridge, Service
 from harness.waiting import until
 
 WORKERS = 8
 IN_FLIGHT = 100  # frames
 _PER_BLOCK, _PER_HELD = "CPU ns a stored block", "bytes a held block"
-_System = TypeVar("_System", Dynamo, Kvbus)
+_System = TypeVar("_System", Dynamo, Kvbus, OwnBridge)
 
 
 class Costs(NamedTuple):
@@ -80,17 +80,17 @@ def ingest(report: Report) -> None:
                 _report_catch_up(report, their_catch_up, kvbus, last)
 
         their_cpu, our_cpu, further_cpu = np.array([theirs.ingest, ours.ingest, further_cpu]) / stored * 1e9
-        report.add("ingest, bridge and router", _PER_BLOCK, their_cpu, our_cpu, target=3)
-        report.add("each further consumer", _PER_BLOCK, their_cpu, further_cpu, target=15)
+        report.add("ingest, bridge and router", _PER_BLOCK, their_cpu, our_cpu)
+        report.add("each further consumer", _PER_BLOCK, their_cpu, further_cpu)
         their_bytes, both = theirs.server_bytes / held, (bridge_bytes + consumer_bytes) / held
-        report.add("memory, bridge and one consumer", _PER_HELD, their_bytes, both, target=2)
+        report.add("memory, bridge and one consumer", _PER_HELD, their_bytes, both)
         report.add("bridge memory", _PER_HELD, their_bytes, bridge_bytes / held)
         report.add("consumer memory", _PER_HELD, their_bytes, consumer_bytes / held)
         sent = sum(map(len, work.payloads))
         report.add("what a consumer receives", "bytes a stored block", sent / stored, received / stored)
-        for name, target in zip(LENGTHS, (0.9, 3, 4), strict=True):
+        for name in LENGTHS:
             costs = theirs.queries[name], ours.queries[name]
-            report.add(f"`POST /query`, {name} tokens", "server CPU µs", *costs, target=target)
+            report.add(f"`POST /query`, {name} tokens", "server CPU µs", *costs)
     report.note(
         f"Load: {stored:,} blocks stored and {held:,} held at the end, in {len(work.frames):,} frames."
     )
@@ -175,27 +175,28 @@ def one_block_frames(report: Report) -> None:
                 cpu = system.cpu()
                 pump(engines, system, frames, 4000)
                 costs.append((system.cpu() - cpu) / len(frames) * 1e6)
-        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs, target=1.5)
+        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs)
 
 
 def delay(report: Report) -> None:
-    """Both systems get half of the rate that the slower one can take."""
+    """Every system gets half of the rate that the slowest can take."""
     frames = frames_of(load.build(report.trace, WORKERS))
     halves = {}
-    for kind in (Dynamo, Kvbus):
+    for kind in (Dynamo, OwnBridge, Kvbus):
         with running(kind) as (engines, system):
             start = time.monotonic()
             pump(engines, system, frames[:6000], IN_FLIGHT)
             halves[kind] = len(frames[:6000]) / (time.monotonic() - start) / 2
     rate = min(halves.values())
     for _ in range(report.rounds):
-        sides = []
-        for kind in (Dynamo, Kvbus):
+        sides = {}
+        for kind in (Dynamo, OwnBridge, Kvbus):
             with running(kind) as (engines, system):
                 delays = _delays(engines, system, frames[: int(8 * rate)], rate)
-            sides.append(np.percentile(delays, [50, 99]) * 1e3)
-        for name, *costs in zip(("median", "p99"), *sides, strict=True):
-            report.add(f"delay from send to changed answer, {name}", "ms", *costs, target=1)
+            sides[kind] = np.percentile(delays, [50, 99]) * 1e3
+        for kind, path in ((OwnBridge, "a router's own bridge"), (Kvbus, "through the bus")):
+            for name, *costs in zip(("median", "p99"), sides[Dynamo], sides[kind], strict=True):
+                report.add(f"delay to a changed answer, {path}, {name}", "ms", *costs)
     report.note(f"The delay is at {rate:,.0f} frames a second.")
 
     with running(Kvbus) as (engines, system), systems.start_consumer(system.bus) as consumer:

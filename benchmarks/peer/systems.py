@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -125,14 +126,33 @@ class Kvbus(Service):
         self.processes = [self.bridge, self.server]
 
 
+class OwnBridge(Service):
+    """One process, as `kvbus router vllm=...` is. Its bridge serves a bus too."""
+
+    name = "kvbus with its own bridge"
+
+    def __init__(self, engines: Engines) -> None:
+        super().__init__()
+        config = _write_config(f"tcp://127.0.0.1:{new_port()}", engines)
+        command = [*KVBUS, "router", "--config", config, "--port", self.port]
+        self.server = self.enter_context(Process(command, LOGS / "router.log"))
+        self.server.wait_for_port(self.port)
+        self.processes = [self.server]
+
+
 def start_bridge(bus: str, engines: Engines, model: str = MODEL, prefix: str = "") -> Process:
+    path = _write_config(bus, engines, model, prefix)
+    return Process([*KVBUS, "bridge", "--config", path], path.with_suffix(".log"))
+
+
+def _write_config(bus: str, engines: Engines, model: str = MODEL, prefix: str = "") -> Path:
     workers = [
         {"engine": engines.layout.engine, "name": f"{prefix}{number}", "model": model, "events": endpoint}
         for number, endpoint in enumerate(engines.endpoints)
     ]
     path = LOGS / f"bridge-{model}.toml"
     path.write_text(toml({"bus": bus}, workers))
-    return Process([*KVBUS, "bridge", "--config", path], path.with_suffix(".log"))
+    return path
 
 
 def start_consumer(bus: str, *models: str) -> Process:
