@@ -19,8 +19,8 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.engines.instance import BridgeResources, Instance
 from kvbus.bridge.engines.without_events import FirstStepAdvice
 from kvbus.bridge.events.feed import Feed
-from kvbus.bridge.events.flush_pacing import FlushPacing
 from kvbus.bridge.events.ledger_queue import Threads
+from kvbus.bridge.events.pacing import Pacing
 from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.fleet import fleet_discovery
 from kvbus.bridge.fleet.reconciler import Reconciler
@@ -28,6 +28,7 @@ from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.responder import BridgeResponder
 from kvbus.bus import exposure
+from kvbus.bus.in_process import InProcessLink
 from kvbus.net import addresses
 from kvbus.plugin import Prompt, Scope
 from kvbus.stream.messages import Description
@@ -48,19 +49,25 @@ _LEDGER_THREADS = 4
 class Bridge:
     """Joins the engines of a config to its bus. It owns the timers that drive the state machines."""
 
-    def __init__(self, config: BridgeConfig, *, is_embedded: bool = False) -> None:
-        """Raises a KvbusError if strangers could work out prompts from the stream."""
+    def __init__(
+        self, config: BridgeConfig, *, is_embedded: bool = False, link: InProcessLink | None = None
+    ) -> None:
+        """Raises a KvbusError if strangers could work out prompts from the stream.
+
+        A consumer at the other end of `link` is served as well as those on the bus.
+        """
         if not config.secret:
             exposure.require_keys(config.bus, config.access)
         canonical = canonical_hash(config.secret)
         self._proofs = ProofChecker(canonical.proof_key, time.monotonic) if config.secret else None
         self._stream_key = canonical.stream_key
         self._config = config
+        self._link = link
         self._first_step = FirstStepAdvice() if is_embedded else None
         self.instances: dict[str, Instance] = {}
         self._ran_at = time.monotonic()
         self._flush_timer: asyncio.TimerHandle | None = None
-        self._pacing = FlushPacing()
+        self._pacing = Pacing()
         self._sent_bytes = 0
         self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
@@ -95,6 +102,9 @@ class Bridge:
             self._responder = BridgeResponder(self.publisher, commands, self._proofs)
             self._bus = bus.serve(config.bus, self._responder, config.access, stream_key=self._stream_key)
             stack.push_async_callback(self._bus.close)
+            if self._link:
+                self._link.serve(self._responder)
+                stack.callback(self._link.stop_serving)
             stack.callback(self._flush)
             http = stack.enter_context(open_http_client())
             resources = BridgeResources(self.publisher, http, store, config.load_interval, self._first_step)
@@ -240,8 +250,10 @@ class Bridge:
         self._flush_timer = None
         self._sent_bytes = 0
         self.publisher.flush(self._bus.largest)
-        self._pacing.flushed(self._sent_bytes, time.monotonic())
+        self._pacing.handled(self._sent_bytes, time.monotonic())
 
     def _send(self, model: str, payload: bytes) -> None:
         self._sent_bytes += len(payload)
         self._bus.publish(model, payload)
+        if self._link:
+            self._link.publish(payload)

@@ -162,7 +162,7 @@ class RoutingOptions:
             loaded = load(
                 self.config, self.workers or (), next(iter(buses), None), checkpoint=self.checkpoint
             )
-            bridge = EmbeddedBridge(loaded, time.monotonic, command)
+            bridge = EmbeddedBridge(loaded, time.monotonic, command, has_more_buses=len(buses) > 1)
             buses[:1] = [bridge.address]
         access = bridge.access if bridge else bus_access()
         server = ServerSettings(

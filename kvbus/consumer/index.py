@@ -1,32 +1,21 @@
 """`kvbus.connect`, and the index that it returns, which a background thread keeps up to date."""
 
 import asyncio
-import logging
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
 from random import Random
 from typing import Self
 
 from kvbus import bus
 from kvbus.base.hashing import canonical_hash
-from kvbus.base.throttle import Throttle
-from kvbus.base.tracebacks import type_and_place
+from kvbus.bus.in_process import InProcessLink
 from kvbus.consumer.follower import MAX_MEMORY, Follower
+from kvbus.consumer.ingest import TICK, TICK_UNTIL_READY, BusIngest, Ingest, InProcessIngest
 from kvbus.consumer.view import View
-from kvbus.net import descriptors
 from kvbus.net.access import Access, check
 from kvbus.net.addresses import without_login
-
-log = logging.getLogger("kvbus")
-
-_TICK, _TICK_UNTIL_READY = 0.1, 0.005
-_RESTART_DELAY = 0.5
-_LOOP_DESCRIPTORS = 3
-_CLOSED = "the index is closed"
 
 _open_followers: "weakref.WeakSet[Follower]" = weakref.WeakSet()
 
@@ -80,7 +69,12 @@ def connect(
 
         on_device = DeviceIndex(canonical, open_gpu(str(device)), max_memory)
     follower = Follower(canonical, time.monotonic, Random(), max_memory, on_device, wanted)
-    return Index(list(dict.fromkeys(addresses)), access, follower)
+    return Index(BusIngest(list(dict.fromkeys(addresses)), access, follower))
+
+
+def follow_in_process(link: InProcessLink, secret: bytes) -> "Index":
+    """As `connect`, for a bridge on the running event loop. Use the index in `async with`, on that loop."""
+    return Index(InProcessIngest(link, Follower(canonical_hash(secret), time.monotonic, Random())))
 
 
 class Index(View):
@@ -91,12 +85,11 @@ class Index(View):
     a fork: in a child process, its queries raise RuntimeError.
     """
 
-    def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
-        super().__init__(follower)
-        self._ingest = _IngestThread(addresses, access, follower)
-        self._ingest.start()
+    def __init__(self, ingest: Ingest) -> None:
+        super().__init__(ingest.follower)
+        self._ingest = ingest
         weakref.finalize(self, self._ingest.stopping.set)
-        _open_followers.add(follower)
+        _open_followers.add(ingest.follower)
 
     @property
     def ready(self) -> bool:
@@ -119,13 +112,13 @@ class Index(View):
         """
         deadline = _deadline(timeout)
         while self._still_waiting(deadline):
-            self._ingest.ready.wait(min(_TICK, deadline - time.monotonic()))
+            self._ingest.ready.wait(min(TICK, deadline - time.monotonic()))
 
     async def wait_ready_async(self, timeout: float | None = None) -> None:
         """As `wait_ready`, with the same argument and errors, but without blocking the event loop."""
         deadline = _deadline(timeout)
         while self._still_waiting(deadline):
-            await asyncio.sleep(_TICK_UNTIL_READY)
+            await asyncio.sleep(TICK_UNTIL_READY)
 
     def close(self) -> None:
         """Stop following the bus, and wait for the background thread to end. Later matches are empty."""
@@ -159,68 +152,6 @@ class Index(View):
 
     def _unknown_model_hint(self) -> str:
         return self._ingest.problem or super()._unknown_model_hint()
-
-
-class _IngestThread(threading.Thread):
-    """Reads the bus and drives the follower. It is the only thread that writes to the index.
-
-    It holds no reference to its `Index`, so an abandoned index is garbage-collected, which stops the thread.
-    """
-
-    def __init__(self, addresses: list[str], access: Access, follower: Follower) -> None:
-        super().__init__(name="kvbus", daemon=True)
-        self.ready, self.stopping = threading.Event(), threading.Event()
-        self.problem: str | None = "it has only just begun to connect"
-        self._addresses, self._access, self._follower = addresses, access, follower
-
-    def run(self) -> None:
-        """Follow the bus until told to stop. After any failure, start again with an empty index."""
-        failures = Throttle()
-        try:
-            while not self.stopping.is_set():
-                try:
-                    descriptors.require_free(_LOOP_DESCRIPTORS)  # a loop that is half made prints tracebacks
-                    with asyncio.Runner() as runner:
-                        runner.run(self._follow())
-                except Exception as error:
-                    cause = getattr(error, "strerror", None) or type_and_place(error)
-                    self._empty(f"the index could not follow the bus ({cause}), and is starting again")
-                    if failures.allows(cause, time.monotonic()):
-                        log.warning("%s", self.problem)
-                    self.stopping.wait(_RESTART_DELAY)
-        finally:
-            self._follower.abandoned = not self.stopping.is_set()
-            self._empty("its thread has died" if self._follower.abandoned else _CLOSED)
-
-    def _empty(self, problem: str) -> None:
-        self.problem = problem
-        self.ready.clear()
-        self._follower.close()
-
-    async def _follow(self) -> None:
-        async with AsyncExitStack() as stack:
-            transports = []
-            stream_key = self._follower.canonical.stream_key
-            self._follower.call_soon = asyncio.get_running_loop().call_soon_threadsafe
-            for address in self._addresses:
-                transports.append(bus.follow(address, self._follower, self._access, stream_key=stream_key))
-                stack.push_async_callback(transports[-1].close)
-            started = time.monotonic()
-            while not self.stopping.is_set():
-                self._follower.tick()
-                self._update_readiness([transport.waiting_for() for transport in transports])
-                poll_fast = not self.ready.is_set() and time.monotonic() - started < 2
-                await asyncio.sleep(_TICK_UNTIL_READY if poll_fast else _TICK)
-
-    def _update_readiness(self, problems: list[str | None]) -> None:
-        # One worker's resync is not an outage, so a ready index stays ready while any address answers.
-        if self.ready.is_set() and None in problems:
-            return
-        self.problem = "; ".join(filter(None, problems)) or self._follower.waiting_for()
-        if self.problem:
-            self.ready.clear()
-        else:
-            self.ready.set()
 
 
 def _deadline(timeout: float | None) -> float:

@@ -8,10 +8,13 @@ import ctypes
 import threading
 from collections import deque
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 MOST_BYTES = 64 << 20
 _OVERHEAD = 256  # bytes that a message takes beyond its frames
 _WORTH_RETURNING = 8 << 20
+
+Item = TypeVar("Item")  # a message, or a run of them
 
 
 class _Usage(threading.local):
@@ -23,27 +26,27 @@ class _Usage(threading.local):
 _usage = _Usage()
 
 
-class Spool:
+class Spool(Generic[Item]):
     def __init__(self) -> None:
         self.bytes = 0
-        self._messages: deque[list[bytes]] = deque()
+        self._items: deque[tuple[Item, int]] = deque()
 
     @property
     def has_room(self) -> bool:
         """Whether this thread's spools are together below the limit."""
         return _usage.now < MOST_BYTES
 
-    def put(self, frames: list[bytes]) -> None:
-        self._messages.append(frames)
-        self._count(_size(frames))
+    def put(self, item: Item, size: int) -> None:
+        self._items.append((item, size))
+        self._count(size)
 
-    def take(self) -> list[bytes]:
-        frames = self._messages.popleft()
-        self._count(-_size(frames))
-        return frames
+    def take(self) -> Item:
+        item, size = self._items.popleft()
+        self._count(-size)
+        return item
 
     def clear(self) -> None:
-        self._messages.clear()
+        self._items.clear()
         self._count(-self.bytes)
 
     def _count(self, change: int) -> None:
@@ -56,7 +59,8 @@ class Spool:
             _return_free_memory()
 
 
-def _size(frames: list[bytes]) -> int:
+def size_of(frames: list[bytes]) -> int:
+    """The bytes that one message takes."""
     return sum(map(len, frames)) + _OVERHEAD
 
 

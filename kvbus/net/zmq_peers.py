@@ -8,7 +8,8 @@ import asyncio
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
-_GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")  # ZMTP 3.0, with no security
+from kvbus.net.zmtp import GREETING, announces_publisher
+
 _TIMEOUT = 1.0  # seconds; a socket that connects tries again every 0.1 to 0.2
 
 
@@ -35,11 +36,11 @@ async def publisher_connects_to(endpoint: str) -> bool:
 
 async def _is_publisher(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
     with closing(writer), suppress(OSError, EOFError):
-        writer.write(_GREETING)
+        writer.write(GREETING)
         async with asyncio.timeout(_TIMEOUT):
             *_, length = await reader.readexactly(
-                len(_GREETING) + 2
+                len(GREETING) + 2
             )  # its greeting, and the head of its READY
             ready = await reader.readexactly(length)
-        return b"\x03PUB" in ready or b"\x04XPUB" in ready
+        return announces_publisher(ready)
     return False

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from time import monotonic
 from typing import Any, TypeAlias
 from uuid import uuid4
 from weakref import WeakSet
@@ -13,14 +12,14 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from kvbus.net import descriptors, spool
+from kvbus.net.turns import TurnTaker
+from kvbus.net.zmtp import LARGEST_MESSAGE
 
 Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
-LARGEST_MESSAGE = 128 << 20
-_RECONNECT_DELAY = 0.1  # seconds; a random factor of 1 to 3 keeps many sockets from reconnecting at once
-_TURN = 0.002  # seconds for which one socket is read before the others get a turn
-_PAUSE = 0.005  # seconds between checks on whether a paused reader may go on
+KEEPALIVE = {"idle": 2, "intvl": 1, "cnt": 3}  # TCP's settings, so that a peer that has vanished is noticed
+RECONNECT_DELAY = 0.1  # seconds; a random factor of 1 to 3 keeps many sockets from reconnecting at once
 _CONTEXT_DESCRIPTORS = 8
 
 _NOBLOCK = int(zmq.NOBLOCK)
@@ -62,9 +61,7 @@ def open_socket(kind: int, address: str, context: "Context | None" = None, **opt
         "ipv6": int("[" in address),
         "maxmsgsize": LARGEST_MESSAGE,
         "tcp_keepalive": 1,
-        "tcp_keepalive_idle": 2,
-        "tcp_keepalive_intvl": 1,
-        "tcp_keepalive_cnt": 3,
+        **{f"tcp_keepalive_{name}": value for name, value in KEEPALIVE.items()},
     }
     for name, value in (defaults | options).items():
         setattr(socket, name, value)
@@ -91,20 +88,8 @@ def open_dealer(address: str, **options: Any) -> Socket:
     return socket
 
 
-class Reader:
-    """Owns a socket, and calls `handle` with the frames of each message, on the running event loop.
-
-    Messages that cannot be handled in one turn wait in a `Spool`. When that is full, they stay in the socket.
-
-    Args:
-        socket: The socket.
-        handle: What to do with each message.
-        before_reading: Called at the start of each turn. `Subscriber` uses it to learn of a broken connection
-            before it delivers any more messages.
-        paused: Asked at the start of each turn. While it returns True, no message is handled.
-        on_overflow: For a socket whose own queue has no bound. It is always emptied into the spool, and this is
-            called when that holds too much.
-    """
+class Reader(TurnTaker[list[bytes]]):
+    """Owns a ZMQ socket, and handles its messages. The other arguments are those of a `TurnTaker`."""
 
     def __init__(
         self,
@@ -115,57 +100,17 @@ class Reader:
         paused: Callable[[], bool] | None = None,
         on_overflow: Callable[[], None] | None = None,
     ) -> None:
+        super().__init__(handle, before_reading, paused=paused, on_overflow=on_overflow)
         self.socket = socket
-        self._handle, self._before_reading = handle, before_reading
-        self._paused, self._on_overflow = paused, on_overflow
-        self._loop = asyncio.get_running_loop()
-        self._fd, self._open = socket.fileno(), True
-        self._spool = spool.Spool()
-        self._busy_since: float | None = None
-        self._next_turn: asyncio.Handle | None = None
+        self._fd = socket.fileno()
         self._loop.add_reader(self._fd, self.drain)
         self._drain_soon()
 
-    @property
-    def backlog(self) -> float:
-        """For how many seconds there have been more messages than could be read."""
-        return 0.0 if self._busy_since is None else monotonic() - self._busy_since
+    def _size_of(self, item: list[bytes]) -> int:
+        return spool.size_of(item)
 
-    def drain(self) -> None:
-        """Handle the waiting messages for one turn, and schedule another turn if some are left."""
-        if self._next_turn:
-            self._next_turn.cancel()
-            self._next_turn = None
-        if self._before_reading and self._open:
-            self._before_reading()
-        started, handle = monotonic(), self._handle
-        if self._open and self._paused and self._paused():
-            self._fill_spool()
-            if self._open and (self._spool.bytes or int(self.socket.events) & zmq.POLLIN):
-                self._busy_since = self._busy_since or started
-                self._next_turn = self._next_turn or self._loop.call_later(_PAUSE, self.drain)
-            return
-        # ZMQ's descriptor is edge-triggered: it will not signal again until the socket has been emptied.
-        try:
-            for frames in self._messages():
-                handle(frames)
-                if monotonic() - started > _TURN:
-                    self._busy_since = self._busy_since or started
-                    self._fill_spool()
-                    self._drain_soon()
-                    return
-            self._busy_since = None
-        except Exception:
-            self._drain_soon()
-            raise
-
-    def _drain_soon(self) -> None:
-        self._next_turn = self._next_turn or self._loop.call_soon(self.drain)
-
-    def _messages(self) -> Iterator[list[bytes]]:
-        while self._spool.bytes:
-            yield self._spool.take()
-        yield from self._received()
+    def _is_readable(self) -> bool:
+        return bool(int(self.socket.events) & zmq.POLLIN)
 
     def _received(self) -> Iterator[list[bytes]]:
         receive = self.socket.recv
@@ -177,17 +122,6 @@ class Reader:
                     frame = receive(_NOBLOCK, False)
                     frames.append(frame.bytes)
                 yield frames
-
-    def _fill_spool(self) -> None:
-        deadline, received = monotonic() + _TURN, self._received()
-        while self._on_overflow or (self._spool.has_room and monotonic() < deadline):
-            if not (frames := next(received, None)):
-                return
-            is_full = self._spool.bytes > spool.MOST_BYTES
-            self._spool.put(frames)
-            if is_full and self._on_overflow:
-                self._on_overflow()
-                return
 
     def discard(self) -> None:
         self._spool.clear()
@@ -257,7 +191,7 @@ class Subscriber:
             self._open_later()
 
     def _open_later(self) -> None:
-        delay = _RECONNECT_DELAY * random.uniform(1, 3) * (4 if self.refused or self.shortage else 1)
+        delay = RECONNECT_DELAY * random.uniform(1, 3) * (4 if self.refused or self.shortage else 1)
         self._reopening = asyncio.get_running_loop().call_later(delay, self._open)
 
     def _open_sockets(self) -> None:

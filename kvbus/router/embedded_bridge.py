@@ -16,6 +16,7 @@ from kvbus.bridge.config import BridgeConfig
 from kvbus.bridge.daemon import Bridge
 from kvbus.bridge.engines.instance import Instance
 from kvbus.bridge.metrics import BridgeMetrics
+from kvbus.bus.in_process import InProcessLink
 from kvbus.http.client.pool import Tls
 from kvbus.net.access import consumer_keys, own_keys
 from kvbus.net.addresses import reachable
@@ -27,15 +28,31 @@ _LONGEST_NAME = 1024  # characters in an adapter's name or a salt
 
 
 class EmbeddedBridge(Collector):
-    """The router follows this bridge over the bus like any other, with `address`, `access` and `secret`."""
+    """A bridge on the router's event loop. It serves its bus like any other.
 
-    def __init__(self, config: BridgeConfig, clock: Callable[[], float], command: str = "router") -> None:
-        _check_admitted(config)
+    Attributes:
+        link: Carries its stream straight to the router's index. It is None if the router may hear other bridges too,
+            on NATS or on more buses. The router then follows them all in one thread, with `address`, `access`
+            and `secret`.
+    """
+
+    def __init__(
+        self,
+        config: BridgeConfig,
+        clock: Callable[[], float],
+        command: str = "router",
+        *,
+        has_more_buses: bool = False,
+    ) -> None:
+        is_alone = config.bus.startswith("tcp://") and not has_more_buses
+        if not is_alone:
+            _check_admitted(config)
         self._command = command  # of the CLI, for a remedy to name
         self.address = reachable(config.bus, "http://127.0.0.1")
         self.access = replace(config.access, curve_bridge=config.access.curve_key)
         self.secret = config.secret
-        self._bridge = Bridge(config, is_embedded=True)
+        self.link = InProcessLink(self.address) if is_alone else None
+        self._bridge = Bridge(config, is_embedded=True, link=self.link)
         self.descriptions = self._bridge.descriptions
         self.routed = self._bridge.routed
         self.learn = ScopeLimiter(self._bridge.learn, clock).learn

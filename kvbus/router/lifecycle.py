@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from kvbus.consumer.index import connect
+from kvbus.consumer.index import connect, follow_in_process
 from kvbus.net.access import Access
 from kvbus.net.reloading import reload_on_sighup
 from kvbus.router.core import CoreSettings, RouterCore
@@ -47,7 +47,10 @@ async def run(
     async with AsyncExitStack() as stack:
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-        index = connect(config.buses, secret=config.core.secret, access=config.access)
+        if config.bridge and config.bridge.link:
+            index = follow_in_process(config.bridge.link, config.core.secret)
+        else:
+            index = connect(config.buses, secret=config.core.secret, access=config.access)
         await stack.enter_async_context(index)
         # Whatever is entered before the ports goes on while their last requests finish.
         background: list[asyncio.Task[object]] = [asyncio.create_task(terminated.wait())]

@@ -33,4 +33,4 @@ def test_a_bridge_says_how_many_descriptors_it_needs(tmp_path):
         "bridge", "--config", path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
     )
     assert done.returncode == 2
-    assert "needs 432 file descriptors for its 50 engines" in done.stderr
+    assert "needs 282 file descriptors for its 50 engines" in done.stderr

@@ -20,7 +20,7 @@ from support.vllm import A, END, MODEL
 from harness.waiting import until
 
 logging.disable()
-kvbus.consumer.index._RESTART_DELAY = zmq_sockets._RECONNECT_DELAY = 0.001
+kvbus.consumer.ingest._RESTART_DELAY = zmq_sockets.RECONNECT_DELAY = 0.001
 resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
 held = []
 

@@ -1,6 +1,5 @@
 """The router's own bridge behind CURVE, before https engines, and with no bus."""
 
-import shutil
 import ssl
 
 import pytest
@@ -9,23 +8,24 @@ from aiohttp import web
 
 from harness.ports import free_endpoint, free_ports
 from harness.processes import kvbus, toml
-from harness.waiting import PATIENCE
+from harness.waiting import PATIENCE, until
+from kvbus import connect
 from kvbus.plugin import Scope
 from kvbus.router.embedded_bridge import ScopeLimiter
+from support.rig import MODEL
 from support.router import Router
+from support.serving import tokenize
 
 
-def test_with_curve_it_starts_only_once_its_own_key_is_admitted(front, server, tmp_path):
-    public, secret = zmq.auth.create_certificates(tmp_path, "bridge")
+def test_with_curve_its_own_key_must_be_admitted_only_if_it_follows_more_buses(front, server, tmp_path):
+    _, secret = zmq.auth.create_certificates(tmp_path, "bridge")
     (admitted := tmp_path / "consumers").mkdir()
     config = tmp_path / "c.toml"
     config.write_text(toml({"access": {"curve_key": secret, "curve_consumers": str(admitted)}}, []))
     engine = server()
-    refused = kvbus(
-        "router", f"vllm={engine.url}", "--config", config, "--bus", free_endpoint(), "--port", free_ports(1)
-    )
+    buses = ("--bus", free_endpoint(), "--bus", free_endpoint())
+    refused = kvbus("router", f"vllm={engine.url}", "--config", config, *buses, "--port", free_ports(1))
     assert refused.returncode and f"into {admitted}" in refused.stderr
-    shutil.copy(public, admitted)
     router = front([engine], "--config", config)
     router.complete([7] * 17)
     router.wait_until_cached({"prompt": [7] * 17})
@@ -73,6 +73,17 @@ def test_a_certificate_for_another_name_is_refused_and_the_log_says_so(processes
 
 
 TEXT = "a private prompt that is long enough to fill some blocks"
+
+
+def test_it_serves_its_bus_too_and_the_router_sees_a_command_from_there(front, server):
+    router = front([server()])
+    router.complete(TEXT)
+    router.wait_until_cached({"prompt": TEXT})
+    (name,) = router.workers()
+    with connect(router.bus) as index:
+        until(lambda: name in index.match(tokenize({"prompt": TEXT}), MODEL))
+    assert kvbus("reset", name, "--bus", router.bus).returncode == 0
+    until(lambda: not router.post("/match", model=MODEL, token_ids=tokenize({"prompt": TEXT})).json)
 
 
 def test_beside_a_running_bridge_it_says_to_leave_the_engines_out(processes, server):

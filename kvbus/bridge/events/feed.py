@@ -15,6 +15,7 @@ from kvbus.bridge.events.sequencer import NumberedBatch
 from kvbus.bridge.events.worker import UNDECODABLE, BridgeWorker
 
 _FINGERPRINTED_BYTES = 512  # the start of a message holds its timestamp, which sets it apart
+_SHORTEST_RUN = 3  # fewer messages are quicker to take one by one
 
 
 class Feed:
@@ -122,6 +123,12 @@ class Feed:
         self._first.sequencer.stalled(now)
         self._sync_state(self._first)
 
+    def on_run(self, run: list[list[bytes]], now: float) -> None:
+        """Take live ZMQ messages that have arrived together, with the effect of `on_frames` for each."""
+        if len(run) < _SHORTEST_RUN or not self._apply_run(run, now):
+            for frames in run:
+                self.on_frames(frames, now)
+
     def on_frames(self, frames: list[bytes], now: float) -> None:
         """Take a live ZMQ message, whose frames are a topic, a sequence number and a payload."""
         if len(frames) == 3 and len(frames[1]) == 8:
@@ -202,9 +209,29 @@ class Feed:
                 sequencer.set_lag(self.lag)
                 self._sync_state(rank)
 
+    def _apply_run(self, run: list[list[bytes]], now: float) -> bool:
+        """Apply the messages in one step, if they are simply the first rank's next batches. Otherwise apply none."""
+        worker, sequencer = self._first
+        if (start := sequencer.next_in_steady_flow) is None:
+            return False
+        try:
+            _, numbers, payloads = zip(*run, strict=True)
+            if list(numbers) != [number.to_bytes(8) for number in range(start, start + len(run))]:
+                return False
+            batches = [batch for (batch,) in map(self.profile.engine.decode, payloads)]
+            ((rank, own_number),) = {(batch.rank, batch.sequence) for batch in batches}
+            if own_number is not None or self.ranks.numbered(rank) is not self._first:
+                return False
+        except Exception:  # `on_frames` finds the message that is at fault
+            return False
+        self._meter.observe(start + len(run) - 1, batches[-1].timestamp, len(payloads[-1]), now)
+        sequencer.live_run(map(_fingerprint, payloads), [batch.events for batch in batches], now)
+        self._publisher.changed(worker)
+        return True
+
     def _decode(self, sequence: int | None, payload: bytes) -> Iterable[tuple[Rank, NumberedBatch]]:
         size = len(payload)
-        fingerprint = 0 if sequence is None else zlib.crc32(payload[:_FINGERPRINTED_BYTES], size) or 1
+        fingerprint = 0 if sequence is None else _fingerprint(payload)
         try:
             found = []
             for batch in self.profile.engine.decode(payload):
@@ -237,3 +264,7 @@ class Feed:
         worker.set_state(state)
         worker.counters["gaps"] = sequencer.gaps
         self._publisher.changed(worker)
+
+
+def _fingerprint(payload: bytes) -> int:
+    return zlib.crc32(payload[:_FINGERPRINTED_BYTES], len(payload)) or 1

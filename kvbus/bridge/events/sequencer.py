@@ -35,7 +35,7 @@ This module does no I/O and reads no clock. Its callers pass the time in.
 
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -136,6 +136,12 @@ class Sequencer:
         number = self._expected - 1
         return number, self._fingerprints[number % _REMEMBERED]
 
+    @property
+    def next_in_steady_flow(self) -> int | None:
+        """The number of the next batch, if it and those that follow it would need only to be applied."""
+        is_steady = self._connected and not (self._request or self._unresponsive or self.resets.active)
+        return self._expected if is_steady else None
+
     def resume(self, last: BatchId | None, now: float) -> None:
         """Continue from a checkpoint, whose last batch was `last`. Only a replay can confirm its blocks."""
         if last and self.request_replay:
@@ -218,6 +224,15 @@ class Sequencer:
             self._handle_live(_LiveBatch(batch, sequence > before), now)
         self._settle_resets(now)
         return True
+
+    def live_run(self, fingerprints: Iterable[int], events: Iterable[Any], now: float) -> None:
+        """As `live`, for consecutive batches from `next_in_steady_flow` on. They cannot change `state`."""
+        assert self._expected is not None
+        for fingerprint, of_batch in zip(fingerprints, events, strict=True):
+            self._fingerprints[self._expected % _REMEMBERED] = fingerprint
+            self._expected += 1
+            self._sink.apply(of_batch)
+        self._heard_at, self._last_live = now, self._expected - 1
 
     def replayed(self, batch: NumberedBatch, now: float) -> None:
         """Take a batch from the replay socket. It is ignored unless a replay was requested."""

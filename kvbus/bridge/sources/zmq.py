@@ -16,6 +16,7 @@ from kvbus.bridge.events.publisher import Publisher
 from kvbus.bridge.events.sequencer import REPLAY_TIMEOUT
 from kvbus.bridge.sources.evidence import Evidence
 from kvbus.bridge.sources.interfaces import Capture, SourceReader, Transport
+from kvbus.bridge.sources.zmq_direct import DirectSubscriber
 from kvbus.bridge.sources.zmq_replay import ReplayClient
 from kvbus.net.addresses import is_loopback, zmq_endpoint
 from kvbus.net.zmq_peers import publisher_listens_at
@@ -25,7 +26,7 @@ from kvbus.upstream.engine_http import EngineHttp
 
 log = logging.getLogger("kvbus")
 
-_MOST_QUEUED = 64  # messages in a socket; further ones wait in its spool, and then in the engine's own queue
+_MOST_QUEUED = 64  # replayed messages in a socket; further ones wait in its spool, and then at the engine
 _PINGS: dict[str, Any] = {"heartbeat_ivl": 1000, "heartbeat_timeout": 3000}  # milliseconds
 _LONGEST_LAG = 60.0  # seconds, after which the messages that are on their way are dropped
 _SUBSCRIBER_DESCRIPTORS = 4  # the socket, its connection, and the two ends of its monitor
@@ -53,8 +54,8 @@ class ZmqTransport(Transport[ZmqSource]):
 
     @property
     def descriptors(self) -> int:
-        events = _SUBSCRIBER_DESCRIPTORS + 1 if self.source.bind else 2 * _SUBSCRIBER_DESCRIPTORS
-        return events + _REPLAY_DESCRIPTORS * bool(self.source.replay)
+        # There is one more for the port that the bridge binds, or else for its direct connection.
+        return _SUBSCRIBER_DESCRIPTORS + 1 + _REPLAY_DESCRIPTORS * bool(self.source.replay)
 
     def endpoints(self) -> list[tuple[str, str]]:
         source = self.source
@@ -108,21 +109,23 @@ class _ZmqReader:
         )
         self._pinger: Subscriber | None = None
         self._probe: Subscriber | None = None
-        # Only pings reveal an engine that has hung, but libzmq aborts if a socket with pings stays full. So
-        # the pings use a second connection that subscribes to nothing. When the bridge binds, it cannot open
-        # a second connection, so the one socket has pings, and only its spool bounds its queue.
-        options: dict[str, Any] = {**_PINGS, "rcvhwm": 0} if source.bind else {"rcvhwm": _MOST_QUEUED}
+        # Only pings reveal an engine that has hung, and their answers must not queue behind events. So the pings
+        # use a second connection that subscribes to nothing. When the bridge binds, it cannot open one, so the one
+        # socket has pings. libzmq aborts if such a socket stays full, so only its spool bounds its queue.
+        self._subscriber: Subscriber | DirectSubscriber
         try:
-            self._subscriber = Subscriber(
-                source.events,
-                [self._topic],
-                on_message=self._on_message,
-                on_connection=self._on_connection,
-                bind=source.bind,
-                paused=self._is_paused,
-                **options,
-            )
-            if not source.bind:
+            if source.bind:
+                self._subscriber = Subscriber(
+                    source.events,
+                    [self._topic],
+                    on_message=lambda frames: self._on_run([frames]),
+                    on_connection=self._on_connection,
+                    bind=True,
+                    paused=self._is_paused,
+                    rcvhwm=0,
+                    **_PINGS,
+                )
+            else:
                 self._pinger = Subscriber(
                     source.events,
                     [],
@@ -130,6 +133,13 @@ class _ZmqReader:
                     on_connection=lambda connected: self.feed.set_unresponsive(not connected),
                     bind=False,
                     **_PINGS,
+                )
+                self._subscriber = DirectSubscriber(
+                    source.events,
+                    self._topic,
+                    on_run=self._on_run,
+                    on_connection=self._on_connection,
+                    paused=self._is_paused,
                 )
         except OSError as error:
             self.feed.close()
@@ -155,9 +165,10 @@ class _ZmqReader:
                 socket.close()
         self.feed.close()
 
-    def _on_message(self, frames: list[bytes]) -> None:
-        if not self._topic or frames[0] == self._topic:  # ZMQ matches by prefix, so w1 also gets w10
-            self.feed.on_frames(frames, time.monotonic())
+    def _on_run(self, run: list[list[bytes]]) -> None:
+        if self._topic:  # ZMQ matches by prefix, so w1 also gets w10
+            run = [frames for frames in run if frames[0] == self._topic]
+        self.feed.on_run(run, time.monotonic())
 
     def _on_probe(self, frames: list[bytes]) -> None:
         if len(frames) == 3 and (not self._topic or frames[0] == self._topic):

@@ -20,6 +20,7 @@ from kvbus.base.printing import printable
 from kvbus.base.text import decode_text, read_text
 from kvbus.consumer.follower import Follower
 from kvbus.consumer.index import Index
+from kvbus.consumer.ingest import BusIngest
 from kvbus.net.access import Access
 from kvbus.net.addresses import http_url, without_login
 
@@ -118,7 +119,7 @@ async def from_buses(
     follower = Follower(canonical_hash(secret), time.monotonic, Random())
     auditor = Auditor(time.monotonic)
     follower.watcher = auditor
-    async with Index(list(addresses), access, follower) as index:
+    async with Index(BusIngest(list(addresses), access, follower)) as index:
         try:
             await index.wait_ready_async(_BUS_TIMEOUT)
             on_start(len(index.workers()))

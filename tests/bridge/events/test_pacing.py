@@ -1,12 +1,12 @@
-from kvbus.bridge.events.flush_pacing import FlushPacing
+from kvbus.bridge.events.pacing import Pacing
 
 
 def flush_times(size, gap):
     """When flushes happen in one second, if there is a change to publish `gap` seconds after each."""
-    pacing, now, times = FlushPacing(), 0.0, []
+    pacing, now, times = Pacing(), 0.0, []
     while now < 1:
         now += pacing.delay(now)
-        pacing.flushed(size, now)
+        pacing.handled(size, now)
         times.append(now)
         now += gap
     return times

@@ -1,0 +1,68 @@
+"""Reads all the engines' sockets that have data in one round, so that one wake-up serves many messages."""
+
+import asyncio
+import selectors
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeAlias
+
+from kvbus.bridge.events.pacing import Pacing
+
+Read: TypeAlias = Callable[[], int]
+"""Reads one socket, and returns the mean size of the messages that it found, or 0 if there were none."""
+
+_by_loop: dict[asyncio.AbstractEventLoop, "_Rounds"] = {}
+
+
+def watch(descriptor: int, read: Read) -> None:
+    """Have `read` called on the running loop whenever the socket is readable. Raises OSError."""
+    loop = asyncio.get_running_loop()
+    if loop not in _by_loop:
+        _by_loop[loop] = _Rounds(loop)
+    _by_loop[loop].selector.register(descriptor, selectors.EVENT_READ, read)
+
+
+def unwatch(descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
+    selector = _by_loop[loop].selector
+    selector.unregister(descriptor)
+    if not selector.get_map():
+        _by_loop.pop(loop).close()
+
+
+class _Rounds:
+    """A round starts as soon as there is data, unless small messages keep coming. They then wait in the kernel."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.selector = selectors.DefaultSelector()
+        self._loop = loop
+        self._descriptor = self.selector.fileno()
+        self._pacing = Pacing()
+        self._timer: asyncio.TimerHandle | None = None  # set while the loop does not watch the selector
+        self._is_closed = False
+        loop.add_reader(self._descriptor, self._read_round)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._timer:
+            self._timer.cancel()
+        self._loop.remove_reader(self._descriptor)
+        self.selector.close()
+
+    def _read_round(self) -> None:
+        started, size = monotonic(), 0
+        try:
+            for key, _ in self.selector.select(0):
+                size = max(size, key.data())
+        finally:
+            self._pacing.handled(size, started)
+            if not self._is_closed:
+                self._await_round(self._pacing.delay(monotonic()))
+
+    def _await_round(self, delay: float) -> None:
+        if delay:
+            if not self._timer:
+                self._loop.remove_reader(self._descriptor)
+            self._timer = self._loop.call_later(delay, self._read_round)
+        elif self._timer:
+            self._timer = None
+            self._loop.add_reader(self._descriptor, self._read_round)
