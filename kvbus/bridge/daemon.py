@@ -77,6 +77,7 @@ class Bridge:
             clock=time.monotonic,
             send=self._send,
             on_change=self._flush_soon,
+            flush_now=self._flush_if_changed,
             threads=Threads(self._ledger_threads.submit, self._call_soon),
             challenge=self._proofs.challenge if self._proofs else bytes,
         )
@@ -243,6 +244,10 @@ class Bridge:
         if self._flush_timer is None:
             delay = self._pacing.delay(time.monotonic())
             self._flush_timer = asyncio.get_running_loop().call_later(delay, self._flush)
+
+    def _flush_if_changed(self) -> None:
+        if self._flush_timer:
+            self._flush()
 
     def _flush(self) -> None:
         if self._flush_timer:

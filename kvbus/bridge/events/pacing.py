@@ -22,4 +22,5 @@ class Pacing:
     def handled(self, size: int, now: float) -> None:
         """A step has read messages of this size, or published this many bytes."""
         if 0 < size < _SMALL:
-            self._next_at = max(self._next_at, now - (_BURST - 1) * _INTERVAL) + _INTERVAL
+            # A step that did not wait its turn must not put off the later ones.
+            self._next_at = min(max(self._next_at, now - (_BURST - 1) * _INTERVAL), now) + _INTERVAL

@@ -35,8 +35,9 @@ class Publisher:
     """Owns a bridge's workers, and encodes everything that consumers are told about them. It does no I/O.
 
     `send` is given a model's name and a payload to publish. `on_change` is called when there is something
-    to `flush`. Throughout, `largest` is the size of payload to aim for, in bytes. With `threads`, long passes
-    over a ledger do not hold up the caller. `challenge` gives what a request's proof must sign just now.
+    to `flush`, and a reader calls `flush_now` to have that done at once. Throughout, `largest` is the size of payload
+    to aim for, in bytes. With `threads`, long passes over a ledger do not hold up the caller. `challenge` gives what
+    a request's proof must sign just now.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Publisher:
         clock: Callable[[], float],
         send: Callable[[str, bytes], None],
         on_change: Callable[[], None] = lambda: None,
+        flush_now: Callable[[], None] = lambda: None,
         threads: Threads | None = None,
         challenge: Callable[[], bytes] = bytes,
     ) -> None:
@@ -56,6 +58,7 @@ class Publisher:
         self.past_resets: dict[str, SavedResets] = {}  # of closed feeds, in case they are opened again
         self.past_drains: set[str] = set()  # likewise, the names of their drained workers
         self.clock = clock
+        self.flush_now = flush_now
         self.timeout = max(3 * heartbeat, _SHORTEST_TIMEOUT)
         self._threads = threads
         self._challenge = challenge

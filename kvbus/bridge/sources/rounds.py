@@ -14,12 +14,15 @@ Read: TypeAlias = Callable[[], int]
 _by_loop: dict[asyncio.AbstractEventLoop, "_Rounds"] = {}
 
 
-def watch(descriptor: int, read: Read) -> None:
-    """Have `read` called on the running loop whenever the socket is readable. Raises OSError."""
+def watch(descriptor: int, read: Read, after_round: Callable[[], None]) -> None:
+    """Have `read` called on the running loop whenever the socket is readable. Raises OSError.
+
+    `after_round` is called once at the end of such a round, however many sockets share it.
+    """
     loop = asyncio.get_running_loop()
     if loop not in _by_loop:
         _by_loop[loop] = _Rounds(loop)
-    _by_loop[loop].selector.register(descriptor, selectors.EVENT_READ, read)
+    _by_loop[loop].selector.register(descriptor, selectors.EVENT_READ, (read, after_round))
 
 
 def unwatch(descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
@@ -51,8 +54,11 @@ class _Rounds:
     def _read_round(self) -> None:
         started, size = monotonic(), 0
         try:
-            for key, _ in self.selector.select(0):
-                size = max(size, key.data())
+            ready = [key.data for key, _ in self.selector.select(0)]
+            for read, _ in ready:
+                size = max(size, read())
+            for after_round in {after_round for _, after_round in ready}:
+                after_round()
         finally:
             self._pacing.handled(size, started)
             if not self._is_closed:

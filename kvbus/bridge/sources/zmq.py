@@ -140,6 +140,7 @@ class _ZmqReader:
                     on_run=self._on_run,
                     on_connection=self._on_connection,
                     paused=self._is_paused,
+                    after_round=publisher.flush_now,  # the rounds are paced, so their changes need not wait again
                 )
         except OSError as error:
             self.feed.close()

@@ -27,7 +27,7 @@ class DirectSubscriber:
     """Keeps a connection to `address`, and calls `on_connection` when it is made or broken.
 
     `on_run` gets the messages of each read together. No message from before a break is delivered after it.
-    While `paused` returns True, none is delivered.
+    While `paused` returns True, none is delivered. `after_round` is as for `rounds.watch`.
     """
 
     def __init__(
@@ -38,9 +38,11 @@ class DirectSubscriber:
         on_run: Callable[[Run], None],
         on_connection: Callable[[bool], None],
         paused: Callable[[], bool],
+        after_round: Callable[[], None],
     ) -> None:
         self._address, self._topic = address, topic
         self._on_run, self._on_connection, self._paused = on_run, on_connection, paused
+        self._after_round = after_round
         self._connection: _Connection | None = None
         self._connecting = asyncio.create_task(self._connect(at_once=True))
 
@@ -71,7 +73,13 @@ class DirectSubscriber:
                 link, early = await _subscribe(self._address, subscription)
                 break
         self._connection = _Connection(
-            link, subscription, early, self._on_run, paused=self._paused, on_break=self.start_over
+            link,
+            subscription,
+            early,
+            self._on_run,
+            paused=self._paused,
+            after_round=self._after_round,
+            on_break=self.start_over,
         )
         self._on_connection(True)
 
@@ -131,10 +139,12 @@ class _Connection(TurnTaker[Run]):
         handle: Callable[[Run], None],
         *,
         paused: Callable[[], bool],
+        after_round: Callable[[], None],
         on_break: Callable[[], None],
     ) -> None:
         super().__init__(handle, paused=paused)
         self._link, self._subscription, self._on_break = link, subscription, on_break
+        self._after_round = after_round
         self._early = early
         self._may_have_more = True
         self._is_watched = False
@@ -167,7 +177,7 @@ class _Connection(TurnTaker[Run]):
             return
         try:
             if is_watched:
-                rounds.watch(self._link.fileno(), self._read_in_round)
+                rounds.watch(self._link.fileno(), self._read_in_round, self._after_round)
             else:
                 rounds.unwatch(self._link.fileno(), self._loop)
             self._is_watched = is_watched

@@ -25,6 +25,7 @@ class Heard:
             on_run=lambda run: self.all.extend(int.from_bytes(frames[1]) for frames in run),
             on_connection=lambda connected: self.all.append("up" if connected else "down"),
             paused=lambda: self.is_paused,
+            after_round=lambda: None,
         )
         self.close = self.subscriber.close
 
