@@ -46,7 +46,7 @@ public:
     }
 
 private:
-    static constexpr size_t kWays = 8, kShards = 64, kShardShift = 58;
+    static constexpr size_t kWays = 8, kShards = 16, kShardShift = 60;  // few enough to be on huge pages
 
     // A hash's lowest 16 bits are left out, as they decide whether it is sampled. No key is 0.
     static uint64_t key(uint64_t hash) { return (hash >> 16 & ((uint64_t{1} << 39) - 1)) | uint64_t{1} << 39; }
