@@ -324,6 +324,14 @@ class Engine(ABC, Generic[Options]):
         If this raises any exception, the bridge treats the message's events as lost.
         """
 
+    def decode_run(self, payloads: Sequence[bytes]) -> Sequence[Batch]:
+        """Decode `payloads`, consecutive ZMQ messages that have arrived together and have one batch each.
+
+        Override this only for speed. It may join batches of one rank, if their effect stays the same, and a joined
+        batch has the last timestamp. If it raises any exception, the bridge calls `decode` for each message.
+        """
+        return [batch for (batch,) in map(self.decode, payloads)]
+
     @abstractmethod
     def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
         """Return a new translator with these `options`, which writes to one worker's empty `ledger`."""

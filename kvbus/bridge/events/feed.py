@@ -212,13 +212,13 @@ class Feed:
     def _apply_run(self, run: list[list[bytes]], now: float) -> bool:
         """Apply the messages in one step, if they are simply the first rank's next batches. Otherwise apply none."""
         worker, sequencer = self._first
-        if (start := sequencer.next_in_steady_flow) is None:
+        if (start := sequencer.next_in_steady_flow) is None or worker.queue.waiting:
             return False
         try:
             _, numbers, payloads = zip(*run, strict=True)
             if list(numbers) != [number.to_bytes(8) for number in range(start, start + len(run))]:
                 return False
-            batches = [batch for (batch,) in map(self.profile.engine.decode, payloads)]
+            batches = self.profile.engine.decode_run(payloads)
             ((rank, own_number),) = {(batch.rank, batch.sequence) for batch in batches}
             if own_number is not None or self.ranks.numbered(rank) is not self._first:
                 return False
@@ -226,6 +226,7 @@ class Feed:
             return False
         self._meter.observe(start + len(run) - 1, batches[-1].timestamp, len(payloads[-1]), now)
         sequencer.live_run(map(_fingerprint, payloads), [batch.events for batch in batches], now)
+        worker.counters["batches"] += len(run) - len(batches)  # those that the plugin has joined to others
         self._publisher.changed(worker)
         return True
 

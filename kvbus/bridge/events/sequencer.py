@@ -226,11 +226,15 @@ class Sequencer:
         return True
 
     def live_run(self, fingerprints: Iterable[int], events: Iterable[Any], now: float) -> None:
-        """As `live`, for consecutive batches from `next_in_steady_flow` on. They cannot change `state`."""
+        """As `live`, for consecutive batches from `next_in_steady_flow` on. They cannot change `state`.
+
+        There is a fingerprint for each batch, but the `events` of several may have been joined.
+        """
         assert self._expected is not None
-        for fingerprint, of_batch in zip(fingerprints, events, strict=True):
+        for fingerprint in fingerprints:
             self._fingerprints[self._expected % _REMEMBERED] = fingerprint
             self._expected += 1
+        for of_batch in events:
             self._sink.apply(of_batch)
         self._heard_at, self._last_live = now, self._expected - 1
 

@@ -32,6 +32,9 @@ class Vllm(Engine[Options]):
         decode = tap_translator.decode if tap_translator.is_from_tap(payload) else events.decode
         return (decode(payload),)
 
+    def decode_run(self, payloads: Sequence[bytes]) -> Sequence[Batch]:
+        return events.decode_run(payloads) or super().decode_run(payloads)
+
     def translator(self, options: Options, ledger: Ledger) -> Translator[Options]:
         kind = tap_translator.TapTranslator if options.tap else VllmTranslator
         return kind(options, ledger)

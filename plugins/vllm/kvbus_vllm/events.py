@@ -10,6 +10,8 @@ from msgspec.msgpack import Ext
 from kvbus.plugin import Batch, Tokens, unpack_hashes
 
 _WORTH_PACKING = 512  # bytes of a message, from which its tokens and hashes are worth reading natively
+_LONG_ARRAY = b"\xdd"  # in MessagePack, before a length of four bytes
+FULL = frozenset({"full_attention", "mla_attention", "sink_full_attention"})  # kinds of cache group
 
 Hash: TypeAlias = int | bytes
 _BlockSize: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
@@ -110,12 +112,15 @@ _MapEvent: TypeAlias = Stored | Removed | Cleared
 _ArrayEvent: TypeAlias = _ArrayStored | _ArrayRemoved | _ArrayCleared
 
 
-def _batch_decoder(event: Any) -> "msgspec.msgpack.Decoder[Any]":
+def _batch_of(event: Any) -> Any:
     fields = [("ts", Any), ("events", list[event]), ("rank", int | None, None)]
-    return msgspec.msgpack.Decoder(msgspec.defstruct("Batch", fields, array_like=True, gc=False))  # type: ignore[arg-type]
+    return msgspec.defstruct("Batch", fields, array_like=True, gc=False)  # type: ignore[arg-type]
 
 
-_map_batch, _array_batch, _raw_batch = map(_batch_decoder, (_MapEvent, _ArrayEvent, Raw))
+_map_batch, _array_batch, _raw_batch = (
+    msgspec.msgpack.Decoder(_batch_of(event)) for event in (_MapEvent, _ArrayEvent, Raw)
+)
+_map_batches = msgspec.msgpack.Decoder(list[_batch_of(_MapEvent)])  # type: ignore[misc]
 _as_map = msgspec.msgpack.Decoder(_MapKind), msgspec.msgpack.Decoder(_MapEvent)
 _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayEvent)
 
@@ -123,9 +128,7 @@ _as_array = msgspec.msgpack.Decoder(_ArrayKind), msgspec.msgpack.Decoder(_ArrayE
 def decode(payload: bytes) -> Batch:
     """Decode the batch in one pass. If that fails, go event by event, so that a bad one spoils no other."""
     if len(payload) > _WORTH_PACKING:
-        payload = Tokens.pack_msgpack(
-            payload, "token_ids", hashes="block_hashes", nils="extra_keys", removal="BlockRemoved"
-        )
+        payload = _packed(payload)
     try:
         batch = _map_batch.decode(payload)
         return Batch(batch.events, batch.rank, timestamp=batch.ts)
@@ -141,6 +144,35 @@ def decode(payload: bytes) -> Batch:
     if stores := [event for event in decoded if type(event) is _ArrayStored]:
         events.insert(0, ArrayRelease(any(store.tail0 is not msgspec.UNSET for store in stores)))
     return Batch(events, batch.rank, timestamp=batch.ts)
+
+
+def decode_run(payloads: Sequence[bytes]) -> list[Batch] | None:
+    """Decode several batches in one pass, or return None unless they are all well formed and have maps."""
+    packed = [_packed(payload) if len(payload) > _WORTH_PACKING else payload for payload in payloads]
+    try:
+        batches = _map_batches.decode(b"".join([_LONG_ARRAY, len(packed).to_bytes(4), *packed]))
+    except ValueError:
+        return None
+    events = [event for batch in batches for event in batch.events]
+    if len({batch.rank for batch in batches}) == 1 and _stand_alone(events):
+        return [Batch(events, batches[0].rank, timestamp=batches[-1].ts)]
+    return [Batch(batch.events, batch.rank, timestamp=batch.ts) for batch in batches]
+
+
+def _stand_alone(events: list[Any]) -> bool:
+    """Whether it makes no difference which of these share a batch. It does for window, Mamba and offloaded blocks."""
+    for event in events:
+        if type(event) is Cleared or event.medium != "GPU" or event.locality:
+            return False
+        if type(event) is Stored and (kind := event.kv_cache_spec_kind) not in FULL and kind is not None:
+            return False
+    return True
+
+
+def _packed(payload: bytes) -> bytes:
+    return Tokens.pack_msgpack(
+        payload, "token_ids", hashes="block_hashes", nils="extra_keys", removal="BlockRemoved"
+    )
 
 
 def _decode_event(raw: Raw) -> Any:

@@ -4,9 +4,8 @@ import math
 from typing import NamedTuple
 
 from kvbus.plugin import Ledger, Need
-from kvbus_vllm.events import Hash, Stored
+from kvbus_vllm.events import FULL, Hash, Stored
 
-FULL = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
 WINDOWED = frozenset({"sliding_window", "sliding_window_mla"})
 CHUNKED = "chunked_local_attention"
 _KNOWN = FULL | WINDOWED | {"mamba", CHUNKED, None}

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import msgspec
 
 from kvbus.plugin import Ledger, Tier
-from kvbus_vllm.events import Hash, Stored
-from kvbus_vllm.groups import CHUNKED, FULL, WINDOWED, Groups, Spec
+from kvbus_vllm.events import FULL, Hash, Stored
+from kvbus_vllm.groups import CHUNKED, WINDOWED, Groups, Spec
 
 _MAYBE_CHUNKS = (
     "an offload tier may serve only whole chunks, so a prompt that ends or differs inside one gets less"

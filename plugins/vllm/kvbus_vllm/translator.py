@@ -17,9 +17,9 @@ from kvbus_vllm.adapters import Adapter, Adapters, FirstBlock
 from kvbus_vllm.caveats import HIDES_OFFSETS, release_caveats
 from kvbus_vllm.dialect import FULL_REPORTS
 from kvbus_vllm.doubts import doubts
-from kvbus_vllm.events import ArrayRelease, Cleared, Event, Hash, Removed, Skipped, Stored
+from kvbus_vllm.events import FULL, ArrayRelease, Cleared, Event, Hash, Removed, Skipped, Stored
 from kvbus_vllm.extra_keys import Extras, read_extras
-from kvbus_vllm.groups import FULL, NOT_CACHED, Groups, Spec
+from kvbus_vllm.groups import NOT_CACHED, Groups, Spec
 from kvbus_vllm.lmcache import ForeignChunks, SavedChunks
 from kvbus_vllm.native_hash import likely_chains
 from kvbus_vllm.offload import ChunkSize, Offload, OffloadTier

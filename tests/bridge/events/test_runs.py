@@ -1,13 +1,22 @@
 """Messages that are taken as a run have the effect that they would have one by one."""
 
+from itertools import islice
 from random import Random
 
 import pytest
 
+from kvbus.bridge.events.feed import Feed
+from kvbus.bridge.events.profile import RankIdentity
 from kvbus.tools.pipeline import Pipeline
+from kvbus.tools.recordings.format import RecordedMessage, Recording
+from kvbus.tools.recordings.verify import profile_of
 from support.ledgers import entries
 from support.rig import feed_for
-from support.vllm import CLEARED, batch, removed, stored
+from support.vllm import CLEARED, LAYOUTS, RECORDINGS, batch, removed, stored
+
+
+def state_of(feed):
+    return [(w.state, w.counters, entries(w.ledger), w.ledger.caveats(), s.last) for w, s in feed.ranks.all]
 
 
 def messages(rng):
@@ -50,13 +59,25 @@ def test_a_run_has_the_effect_of_its_messages(seed, has_replay):
         together.on_run(run, 0.0)
         for frames in run:
             apart.on_frames(frames, 0.0)
-        mine, theirs = (
-            [(w.state, w.counters, w.ledger.caveats(), entries(w.ledger), s.last) for w, s in feed.ranks.all]
-            for feed in feeds
-        )
-        assert (mine, requests[0]) == (theirs, requests[1])
+        assert (state_of(together), requests[0]) == (state_of(apart), requests[1])
         is_reset = rng.random() < 0.02
         for feed in feeds:
             feed.on_replay_frames([b"", b"\xff" * 8, b""], 0.0)
             if is_reset:
                 feed.reset(feed.ranks.first, None, 0.0)
+
+
+@pytest.mark.parametrize("name", sorted(RECORDINGS | LAYOUTS))
+def test_a_recording_of_vllm_gives_the_same_entries_in_runs(name):
+    recording = Recording.open((RECORDINGS | LAYOUTS)[name])
+    left = [record.frames for record in islice(recording, 300) if isinstance(record, RecordedMessage)]
+    together, apart = (
+        Feed(Pipeline().publisher, profile_of(recording, "w"), RankIdentity("w"), one_rank=True)
+        for _ in range(2)
+    )
+    while left:
+        run, left = left[:8], left[8:]
+        together.on_run(run, 0.0)
+        for frames in run:
+            apart.on_frames(frames, 0.0)
+        assert state_of(together) == state_of(apart)
