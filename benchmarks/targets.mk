@@ -14,7 +14,7 @@ BENCH_NEEDS_vllm_tap := $(VLLM_CPU)/bin/vllm build/vllm-$(RELEASE)/vllm $(VLLM_T
 BENCH_NEEDS_sglang_tap := $(SGLANG_RECORDER_NEEDS)
 
 bench: setup $(BENCH_NEEDS_$(BENCH_PART))
-bench: ## The index beside Dynamo's, or PART: curve, report_memory, proxy.report_cost, routers, picker, replay, hand_off, pauses, page_size, vllm_tap, sglang_tap, trtllm_ingest
+bench: ## The index beside Dynamo's, or PART: curve, report_memory, proxy.report_cost, proxy.large_fleet, routers, picker, replay, hand_off, pauses, page_size, vllm_tap, sglang_tap, trtllm_ingest
 ifeq ($(PART),sglang_tap)
 	$(call sglang_recorder,--time)
 else ifeq ($(PART),vllm_tap)

@@ -11,7 +11,7 @@ import httptools
 from benchmarks.proxy.engine import MODEL
 
 _WORDS = ("oak", "fern", "reed", "moss", "birch", "clover", "aspen", "ivy")
-_SYSTEM_PROMPTS = 8
+SYSTEM_PROMPTS = 8
 
 
 @cache
@@ -19,10 +19,15 @@ def _text(seed, words):
     return " ".join(random.Random(seed).choices(_WORDS, k=words))
 
 
+def system_prompt(number, tokens):
+    """That of the chat with this number and length."""
+    return _text(number % SYSTEM_PROMPTS, tokens // 2)
+
+
 def chat(number, tokens, chunks, pace):
     """A request whose first half is one of a few system prompts, and whose second half is its own."""
     messages = [
-        {"role": "system", "content": _text(number % _SYSTEM_PROMPTS, tokens // 2)},
+        {"role": "system", "content": system_prompt(number, tokens)},
         {"role": "user", "content": f"{number} {_text(-1, tokens // 2 - 1)}"},
     ]
     body = json.dumps(

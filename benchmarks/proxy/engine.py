@@ -49,21 +49,24 @@ def _lanes(pace_ms: float) -> Iterator[Rank]:
     return cycle([Rank(WallClock(), _UNLIMITED, timing, publish=lambda events: None) for _ in range(_LANES)])
 
 
-class _PacedServer(EngineServer):
+class PacedServer(EngineServer):
     def choose_rank(self, http: web.Request, body: Body) -> Rank:
         return next(_lanes(float(body["user"]) * 1000))
 
 
-def _server(port: int, event_port: int) -> EngineServer:
-    model = SimulatedModel(
+def simulated_model() -> SimulatedModel:
+    return SimulatedModel(
         name=MODEL,
         engine=_UNLIMITED,
         tokenizer=_WordTokenizer(),
         answer_tokens=1 << 20,
         prefix_caching=False,
     )
+
+
+def _server(port: int, event_port: int) -> EngineServer:
     publisher = EventPublisher(events=f"tcp://127.0.0.1:{event_port}", replay="tcp://127.0.0.1:*")
-    return _PacedServer("vllm", model, port=port, publishers=[publisher])
+    return PacedServer("vllm", simulated_model(), port=port, publishers=[publisher])
 
 
 if __name__ == "__main__":

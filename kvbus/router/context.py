@@ -12,8 +12,8 @@ from kvbus.analytics.causes.explainer import Lookup
 from kvbus.base.terms import Role
 from kvbus.consumer.prompts import HashPrompt, TokenPrompt
 from kvbus.http.client.exchange import Payload
-from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.rank_headers import RankTrial
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.record import Failure, Prediction, RequestRecord, TracedPrompt
 from kvbus.selection.jobs import Job
 from kvbus.selection.terms import WaitReason
@@ -88,6 +88,7 @@ class RequestContext:
     worker_name: str | None = None  # the worker that a "passed" request names
     reservation: Reservation | None = None  # in place of a body
     allows: Callable[[FleetWorker], bool] | None = None  # which workers may give the response
+    allows_all: Callable[[], bool] | None = None  # tells quickly whether, at present, that is all of them
     rewrite_model: Callable[[str], str] | None = (
         None  # a gateway's rules for the name in the body, which may be ""
     )

@@ -153,7 +153,7 @@ class RouterCore:
         self._exit_stack.callback(tokenizer.close)
         leg_observers = [
             WorkerHealth(self.fleet, clock).observe,
-            PredictionCheck(self.metrics, self._witness, clock).observe,
+            PredictionCheck(self.fleet, self.metrics, self._witness, clock).observe,
             self.metrics.observe_leg,
         ]
         if trace:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvbus.http.errors import Unavailable
 from kvbus.router.context import RequestContext
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.lease import Lease, LeaseServices
 from kvbus.router.record import RequestObserver
 from kvbus.router.stages.admission import Admission

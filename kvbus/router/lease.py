@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Self
 
 from kvbus.http.client.exchange import Payload
 from kvbus.router.context import Leg, RequestContext
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.health import Health
 from kvbus.router.fleet.stored_responses import StoredResponses
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.record import LegObserver, LegRecord
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.upstream.apis import UNCACHED_PATHS

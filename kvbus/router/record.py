@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from kvbus.analytics.causes.account import Account
 from kvbus.router.evidence.witness import Watch
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.selection.terms import WaitReason
 from kvbus.upstream.responses import Outcome
 from kvbus.upstream.tokenizer.asking import Reason

@@ -19,7 +19,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from kvbus.http.errors import RequestError
 from kvbus.router.context import RequestContext
 from kvbus.router.director import Director
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.lease import Lease
 from kvbus.router.record import RequestRecord
 

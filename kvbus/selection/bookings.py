@@ -1,7 +1,7 @@
 """The load that a selector has booked on each worker, and the prefixes that its requests share."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TypeAlias
@@ -25,17 +25,26 @@ class PrefixCounter:
 
     def __init__(self, parent: "PrefixCounter | None" = None) -> None:
         self._sorted: list[Hashes] = []
+        self._owners: list[str] = []
         self._parent = parent  # the whole fleet's counter, which gets every change too
 
-    def add(self, hashes: Hashes) -> None:
-        insort(self._sorted, hashes)
+    def add(self, hashes: Hashes, worker: str) -> None:
+        at = bisect_left(self._sorted, hashes)
+        self._sorted.insert(at, hashes)
+        self._owners.insert(at, worker)
         if self._parent is not None:
-            self._parent.add(hashes)
+            self._parent.add(hashes, worker)
 
-    def remove(self, hashes: Hashes) -> None:
-        del self._sorted[bisect_left(self._sorted, hashes)]
+    def remove(self, hashes: Hashes, worker: str) -> None:
+        at = self._owners.index(worker, bisect_left(self._sorted, hashes))
+        del self._sorted[at], self._owners[at]
         if self._parent is not None:
-            self._parent.remove(hashes)
+            self._parent.remove(hashes, worker)
+
+    def nearest_workers(self, hashes: Hashes, count: int) -> list[str]:
+        """Return workers among which are those of the `count` prompts that share the most with this one."""
+        at = bisect_left(self._sorted, hashes)
+        return self._owners[max(at - count, 0) : at + count]
 
     def shared(self, hashes: Hashes, prompts: int = 1) -> int:
         """Return the length of the longest prefix of `hashes` that at least this many prompts here have."""
@@ -80,11 +89,13 @@ class WorkerBookings:
 
     def __init__(
         self,
+        name: str,
         settings: Settings,
         all_active: PrefixCounter,
         all_guesses: PrefixCounter,
         on_change: Callable[[], None],
     ) -> None:
+        self.name = name
         self._on_change = on_change
         self.requests = 0
         self.decode_tokens = 0
@@ -127,7 +138,7 @@ class WorkerBookings:
         self.not_begun += 1
         self.others.note_own(self.requests, now)
         self.decode_tokens += self.added_tokens(tokens, hashes)
-        self._active.add(hashes)
+        self._active.add(hashes, self.name)
         self._prefill_tokens = self.prefill_tokens(now) + prefill
         self._prefills[request] = prefill
         self._on_change()
@@ -141,7 +152,7 @@ class WorkerBookings:
         self.end_prefill(request, now)
         self.requests -= 1
         self.others.note_own(self.requests, now)
-        self._active.remove(hashes)
+        self._active.remove(hashes, self.name)
         self.decode_tokens -= self.added_tokens(tokens, hashes)
 
     def prefill_tokens(self, now: float) -> float:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _MEMORY = 0.5  # writes fade over this share of the fleet's capacity
-_SLACK = 0.2  # the share of its cache that a worker may fill before that counts against it
+SLACK = 0.2  # the share of its cache that a worker may fill before that counts against it
 _UNREPORTED_FADE = 0.7  # with each report. Not every booked token is stored in a block that is announced.
 _LARGEST_SCALE = 1e100
 _MOST_FORKS = 16_384
@@ -29,7 +29,7 @@ class WorkerWrites:
 
     capacity: int = 0
     total: float = 0.0
-    recent: float = 0.0  # multiplied by `CacheSpace._scale`
+    recent: float = 0.0  # multiplied by `CacheSpace.scale`
     unreported: float = 0.0  # booked by this router, and not yet seen in a report
     reported: int | None = None  # the bridge's count at the last report
 
@@ -40,15 +40,15 @@ class CacheSpace:
     def __init__(self, assumed: int) -> None:
         self.workers: dict[str, WorkerWrites] = {}
         self._assumed = assumed
-        self._usual_capacity = self._fleet_capacity = float(assumed)
-        self._scale = 1.0  # it grows, so that older writes fade without being visited
+        self.usual_capacity = self._fleet_capacity = float(assumed)
+        self.scale = 1.0  # it grows, so that older writes fade without being visited
 
     def set_workers(self, names: Sequence[str]) -> None:
         self.workers = {name: self.workers.get(name) or WorkerWrites() for name in names}
         self._add_up_capacity()
 
     def capacity(self, worker: str) -> float:
-        return self.workers[worker].capacity or self._usual_capacity
+        return self.workers[worker].capacity or self.usual_capacity
 
     def set_capacity(self, worker: str, tokens: int) -> None:
         if tokens and tokens != self.workers[worker].capacity:
@@ -71,26 +71,31 @@ class CacheSpace:
     def clear(self, worker: str) -> None:
         self.workers[worker].recent = 0.0
 
-    def pressures(self, workers: Sequence[str]) -> list[float]:
-        """Return each worker's recent writes for its size, relative to those of all these workers."""
-        sizes = [self.capacity(name) for name in workers]
-        recent = [self.workers[name].recent / self._scale for name in workers]
-        mean = _SLACK + sum(recent) / sum(sizes)
-        return [(_SLACK + tokens / size) / mean for tokens, size in zip(recent, sizes, strict=True)]
+    def recent_fill(self, workers: Sequence[str]) -> float:
+        """The share of these workers' caches that they have written lately."""
+        recent = sum(self.workers[name].recent / self.scale for name in workers)
+        return recent / sum(map(self.capacity, workers))
+
+    def pressures(self, workers: Sequence[str], recent_fill: float | None = None) -> list[float]:
+        """Return each worker's recent writes for its size, relative to a `recent_fill`, by default their own."""
+        mean = SLACK + (self.recent_fill(workers) if recent_fill is None else recent_fill)
+        return [
+            (SLACK + self.workers[name].recent / self.scale / self.capacity(name)) / mean for name in workers
+        ]
 
     def _write(self, writes: WorkerWrites, tokens: float) -> None:
         writes.total += tokens
-        self._scale *= math.exp(min(tokens / (_MEMORY * self._fleet_capacity), 10))
-        writes.recent += tokens * self._scale
-        if self._scale > _LARGEST_SCALE:
+        self.scale *= math.exp(min(tokens / (_MEMORY * self._fleet_capacity), 10))
+        writes.recent += tokens * self.scale
+        if self.scale > _LARGEST_SCALE:
             for each in self.workers.values():
-                each.recent /= self._scale
-            self._scale = 1.0
+                each.recent /= self.scale
+            self.scale = 1.0
 
     def _add_up_capacity(self) -> None:
         known = [writes.capacity for writes in self.workers.values() if writes.capacity]
-        self._usual_capacity = sum(known) / len(known) if known else self._assumed
-        self._fleet_capacity = self._usual_capacity * max(len(self.workers), 1)
+        self.usual_capacity = sum(known) / len(known) if known else self._assumed
+        self._fleet_capacity = self.usual_capacity * max(len(self.workers), 1)
 
 
 class CommonPrefixes:

@@ -19,6 +19,19 @@ def _on_gpu(tokens: int) -> TierMatch:
     return TierMatch(tokens, tokens, tokens, tokens)
 
 
+def credited_tokens(match: int | TierMatch, settings: Settings) -> float:
+    """What a match is worth, in tokens that are cached on the GPU."""
+    if isinstance(match, int):
+        return match
+    gpu, cpu, disk, remote = match
+    return (
+        gpu
+        + settings.cpu_credit * (cpu - gpu)
+        + settings.disk_credit * (disk - cpu)
+        + settings.remote_credit * (remote - disk)
+    )
+
+
 def make_candidate(
     request: Request,
     hashes: Hashes,
@@ -37,13 +50,7 @@ def make_candidate(
     match = request.matches.get(worker.name, _NO_MATCH)
     if isinstance(match, int):
         match = _on_gpu(match)
-    gpu, cpu, disk, remote = match
-    cached = (
-        gpu
-        + settings.cpu_credit * (cpu - gpu)
-        + settings.disk_credit * (disk - cpu)
-        + settings.remote_credit * (remote - disk)
-    )
+    cached = credited_tokens(match, settings)
     if worker.accuracy in MAY_BE_HIGH:
         cached *= settings.doubt_credit
     guessed = guessed_tokens(request, hashes, bookings, settings)

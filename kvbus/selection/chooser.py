@@ -4,7 +4,7 @@ import math
 import random
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvbus.base.terms import MAY_BE_LOW
 from kvbus.selection.bookings import Hashes, PrefixCounter, WorkerBookings
@@ -16,10 +16,17 @@ from kvbus.selection.candidates import (
     make_candidate,
 )
 from kvbus.selection.conversations import Conversations, Visit
-from kvbus.selection.policy import Candidate, Policy
+from kvbus.selection.jobs import longest_match, matched_tokens
+from kvbus.selection.policy import Candidate, Kv, LeastLoaded, Policy, RoundRobin
 from kvbus.selection.reports import ALONE_AFTER
 from kvbus.selection.terms import Choice, Request, Settings, Worker
 
+if TYPE_CHECKING:
+    from kvbus.selection.shortlist import LoadTable, Shortlist
+
+_MOST_COMPARED = 32  # workers; of more, these policies see only a shortlist
+_ESTIMATED = (Kv, LeastLoaded, RoundRobin)
+_NEAREST_GUESSES = 4
 _BLUR = 0.1  # the most by which a pressure is changed at random while there are other routers
 _NEWEST_SHARE = 0.05  # of a moving mean
 
@@ -48,6 +55,8 @@ class Chooser:
         self._random = random.Random(seed)
         self._workers: Mapping[str, Worker] = {}
         self._bookings: Mapping[str, WorkerBookings] = {}
+        self._ranks: dict[str, list[Worker]] = {}  # by instance
+        self._table: LoadTable | None = None
         self._any_errs_low = False
         self._common = CommonPrefixes()
         self._last_chosen: dict[str, float] = {}
@@ -58,10 +67,27 @@ class Chooser:
 
     def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
         self._workers, self._bookings = workers, bookings
+        self._table = None
+        self._ranks = {}
+        for worker in workers.values():
+            self._ranks.setdefault(worker.instance, []).append(worker)
         self._any_errs_low = any(worker.accuracy in MAY_BE_LOW for worker in workers.values())
         self._last_chosen = {name: turn for name, turn in self._last_chosen.items() if name in workers}
         for name in sorted(workers.keys() - self._last_chosen.keys()):
             self._last_chosen[name] = -self._random.random()  # so that routers do not all start on one worker
+
+    def note_change(self, worker: str) -> None:
+        """Its load or its cache space has changed."""
+        if self._table:
+            self._table.changed.add(worker)
+
+    def catch_up(self, now: float) -> None:
+        """Take in those changes, which the next choice would otherwise have to."""
+        if self._table:
+            self._table.update(now)
+
+    def has_other_ranks(self, worker: Worker) -> bool:
+        return worker.instance != "" and len(self._ranks[worker.instance]) > 1
 
     def note_other_router(self, router: Hashable, now: float) -> None:
         self._alone_from = now + ALONE_AFTER
@@ -79,6 +105,7 @@ class Chooser:
     def note_chosen(self, worker: str) -> None:
         self._choices_made += 1
         self._last_chosen[worker] = self._choices_made
+        self.note_change(worker)
 
     def last_turn(self, worker: str) -> float:
         """Among workers of equal cost, the one with the lowest of these is chosen."""
@@ -103,9 +130,15 @@ class Chooser:
     ) -> Decision:
         """`held` counts the requests that wait in the router for each worker."""
         visit = self._recall(policy, request)
-        candidates = self._candidates(request, workers, visit, now)
+        held = held or {}
+        shortlist = None
+        # Another policy, even a subclass, may look for anything, and sampling may pick any worker.
+        if len(workers) > _MOST_COMPARED and type(policy) in _ESTIMATED and not self._settings.temperature:
+            shortlist = self._shortlist(policy, request, workers, visit, held, now)
+            workers = shortlist.workers
+        candidates = self._candidates(request, workers, visit, shortlist, now)
         for candidate in candidates if held else ():
-            candidate.requests += held.get(candidate.worker.name, 0) if held else 0
+            candidate.requests += held.get(candidate.worker.name, 0)
         costs = policy.costs(candidates)
         best = self._pick(costs, workers)
         chosen, name = candidates[best], workers[best].name
@@ -141,8 +174,43 @@ class Chooser:
         # A session's last request may have been a short aside, such as one for a title.
         return visit if visit and (visit.number == named.number or visit.tokens >= named.tokens) else named
 
+    def _shortlist(
+        self,
+        policy: Policy,
+        request: Request,
+        workers: Sequence[Worker],
+        visit: Visit | None,
+        held: Mapping[str, int],
+        now: float,
+    ) -> "Shortlist":
+        if not self._table:
+            from kvbus.selection.shortlist import (
+                LoadTable,
+            )  # imported here so that only large fleets load NumPy
+
+            self._table = LoadTable(
+                self._workers, self._bookings, self._space, self._last_chosen, self._settings
+            )
+        self._table.update(now)
+        hashes = tuple(request.hashes)
+        guessed = {
+            name: guessed_tokens(request, hashes, self._bookings[name], self._settings)
+            for name in self.guessed.nearest_workers(hashes, _NEAREST_GUESSES)
+            if name in self._workers
+        }
+        if visit:
+            guessed[visit.worker] = max(guessed.get(visit.worker, 0), visit.tokens)
+        return self._table.shortlist(
+            policy, request, workers, guessed=guessed, held=held, usual_prefill=self._usual_prefill
+        )
+
     def _candidates(
-        self, request: Request, workers: Sequence[Worker], visit: Visit | None, now: float
+        self,
+        request: Request,
+        workers: Sequence[Worker],
+        visit: Visit | None,
+        shortlist: "Shortlist | None",
+        now: float,
     ) -> list[Candidate]:
         hashes, settings = tuple(request.hashes), self._settings
         # No worker shares more of the prompt than the whole fleet does, and shorter lookups are faster.
@@ -160,8 +228,9 @@ class Chooser:
             blocks = self._best_match(request, candidates)
             is_common = blocks and request.hashes[blocks - 1] in self._common
             common = blocks * settings.hash_tokens if is_common else 0
-            hot = self._hot_tokens(request, hashes, candidates)
-            pressures = self._space.pressures([worker.name for worker in workers])
+            hot = self._hot_tokens(request, hashes, candidates, shortlist)
+            names = [worker.name for worker in workers]
+            pressures = self._space.pressures(names, shortlist.recent_fill if shortlist else None)
             if now < self._alone_from:  # routers that choose at the same moment must not all choose alike
                 pressures = [each * self._random.uniform(1 - _BLUR, 1 + _BLUR) for each in pressures]
             for candidate, pressure in zip(candidates, pressures, strict=True):
@@ -169,20 +238,31 @@ class Chooser:
                 candidate.hot_tokens = hot if request.role == "aggregated" else 0
         if unaddressable := {worker.instance for worker in workers if not worker.addressable}:
             # The engine may pick a rank that is not a candidate, so those ranks count in the mean too.
-            others = self._workers.keys() - {worker.name for worker in workers}
-            ranks = [w for w in self._workers.values() if w.name in others and w.instance in unaddressable]
+            described = {worker.name for worker in workers}
+            ranks = [
+                w for instance in unaddressable for w in self._ranks[instance] if w.name not in described
+            ]
             average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
         return candidates
 
-    def _hot_tokens(self, request: Request, hashes: Hashes, candidates: Sequence[Candidate]) -> int:
+    def _hot_tokens(
+        self, request: Request, hashes: Hashes, candidates: Sequence[Candidate], shortlist: "Shortlist | None"
+    ) -> int:
         """The length of the prefix that should be copied to another worker, as too many requests share it."""
         if not (blocks := self.in_flight.shared(hashes, self._settings.hot_requests)):
             return 0
         tokens = min(blocks * self._settings.hash_tokens, request.tokens)
-        holders = sum(each.cached_tokens >= tokens - self._settings.hash_tokens for each in candidates)
-        in_flight = sum(self._bookings[each.worker.name].requests for each in candidates)
+        enough = tokens - self._settings.hash_tokens
+        if shortlist:
+            workers = len(shortlist.cached_tokens)
+            holders = int((shortlist.cached_tokens >= enough).sum())
+            in_flight = shortlist.in_flight
+        else:
+            workers = len(candidates)
+            holders = sum(each.cached_tokens >= enough for each in candidates)
+            in_flight = sum(self._bookings[each.worker.name].requests for each in candidates)
         # If other prefixes keep the other workers just as busy, a copy relieves nobody.
-        workers_worth = len(candidates) * self.in_flight.count(hashes[:blocks]) / max(in_flight, 1)
+        workers_worth = workers * self.in_flight.count(hashes[:blocks]) / max(in_flight, 1)
         return tokens if workers_worth > holders + 0.5 else 0
 
     def _best_match(self, request: Request, candidates: Sequence[Candidate]) -> int:
@@ -193,5 +273,4 @@ class Chooser:
 
 def _is_cached_elsewhere(request: Request, worker: str) -> bool:
     """Whether another worker has most of the prompt, and more than this one. Conversations may share a session."""
-    tokens = {name: each if isinstance(each, int) else each.remote for name, each in request.matches.items()}
-    return max(tokens.values(), default=0) > max(tokens.get(worker, 0), request.tokens // 2)
+    return longest_match(request) > max(matched_tokens(request.matches.get(worker, 0)), request.tokens // 2)

@@ -51,7 +51,7 @@ class Dispatcher:
             for request in self._renewed:
                 self.selector.renew(request, now)
         self._exchange.repeat(now)
-        self.selector.turns.tick(now)
+        self.selector.tick(now)
         self._on_change(None, now)
 
     def pause_for(self, job: Job) -> float:
@@ -81,7 +81,7 @@ class Dispatcher:
         if self._decode_holder(job, now):  # it needs no prefill worker, so it does not wait for one
             selector.turns.discard(waiter, is_admitted=True)
             return job
-        if not (room := {worker.name for worker in selector.take_turn(waiter, now)}):
+        if not (room := frozenset([worker.name for worker in selector.take_turn(waiter, now)])):
             if was_waiting:  # its turn passes to the next
                 self._on_change(selector.turns.model_of(waiter), now)
             return None
@@ -158,7 +158,9 @@ class Dispatcher:
             return Booking(selector.book_on(holder, request, now), skips_hand_off=True)
         pair = job.pairs[0]
         if request.allowed or len(job.pairs) > 1:
-            everyone = set(request.allowed or ()).union(*(names for each in job.pairs for names in each))
+            everyone = frozenset(request.allowed or ()).union(
+                *(names for each in job.pairs for names in each)
+            )
             first = selector.prompt_worker(replace(request, allowed=everyone), now)
             if first in (request.allowed or ()):
                 return Booking(selector.reserve(request, now))

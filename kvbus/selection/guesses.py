@@ -23,11 +23,11 @@ class Guesses:
         if self._seconds and hashes:
             self.forget(request)
             self._by_request[request] = _Guess(bookings, hashes, now + self._seconds)
-            bookings.guesses.add(hashes)
+            bookings.guesses.add(hashes, bookings.name)
 
     def forget(self, request: str) -> None:
         if guess := self._by_request.pop(request, None):
-            guess.bookings.guesses.remove(guess.hashes)
+            guess.bookings.guesses.remove(guess.hashes, guess.bookings.name)
 
     def forget_worker(self, bookings: WorkerBookings) -> None:
         for request in [key for key, guess in self._by_request.items() if guess.bookings is bookings]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from kvbus.base.terms import Role, TierMatch
 from kvbus.selection.terms import Request, Worker
 
 
@@ -28,7 +29,8 @@ class Job(NamedTuple):
 
     def usable(self, workers: Sequence[Worker]) -> list[Worker]:
         """Those of the workers that could serve it, alone or with another of them."""
-        usable = [worker for worker in workers if can_serve(worker, self.request)]
+        allowed, roles = self.request.allowed, roles_for(self.request)
+        usable = [w for w in workers if w.role in roles and (allowed is None or w.name in allowed)]
         for pair in self.pairs:
             prefill = [worker for worker in workers if worker.name in pair.prefill]
             decode = [worker for worker in workers if worker.name in pair.decode]
@@ -37,15 +39,15 @@ class Job(NamedTuple):
         return usable
 
 
-def can_serve(worker: Worker, request: Request) -> bool:
-    is_allowed = request.allowed is None or worker.name in request.allowed
-    return is_allowed and (
-        worker.role == request.role or (request.whole_on_decode and worker.role == "decode")
-    )
+def roles_for(request: Request) -> tuple[Role, ...]:
+    """The roles of the workers that could serve it by themselves."""
+    return (request.role, "decode") if request.whole_on_decode else (request.role,)
 
 
 def longest_match(request: Request) -> int:
     """The most tokens of the prompt that any worker has, in any tier."""
-    return max(
-        (each if isinstance(each, int) else each.remote for each in request.matches.values()), default=0
-    )
+    return max(map(matched_tokens, set(request.matches.values())), default=0)
+
+
+def matched_tokens(match: int | TierMatch) -> int:
+    return match if isinstance(match, int) else match.remote

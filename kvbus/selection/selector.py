@@ -19,10 +19,11 @@ from kvbus.selection.chooser import Chooser
 from kvbus.selection.conversations import Conversations
 from kvbus.selection.disaggregation import decode_holder, prompt_worker
 from kvbus.selection.guesses import Guesses
-from kvbus.selection.jobs import Job, can_serve, longest_match
+from kvbus.selection.jobs import Job, longest_match
 from kvbus.selection.news import News
 from kvbus.selection.policy import Kv, Policy
 from kvbus.selection.reservation import Reservation
+from kvbus.selection.roster import Roster
 from kvbus.selection.terms import Choice, Load, Matches, NoWorker, Request, Settings, Worker
 from kvbus.selection.working_set import segments_of
 
@@ -54,7 +55,7 @@ class Selector:
         self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
         self._news = News()
-        self._draining: set[str] = set()
+        self._roster = Roster()
         self._reservations: OrderedDict[str, Reservation] = OrderedDict()  # in the order of their expiry
         self._guesses = Guesses(self.settings.guess_seconds)
         self._unseen_prefills: list[tuple[float, str]] = []  # a heap of when each is assumed to end
@@ -66,21 +67,22 @@ class Selector:
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
         """Replace the `workers`. One that leaves and returns keeps its reservations and drain state."""
-        self._workers = {worker.name: worker for worker in workers}
+        self._roster.set_workers(workers)
+        self._workers = self._roster.workers
         for name in [
             name for name, each in self._bookings.items() if not (name in self._workers or each.requests)
         ]:
             del self._bookings[name]
         for name in self._workers.keys() - self._bookings.keys():
-            on_change = partial(self._news.note_change, name)
+            on_change = partial(self._note_change, name)
             self._bookings[name] = WorkerBookings(
-                self.settings, self._chooser.in_flight, self._chooser.guessed, on_change
+                name, self.settings, self._chooser.in_flight, self._chooser.guessed, on_change
             )
         self._news.keep_only(self._bookings)
         self._chooser.set_workers(self._workers, self._bookings)
         self._space.set_workers(list(self._workers))
         self._conversations.set_workers(self._workers)
-        self.turns.set_workers(self._workers.values(), self._serving())
+        self.turns.set_workers(self._workers.values(), self._roster.serving)
         for name, worker in self._workers.items():
             self._bookings[name].speeds = self.turns.gate(worker.model).speeds
 
@@ -97,6 +99,7 @@ class Selector:
         """
         if worker not in self._workers:
             return
+        self._chooser.note_change(worker)
         if load:
             self._bookings[worker].others.report(load, at)
             self._gate_of(worker).report(worker, load, at)
@@ -109,6 +112,7 @@ class Selector:
         if worker in self._workers:
             self._bookings[worker].others.note_router(router, load, now)
             self._chooser.note_other_router(router, now)
+            self._chooser.note_change(worker)
             if load.prefixes and self.policy.guesses:
                 usual_end = now + self._gate_of(worker).speeds.usual_answer
                 self._conversations.add(load.prefixes, worker, ended_at=usual_end)
@@ -148,6 +152,7 @@ class Selector:
         if worker in self._workers:
             self._conversations.forget(worker)
             self._space.clear(worker)
+            self._chooser.note_change(worker)
             self._guesses.forget_worker(self._bookings[worker])
 
     def drain(self, name: str, draining: bool = True) -> None:
@@ -157,12 +162,12 @@ class Selector:
             name: A worker's name, or an instance's name for all its ranks. It need not be known yet.
             draining: False to resume.
         """
-        (self._draining.add if draining else self._draining.discard)(name)
-        self.turns.set_workers(self._workers.values(), self._serving())
+        self._roster.drain(name, draining)
+        self.turns.set_workers(self._workers.values(), self._roster.serving)
 
     def is_draining(self, worker: str) -> bool:
         """Whether this worker, or its instance, is drained. An unknown worker is not."""
-        return worker in self._workers and self._is_drained(self._workers[worker])
+        return worker in self._workers and self._roster.is_drained(self._workers[worker])
 
     def is_serving(self, worker: str) -> bool:
         """Whether this worker is known, and not drained."""
@@ -200,7 +205,7 @@ class Selector:
         loaded much more than the others. Nothing is booked: reserve it with `Request.whole_on_decode`.
         """
         self.expire(now)
-        free = self._not_busy(self._able(replace(request, role="decode")), now)
+        free = self._not_busy(self._roster.able(replace(request, role="decode")), now)
         return decode_holder(self._chooser, self.policy, request, free, self.settings, now)
 
     def prompt_worker(self, request: Request, now: float) -> str:
@@ -214,7 +219,8 @@ class Selector:
         """
         self.expire(now)
         able = {
-            role: self._able(replace(request, role=role, whole_on_decode=False)) for role in get_args(Role)
+            role: self._roster.able(replace(request, role=role, whole_on_decode=False))
+            for role in get_args(Role)
         }
         free = {role: self._not_busy(workers, now) for role, workers in able.items()}
         for workers in (free, able):
@@ -297,7 +303,7 @@ class Selector:
     def take_turn(self, waiter: Waiter, now: float) -> Sequence[Worker]:
         """Return the workers on which the waiter's job may be booked now. If there are none, it is in the queue."""
         self.expire(now)
-        return self.turns.take_turn(waiter, waiter.job.usable(self._serving()), self.policy, now)
+        return self.turns.take_turn(waiter, self._roster.usable(waiter.job), self.policy, now)
 
     def model_of(self, request: str) -> str | None:
         """The model of the worker on which the request with this id is reserved."""
@@ -367,6 +373,15 @@ class Selector:
             self._end(reservation, now)
         return reservation is not None
 
+    def tick(self, now: float) -> None:
+        """Do what time alone calls for. Call it several times a second, unless you call `admit`."""
+        self.turns.tick(now)
+        self._chooser.catch_up(now)
+
+    def _note_change(self, worker: str) -> None:
+        self._news.note_change(worker)
+        self._chooser.note_change(worker)
+
     def _end(self, reservation: Reservation, now: float) -> None:
         reservation.end(now)
         self._conversations.end(reservation.session)
@@ -387,7 +402,7 @@ class Selector:
         bookings = self._bookings[worker]
         prefill = max(round(bookings.prefill_tokens(now)), 0)
         return Load(
-            bookings.requests, prefill, bookings.decode_tokens, self._is_drained(self._workers[worker])
+            bookings.requests, prefill, bookings.decode_tokens, self._roster.is_drained(self._workers[worker])
         )
 
     def _check_new(self, request: Request, now: float) -> None:
@@ -406,26 +421,14 @@ class Selector:
             if request in self._reservations:
                 self._reservations[request].bookings.end_prefill(request, now)
 
-    def _is_drained(self, worker: Worker) -> bool:
-        return worker.name in self._draining or worker.instance in self._draining
-
-    def _serving(self) -> list[Worker]:
-        workers = self._workers.values()
-        return (
-            [worker for worker in workers if not self._is_drained(worker)]
-            if self._draining
-            else list(workers)
-        )
-
-    def _able(self, request: Request) -> list[Worker]:
-        return [worker for worker in self._serving() if can_serve(worker, request)]
-
-    def _eligible(self, request: Request) -> list[Worker]:
-        if eligible := self._able(request):
+    def _eligible(self, request: Request) -> Sequence[Worker]:
+        if eligible := self._roster.able(request):
             return eligible
         raise no_worker(request)
 
-    def _not_busy(self, workers: Iterable[Worker], now: float) -> list[Worker]:
+    def _not_busy(self, workers: Sequence[Worker], now: float) -> Sequence[Worker]:
+        if not self.settings.has_limits:
+            return workers
         return [worker for worker in workers if not self._bookings[worker.name].is_busy(now)]
 
     def _book(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
@@ -474,8 +477,7 @@ class Selector:
 
     def _remember(self, request: Request, hashes: Hashes, worker: Worker, now: float) -> Sequence[Hashable]:
         """Take the prompt to be cached on the worker from now on, and return its keys among the conversations."""
-        ranks = (other for other in self._workers.values() if other.instance == worker.instance != "")
-        rank_is_known = worker.addressable or all(other is worker for other in ranks)
+        rank_is_known = worker.addressable or not self._chooser.has_other_ranks(worker)
         if not (self.policy.guesses and rank_is_known) or request.role == "decode":
             return ()
         self._news.note_prefixes(worker.name, self._conversations.to_share(request))

@@ -4,7 +4,7 @@ import pytest
 
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.context_lengths import long_enough
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.stream.messages import Description
 from kvbus.upstream.request_body import RequestBody
 from kvbus.upstream.tokenizer.routes import Tokens

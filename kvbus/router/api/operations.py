@@ -11,7 +11,7 @@ from kvbus.analytics.report import Report
 from kvbus.http.server.messages import Response, json_response
 from kvbus.router.api.shapes import Drain, Load, Status, Worker
 from kvbus.router.core import RouterCore
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.server.routes import Call, Route, read_json
 
 
@@ -42,6 +42,7 @@ class OperationRoutes:
         workers = self._core.tracker.current().named(asked.worker)
         for worker in workers:
             worker.is_drained_here = asked.drained
+        self._core.tracker.sync()
         return self._reports(workers)
 
     async def health(self, call: Call) -> Response:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from kvbus.router.context import RequestContext
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.apis import LISTED, UNCACHED_PATHS
 from kvbus.upstream.splitting import Splitting
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvbus.http.errors import InvalidRequest, Unavailable
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.plugin_calls import hand_off_for
 from kvbus.upstream.splitting import Splitting, pairings
 
@@ -35,7 +35,9 @@ def sort_by_role(
     prefill = [w for w in splitting if w.role == "prefill"]
     # A decode worker that seems to be down would waste a prefill, so it is tried alone if it can be.
     decode = [
-        w for w in splitting if w.role == "decode" and ((w.healthy and w.state != "down") or w not in whole)
+        w
+        for w in splitting
+        if w.role == "decode" and ((w.healthy and w.state != "down") or not request.decodes_alone_on(w))
     ]
     # While a healthy worker can serve it whole, a prefill worker that seems to be down is no last resort.
     if any(worker.healthy for worker in whole):
@@ -47,7 +49,7 @@ def sort_by_role(
     decode = _with_partners(decode, prefill)
     if not (whole or decode):
         raise _why_none(request, capable, may_split)
-    best = best_of(list(dict.fromkeys([*whole, *decode])))
+    best = set(best_of(list(dict.fromkeys([*whole, *decode]))))
     whole, decode = ([worker for worker in some if worker in best] for some in (whole, decode))
     return Roles(
         aggregated=[worker for worker in whole if worker.role == "aggregated"],

@@ -11,7 +11,9 @@ from kvbus.http.errors import Forbidden, NotFound, RequestError, Unavailable
 from kvbus.router.context import RequestContext, Reservation
 from kvbus.router.eligibility import context_lengths
 from kvbus.router.eligibility.roles import Roles, sort_by_role
-from kvbus.router.fleet.fleet import Fleet, FleetWorker, without_frozen
+from kvbus.router.fleet.cohorts import Members
+from kvbus.router.fleet.fleet import Fleet, without_frozen
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.selection import Request
 from kvbus.selection.jobs import Job, Pair
 from kvbus.upstream.plugin_calls import own_routes
@@ -26,7 +28,10 @@ _MOST_TRIES_WHILE_UNHEALTHY = 2  # after so many engines, workers that are known
 
 @dataclass(frozen=True, kw_only=True)
 class Eligibility:
-    """It reads the fleet and the index as they are at each call. If no worker will do, it raises a RequestError."""
+    """It reads the fleet and the index as they are at each call. If no worker will do, it raises a RequestError.
+
+    Its rules look at the leader of each cohort, so a large fleet costs no more than a small one.
+    """
 
     fleet: Fleet
     index: View
@@ -40,24 +45,26 @@ class Eligibility:
         """Every way in which the fleet could serve the request now."""
         if request.reservation:
             return Job(self._describe_reservation(request, request.reservation, with_matches))
+        names = partial(self._names, request)
         if request.only_worker or not self.fleet.is_disaggregated:
-            return Job(self.describe(request, self.workers(request), with_matches))
+            return Job(self.describe(request, names(self._leaders(request)), with_matches))
         roles = self._roles(request)
         if not roles.prefill:
-            return Job(self.describe(request, [*roles.aggregated, *roles.alone], with_matches))
+            return Job(self.describe(request, names([*roles.aggregated, *roles.alone]), with_matches))
         pairs = [
-            Pair(_names(prefill), _names(decode)) for prefill, decode in pairings(roles.prefill, roles.decode)
+            Pair(names(prefill), names(decode)) for prefill, decode in pairings(roles.prefill, roles.decode)
         ]
-        return Job(self.describe(request, roles.aggregated, with_matches), pairs, _names(roles.alone))
+        return Job(self.describe(request, names(roles.aggregated), with_matches), pairs, names(roles.alone))
 
     def workers(self, request: RequestContext) -> Sequence[FleetWorker]:
         """The workers of any role among which to choose now."""
-        if request.only_worker:
-            return [request.only_worker]
-        if not self.fleet.is_disaggregated:
-            return self._worth_trying(request, _serving(request, self._able_to_hold(request)))
-        roles = self._roles(request)
-        return list(dict.fromkeys([*roles.aggregated, *roles.alone, *roles.prefill, *roles.decode]))
+        leaders = self._leaders(request)
+        return leaders if _singles_out_workers(request) else self.fleet.cohorts.members(leaders).workers
+
+    def sample(self, request: RequestContext) -> Sequence[FleetWorker]:
+        """Enough of its `workers` to find one that can tokenize it."""
+        leaders = self._leaders(request)
+        return leaders if _singles_out_workers(request) else self.fleet.cohorts.sample(leaders)
 
     def alike(self, request: RequestContext, chosen: FleetWorker) -> list[FleetWorker]:
         """The workers of other engines that could be sent the very same request as this one. There may be none."""
@@ -71,9 +78,9 @@ class Eligibility:
             return []
 
     def capable(self, body: RequestBody) -> Sequence[FleetWorker]:
-        """The workers that could take part in a request with this body, whatever their health."""
+        """The leaders that could take part in a request with this body, whatever their health."""
         fleet = self.fleet
-        workers = list(fleet.workers.values()) if body.model is None else fleet.serving(body.model)
+        workers = fleet.cohorts.leaders if body.model is None else fleet.leaders(body.model)
         if not (capable := [worker for worker in workers or fleet.serving("") if worker.url]):
             raise Unavailable("the proxy needs a worker with a `url`, and this model has none")
         if body.adapter and not (capable := list(filter(body.can_be_sent_to, capable))):
@@ -83,15 +90,15 @@ class Eligibility:
         return keeping_tenants_apart(body, capable)
 
     def with_adapter_of(self, reservation: Reservation) -> list[FleetWorker]:
-        """The model's workers that may have its adapter. Those of an engine with no URL were never discovered."""
+        """The model's leaders that may have its adapter. Those of an engine with no URL were never discovered."""
         adapter = reservation.adapter
-        workers = self.fleet.serving(reservation.prompt.model)
+        workers = self.fleet.leaders(reservation.prompt.model)
         return [worker for worker in workers if not adapter or adapter in worker.adapters or not worker.url]
 
     def describe(
-        self, request: RequestContext, workers: Sequence[FleetWorker] = (), with_matches: bool = True
+        self, request: RequestContext, allowed: frozenset[str] = frozenset(), with_matches: bool = True
     ) -> Request:
-        """The request as one of these workers would serve it whole."""
+        """The request as one of the workers with these names would serve it whole."""
         body = request.body
         estimate = min(len(body.raw) // _BYTES_PER_TOKEN, _MOST_ESTIMATED)
         return Request(
@@ -99,7 +106,7 @@ class Eligibility:
             tokens=max((len(tokens.ids) for tokens in request.tokens.values()), default=estimate),
             matches=self._matches(request) if with_matches else {},
             hashes=request.hashes,
-            allowed=_names(workers),
+            allowed=allowed,
             turns=request.turns,
             is_seen_by_index=request.is_seen_by_index,
             session=request.session,
@@ -122,11 +129,12 @@ class Eligibility:
         capable = [worker for worker in capable if worker.role == reservation.role]
         if self.fleet.has_mixed_contexts and reservation.worker is None:
             capable = context_lengths.for_prompt(reservation.prompt.length, capable)
-        allowed = _names(without_frozen([worker for worker in capable if worker.is_usable]))
+        usable = without_frozen([worker for worker in capable if worker.is_usable])
+        allowed = self.fleet.cohorts.members(usable).names
         if (named := reservation.worker) is not None:
             if named not in allowed:
                 raise Unavailable(f"the worker {named!r} is unknown, draining or not allowed; select another")
-            allowed = {named}
+            allowed = frozenset([named])
         prompt = reservation.prompt
         return Request(
             request.booking_id,
@@ -150,18 +158,46 @@ class Eligibility:
             if prompt.model not in self.index.follower.models_by_name:  # none of its engines has events
                 continue
             found = prompt.match(self.index)
-            for worker in fleet.models.get(prompt.model, ()) if fleet.adapters and not prompt.adapter else ():
-                if adapter := request.body.adapter_on(worker):
-                    found.pop(worker.name, None)
-                    if own := prompt._replace(adapter=adapter).match(self.index).get(worker.name):
-                        found[worker.name] = own
+            if fleet.adapters and not prompt.adapter and prompt.model in fleet.models:
+                self._match_adapters_named_as_model(request.body, prompt, found)
+            if fleet.engines == {engine}:
+                return found
             matches |= {
                 name: tiers for name, tiers in found.items() if name in known and known[name].engine == engine
             }
         return matches
 
+    def _match_adapters_named_as_model(
+        self, body: RequestBody, prompt: TokenPrompt, found: dict[str, TierMatch]
+    ) -> None:
+        """Correct the matches of the workers on which an adapter has taken the model's name."""
+        for leader in self.fleet.leaders(prompt.model):
+            if adapter := body.adapter_on(leader):
+                with_adapter = prompt._replace(adapter=adapter).match(self.index)
+                for name in self.fleet.cohorts.members([leader]).names:
+                    found.pop(name, None)
+                    if name in with_adapter:
+                        found[name] = with_adapter[name]
+
+    def _leaders(self, request: RequestContext) -> Sequence[FleetWorker]:
+        """The leaders of its `workers`, or else all of them if it singles out workers."""
+        if request.only_worker:
+            return [request.only_worker]
+        if not self.fleet.is_disaggregated:
+            return self._worth_trying(request, _serving(request, self._able_to_hold(request)))
+        roles = self._roles(request)
+        return list(dict.fromkeys([*roles.aggregated, *roles.alone, *roles.prefill, *roles.decode]))
+
+    def _names(self, request: RequestContext, leaders: Sequence[FleetWorker]) -> frozenset[str]:
+        members = (
+            Members.of(leaders) if _singles_out_workers(request) else self.fleet.cohorts.members(leaders)
+        )
+        return members.names
+
     def _able_to_hold(self, request: RequestContext) -> Sequence[FleetWorker]:
         capable = self.capable(request.body)
+        if _singles_out_workers(request):
+            capable = self.fleet.cohorts.members(capable).workers
         if not self.fleet.has_mixed_contexts or request.awaits_tokens:  # its length is not known yet
             return capable
         return context_lengths.long_enough(request, capable)
@@ -245,5 +281,7 @@ def _serving(request: RequestContext, capable: Sequence[FleetWorker]) -> list[Fl
     return [worker for worker in capable if worker.takes_requests]
 
 
-def _names(workers: Sequence[FleetWorker]) -> set[str]:
-    return {worker.name for worker in workers}
+def _singles_out_workers(request: RequestContext) -> bool:
+    """Whether it treats the workers of one cohort differently, so that each must be looked at."""
+    is_restricted = request.allows and not (request.allows_all and request.allows_all())
+    return bool(request.only_worker or request.tried_urls or is_restricted)

@@ -4,19 +4,15 @@ The index forgets a worker as soon as its bridge goes quiet. The fleet keeps it 
 can still serve requests while its bridge is down.
 """
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Final, Self
 
-from kvbus.base.terms import LIVE, EngineLoad
+from kvbus.base.terms import LIVE
 from kvbus.consumer.follower import KnownWorker
 from kvbus.http.errors import NotFound, Unavailable
-from kvbus.router.fleet.health import Health
-from kvbus.stream.messages import Description, Pool
-from kvbus.upstream.worker import EngineWorker, split_model_name
-
-UNHEARD: Final = "unheard"  # the state of a worker that no bridge reports
+from kvbus.router.fleet.cohorts import Cohorts
+from kvbus.router.fleet.worker import UNHEARD, FleetWorker
+from kvbus.stream.messages import Pool
+from kvbus.upstream.worker import split_model_name
 
 _REMOVED_AFTER = 5.0  # seconds for which its bridge reports other workers, but not this one
 _FORGOTTEN_AFTER = 60.0  # seconds without hearing from its bridge or its engine
@@ -36,101 +32,6 @@ class ScaledToZero(Unavailable):
         self.model = model
 
 
-@dataclass(eq=False, kw_only=True)
-class FleetWorker(EngineWorker):
-    """What the router knows about one worker, apart from its cache and its bookings.
-
-    Its `adapters` and `headers` start as the description has them, and follow what the router learns from the engine.
-    """
-
-    description: Description
-    bridge: str
-    alive_at: float  # when its bridge last reported it, or its engine last answered
-    left_out_since: float | None = None  # since when its bridge has reported only other workers
-    life: int = 0  # rises whenever its engine may have become another process
-    reachable: bool = True
-    health: Health = field(default_factory=Health)
-    busy_until: float = 0.0
-    tokens_doubted_until: float = 0.0  # its engine has given a prompt another length than the router had
-    reports_hits: bool = False  # whether a response of its engine has counted cached tokens
-    is_drained_here: bool = False  # at this router alone
-    counters: Mapping[str, int] = field(default_factory=dict)
-    load: tuple[EngineLoad, float] | None = None  # the engine's report, and when it was true
-
-    @classmethod
-    def first_heard(cls, name: str, known: KnownWorker, now: float) -> Self:
-        described = known.description
-        worker = cls(
-            name=name,
-            url=described.url or "",
-            engine=described.engine,
-            model=described.model,
-            adapters=described.adapters,
-            headers=described.headers,
-            state=known.state,
-            description=described,
-            bridge=known.bridge,
-            alive_at=now,
-        )
-        worker.describe(described)
-        return worker
-
-    def describe(self, described: Description) -> None:
-        """Take a new description from its bridge."""
-        if described.adapters != self.description.adapters:
-            self.adapters = described.adapters
-        if described.headers != self.description.headers:
-            self.headers = described.headers
-        self.description = described
-        self.url = described.url or ""
-        self.engine = described.engine
-        self.model = described.model
-        self.aliases = described.aliases
-        self.role = described.role
-        self.rank = described.rank
-        self.hand_off = described.hand_off
-        self.release = described.release
-        self.hints = described.hints
-        self.context_length = described.context_length or math.inf
-
-    def start_new_life(self) -> None:
-        """Forget all that was learned from its engine's earlier process."""
-        self.life += 1
-        self.reachable = True
-        self.health = Health()
-        self.reports_hits = False
-        self.fingerprint = None
-        self.renders = set()
-        self.no_render_until = {}
-
-    @property
-    def instance(self) -> str:
-        return self.description.instance or self.name
-
-    @property
-    def asleep(self) -> bool:
-        # With no bridge, nothing would tell of its waking.
-        return self.description.asleep and self.state != UNHEARD
-
-    @property
-    def is_drained(self) -> bool:
-        """Whether it is drained at this router, or for all routers at its bridge."""
-        return self.is_drained_here or self.description.drained
-
-    @property
-    def healthy(self) -> bool:
-        # Without a URL the router cannot ask the engine, so it has only the state from the bridge.
-        return self.reachable and not self.health.is_resting if self.url else self.state != "down"
-
-    @property
-    def takes_requests(self) -> bool:
-        return not (self.asleep or self.is_drained)
-
-    @property
-    def is_usable(self) -> bool:
-        return self.healthy and self.takes_requests
-
-
 class Fleet:
     """The known workers by name and by model, with their health. `sync` keeps it up to date."""
 
@@ -143,6 +44,23 @@ class Fleet:
         self.is_disaggregated = False  # whether any worker has only the prefill or the decode role
         self.prefill_workers = 0
         self.has_mixed_contexts = False  # whether the workers of some model differ in their context length
+        self.engines: set[str] = set()  # the kinds of engine
+        # By model: an engine has given a prompt another length than the router had.
+        self.tokens_doubted_until: dict[str, float] = {}
+        self._troubled: set[FleetWorker] = set()
+        self._cohorts: Cohorts | None = None
+
+    @property
+    def cohorts(self) -> Cohorts:
+        if not self._cohorts:
+            self._cohorts = Cohorts((self.workers[name] for name in sorted(self.workers)), self._troubled)
+        return self._cohorts
+
+    def note_trouble(self, worker: FleetWorker, now: float) -> None:
+        """Call this after any change that may make a worker troubled. Its recovery needs no call."""
+        if worker not in self._troubled and worker.is_troubled(now):
+            self._troubled.add(worker)
+            self._cohorts = None
 
     def sync(
         self,
@@ -192,7 +110,15 @@ class Fleet:
                 forgotten.append(self.workers.pop(name).name)
         if changed or forgotten:
             self._list_models()
+        troubled = {worker for worker in self.workers.values() if worker.is_troubled(now)}
+        if troubled != self._troubled:
+            self._troubled = troubled
+            self._cohorts = None
         return forgotten
+
+    def leaders(self, model: str) -> Sequence[FleetWorker]:
+        """As `serving`, but only one worker of each cohort."""
+        return self.cohorts.leaders_among(model, self.serving(model))
 
     def serving(self, model: str) -> Sequence[FleetWorker]:
         """The workers of a model, by its name or an alias. There is at least one."""
@@ -219,7 +145,7 @@ class Fleet:
 
     def only_model(self) -> str | None:
         """The fleet's model, if all workers have the same."""
-        models = {worker.model for worker in self.workers.values()}
+        models = {worker.model for worker in self.cohorts.leaders}
         return models.pop() if len(models) == 1 else None
 
     def at(self, url: str) -> list[FleetWorker]:
@@ -262,14 +188,18 @@ class Fleet:
             worker.reachable = reachable
             if reachable:
                 worker.alive_at = now
+            self.note_trouble(worker, now)
 
     def record_busy(self, worker: FleetWorker, now: float) -> None:
         """A busy worker stays healthy. It only yields to the others for a moment."""
         worker.busy_until = now + _BUSY_SECONDS
+        self.note_trouble(worker, now)
 
     def _list_models(self) -> None:
         by_model: dict[str, list[FleetWorker]] = {}
         models_by_name: dict[str, dict[str, None]] = {}  # two models may share an alias
+        self._cohorts = None
+        self.engines = {worker.engine for worker in self.workers.values()}
         self.adapters = {}
         self.is_disaggregated = any(w.role != "aggregated" for w in self.workers.values())
         self.prefill_workers = sum(w.role == "prefill" for w in self.workers.values())

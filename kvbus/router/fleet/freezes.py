@@ -8,8 +8,9 @@ from functools import partial
 
 from kvbus.http.client.exchange import Exchange, NoResponse
 from kvbus.http.client.pool import HttpClient
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.probes import Probes
+from kvbus.router.fleet.worker import FleetWorker
 
 log = logging.getLogger("kvbus")
 

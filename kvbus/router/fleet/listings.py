@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from kvbus.http.client.exchange import NoResponse
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.plugin_calls import dialect_of
 

@@ -9,7 +9,8 @@ import msgspec
 
 from kvbus.http.client.exchange import NoResponse
 from kvbus.http.client.pool import HostSilent, OutOfSockets
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.responses import Outcome, outcome_of
 
@@ -59,6 +60,7 @@ class Probes:
                 outcome,
             )
         health.record_probe(self.clock(), passed=not is_broken)
+        self.fleet.note_trouble(worker, self.clock())
 
     async def ask_for_a_token(self, worker: FleetWorker, timeout: float) -> Outcome | None:
         """Its other routes may well answer while it cannot generate. None means that it could not be asked."""

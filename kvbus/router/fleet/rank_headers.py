@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from kvbus.plugin import Dialect
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import FleetWorker
 
 
 class RankTrial(NamedTuple):

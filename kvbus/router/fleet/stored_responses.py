@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from kvbus.http.client.exchange import NoResponse
 from kvbus.http.errors import NotFound, Unavailable
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.client import EngineClient
 from kvbus.upstream.tenant import Tenant
 

@@ -9,8 +9,9 @@ from kvbus.base.terms import LIVE
 from kvbus.consumer.follower import Follower, KnownWorker
 from kvbus.consumer.index import Index
 from kvbus.router.fleet.engines import FleetEngines
-from kvbus.router.fleet.fleet import UNHEARD, Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.worker import UNHEARD, FleetWorker
 from kvbus.selection import Worker
 from kvbus.selection.dispatcher import Dispatcher
 from kvbus.stream.messages import Description

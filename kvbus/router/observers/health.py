@@ -55,6 +55,7 @@ class WorkerHealth:
     def _record_failure(self, leg: LegRecord, outcome: Outcome) -> None:
         peers = (peer.health for peer in self._fleet.peers(leg.worker))
         leg.worker.health.record_failure(outcome, self._clock(), peers, had_output=leg.had_output)
+        self._fleet.note_trouble(leg.worker, self._clock())
 
     def _blame_earlier_tries(self, leg: LegRecord) -> None:
         for worker, answers in leg.failed_before:
@@ -64,6 +65,7 @@ class WorkerHealth:
             may_lack_route = health.last_failure == "not_found" and worker.release != leg.worker.release
             if is_alike and not may_lack_route and health.answers == answers:
                 health.record_proof(self._clock())
+                self._fleet.note_trouble(worker, self._clock())
                 self._warn(
                     f"{worker.name} fails requests that other workers answer ({health.last_failure}); "
                     "check its key, its model and its log"

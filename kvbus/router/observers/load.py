@@ -8,7 +8,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvbus.base.terms import EngineLoad, Role
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.selection.dispatcher import Dispatcher
 
 _WAITING_WHEN_SATURATED = 5  # requests for each worker

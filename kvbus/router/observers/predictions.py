@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from kvbus.base.throttle import Throttle
 from kvbus.router.evidence.witness import Watch, Witness
-from kvbus.router.fleet.fleet import UNHEARD, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import UNHEARD, FleetWorker
 from kvbus.router.observers.metrics import RouterMetrics
 from kvbus.router.record import LegRecord
 from kvbus.stream.messages import Description
@@ -86,7 +87,10 @@ class HitReports:
 class PredictionCheck:
     """Counts each verdict, logs the cause of a difference, and gives the figures to the tokenizer and the witness."""
 
-    def __init__(self, metrics: RouterMetrics, witness: Witness, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, fleet: Fleet, metrics: RouterMetrics, witness: Witness, clock: Callable[[], float]
+    ) -> None:
+        self._fleet = fleet
         self._witness = witness
         self._metrics = metrics
         self._clock = clock
@@ -113,7 +117,7 @@ class PredictionCheck:
         for guess in prediction.guesses:
             guess.learn_from(leg.prompt_tokens, hit_agrees=hit_agrees)
         if leg.prompt_tokens != prediction.prompt_tokens:
-            worker.tokens_doubted_until = self._clock() + _DOUBT_SECONDS
+            self._fleet.tokens_doubted_until[worker.model] = self._clock() + _DOUBT_SECONDS
         reports = self._reports.get(worker)
         if not reports or reports.life != worker.life:
             reports = self._reports[worker] = HitReports(worker.life)

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 from kvbus.base.throttle import Throttle
 from kvbus.net import dns
 from kvbus.net.addresses import without_login
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.picker.addresses import Endpoint, Subset, parse_endpoint
 
 log = logging.getLogger("kvbus")
@@ -49,6 +50,9 @@ class Directory:
             if subset is None or endpoint in subset:
                 return endpoint
         return None
+
+    def has_every_address(self) -> bool:
+        return self._listed_models is self._fleet.models and all(self._endpoints.values())
 
     def is_at(self, worker: FleetWorker, endpoint: Endpoint) -> bool:
         return endpoint in self._endpoints.get(worker.url, ())

@@ -14,7 +14,7 @@ from kvbus.http.server.messages import HeldRequest, Response
 from kvbus.http.server.paths import without_patterns
 from kvbus.router.context import RequestContext
 from kvbus.router.core import RouterCore
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.frontend import engine_routes
 from kvbus.router.frontend.engine_routes import EngineRoute
 from kvbus.router.frontend.headers import ID_HEADER, TOKEN_HEADER, WORKER_HEADER, for_engine, give_id
@@ -131,6 +131,7 @@ class Picker:
             context.assigned_priority = flow_control.objective_priority(core.fleet, request.headers)
         subset = request.subset
         context.allows = lambda worker: self.directory.endpoint(worker, subset) is not None
+        context.allows_all = lambda: subset is None and self.directory.has_every_address()
         await self.directory.catch_up()
         return await core.director.route(context)
 

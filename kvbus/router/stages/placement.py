@@ -14,8 +14,9 @@ from kvbus.plugin import Prompt
 from kvbus.router.context import Leg, RequestContext
 from kvbus.router.eligibility.workers import Eligibility
 from kvbus.router.evidence.witness import Watch, Witness
-from kvbus.router.fleet.fleet import Fleet, FleetWorker
+from kvbus.router.fleet.fleet import Fleet
 from kvbus.router.fleet.own_bridge import OwnBridge
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.record import Prediction, TracedPrompt
 from kvbus.selection import Choice, NoWorker
 from kvbus.selection.dispatcher import Booking, Dispatcher, decode_leg_of, prefill_leg_of

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from kvbus.http.errors import RequestError, Unavailable
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility
-from kvbus.router.fleet.fleet import FleetWorker
 from kvbus.router.fleet.listings import ModelListings
 from kvbus.router.fleet.rank_headers import RankTrial
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.router.record import Failure
 from kvbus.selection.dispatcher import Dispatcher
 

@@ -9,7 +9,7 @@ from kvbus.base.throttle import Throttle
 from kvbus.http.pacing import Pacer
 from kvbus.router.context import RequestContext
 from kvbus.router.eligibility.workers import Eligibility
-from kvbus.router.fleet.fleet import FleetWorker
+from kvbus.router.fleet.worker import FleetWorker
 from kvbus.upstream.tokenizer.asking import Reason
 from kvbus.upstream.tokenizer.tokenizer import Tokenizer
 from kvbus.upstream.turns import keyed
@@ -35,7 +35,7 @@ class Tokenizing:
 
     async def tokenize(self, request: RequestContext) -> None:
         if request.goes_by_cache:
-            workers = self.eligibility.workers(request)
+            workers = self.eligibility.sample(request)
             request.turns = keyed(request.body.turns.digests, self.secret, request.body.salt)
             await self._get_tokens(request, workers)
             await self.pacer.wait()  # an engine's answers come in bursts too
@@ -67,11 +67,11 @@ class Tokenizing:
         # Skip the prefix hashes unless the media are known: different images have the same placeholder tokens.
         if longest and (longest.media or not has_media):
             request.hashes = self.eligibility.prefix_hashes(longest)
-            now = self.clock()
+            doubted_until = self.eligibility.fleet.tokens_doubted_until.get(workers[0].model, 0.0)
             request.is_seen_by_index = not (
                 request.untokenized
                 or any(tokens.origin == "imitated" for tokens in request.tokens.values())
-                or any(worker.tokens_doubted_until > now for worker in workers)
+                or doubted_until > self.clock()
             )
 
     def _warn(self, engine: str, reason: Reason) -> None:

@@ -11,6 +11,7 @@ from kvbus.selection.admission.thrashing import Thrashing
 from kvbus.selection.admission.waiter import Need, Waiter
 from kvbus.selection.bookings import WorkerBookings
 from kvbus.selection.cache_space import CacheSpace
+from kvbus.selection.candidates import credited_tokens
 from kvbus.selection.chooser import Chooser
 from kvbus.selection.jobs import longest_match
 from kvbus.selection.policy import Candidate, Policy
@@ -60,7 +61,7 @@ class Gate:
 
     def is_open_to(self, workers: Sequence[Worker]) -> bool:
         """Whether any request could go to any of these workers at once."""
-        return not (self.queue or self.thrashing.is_on) and all(self._is_free(each.name) for each in workers)
+        return not (self.queue or self.thrashing.is_on) and len(self.free(workers)) == len(workers)
 
     def report(self, worker: str, load: EngineLoad, at: float) -> None:
         bookings = self._bookings[worker]
@@ -101,7 +102,10 @@ class Gate:
 
     def free(self, workers: Sequence[Worker]) -> list[Worker]:
         """Those that have reached neither the operator's limits nor their engine's."""
-        return [worker for worker in workers if self._is_free(worker.name)]
+        if self._settings.has_limits:
+            workers = [worker for worker in workers if not self._bookings[worker.name].is_busy(self.now)]
+        limited = self._limited
+        return [w for w in workers if w.name not in limited or not self._is_engine_full(w.name)]
 
     def need_of(self, waiter: Waiter, able: Sequence[Worker], policy: Policy) -> Need:
         """Decide what the waiter is to wait for, out of the workers that are `able` to serve it."""
@@ -134,9 +138,10 @@ class Gate:
         if not (policy.guesses and _is_mostly_cached(chosen)) or self._gives_way_to_limits(waiter, able):
             return Need("cold", names)
         enough = chosen.cached_tokens - self._settings.hash_tokens
+        cached = {name: credited_tokens(match, self._settings) for name, match in request.matches.items()}
+        cached |= {each.worker.name: each.cached_tokens for each in decision.candidates}
         return Need(
-            "cached",
-            names - {each.worker.name for each in decision.candidates if each.cached_tokens < enough},
+            "cached", names - {each.name for each in prompt_workers if cached.get(each.name, 0) < enough}
         )
 
     def room_for(self, waiter: Waiter, need: Need) -> tuple[list[Worker], WaitReason]:
@@ -182,12 +187,6 @@ class Gate:
     def _in_flight(self, worker: str, now: float) -> float:
         bookings = self._bookings[worker]
         return bookings.requests + bookings.others.as_of(now).requests
-
-    def _is_free(self, worker: str) -> bool:
-        return not (
-            self._bookings[worker].is_busy(self.now)
-            or (worker in self._limited and self._is_engine_full(worker))
-        )
 
     def _is_engine_full(self, worker: str) -> bool:
         bookings = self._bookings[worker]

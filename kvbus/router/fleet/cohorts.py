@@ -1,0 +1,91 @@
+"""Groups the workers that no rule can tell apart, so that a request is checked against one of each. No I/O."""
+
+import random
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from kvbus.router.fleet.worker import FleetWorker
+
+_MOST_KEPT = 64
+_FEW = 8  # workers of a large cohort among which a request finds one to tokenize it
+
+
+class Members(NamedTuple):
+    workers: Sequence[FleetWorker]
+    names: frozenset[str]
+
+    @classmethod
+    def of(cls, workers: Sequence[FleetWorker]) -> "Members":
+        return cls(workers, frozenset([worker.name for worker in workers]))
+
+
+class _Cohort:
+    def __init__(self) -> None:
+        self.workers: list[FleetWorker] = []
+        self._rendering: list[FleetWorker] = []
+        self._samples_left = 0  # until `_rendering` is listed again
+
+    def sample(self) -> Iterable[FleetWorker]:
+        if len(self.workers) <= 2 * _FEW:
+            return self.workers
+        # One engine with a render route serves the whole fleet, so a sample must not miss it.
+        if not self._samples_left:
+            self._samples_left = len(self.workers) // _FEW
+            self._rendering = [worker for worker in self.workers if worker.renders]
+        self._samples_left -= 1
+        some = random.sample(self.workers, _FEW)
+        return dict.fromkeys(some + random.sample(self._rendering, min(len(self._rendering), _FEW)))
+
+
+class Cohorts:
+    """The fleet at one moment. The first worker of each cohort is its *leader*, and stands for the others.
+
+    Attributes:
+        leaders: One worker of each cohort.
+    """
+
+    def __init__(self, workers: Iterable[FleetWorker], troubled: Collection[FleetWorker]) -> None:
+        """Each of the `troubled` workers is a cohort of its own, so its health may change without notice."""
+        by_traits: dict[Hashable, _Cohort] = {}
+        for worker in workers:
+            key = worker if worker in troubled else _traits(worker)
+            (by_traits.get(key) or by_traits.setdefault(key, _Cohort())).workers.append(worker)
+        self._cohorts = {cohort.workers[0]: cohort for cohort in by_traits.values()}
+        self.leaders = list(self._cohorts)
+        self._members: dict[tuple[FleetWorker, ...], Members] = {}
+        self._leaders_by_model: dict[str, list[FleetWorker]] = {}
+
+    def leaders_among(self, model: str, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
+        """`workers` are all those of the model with this name or alias."""
+        if model not in self._leaders_by_model:
+            self._leaders_by_model[model] = [worker for worker in workers if worker in self._cohorts]
+        return self._leaders_by_model[model]
+
+    def members(self, leaders: Sequence[FleetWorker]) -> Members:
+        """All the workers for which these stand. The same question gets the very same set of names."""
+        if not (members := self._members.get(key := tuple(leaders))):
+            if len(self._members) >= _MOST_KEPT:
+                self._members.clear()
+            workers = [worker for leader in leaders for worker in self._cohorts[leader].workers]
+            members = self._members[key] = Members.of(workers)
+        return members
+
+    def sample(self, leaders: Sequence[FleetWorker]) -> list[FleetWorker]:
+        """Enough of the workers for which these stand to find one that tokenizes quickly and exactly."""
+        return [worker for leader in leaders for worker in self._cohorts[leader].sample()]
+
+
+def _traits(worker: FleetWorker) -> Hashable:
+    """All that `router/eligibility` may ask of a worker that is not troubled."""
+    return (
+        worker.engine,
+        worker.release,
+        worker.model,
+        worker.aliases,
+        worker.adapters,
+        worker.role,
+        worker.context_length,
+        worker.state,
+        worker.takes_requests,
+        bool(worker.url),
+    )
