@@ -164,10 +164,12 @@ class LoadTable:
         matches = request.matches
         # The many workers that share a system prompt have one and the same match.
         credits = {match: credited_tokens(match, self._settings) for match in set(matches.values())}
-        column = self._spread(matches, list(map(credits.__getitem__, matches.values()))) * self._trust
+        column = self._spread(matches, list(map(credits.__getitem__, matches.values())))
+        column *= self._trust
         if guessed:
-            column = np.maximum(column, self._spread(guessed))
-        return column.clip(max=request.tokens)
+            np.maximum(column, self._spread(guessed), out=column)
+        np.minimum(column, request.tokens, out=column)
+        return column
 
     def _spread(self, by_name: Mapping[str, object], figures: Sequence[float] | None = None) -> Column:
         """Put each of the `figures`, or else of the values, in its worker's row. Unknown workers are left out."""
