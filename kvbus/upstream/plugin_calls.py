@@ -17,7 +17,7 @@ from kvbus.http.errors import InvalidRequest, RequestError, UnreadableRequest
 from kvbus.plugin import Body, Dialect, HandOff, PriorityForm
 from kvbus.plugin.dialect import hints_of
 from kvbus.plugin.registry import installed
-from kvbus.selection import Candidate, Policy
+from kvbus.selection.policy import BUILT_IN, Candidate, Policy
 from kvbus.upstream.apis import APIS
 from kvbus.upstream.parsing import TOO_DEEP
 from kvbus.upstream.worker import EngineWorker
@@ -160,7 +160,9 @@ def _installed_dialect(engine: str) -> Dialect:
 
 
 def guard_policy(policy: Policy) -> Policy:
-    """Wrap a policy so that an exception, or a wrong number of costs, is a PluginFailed."""
+    """Wrap a plugin's policy so that an exception, or a wrong number of costs, is a PluginFailed."""
+    if type(policy) in BUILT_IN.values():
+        return policy
 
     class GuardedPolicy(Policy):
         name = policy.name

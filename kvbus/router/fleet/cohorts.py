@@ -8,6 +8,7 @@ from kvbus.router.fleet.worker import FleetWorker
 
 _MOST_KEPT = 64
 _FEW = 8  # workers of a large cohort among which a request finds one to tokenize it
+_SAMPLE_LASTS = 64  # requests, so that most of them find a connection open
 
 
 class Members(NamedTuple):
@@ -22,19 +23,20 @@ class Members(NamedTuple):
 class _Cohort:
     def __init__(self) -> None:
         self.workers: list[FleetWorker] = []
-        self._rendering: list[FleetWorker] = []
-        self._samples_left = 0  # until `_rendering` is listed again
+        self._sample: list[FleetWorker] = []
+        self._uses_left = 0
 
-    def sample(self) -> Iterable[FleetWorker]:
+    def sample(self) -> Sequence[FleetWorker]:
         if len(self.workers) <= 2 * _FEW:
             return self.workers
-        # One engine with a render route serves the whole fleet, so a sample must not miss it.
-        if not self._samples_left:
-            self._samples_left = len(self.workers) // _FEW
-            self._rendering = [worker for worker in self.workers if worker.renders]
-        self._samples_left -= 1
-        some = random.sample(self.workers, _FEW)
-        return dict.fromkeys(some + random.sample(self._rendering, min(len(self._rendering), _FEW)))
+        if not self._uses_left:
+            self._uses_left = _SAMPLE_LASTS
+            # One engine with a render route serves the whole fleet, so a sample must not miss it.
+            rendering = [worker for worker in self.workers if worker.renders]
+            some = random.sample(self.workers, _FEW) + random.sample(rendering, min(len(rendering), _FEW))
+            self._sample = list(dict.fromkeys(some))
+        self._uses_left -= 1
+        return self._sample
 
 
 class Cohorts:

@@ -47,6 +47,7 @@ class Fleet:
         self.engines: set[str] = set()  # the kinds of engine
         # By model: an engine has given a prompt another length than the router had.
         self.tokens_doubted_until: dict[str, float] = {}
+        self._by_url: dict[str, list[FleetWorker]] = {}
         self._troubled: set[FleetWorker] = set()
         self._cohorts: Cohorts | None = None
 
@@ -150,7 +151,7 @@ class Fleet:
 
     def at(self, url: str) -> list[FleetWorker]:
         """Every rank of the engine at this URL."""
-        return [worker for worker in self.workers.values() if worker.url == url]
+        return self._by_url.get(url, [])
 
     def peers(self, worker: FleetWorker) -> Iterator[FleetWorker]:
         """The other workers with its model and role."""
@@ -199,6 +200,9 @@ class Fleet:
         by_model: dict[str, list[FleetWorker]] = {}
         models_by_name: dict[str, dict[str, None]] = {}  # two models may share an alias
         self._cohorts = None
+        self._by_url = {}
+        for worker in self.workers.values():
+            self._by_url.setdefault(worker.url, []).append(worker)
         self.engines = {worker.engine for worker in self.workers.values()}
         self.adapters = {}
         self.is_disaggregated = any(w.role != "aggregated" for w in self.workers.values())
