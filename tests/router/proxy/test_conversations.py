@@ -89,23 +89,26 @@ def test_agents_sessions_and_untokenized_turns_are_known_to_every_router_with_no
         body = {"model": MODEL, "messages": messages} | fields
         return router.call("POST", "/v1/chat/completions", body, **headers or {}).headers["X-Kvbus-Worker"]
 
-    def sessions(router, text):
+    def sessions(router, name, text):
         return [
-            worker_for(router, f"{text} a", headers={"x-claude-code-session-id": "s"}),
+            worker_for(router, f"{text} a", headers={"x-claude-code-session-id": name}),
             worker_for(
-                router, f"{text} b", headers={"x-claude-code-session-id": "s", "x-claude-code-agent-id": "1"}
+                router, f"{text} b", headers={"x-claude-code-session-id": name, "x-claude-code-agent-id": "1"}
             ),
-            worker_for(router, f"{text} c", headers={"session-id": "s", "thread-id": "t"}),
-            worker_for(router, f"{text} d", prompt_cache_key="k"),
+            worker_for(router, f"{text} c", headers={"session-id": name, "thread-id": f"{name} t"}),
+            worker_for(router, f"{text} d", prompt_cache_key=f"{name} k"),
         ]
 
     def is_shared(attempt):
+        name = (
+            f"session {attempt}"  # a new one, as two sessions may land on one worker by chance and stay there
+        )
         for engine in engines:
             engine.tokenize = tokenize
-        homes = [worker_for(first, f"{attempt} e"), *sessions(first, attempt)]
+        homes = [worker_for(first, f"{attempt} e"), *sessions(first, name, attempt)]
         for engine in engines:
             engine.tokenize = None
-        later = [worker_for(second, f"{attempt} e", turns=2), *sessions(second, f"{attempt} reworded")]
+        later = [worker_for(second, f"{attempt} e", turns=2), *sessions(second, name, f"{attempt} reworded")]
         return homes[1] != homes[2] and later == homes
 
     attempts = count()  # the routers hear of each other within a second
