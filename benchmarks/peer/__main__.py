@@ -23,7 +23,6 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks.peer")
 parser.add_argument("trace", nargs="?", type=Path, help="Mooncake JSON Lines; without one, a generated load")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--chart", type=Path, help="also draw the ratios in this file")
 arguments = parser.parse_args()
 if arguments.trace and not arguments.trace.is_file():
     parser.error(f"{arguments.trace} is not a file")
@@ -39,5 +38,3 @@ try:
         PARTS[name](report)
 finally:
     report.show()
-if arguments.chart:
-    report.draw(arguments.chart)

@@ -49,7 +49,7 @@ async def main():
             shares = [median(turn[column] / turn[0] - 1 for turn in taken) for column in (1, 2)]
             whole = median(turn[0] for turn in taken)
             print(f"| of {chunks} chunks | {whole * 1e3:.2f} ms | {shares[0]:+.1%} | {shares[1]:+.1%} |")
-    print(f"\nThe target is at most 5%. {os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")
+    print(f"\n{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":

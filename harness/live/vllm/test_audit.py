@@ -1,8 +1,10 @@
 """`kvbus report --bus` beside vllm-router's round robin, with no kvbus router."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
-from benchmarks.routers.setups import SETUPS
+from harness import BUILD
 from harness.client import complete
 from harness.engines.vllm import BLOCK_SIZE, Vllm
 from harness.router import ROUTER
@@ -19,7 +21,10 @@ def test_the_audit_finds_the_waste_that_the_engines_answers_show(processes):
     bridge = processes.start("bridge", *(server.argument for server in servers))
     for server in servers:
         bridge.wait_for_log(f"{server.name}: live")
-    SETUPS["round-robin"].start(processes, servers, "llama")
+    port = urlsplit(ROUTER).port
+    flags = f"--policy round_robin --host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --worker-urls"
+    command = BUILD / "vllm-router/bin/vllm-router", *flags.split(), *(server.url for server in servers)
+    processes.launch("vllm-router", *command).wait_for_port(port)
 
     truth = TrueWaste(BLOCK_SIZE, servers[0].tokens_of)
     requests = list(chats(1, count=16, turns=8, turn_words=80))
