@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points, version
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from packaging.requirements import Requirement
 from kvbus.base.errors import KvbusError
 from kvbus.bridge.events.feed import Feed
 from kvbus.bridge.events.profile import RankIdentity
+from kvbus.plugin.engine import Engine
 from kvbus.plugin.registry import installed
 from kvbus.tools.pipeline import Pipeline
 from kvbus.tools.recordings.format import Probe, RecordedMessage, Recording
@@ -115,6 +117,17 @@ class Conformance:
         restored.play(restored.records[restored.middle :])
         assert restored.score.answers == steady.score.answers, "keep the translator's state in `save`"
 
+    def test_messages_that_arrive_together_change_no_answer(self, path: Path) -> None:
+        """Delivering the ZMQ messages between two probes as one run gives the same answers as one at a time."""
+        apart, together = _Run(path), _Run(path)
+        if type(apart.engine).decode_run is Engine.decode_run:
+            return
+        apart.play(apart.records)
+        together.play_in_runs()
+        assert together.score.answers == apart.score.answers, (
+            "`decode_run` has joined batches that it must not"
+        )
+
     def _entry_point(self) -> EntryPoint:
         installed().engine(self.engine)  # says why, if it is missing or refused
         found = list(entry_points(group="kvbus", name=self.engine))
@@ -151,6 +164,16 @@ class _Run:
                 self._ask(record)
             else:
                 deliver(record, self._feed)
+
+    def play_in_runs(self) -> None:
+        def is_from_zmq(record: RecordedMessage | Probe) -> bool:
+            return isinstance(record, RecordedMessage) and len(record.frames) > 1
+
+        for are_from_zmq, records in groupby(self.records, is_from_zmq):
+            if are_from_zmq:
+                self._feed.on_run([each.frames for each in records if isinstance(each, RecordedMessage)], 0.0)
+            else:
+                self.play(records)
 
     def restore_from_checkpoint(self) -> None:
         saved = msgspec.msgpack.decode(msgspec.msgpack.encode(self.worker.translator.save()))

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 
+from kvbus.base.throttle import Throttle
 from kvbus.base.tracebacks import type_and_place
 from kvbus.bus.interfaces import Listener, Peer, Requester, Responder
 
@@ -24,6 +26,7 @@ class InProcessLink:
         self._listener: Listener | None = None
         self._responder: Responder | None = None
         self._is_greeted = False
+        self._warnings = Throttle()
 
     def follow(self, listener: Listener) -> "InProcessLink":
         self._listener = listener
@@ -40,9 +43,10 @@ class InProcessLink:
             if self._listener:
                 self._listener.receive(self, payload)
         except Exception as error:  # such as a MemoryError, which must not cost the bus its payloads
-            log.warning(
-                "the index could not apply an update (%s), and is starting again", type_and_place(error)
-            )
+            if self._warnings.allows(cause := type_and_place(error), time.monotonic()):
+                log.warning(
+                    "the index could not apply an update (%s), so it loads this bridge's workers again", cause
+                )
 
     def ask(self, request: bytes) -> None:
         # A consumer asks while it applies a payload, and so in the middle of the bridge's flush.

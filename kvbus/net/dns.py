@@ -31,6 +31,12 @@ def with_host(address: str, ip: str) -> str:
 
 
 async def resolve(host: str) -> list[str] | None:
+    """As `in_order_of_preference`, but sorted, so that two answers can be compared."""
+    ips = await in_order_of_preference(host)
+    return ips and sorted(ips)
+
+
+async def in_order_of_preference(host: str) -> list[str] | None:
     """The name's addresses, or None if DNS cannot say just now.
 
     A host with both kinds of address is still one host, so IPv6 counts only where there is no IPv4.
@@ -43,5 +49,5 @@ async def resolve(host: str) -> list[str] | None:
         return None
     except UnicodeError:
         return []
-    ips = sorted({str(address[0]) for *_, address in found})
+    ips = list(dict.fromkeys(str(address[0]) for *_, address in found))
     return [ip for ip in ips if ":" not in ip] or ips

@@ -57,6 +57,7 @@ class Chooser:
         self._bookings: Mapping[str, WorkerBookings] = {}
         self._ranks: dict[str, list[Worker]] = {}  # by instance
         self._table: LoadTable | None = None
+        self._all_addressable = True
         self._any_errs_low = False
         self._common = CommonPrefixes()
         self._last_chosen: dict[str, float] = {}
@@ -68,6 +69,7 @@ class Chooser:
     def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
         self._workers, self._bookings = workers, bookings
         self._table = None
+        self._all_addressable = all(worker.addressable for worker in workers.values())
         self._ranks = {}
         for worker in workers.values():
             self._ranks.setdefault(worker.instance, []).append(worker)
@@ -132,8 +134,7 @@ class Chooser:
         visit = self._recall(policy, request)
         held = held or {}
         shortlist = None
-        # Another policy, even a subclass, may look for anything, and sampling may pick any worker.
-        if len(workers) > _MOST_COMPARED and type(policy) in _ESTIMATED and not self._settings.temperature:
+        if len(workers) > _MOST_COMPARED and self._can_estimate(policy):
             shortlist = self._shortlist(policy, request, workers, visit, held, now)
             workers = shortlist.workers
         candidates = self._candidates(request, workers, visit, shortlist, now)
@@ -174,6 +175,11 @@ class Chooser:
         # A session's last request may have been a short aside, such as one for a title.
         return visit if visit and (visit.number == named.number or visit.tokens >= named.tokens) else named
 
+    def _can_estimate(self, policy: Policy) -> bool:
+        # Another policy, even a subclass, may look for anything, and sampling may pick any worker. Where an engine
+        # picks the rank, a worker's cost depends on the other ranks too.
+        return type(policy) in _ESTIMATED and not self._settings.temperature and self._all_addressable
+
     def _shortlist(
         self,
         policy: Policy,
@@ -184,9 +190,8 @@ class Chooser:
         now: float,
     ) -> "Shortlist":
         if not self._table:
-            from kvbus.selection.shortlist import (
-                LoadTable,
-            )  # imported here so that only large fleets load NumPy
+            # It is imported here so that only large fleets load NumPy.
+            from kvbus.selection.shortlist import LoadTable
 
             self._table = LoadTable(
                 self._workers, self._bookings, self._space, self._last_chosen, self._settings

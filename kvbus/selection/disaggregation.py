@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from kvbus.base.terms import Role
 from kvbus.selection.chooser import Chooser
-from kvbus.selection.policy import Policy
+from kvbus.selection.policy import Kv, Policy
 from kvbus.selection.terms import Request, Settings, Worker
 
 # A decode worker is preferred for its cache until it holds this many prompts' worth of tokens more than the least
@@ -16,7 +16,6 @@ _MOST_EXTRA_PROMPTS = 2
 
 def decode_holder(
     chooser: Chooser,
-    policy: Policy,
     request: Request,
     workers: Sequence[Worker],
     settings: Settings,
@@ -25,7 +24,8 @@ def decode_holder(
     """See `Selector.decode_holder`. `workers` are the decode workers that are not busy."""
     if not any(worker.name in request.matches for worker in workers):
         return None
-    candidates = chooser.choose(policy, replace(request, role="aggregated"), workers, now).candidates
+    # Only the candidates are wanted, and this policy's shortlist has the holders whatever the router's policy is.
+    candidates = chooser.choose(Kv(), replace(request, role="aggregated"), workers, now).candidates
     limit = min(each.decode_tokens for each in candidates) + _MOST_EXTRA_PROMPTS * request.tokens
     # The tail is computed between the steps of the worker's other requests, so each of them waits for it too.
     holders = [

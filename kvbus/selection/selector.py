@@ -206,7 +206,7 @@ class Selector:
         """
         self.expire(now)
         free = self._not_busy(self._roster.able(replace(request, role="decode")), now)
-        return decode_holder(self._chooser, self.policy, request, free, self.settings, now)
+        return decode_holder(self._chooser, request, free, self.settings, now)
 
     def prompt_worker(self, request: Request, now: float) -> str:
         """Return the name of the aggregated or prefill worker that should compute the prompt of `request`.

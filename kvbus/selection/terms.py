@@ -158,12 +158,13 @@ class Settings(Struct, frozen=True, kw_only=True):
             never do. "first_come" and "least_work" add the `busy_` thresholds. The second puts a tenant's request with
             the fewest uncached tokens first.
         queue_limit: The most requests that may wait.
-        busy_requests: With one of those two, a worker is busy once it has this many requests in flight.
+        busy_requests: A worker is busy once it has this many requests in flight. It needs the `queue` "first_come" or
+            "least_work".
         busy_prefill_tokens: The same threshold for its booked prefill.
         busy_decode_tokens: The same threshold for its decode tokens.
 
     Raises:
-        ValueError: A value is out of range, or one of those two has no threshold, or the reverse.
+        ValueError: A value is out of range, or the `queue` and the `busy_` thresholds do not agree.
     """
 
     cpu_credit: Fraction = 0.75

@@ -126,3 +126,18 @@ def test_a_request_waits_for_any_of_the_many_workers_that_have_its_prompt():
         assert made.submit(Request(f"for {name}", 1000, dict.fromkeys(holders, 960)), 0) is None
         made.release(name, 0)
         assert [choice.worker for choice in made.admit(0)] == [name]
+
+
+def test_engines_that_pick_their_own_ranks_are_compared_by_all_their_ranks():
+    ranks = [Worker(f"e{e}/{rank}", f"e{e}", addressable=False) for e in range(10) for rank in range(4)]
+    matches = {f"e{e}/0": 4032 for e in range(10)} | {f"e5/{rank}": 3968 for rank in range(4)}
+    made = selector(None, ranks)
+    assert {made.select(Request("r", 4096, matches), 0).worker[:2] for _ in range(20)} == {"e5"}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_decode_worker_that_has_the_prompt_is_found_beside_a_busy_one_that_has_more(name):
+    made = selector(make_policy(name), [Worker(each, role="decode") for each in NAMES])
+    for number, worker in enumerate(["w3"] * 20 + ["w40"]):
+        made.reserve(Request(str(number), 500, role="decode"), 0, worker)
+    assert made.decode_holder(Request("r", 4000, {"w3": 3968, "w40": 3904}), 0) == "w40"

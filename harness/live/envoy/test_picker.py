@@ -59,7 +59,7 @@ def test_requests_are_routed_and_bookings_end(gateway, engines, wiring, request_
 
     envoy.complete(TEXT)
     until(lambda: envoy.complete(TEXT).headers["X-Kvbus-Predicted-Tokens"] == "48")
-    reply = envoy.complete(TEXT, stream=True)
+    reply = envoy.complete(TEXT, stream=True, stream_options={"include_usage": True})
     assert (b'"cached_tokens":48' in reply.raw, reply.raw.endswith(b"[DONE]\n\n")) == (True, True)
 
     long = {"model": f"{MODEL}:sql", "prompt": "hi", "padding": "x" * 300_000}

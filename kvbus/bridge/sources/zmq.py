@@ -130,7 +130,7 @@ class _ZmqReader:
                     source.events,
                     [],
                     on_message=lambda _: None,
-                    on_connection=lambda connected: self.feed.set_unresponsive(not connected),
+                    on_connection=self._on_pinger_connection,
                     bind=False,
                     **_PINGS,
                 )
@@ -170,6 +170,11 @@ class _ZmqReader:
         if self._topic:  # ZMQ matches by prefix, so w1 also gets w10
             run = [frames for frames in run if frames[0] == self._topic]
         self.feed.on_run(run, time.monotonic())
+
+    def _on_pinger_connection(self, connected: bool) -> None:
+        self.feed.set_unresponsive(not connected)
+        if connected and isinstance(self._subscriber, DirectSubscriber):
+            self._subscriber.hurry()
 
     def _on_probe(self, frames: list[bytes]) -> None:
         if len(frames) == 3 and (not self._topic or frames[0] == self._topic):

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import monotonic
+from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from kvbus.bridge.sources import rounds
@@ -21,6 +22,9 @@ from kvbus.net.zmtp import Run
 _READ_SIZE = 120 << 10  # glibc would map and unmap a larger buffer for each read
 _LAST_READ = 4096  # bytes; after a shorter read, it is not worth asking whether more has come
 _HANDSHAKE_TIMEOUT = 30.0  # seconds, as in libzmq
+_LONGEST_DELAY = 2.0  # seconds between tries to connect, before a random factor of 1 to 2
+
+_Target: TypeAlias = str | tuple[str, int | None]
 
 
 class DirectSubscriber:
@@ -44,11 +48,16 @@ class DirectSubscriber:
         self._on_run, self._on_connection, self._paused = on_run, on_connection, paused
         self._after_round = after_round
         self._connection: _Connection | None = None
+        self._is_back = asyncio.Event()
         self._connecting = asyncio.create_task(self._connect(at_once=True))
 
     @property
     def backlog(self) -> float:
         return self._connection.backlog if self._connection else 0.0
+
+    def hurry(self) -> None:
+        """The publisher has been seen, so try to connect without waiting any longer."""
+        self._is_back.set()
 
     def start_over(self) -> None:
         """Drop all that is queued, as at a break in the connection."""
@@ -63,15 +72,18 @@ class DirectSubscriber:
             self._connection = None
 
     async def _connect(self, *, at_once: bool) -> None:
-        while True:
-            if not at_once:
-                await asyncio.sleep(RECONNECT_DELAY * random.uniform(1, 2))
-            at_once = False
-            # The engine may be down, or the process out of descriptors. The worker's state tells the operator.
-            with suppress(OSError, zmtp.ProtocolError):
-                subscription = zmtp.Subscription(self._topic)
-                link, early = await _subscribe(self._address, subscription)
-                break
+        self._is_back.clear()
+        delay = RECONNECT_DELAY
+        if not at_once:
+            await asyncio.sleep(delay * random.uniform(1, 2))
+        while not (subscribed := await _subscribe_anywhere(self._address, self._topic)):
+            # Each try takes time from the event loop, and a whole fleet may be down.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(delay * random.uniform(1, 2)):
+                    await self._is_back.wait()
+            self._is_back.clear()
+            delay = min(2 * delay, _LONGEST_DELAY)
+        link, subscription, early = subscribed
         self._connection = _Connection(
             link,
             subscription,
@@ -84,10 +96,24 @@ class DirectSubscriber:
         self._on_connection(True)
 
 
-async def _subscribe(address: str, subscription: zmtp.Subscription) -> tuple[socket.socket, Run]:
+async def _subscribe_anywhere(
+    address: str, topic: bytes
+) -> tuple[socket.socket, zmtp.Subscription, Run] | None:
+    """Try each place that the address may mean."""
+    for family, target in await _targets_of(address):
+        # The engine may be down, or the process out of descriptors. The worker's state tells the operator.
+        with suppress(OSError, zmtp.ProtocolError):
+            subscription = zmtp.Subscription(topic)
+            link, early = await _subscribe(family, target, subscription)
+            return link, subscription, early
+    return None
+
+
+async def _subscribe(
+    family: socket.AddressFamily, target: _Target, subscription: zmtp.Subscription
+) -> tuple[socket.socket, Run]:
     """Connect and shake hands. Return the socket, and any messages that came with the end of the handshake."""
     loop = asyncio.get_running_loop()
-    family, target = await _target_of(address)
     link = socket.socket(family)
     try:
         link.setblocking(False)
@@ -109,16 +135,15 @@ async def _subscribe(address: str, subscription: zmtp.Subscription) -> tuple[soc
     return link, early
 
 
-async def _target_of(address: str) -> tuple[socket.AddressFamily, str | tuple[str, int | None]]:
+async def _targets_of(address: str) -> list[tuple[socket.AddressFamily, _Target]]:
     if address.startswith("ipc://"):
         path = address.removeprefix("ipc://")
-        return socket.AF_UNIX, f"\0{path[1:]}" if path.startswith("@") else path  # "@" is an abstract socket
-    host = dns.host_of(address)
-    if dns.is_name(host):
-        if not (found := await dns.resolve(host)):
-            raise ConnectionError("the name has no address")
-        host = found[0]
-    return socket.AF_INET6 if ":" in host else socket.AF_INET, (host, urlsplit(address).port)
+        return [
+            (socket.AF_UNIX, f"\0{path[1:]}" if path.startswith("@") else path)
+        ]  # "@" is an abstract socket
+    host, port = dns.host_of(address), urlsplit(address).port
+    ips = await dns.in_order_of_preference(host) if dns.is_name(host) else [host]
+    return [(socket.AF_INET6 if ":" in ip else socket.AF_INET, (ip, port)) for ip in ips or ()]
 
 
 def _notice_a_vanished_peer(link: socket.socket) -> None:

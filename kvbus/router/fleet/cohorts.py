@@ -25,18 +25,22 @@ class _Cohort:
         self.workers: list[FleetWorker] = []
         self._sample: list[FleetWorker] = []
         self._uses_left = 0
+        self._turn = random.getrandbits(32)
 
     def sample(self) -> Sequence[FleetWorker]:
         if len(self.workers) <= 2 * _FEW:
             return self.workers
         if not self._uses_left:
             self._uses_left = _SAMPLE_LASTS
-            # One engine with a render route serves the whole fleet, so a sample must not miss it.
+            # One engine with a render route serves the whole fleet, so once it is found, every sample has it.
             rendering = [worker for worker in self.workers if worker.renders]
             some = random.sample(self.workers, _FEW) + random.sample(rendering, min(len(rendering), _FEW))
             self._sample = list(dict.fromkeys(some))
         self._uses_left -= 1
-        return self._sample
+        # One more worker is new each time, so that such an engine is found soon.
+        self._turn += 1
+        newcomer = self.workers[self._turn % len(self.workers)]
+        return self._sample if newcomer in self._sample else [*self._sample, newcomer]
 
 
 class Cohorts:

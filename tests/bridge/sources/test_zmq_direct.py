@@ -1,6 +1,7 @@
 """The plain socket on which the bridge subscribes, before a real ZMQ publisher."""
 
 import asyncio
+import socket
 from contextlib import closing
 from uuid import uuid4
 
@@ -8,7 +9,7 @@ import pytest
 
 from harness.ports import free_endpoint
 from harness.waiting import until_async
-from kvbus.bridge.sources import rounds
+from kvbus.bridge.sources import rounds, zmq_direct
 from kvbus.bridge.sources.zmq_direct import DirectSubscriber
 from kvbus.net import spool
 from support.engines import ZmqEngine
@@ -47,6 +48,33 @@ async def test_it_waits_for_the_engine_and_follows_it_through_a_restart(form, tm
             assert heard.all == ["up", *range(2000), "down"]
             heard.all.clear()
     assert asyncio.get_running_loop() not in rounds._by_loop
+
+
+async def test_each_address_of_a_name_is_tried(monkeypatch):
+    look_up = socket.getaddrinfo
+    addresses = [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (ip, 0)) for ip in ("127.0.0.9", "127.0.0.1")]
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda host, *more: addresses if host == "engine.invalid" else look_up(host, *more),
+    )
+    with ZmqEngine() as engine, closing(Heard(engine.events.replace("127.0.0.1", "engine.invalid"))) as heard:
+        await until_async(lambda: heard.all == ["up"])
+
+
+async def test_a_hurried_subscriber_does_not_wait_for_its_next_try(monkeypatch):
+    monkeypatch.setattr(zmq_direct, "RECONNECT_DELAY", 3600)
+    failures, subscribe = [], zmq_direct._subscribe_anywhere
+
+    async def counted(*arguments):
+        return await subscribe(*arguments) or failures.append(True)
+
+    monkeypatch.setattr(zmq_direct, "_subscribe_anywhere", counted)
+    with closing(Heard(address := free_endpoint())) as heard:
+        await until_async(lambda: failures)
+        with ZmqEngine(address):
+            heard.subscriber.hurry()
+            await until_async(lambda: heard.all == ["up"])
 
 
 async def test_while_paused_it_keeps_a_bounded_part_and_loses_nothing(monkeypatch):

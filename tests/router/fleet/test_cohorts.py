@@ -101,7 +101,7 @@ def test_the_one_engine_with_a_render_route_is_in_every_sample_of_a_large_fleet(
     cohorts = Cohorts(workers.values(), troubled=())
     samples = [cohorts.sample(cohorts.leaders)]
     workers["w77"].renders.add("/v1/chat/completions/render")
-    samples += [cohorts.sample(cohorts.leaders) for _ in range(3000)]
+    samples += [cohorts.sample(cohorts.leaders) for _ in range(400)]
     assert max(map(len, samples)) < 20
     assert all(workers["w77"] in sample for sample in samples[100:])
-    assert len(set().union(*samples)) > 200
+    assert len(set().union(*samples[:400])) == 400
