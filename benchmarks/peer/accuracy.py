@@ -37,7 +37,7 @@ def measure(report: Report) -> None:
 
 
 def _row_name(path: Path) -> str:
-    if "layouts" in path.parts:
+    if path.parent.name in ("layouts", "hidden-rules"):
         return "vllm, " + path.name.removesuffix(".jsonl.gz")
     return re.match(r"\w+-\w+", path.name)[0]  # those made with the tap share a row
 

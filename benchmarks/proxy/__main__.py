@@ -130,8 +130,8 @@ def print_table(table):
         ratios = ["" if row == READS or peer <= 0 else f"{own / peer:.2f}" for peer in peers]
         print(f"| {' | '.join([row, *(cell(row, value) for value in (own, *peers)), *ratios])} |")
     long, short = table[LONG][0] / min(table[LONG][1:]), table[SHORT][0] / table[SHORT][1]
-    print(f"\n100 chunks: {long:.2f} of the cheaper peer's CPU; the target is at most 0.8")
-    print(f"1 chunk: {short:.2f} of vllm-router's CPU; the target is at most 1")
+    print(f"\n100 chunks: {long:.2f} of the cheaper peer's CPU")
+    print(f"1 chunk: {short:.2f} of vllm-router's CPU")
     if min(table[READS]) < 90:
         print("A router merged chunks, and so looks cheaper than it is. Run this on an idle machine.")
     print(f"{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")

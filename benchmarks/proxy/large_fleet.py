@@ -1,7 +1,7 @@
 """Measures the router's CPU time for a chat as the fleet grows, with and without a hand-off.
 
 One simulated server answers for every worker, each at a loopback address of its own. Every worker has all the system
-prompts cached, so each of them is in the index's answer. The bridge is another process.
+prompts cached, so each of them is in the index's answer. The bridges are other processes.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from kvbus.sim.publisher import EventPublisher
 
 ENGINE_PORT, EVENTS_PORT, REPLAY_PORT = 8101, 8201, 8301
 SMALL = 8
+WORKERS_OF_A_BRIDGE = 2000  # more could need more file descriptors than a process may have
 CHATS = 200  # in one turn
 IDLE_SECONDS = 2.0
 _numbers = count()
@@ -76,10 +77,14 @@ def start_router(processes, workers, port, *, is_split):
         }
         for number, host in enumerate(hosts)
     ]
-    bus = f"tcp://127.0.0.1:{2 * port}"
-    (config := LOGS / f"fleet-{port}.toml").write_text(toml({"bus": bus}, tables))
-    processes.start("bridge", "--config", config)
-    router = processes.start("router", "--bus", bus, "--port", port)
+    buses = []
+    for first in range(0, workers, WORKERS_OF_A_BRIDGE):
+        bus = f"tcp://127.0.0.1:{2 * port + 100 * len(buses)}"
+        config = LOGS / f"fleet-{port}-{first}.toml"
+        config.write_text(toml({"bus": bus}, tables[first : first + WORKERS_OF_A_BRIDGE]))
+        processes.start("bridge", "--config", config)
+        buses += ["--bus", bus]
+    router = processes.start("router", *buses, "--port", port)
     router.wait_for_port(port)
 
     def all_are_live():
@@ -96,28 +101,29 @@ async def idle_share(router):
     return (router.cpu_seconds() - before) / IDLE_SECONDS
 
 
-async def cpu_of_a_chat(router, port, idle):
+async def cpu_of_a_chat(router, port, idle, chats=CHATS):
     """Less what the router would have taken in that time with no requests."""
-    requests = [chat(next(_numbers), TOKENS, 1, 0) for _ in range(CHATS)]
+    requests = [chat(next(_numbers), TOKENS, 1, 0) for _ in range(chats)]
     with closing((client := await Client.connect(port)).transport):
         before, began = router.cpu_seconds(), time.monotonic()
         for request in requests:
             await client.ask(request, 1)
             if b"x-kvbus-predicted-tokens" not in client.headers:
                 sys.exit(f"kvbus did not route by tokens, which would make it look cheaper; see {LOGS}")
-        return (router.cpu_seconds() - before - idle * (time.monotonic() - began)) / CHATS
+        return (router.cpu_seconds() - before - idle * (time.monotonic() - began)) / chats
 
 
 async def print_row(workers, turns, *, is_split):
     with Processes(LOGS) as processes:
         processes.launch("engines", sys.executable, "-m", __spec__.name, "--engines")
         await wait_until_serving(ENGINE_PORT)
+        sizes = {8090: SMALL, 8091: workers}
         routers = {
-            port: start_router(processes, size, port, is_split=is_split)
-            for port, size in ((8090, SMALL), (8091, workers))
+            port: start_router(processes, size, port, is_split=is_split) for port, size in sizes.items()
         }
         for port, router in routers.items():
-            await cpu_of_a_chat(router, port, 0)
+            # A new router asks each engine once whether it has a render route.
+            await cpu_of_a_chat(router, port, 0, max(sizes[port], CHATS))
         idle = {port: await idle_share(router) for port, router in routers.items()}
         taken = [
             [await cpu_of_a_chat(router, port, idle[port]) for port, router in routers.items()]
@@ -134,7 +140,7 @@ async def print_row(workers, turns, *, is_split):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", nargs="+", type=int, default=[64, 1000, 4000])
+    parser.add_argument("--workers", nargs="+", type=int, default=[1000, 4000])
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--engines", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
