@@ -26,6 +26,8 @@ class BodyBudget:
         self._check_room(size, more)
 
     def _check_room(self, size: int, more: int) -> None:
+        if not more:  # a health check must be answered even while one large body takes all the room
+            return
         # Large bodies leave an eighth free, so that they cannot shut ordinary requests out. One alone always fits.
         room = self.most if size + more <= _SMALL_BODY else self.most - self.most // 8
         if self.held + more > room and self.held > size:

@@ -341,7 +341,7 @@ def test_other_routes_do_not_pass(stream, method, path, status):
 
 
 @both_request_modes
-def test_refusals_have_the_routers_statuses_and_bodies(stream, mode):
+def test_refusals_have_the_routers_statuses_and_bodies(fleet, stream, mode):
     def refusal(body, **options):
         with stream(mode) as asked:
             return asked.post(body, **options)
@@ -359,6 +359,7 @@ def test_refusals_have_the_routers_statuses_and_bodies(stream, mode):
         assert holding.post(large).destination
         shed = refusal(large)
         assert (shed.status, shed.headers["retry-after"]) == (429, "1")
+        assert fleet.picker.get("/workers").status == 200
         holding.respond()
         assert refusal(large).destination
 
