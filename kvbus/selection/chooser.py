@@ -19,6 +19,7 @@ from kvbus.selection.conversations import Conversations, Visit
 from kvbus.selection.jobs import longest_match, matched_tokens
 from kvbus.selection.policy import Candidate, Kv, LeastLoaded, Policy, RoundRobin
 from kvbus.selection.reports import ALONE_AFTER
+from kvbus.selection.roster import Roster
 from kvbus.selection.terms import Choice, Request, Settings, Worker
 
 if TYPE_CHECKING:
@@ -48,14 +49,18 @@ class Chooser:
     """
 
     def __init__(
-        self, settings: Settings, space: CacheSpace, conversations: Conversations, seed: int | None
+        self,
+        settings: Settings,
+        roster: Roster,
+        space: CacheSpace,
+        conversations: Conversations,
+        seed: int | None,
     ) -> None:
         self.in_flight, self.guessed = PrefixCounter(), PrefixCounter()
         self._settings, self._space, self._conversations = settings, space, conversations
         self._random = random.Random(seed)
-        self._workers: Mapping[str, Worker] = {}
+        self._roster = roster
         self._bookings: Mapping[str, WorkerBookings] = {}
-        self._ranks: dict[str, list[Worker]] = {}  # by instance
         self._table: LoadTable | None = None
         self._all_addressable = True
         self._any_errs_low = False
@@ -66,13 +71,11 @@ class Chooser:
         self._other_routers: OrderedDict[Hashable, float] = OrderedDict()  # when each was last heard
         self._usual_prefill = 0.0  # a moving mean, in tokens
 
-    def set_workers(self, workers: Mapping[str, Worker], bookings: Mapping[str, WorkerBookings]) -> None:
-        self._workers, self._bookings = workers, bookings
+    def set_workers(self, bookings: Mapping[str, WorkerBookings]) -> None:
+        """Call this when the roster's workers have changed."""
+        workers, self._bookings = self._roster.workers, bookings
         self._table = None
         self._all_addressable = all(worker.addressable for worker in workers.values())
-        self._ranks = {}
-        for worker in workers.values():
-            self._ranks.setdefault(worker.instance, []).append(worker)
         self._any_errs_low = any(worker.accuracy in MAY_BE_LOW for worker in workers.values())
         self._last_chosen = {name: turn for name, turn in self._last_chosen.items() if name in workers}
         for name in sorted(workers.keys() - self._last_chosen.keys()):
@@ -87,9 +90,6 @@ class Chooser:
         """Take in those changes, which the next choice would otherwise have to."""
         if self._table:
             self._table.update(now)
-
-    def has_other_ranks(self, worker: Worker) -> bool:
-        return worker.instance != "" and len(self._ranks[worker.instance]) > 1
 
     def note_other_router(self, router: Hashable, now: float) -> None:
         self._alone_from = now + ALONE_AFTER
@@ -166,7 +166,7 @@ class Chooser:
         visit = None if request.is_seen_by_index else recall(reversed(request.turns))
         if not visit and self._any_errs_low:
             visit = recall(reversed(request.hashes))
-            if visit and self._workers[visit.worker].accuracy not in MAY_BE_LOW:
+            if visit and self._roster.workers[visit.worker].accuracy not in MAY_BE_LOW:
                 visit = None
         named = self._conversations.recall_session(request.session)
         if not named or _is_cached_elsewhere(request, named.worker):
@@ -194,14 +194,14 @@ class Chooser:
             from kvbus.selection.shortlist import LoadTable
 
             self._table = LoadTable(
-                self._workers, self._bookings, self._space, self._last_chosen, self._settings
+                self._roster.workers, self._bookings, self._space, self._last_chosen, self._settings
             )
         self._table.update(now)
         hashes = tuple(request.hashes)
         guessed = {
             name: guessed_tokens(request, hashes, self._bookings[name], self._settings)
             for name in self.guessed.nearest_workers(hashes, _NEAREST_GUESSES)
-            if name in self._workers
+            if name in self._roster.workers
         }
         if visit:
             guessed[visit.worker] = max(guessed.get(visit.worker, 0), visit.tokens)
@@ -245,7 +245,10 @@ class Chooser:
             # The engine may pick a rank that is not a candidate, so those ranks count in the mean too.
             described = {worker.name for worker in workers}
             ranks = [
-                w for instance in unaddressable for w in self._ranks[instance] if w.name not in described
+                w
+                for instance in unaddressable
+                for w in self._roster.ranks_of(instance)
+                if w.name not in described
             ]
             average_unaddressable_ranks(candidates + [candidate_for(rank) for rank in ranks])
         return candidates

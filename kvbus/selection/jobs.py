@@ -1,10 +1,15 @@
 """A request together with the ways in which the fleet could serve it."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from kvbus.base.terms import Role, TierMatch
 from kvbus.selection.terms import Request, Worker
+
+Roles: TypeAlias = tuple[Role, ...]
+Find: TypeAlias = Callable[[Collection[str] | None, Roles], tuple[Worker, ...]]
+"""`among`, with its workers given."""
 
 
 class Pair(NamedTuple):
@@ -27,19 +32,26 @@ class Job(NamedTuple):
     pairs: Sequence[Pair] = ()
     decode_alone: Collection[str] = ()
 
-    def usable(self, workers: Sequence[Worker]) -> list[Worker]:
+    def usable(self, workers: Sequence[Worker]) -> Sequence[Worker]:
         """Those of the workers that could serve it, alone or with another of them."""
-        allowed, roles = self.request.allowed, roles_for(self.request)
-        usable = [w for w in workers if w.role in roles and (allowed is None or w.name in allowed)]
+        return self.usable_of(partial(among, workers))
+
+    def usable_of(self, find: Find) -> Sequence[Worker]:
+        """As `usable`, of the workers that `find` searches."""
+        usable = find(self.request.allowed, roles_for(self.request))
         for pair in self.pairs:
-            prefill = [worker for worker in workers if worker.name in pair.prefill]
-            decode = [worker for worker in workers if worker.name in pair.decode]
+            prefill, decode = find(pair.prefill, ("prefill",)), find(pair.decode, ("decode",))
             if prefill and decode:
                 usable += prefill + decode
         return usable
 
 
-def roles_for(request: Request) -> tuple[Role, ...]:
+def among(workers: Sequence[Worker], names: Collection[str] | None, roles: Roles) -> tuple[Worker, ...]:
+    """Those of the workers that have one of the roles and, unless that is None, one of the names."""
+    return tuple([w for w in workers if w.role in roles and (names is None or w.name in names)])
+
+
+def roles_for(request: Request) -> Roles:
     """The roles of the workers that could serve it by themselves."""
     return (request.role, "decode") if request.whole_on_decode else (request.role,)
 

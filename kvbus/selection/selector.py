@@ -52,7 +52,6 @@ class Selector:
         self.expired = 0
         self.turns = Turns(self.settings, self._make_gate)
         self._woken: deque[Waiter] = deque()  # of those that `submit` has put in the queue
-        self._workers: dict[str, Worker] = {}
         self._bookings: dict[str, WorkerBookings] = {}
         self._news = News()
         self._roster = Roster()
@@ -63,27 +62,28 @@ class Selector:
         self._conversations = Conversations(
             self.settings.remembered_prefixes, self.settings.hash_tokens, self._space
         )
-        self._chooser = Chooser(self.settings, self._space, self._conversations, seed)
+        self._chooser = Chooser(self.settings, self._roster, self._space, self._conversations, seed)
 
     def set_workers(self, workers: Iterable[Worker]) -> None:
         """Replace the `workers`. One that leaves and returns keeps its reservations and drain state."""
         self._roster.set_workers(workers)
-        self._workers = self._roster.workers
         for name in [
-            name for name, each in self._bookings.items() if not (name in self._workers or each.requests)
+            name
+            for name, each in self._bookings.items()
+            if not (name in self._roster.workers or each.requests)
         ]:
             del self._bookings[name]
-        for name in self._workers.keys() - self._bookings.keys():
+        for name in self._roster.workers.keys() - self._bookings.keys():
             on_change = partial(self._note_change, name)
             self._bookings[name] = WorkerBookings(
                 name, self.settings, self._chooser.in_flight, self._chooser.guessed, on_change
             )
         self._news.keep_only(self._bookings)
-        self._chooser.set_workers(self._workers, self._bookings)
-        self._space.set_workers(list(self._workers))
-        self._conversations.set_workers(self._workers)
-        self.turns.set_workers(self._workers.values(), self._roster.serving)
-        for name, worker in self._workers.items():
+        self._chooser.set_workers(self._bookings)
+        self._space.set_workers(list(self._roster.workers))
+        self._conversations.set_workers(self._roster.workers)
+        self.turns.set_workers(self._roster.workers.values(), self._roster.serving)
+        for name, worker in self._roster.workers.items():
             self._bookings[name].speeds = self.turns.gate(worker.model).speeds
 
     def report(
@@ -97,7 +97,7 @@ class Selector:
             load: The engine's own load, as in `WorkerStatus.load`.
             stored_tokens: The worker's counter of that name, which counts all that it has stored.
         """
-        if worker not in self._workers:
+        if worker not in self._roster.workers:
             return
         self._chooser.note_change(worker)
         if load:
@@ -109,7 +109,7 @@ class Selector:
 
     def report_bookings(self, worker: str, router: Hashable, load: Load, now: float) -> None:
         """Take what another `router` has booked on the `worker`. It counts for 3 seconds, unless it is repeated."""
-        if worker in self._workers:
+        if worker in self._roster.workers:
             self._bookings[worker].others.note_router(router, load, now)
             self._chooser.note_other_router(router, now)
             self._chooser.note_change(worker)
@@ -125,7 +125,7 @@ class Selector:
     def changed_loads(self, now: float) -> dict[str, Load]:
         """As `loads`, but only for the workers whose bookings have changed since the last call."""
         self.expire(now)
-        self._news.keep_only(self._workers)
+        self._news.keep_only(self._roster.workers)
         return self._news.take(partial(self._load_of, now=now))
 
     def report_hit(self, request: str, prompt_tokens: int, cached_tokens: int) -> None:
@@ -149,7 +149,7 @@ class Selector:
 
     def forget(self, worker: str) -> None:
         """Record that the cache of the worker with this name is empty, as after a restart or a clear."""
-        if worker in self._workers:
+        if worker in self._roster.workers:
             self._conversations.forget(worker)
             self._space.clear(worker)
             self._chooser.note_change(worker)
@@ -163,20 +163,20 @@ class Selector:
             draining: False to resume.
         """
         self._roster.drain(name, draining)
-        self.turns.set_workers(self._workers.values(), self._roster.serving)
+        self.turns.set_workers(self._roster.workers.values(), self._roster.serving)
 
     def is_draining(self, worker: str) -> bool:
         """Whether this worker, or its instance, is drained. An unknown worker is not."""
-        return worker in self._workers and self._roster.is_drained(self._workers[worker])
+        return worker in self._roster.workers and self._roster.is_drained(self._roster.workers[worker])
 
     def is_serving(self, worker: str) -> bool:
         """Whether this worker is known, and not drained."""
-        return worker in self._workers and not self.is_draining(worker)
+        return worker in self._roster.workers and not self.is_draining(worker)
 
     def loads(self, now: float) -> dict[str, Load]:
         """Return each worker's booked load at the time `now`, by name."""
         self.expire(now)
-        return {name: self._load_of(name, now) for name in self._workers}
+        return {name: self._load_of(name, now) for name in self._roster.workers}
 
     @property
     def waiting(self) -> int:
@@ -238,9 +238,9 @@ class Selector:
             KvbusError: The request's id is already reserved or waiting.
         """
         self._check_new(request, now)
-        if worker not in self._workers:
+        if worker not in self._roster.workers:
             raise NoWorker(f"the worker {worker!r} is unknown; select another")
-        return self._book(request, [self._workers[worker]], now)
+        return self._book(request, [self._roster.workers[worker]], now)
 
     def reserve(self, request: Request, now: float, worker: str | None = None) -> Choice:
         """Choose a worker and book the request on it, however busy it is.
@@ -290,7 +290,7 @@ class Selector:
         visit = self._conversations.last_visit(request.hashes)
         if visit and visit.ended_at is not None:
             gate.thrashing.note_return(visit.tokens, now - visit.ended_at)
-            if self._workers[visit.worker].accuracy not in MAY_BE_LOW:
+            if self._roster.workers[visit.worker].accuracy not in MAY_BE_LOW:
                 waiter.evicted_tokens = visit.tokens - longest_match(request)
                 gate.note_eviction(waiter.evicted_tokens, now - visit.ended_at, now)
         return gate.may_hold
@@ -391,18 +391,25 @@ class Selector:
         return Gate(self.settings, self._bookings, self._space, self._chooser)
 
     def _gate_of(self, worker: str) -> Gate:
-        return self.turns.gate(self._workers[worker].model)
+        return self.turns.gate(self._roster.workers[worker].model)
 
     def _gate_for(self, job: Job) -> Gate | None:
         names = job.pairs[0].prefill if job.pairs else job.request.allowed
-        known = (name for name in (self._workers if names is None else names) if name in self._workers)
+        known = (
+            name
+            for name in (self._roster.workers if names is None else names)
+            if name in self._roster.workers
+        )
         return next(map(self._gate_of, known), None)
 
     def _load_of(self, worker: str, now: float) -> Load:
         bookings = self._bookings[worker]
         prefill = max(round(bookings.prefill_tokens(now)), 0)
         return Load(
-            bookings.requests, prefill, bookings.decode_tokens, self._roster.is_drained(self._workers[worker])
+            bookings.requests,
+            prefill,
+            bookings.decode_tokens,
+            self._roster.is_drained(self._roster.workers[worker]),
         )
 
     def _check_new(self, request: Request, now: float) -> None:
@@ -434,7 +441,7 @@ class Selector:
     def _book(self, request: Request, workers: Sequence[Worker], now: float) -> Choice:
         decision = self._chooser.choose(self.policy, request, workers, now)
         settings, choice = self.settings, decision.choice
-        worker = self._workers[choice.worker]
+        worker = self._roster.workers[choice.worker]
         bookings = self._bookings[choice.worker]
         gate = self._gate_of(choice.worker)
         full_blocks = 0 if request.role == "decode" else request.tokens // settings.hash_tokens
@@ -477,7 +484,7 @@ class Selector:
 
     def _remember(self, request: Request, hashes: Hashes, worker: Worker, now: float) -> Sequence[Hashable]:
         """Take the prompt to be cached on the worker from now on, and return its keys among the conversations."""
-        rank_is_known = worker.addressable or not self._chooser.has_other_ranks(worker)
+        rank_is_known = worker.addressable or not self._roster.has_other_ranks(worker)
         if not (self.policy.guesses and rank_is_known) or request.role == "decode":
             return ()
         self._news.note_prefixes(worker.name, self._conversations.to_share(request))

@@ -13,6 +13,7 @@ from kvbus.base.terms import LIVE
 from kvbus.consumer.block_index import BlockIndex
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.native import _native
+from kvbus.selection.jobs import matched_tokens
 from kvbus.selection.terms import Matches
 from kvbus.stream.messages import Description
 from kvbus.upstream.turns import Turns
@@ -176,7 +177,7 @@ class Explainer:
         ]
         most = matched
         for name, match in routed.matches.items():
-            tokens = match if isinstance(match, int) else match.remote
+            tokens = matched_tokens(match)
             if tokens > most and (other := history.lives.get(name)) and other.is_never_too_high:
                 most = tokens
         if most > matched:

@@ -41,8 +41,7 @@ class OperationRoutes:
         asked = read_json(call, Drain)
         workers = self._core.tracker.current().named(asked.worker)
         for worker in workers:
-            worker.is_drained_here = asked.drained
-        self._core.tracker.sync()
+            self._core.fleet.set_drained(worker, asked.drained, self._core.settings.clock())
         return self._reports(workers)
 
     async def health(self, call: Call) -> Response:

@@ -1,7 +1,8 @@
 """Groups the workers that no rule can tell apart, so that a request is checked against one of each. No I/O."""
 
 import random
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from kvbus.router.fleet.worker import FleetWorker
@@ -58,7 +59,7 @@ class Cohorts:
             (by_traits.get(key) or by_traits.setdefault(key, _Cohort())).workers.append(worker)
         self._cohorts = {cohort.workers[0]: cohort for cohort in by_traits.values()}
         self.leaders = list(self._cohorts)
-        self._members: dict[tuple[FleetWorker, ...], Members] = {}
+        self._members = lru_cache(_MOST_KEPT)(partial(_members, self._cohorts))
         self._leaders_by_model: dict[str, list[FleetWorker]] = {}
 
     def leaders_among(self, model: str, workers: Sequence[FleetWorker]) -> Sequence[FleetWorker]:
@@ -69,16 +70,15 @@ class Cohorts:
 
     def members(self, leaders: Sequence[FleetWorker]) -> Members:
         """All the workers for which these stand. The same question gets the very same set of names."""
-        if not (members := self._members.get(key := tuple(leaders))):
-            if len(self._members) >= _MOST_KEPT:
-                self._members.clear()
-            workers = [worker for leader in leaders for worker in self._cohorts[leader].workers]
-            members = self._members[key] = Members.of(workers)
-        return members
+        return self._members(tuple(leaders))
 
     def sample(self, leaders: Sequence[FleetWorker]) -> list[FleetWorker]:
         """Enough of the workers for which these stand to find one that tokenizes quickly and exactly."""
         return [worker for leader in leaders for worker in self._cohorts[leader].sample()]
+
+
+def _members(cohorts: Mapping[FleetWorker, _Cohort], leaders: tuple[FleetWorker, ...]) -> Members:
+    return Members.of([worker for leader in leaders for worker in cohorts[leader].workers])
 
 
 def _traits(worker: FleetWorker) -> Hashable:

@@ -191,6 +191,11 @@ class Fleet:
                 worker.alive_at = now
             self.note_trouble(worker, now)
 
+    def set_drained(self, worker: FleetWorker, drained: bool, now: float) -> None:
+        """This holds at this router alone."""
+        worker.is_drained_here = drained
+        self.note_trouble(worker, now)
+
     def record_busy(self, worker: FleetWorker, now: float) -> None:
         """A busy worker stays healthy. It only yields to the others for a moment."""
         worker.busy_until = now + _BUSY_SECONDS

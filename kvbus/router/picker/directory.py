@@ -26,6 +26,7 @@ class Directory:
         self._fleet, self._warnings = fleet, Throttle()
         self._listed_models: object = None  # `Fleet.models` when the URLs were last read
         self._endpoints: dict[str, Sequence[Endpoint]] = {}  # by URL
+        self._without_address: set[str] = set()  # URLs
         self._lookups: dict[str, asyncio.Task[None]] = {}  # by URL, for those that have a name
         self._awaited: set[asyncio.Future[None]] = set()  # first lookups
 
@@ -36,6 +37,7 @@ class Directory:
             urls = {worker.url for worker in self._fleet.workers.values() if worker.url}
             for url in self._endpoints.keys() - urls:
                 del self._endpoints[url]
+                self._without_address.discard(url)
                 if lookup := self._lookups.pop(url, None):
                     lookup.cancel()
             for url in urls - self._endpoints.keys():
@@ -52,7 +54,7 @@ class Directory:
         return None
 
     def has_every_address(self) -> bool:
-        return self._listed_models is self._fleet.models and all(self._endpoints.values())
+        return self._listed_models is self._fleet.models and not self._without_address
 
     def is_at(self, worker: FleetWorker, endpoint: Endpoint) -> bool:
         return endpoint in self._endpoints.get(worker.url, ())
@@ -62,7 +64,8 @@ class Directory:
             lookup.cancel()
 
     def _add(self, url: str) -> None:
-        parts, self._endpoints[url] = urlsplit(url), ()
+        self._set(url, (), 0)
+        parts = urlsplit(url)
         host, port = parts.hostname or "", 443 if parts.scheme == "https" else 80
         try:
             port = parts.port or port
@@ -92,6 +95,7 @@ class Directory:
 
     def _set(self, url: str, ips: Sequence[str], port: int) -> None:
         self._endpoints[url] = [Endpoint(found.ip, port) for ip in ips if (found := parse_endpoint(ip))]
+        (self._without_address.discard if self._endpoints[url] else self._without_address.add)(url)
 
     def _warn(self, url: str, why: str) -> None:
         if self._warnings.allows(url, time.monotonic()):

@@ -61,7 +61,7 @@ class Gate:
 
     def is_open_to(self, workers: Sequence[Worker]) -> bool:
         """Whether any request could go to any of these workers at once."""
-        return not (self.queue or self.thrashing.is_on) and len(self.free(workers)) == len(workers)
+        return not (self.queue or self.thrashing.is_on) and all(map(self._is_free, workers))
 
     def report(self, worker: str, load: EngineLoad, at: float) -> None:
         bookings = self._bookings[worker]
@@ -102,10 +102,7 @@ class Gate:
 
     def free(self, workers: Sequence[Worker]) -> list[Worker]:
         """Those that have reached neither the operator's limits nor their engine's."""
-        if self._settings.has_limits:
-            workers = [worker for worker in workers if not self._bookings[worker.name].is_busy(self.now)]
-        limited = self._limited
-        return [w for w in workers if w.name not in limited or not self._is_engine_full(w.name)]
+        return list(filter(self._is_free, workers))
 
     def need_of(self, waiter: Waiter, able: Sequence[Worker], policy: Policy) -> Need:
         """Decide what the waiter is to wait for, out of the workers that are `able` to serve it."""
@@ -138,13 +135,14 @@ class Gate:
         if not (policy.guesses and _is_mostly_cached(chosen)) or self._gives_way_to_limits(waiter, able):
             return Need("cold", names)
         enough = chosen.cached_tokens - self._settings.hash_tokens
-        cached = {name: credited_tokens(match, self._settings) for name, match in request.matches.items()}
-        cached |= {each.worker.name: each.cached_tokens for each in decision.candidates}
+        cached = {each.worker.name: each.cached_tokens for each in decision.candidates}
+        for name in request.matches.keys() - cached.keys():  # in a large fleet, not all are candidates
+            cached[name] = credited_tokens(request.matches[name], self._settings)
         return Need(
             "cached", names - {each.name for each in prompt_workers if cached.get(each.name, 0) < enough}
         )
 
-    def room_for(self, waiter: Waiter, need: Need) -> tuple[list[Worker], WaitReason]:
+    def room_for(self, waiter: Waiter, need: Need) -> tuple[Sequence[Worker], WaitReason]:
         """Return the workers that could take the waiter now, and why it waits if there are none."""
         job = waiter.job
         workers = [self.workers[name] for name in need.workers if name in self.workers]
@@ -187,6 +185,11 @@ class Gate:
     def _in_flight(self, worker: str, now: float) -> float:
         bookings = self._bookings[worker]
         return bookings.requests + bookings.others.as_of(now).requests
+
+    def _is_free(self, worker: Worker) -> bool:
+        if self._settings.has_limits and self._bookings[worker.name].is_busy(self.now):
+            return False
+        return worker.name not in self._limited or not self._is_engine_full(worker.name)
 
     def _is_engine_full(self, worker: str) -> bool:
         bookings = self._bookings[worker]
