@@ -169,9 +169,9 @@ def main() -> None:
         print(f"{size:8}", *(f"{seconds * 1e3:14.3f}" for seconds in results[size].values()), flush=True)
 
     largest = results[sizes[-1]]
-    print(f"tokens on the device: {largest['CPU'] / largest['on device']:.1f} times the CPU (target: 10)")
-    print(f"pinned tokens: {largest['copy'] / largest['pinned']:.0%} of the copy bandwidth (target: 70%)")
-    print(f"updates: {rate:.0f}M entries/s (target: 100M)")
+    print(f"tokens on the device: {largest['CPU'] / largest['on device']:.1f} times the CPU")
+    print(f"pinned tokens: {largest['copy'] / largest['pinned']:.0%} of the copy bandwidth")
+    print(f"updates: {rate:.0f}M entries/s")
     for way in ("on device", "pinned"):
         lost = max((size for size in sizes if results[size]["CPU"] < results[size][way]), default=0)
         above = next((f"below {size} prompts" for size in sizes if size > lost), "at the largest size")

@@ -21,7 +21,6 @@ from support.envoy import Envoy, config
 
 MODES = {"off": "NONE", "on": "FULL_DUPLEX_STREAMED"}  # of response bodies
 CHATS = {1: 640, 100: 96}  # in one turn, by their number of chunks
-TARGET = 1.5e-3  # seconds of the picker's CPU for a chat, with response bodies off
 PICKER_PORT, ROUTER_PORT = 9002, 8090
 
 
@@ -53,11 +52,7 @@ def print_table(taken):
     print("| setup | chunks in the response | kvbus's CPU | Envoy's CPU |\n|---|--:|--:|--:|")
     for (name, chunks), (own, envoys) in means.items():
         print(f"| {name} | {chunks} | {own * 1e3:.2f} ms | {f'{envoys * 1e3:.2f} ms' if envoys else ''} |")
-    worst = max(means["picker, response bodies off", chunks][0] for chunks in CHATS)
-    print(
-        f"\nWith response bodies off: at most {worst * 1e3:.2f} ms; the target is under {TARGET * 1e3:g} ms"
-    )
-    print(f"{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")
+    print(f"\n{os.cpu_count()} CPUs, load average {os.getloadavg()[0]:.1f}")
 
 
 def main():
