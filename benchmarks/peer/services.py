@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 from urllib.request import urlopen
 
@@ -18,6 +19,7 @@ from harness.waiting import until
 
 WORKERS = 8
 IN_FLIGHT = 100  # frames
+DECODED_BLOCKS = 2500  # a second, if each worker decodes 100 answers at 50 tokens a second
 _PER_BLOCK, _PER_HELD = "CPU ns a stored block", "bytes a held block"
 _System = TypeVar("_System", Dynamo, Kvbus, OwnBridge)
 
@@ -169,13 +171,25 @@ def one_block_frames(report: Report) -> None:
         stores = VLLM.stores([number * 0x9E3779B97F4A7C15 % 2**63], parent, tokens)
         frames.append((number % WORKERS, batch(stores)))
     for _ in range(report.rounds):
-        costs = []
-        for kind in (Dynamo, Kvbus):
-            with running(kind) as (engines, system):
-                cpu = system.cpu()
-                pump(engines, system, frames, 4000)
-                costs.append((system.cpu() - cpu) / len(frames) * 1e6)
-        report.add("one-block frames, bridge and router", "CPU µs a frame", *costs)
+        for pace, send, sent in (
+            ("at full speed", partial(pump, window=4000), frames),
+            (f"{DECODED_BLOCKS:,} a second", _send_steadily, frames[: 4 * DECODED_BLOCKS]),
+        ):
+            costs = []
+            for kind in (Dynamo, Kvbus):
+                with running(kind) as (engines, system):
+                    cpu = system.cpu()
+                    send(engines, system, sent)
+                    costs.append((system.cpu() - cpu) / len(sent) * 1e6)
+            report.add(f"one-block frames, {pace}", "CPU µs a frame", *costs)
+
+
+def _send_steadily(engines: Engines, system: Service, frames: list[tuple[int, bytes]]) -> None:
+    start = time.monotonic()
+    for number, (worker, payload) in enumerate(frames):
+        time.sleep(max(start + number / DECODED_BLOCKS - time.monotonic(), 0))
+        engines.send(worker, payload)
+    system.catch_up(engines, range(WORKERS))
 
 
 def delay(report: Report) -> None:

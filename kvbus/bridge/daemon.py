@@ -27,6 +27,7 @@ from kvbus.bridge.fleet.reconciler import Reconciler
 from kvbus.bridge.late_start.known_prompts import KnownPrompts
 from kvbus.bridge.metrics import BridgeMetrics
 from kvbus.bridge.responder import BridgeResponder
+from kvbus.bridge.sources import rounds
 from kvbus.bus import exposure
 from kvbus.bus.in_process import InProcessLink
 from kvbus.net import addresses
@@ -143,6 +144,11 @@ class Bridge:
         """Read the engines' keys and CAs again. The bus's are read for each new connection."""
         for instance in self.instances.values():
             instance.reload()
+
+    def catch_up(self) -> None:
+        """Read and publish the small changes that are being gathered. Call it on the bridge's event loop."""
+        rounds.read_now()
+        self._flush_if_changed()
 
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
         """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""

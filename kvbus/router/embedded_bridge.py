@@ -68,6 +68,10 @@ class EmbeddedBridge(Collector):
                 f"kvbus {self._command} --bus {self.address}"
             ) from None
 
+    def catch_up(self) -> None:
+        if self.link:  # through a bus, the changes would come too late for the request
+            self._bridge.catch_up()
+
     def reload(self) -> None:
         _tls_context.cache_clear()
         self._bridge.reload()

@@ -86,6 +86,20 @@ def test_it_serves_its_bus_too_and_the_router_sees_a_command_from_there(front, s
     until(lambda: not router.post("/match", model=MODEL, token_ids=tokenize({"prompt": TEXT})).json)
 
 
+def test_a_request_sees_the_small_changes_that_the_bridge_is_still_gathering(processes, server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from kvbus.bridge.events import pacing\npacing._INTERVAL, pacing._BURST = 3600, 1\n"
+    )
+    engine, config = server(), tmp_path / "c.toml"
+    # There is no replay socket, as the bridge would find the changes there too.
+    config.write_text(toml({}, [{"engine": "vllm", "url": engine.url, "events": engine.ranks[0].events}]))
+    router = Router(processes, "--config", config, env={"PYTHONPATH": str(tmp_path)}).wait_for(1)
+    for token in range(3):
+        router.complete([token] * 17)
+        router.wait_until_cached({"prompt": [token] * 17})
+    until(lambda: router.complete([9] * 17).headers["X-Kvbus-Predicted-Tokens"] == "16")
+
+
 def test_beside_a_running_bridge_it_says_to_leave_the_engines_out(processes, server):
     engine, bus = server(), free_endpoint()
     processes.bridge(bus, {"engine": "vllm", "url": engine.url}).wait_for_log(": live")

@@ -1,7 +1,7 @@
 """Decides when the bridge may next read its engines' sockets, or publish its changes."""
 
 _SMALL = 4096  # bytes
-_INTERVAL = 0.002  # seconds that each small step uses up
+_INTERVAL = 0.005  # seconds that each small step uses up
 _BURST = 4  # small steps that may follow each other at once
 
 

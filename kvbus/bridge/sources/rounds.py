@@ -32,6 +32,12 @@ def unwatch(descriptor: int, loop: asyncio.AbstractEventLoop) -> None:
         _by_loop.pop(loop).close()
 
 
+def read_now() -> None:
+    """Bring the running loop's next round forward, if any socket has data."""
+    if (rounds := _by_loop.get(asyncio.get_running_loop())) and rounds.selector.select(0):
+        rounds.read_round()
+
+
 class _Rounds:
     """A round starts as soon as there is data, unless small messages keep coming. They then wait in the kernel."""
 
@@ -42,7 +48,7 @@ class _Rounds:
         self._pacing = Pacing()
         self._timer: asyncio.TimerHandle | None = None  # set while the loop does not watch the selector
         self._is_closed = False
-        loop.add_reader(self._descriptor, self._read_round)
+        loop.add_reader(self._descriptor, self.read_round)
 
     def close(self) -> None:
         self._is_closed = True
@@ -51,7 +57,9 @@ class _Rounds:
         self._loop.remove_reader(self._descriptor)
         self.selector.close()
 
-    def _read_round(self) -> None:
+    def read_round(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         started, size = monotonic(), 0
         try:
             ready = [key.data for key, _ in self.selector.select(0)]
@@ -68,7 +76,7 @@ class _Rounds:
         if delay:
             if not self._timer:
                 self._loop.remove_reader(self._descriptor)
-            self._timer = self._loop.call_later(delay, self._read_round)
+            self._timer = self._loop.call_later(delay, self.read_round)
         elif self._timer:
             self._timer = None
-            self._loop.add_reader(self._descriptor, self._read_round)
+            self._loop.add_reader(self._descriptor, self.read_round)

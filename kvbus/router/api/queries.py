@@ -62,5 +62,6 @@ class QueryRoutes:
 
     def _prompt_of_known_model(self, query: Query) -> TokenPrompt | HashPrompt:
         prompt = prompt_of(query, self._core.tenants)
+        self._core.tracker.catch_up()
         self._core.tracker.serving(prompt.model)
         return prompt

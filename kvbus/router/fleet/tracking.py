@@ -44,6 +44,11 @@ class FleetTracker:
         """Whether the index has been ready, or has had long enough. One dead bridge must not stop a router."""
         return self._was_ready or self.clock() - self._started_at > _LOAD_TIMEOUT
 
+    def catch_up(self) -> None:
+        """Call this when a request arrives, so that it is matched against the events that came before it."""
+        if self.bridge:
+            self.bridge.catch_up()
+
     def current(self) -> Fleet:
         """The fleet as the index has it at this moment, for an answer that must not be a sync behind."""
         self.sync()

@@ -55,6 +55,7 @@ class Intake:
 
     async def read_reservation(self, request: RequestContext) -> None:
         assert request.reservation
+        self.tracker.catch_up()
         with self._counting_unserved():
             self.tracker.serving(request.reservation.prompt.model)
         if not self.eligibility.with_adapter_of(request.reservation):
@@ -77,6 +78,7 @@ class Intake:
         request.raw_body = b""
         # Without this, a burst would starve a bridge in this process, which would then hide its workers' caches.
         await self.pacer.wait()
+        self.tracker.catch_up()
         await self._read_body(request)
         is_set_by_router = request.assigned_priority is not None or request.allowance.highest_priority < 0
         if is_set_by_router or priority.is_given(body.fields, request.headers):

@@ -13,11 +13,11 @@ def flush_times(size, gap):
 
 
 def test_occasional_changes_and_large_ones_never_wait():
-    assert len(flush_times(100, gap=1 / 256)) == 256
+    assert len(flush_times(100, gap=1 / 128)) == 128
     assert len(flush_times(10_000, gap=1 / 8192)) == 8192
 
 
 def test_a_trickle_of_small_changes_is_gathered_after_a_short_burst():
     times = flush_times(100, gap=1 / 8192)
     assert times[3] == 3 / 8192
-    assert 490 < len(times) < 510
+    assert 195 < len(times) < 210
