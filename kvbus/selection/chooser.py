@@ -281,4 +281,6 @@ class Chooser:
 
 def _is_cached_elsewhere(request: Request, worker: str) -> bool:
     """Whether another worker has most of the prompt, and more than this one. Conversations may share a session."""
-    return longest_match(request) > max(matched_tokens(request.matches.get(worker, 0)), request.tokens // 2)
+    return longest_match(request.matches) > max(
+        matched_tokens(request.matches.get(worker, 0)), request.tokens // 2
+    )

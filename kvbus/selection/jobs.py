@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from kvbus.base.terms import Role, TierMatch
-from kvbus.selection.terms import Request, Worker
+from kvbus.selection.terms import Matches, Request, Worker
 
 Roles: TypeAlias = tuple[Role, ...]
 Find: TypeAlias = Callable[[Collection[str] | None, Roles], tuple[Worker, ...]]
@@ -56,9 +56,9 @@ def roles_for(request: Request) -> Roles:
     return (request.role, "decode") if request.whole_on_decode else (request.role,)
 
 
-def longest_match(request: Request) -> int:
+def longest_match(matches: Matches) -> int:
     """The most tokens of the prompt that any worker has, in any tier."""
-    return max(map(matched_tokens, set(request.matches.values())), default=0)
+    return max(map(matched_tokens, set(matches.values())), default=0)
 
 
 def matched_tokens(match: int | TierMatch) -> int:

@@ -291,14 +291,18 @@ class Selector:
         if visit and visit.ended_at is not None:
             gate.thrashing.note_return(visit.tokens, now - visit.ended_at)
             if self._roster.workers[visit.worker].accuracy not in MAY_BE_LOW:
-                waiter.evicted_tokens = visit.tokens - longest_match(request)
+                waiter.evicted_tokens = visit.tokens - longest_match(request.matches)
                 gate.note_eviction(waiter.evicted_tokens, now - visit.ended_at, now)
         return gate.may_hold
 
     def prefill_seconds(self, job: Job) -> float:
         """How long its prefill would take on an idle worker that has the most of its prompt."""
         gate = self._gate_for(job)
-        return (job.request.tokens - longest_match(job.request)) / gate.speeds.prefill_rate if gate else 0.0
+        return (
+            (job.request.tokens - longest_match(job.request.matches)) / gate.speeds.prefill_rate
+            if gate
+            else 0.0
+        )
 
     def take_turn(self, waiter: Waiter, now: float) -> Sequence[Worker]:
         """Return the workers on which the waiter's job may be booked now. If there are none, it is in the queue."""

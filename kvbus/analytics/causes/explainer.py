@@ -13,7 +13,7 @@ from kvbus.base.terms import LIVE
 from kvbus.consumer.block_index import BlockIndex
 from kvbus.consumer.prompts import TokenPrompt
 from kvbus.native import _native
-from kvbus.selection.jobs import matched_tokens
+from kvbus.selection.jobs import longest_match, matched_tokens
 from kvbus.selection.terms import Matches
 from kvbus.stream.messages import Description
 from kvbus.upstream.turns import Turns
@@ -176,10 +176,13 @@ class Explainer:
             (matched, "evicted_waiting" if own and own.is_never_too_high else "unknown")
         ]
         most = matched
-        for name, match in routed.matches.items():
-            tokens = matched_tokens(match)
-            if tokens > most and (other := history.lives.get(name)) and other.is_never_too_high:
-                most = tokens
+        if (
+            longest_match(routed.matches) > matched
+        ):  # this is seldom so, and the loop is slow in a large fleet
+            for name, match in routed.matches.items():
+                tokens = matched_tokens(match)
+                if tokens > most and (other := history.lives.get(name)) and other.is_never_too_high:
+                    most = tokens
         if most > matched:
             stretches.append((most, "elsewhere"))
         if history.has_missing_states and (held := self._held_without_state(routed)) > most:

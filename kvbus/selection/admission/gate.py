@@ -120,8 +120,8 @@ class Gate:
         if not waiter.need:
             waiter.order = self._order(request.tokens - best.cached_tokens)
         elif waiter.need.kind == "cached":
-            self.note_eviction(waiter.matched_tokens - longest_match(request), 0.0, self.now)
-        waiter.matched_tokens = longest_match(request)
+            self.note_eviction(waiter.matched_tokens - longest_match(request.matches), 0.0, self.now)
+        waiter.matched_tokens = longest_match(request.matches)
         chosen = next(each for each in decision.candidates if each.worker.name == decision.choice.worker)
         if self.thrashing.is_on and best.cached_tokens > best.hot_tokens and not _is_mostly_cached(chosen):
             chosen = best
