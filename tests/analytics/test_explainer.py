@@ -206,6 +206,18 @@ def test_the_curve_is_that_of_a_plain_lru_cache_at_each_size():
     assert curve == pytest.approx(expected, abs=total / 100)
 
 
+@pytest.mark.parametrize("is_from_this_router", [True, False])
+def test_the_curve_remembers_what_was_cached_before_the_capacity_was_known(is_from_this_router):
+    worker = OneWorker()
+    if is_from_this_router:
+        assert not worker.serve(TOKENS).curve
+    else:
+        worker.publish(TOKENS, GPU)
+    worker.load = EngineLoad(capacity_tokens=400 * BLOCK)
+    worker.beat()
+    assert worker.serve(TOKENS).curve == [10 * BLOCK] * len(SCALES)
+
+
 def test_a_turn_from_before_the_block_size_was_known_is_no_change():
     worker, turns = OneWorker(block_size=0), [text(n) for n in range(3)]
     first = worker.chat(turns[0])

@@ -176,9 +176,8 @@ class Explainer:
             (matched, "evicted_waiting" if own and own.is_never_too_high else "unknown")
         ]
         most = matched
-        if (
-            longest_match(routed.matches) > matched
-        ):  # this is seldom so, and the loop is slow in a large fleet
+        # Another worker seldom has more, and the loop is slow in a large fleet.
+        if longest_match(routed.matches) > matched:
             for name, match in routed.matches.items():
                 tokens = matched_tokens(match)
                 if tokens > most and (other := history.lives.get(name)) and other.is_never_too_high:

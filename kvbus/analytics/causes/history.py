@@ -65,10 +65,10 @@ class BlockHistory:
         self.recency = _native.Recency(_MOST_RECENT, SCALES)
         self.lives: dict[str, Life] = {}  # by worker
         self.capacities: dict[str, int] = {}  # in tokens, by model
-        self.model_numbers: dict[str, int] = {}  # as `recency` knows the models that have had a capacity
         self.sized: dict[str, Description] = {}  # for each model, a worker that has given its block size
         self.has_missing_states = False  # whether any worker has held blocks at which it could not resume
         self._describe = describe
+        self._model_numbers: dict[str, int] = {}  # as `recency` knows the models
         self._life_numbers = _counting()
         self._removal_numbers = _counting()
         self._living: dict[int, Life] = {}
@@ -88,8 +88,7 @@ class BlockHistory:
             self.fates.note_entries(*entries, life.number, life.removal)
             life.has_removed = life.has_removed or 0 in message.marks
             self.has_missing_states |= any(mark in message.marks for mark in _WITHOUT_STATE)
-            if (model := self.model_numbers.get(described.model)) is not None:
-                self.recency.use_stored(model, *entries)
+            self.recency.use_stored(self._model_numbers[described.model], *entries)
 
     def forget(self, worker: str) -> None:
         if life := self.lives.pop(worker, None):
@@ -116,12 +115,12 @@ class BlockHistory:
     def use(self, model: str, prompt: _native.PromptBlocks, most: int) -> Sequence[int]:
         """Return the prompt's cached tokens at each of `SCALES`, if the model's capacity is known.
 
-        It counts as used from now on, because it will be cached before any prompt that queues behind it.
+        It counts as used from now on, because it will be cached before any prompt that queues behind it. That
+        holds before the capacity is known too, or the curve would begin with an empty cache where the fleet has not.
         """
-        if model not in self.capacities:
+        if (number := self._model_numbers.get(model)) is None:
             return ()
-        number = self.model_numbers[model]
-        hits = self.recency.hits(number, prompt, most)
+        hits = self.recency.hits(number, prompt, most) if model in self.capacities else ()
         self.recency.use(number, prompt)
         return hits
 
@@ -136,6 +135,7 @@ class BlockHistory:
             self._unseen_ends.pop(life.number, None)
             self.lives[name] = self._living[life.number] = life
         life.description = described
+        self._model_numbers.setdefault(described.model, len(self._model_numbers))
         if described.block_size:
             self.sized[described.model] = described
         # The engine has lost nothing if only this consumer lost track of it, or if only its bridge has restarted.
@@ -183,9 +183,8 @@ class BlockHistory:
         model = life.description.model
         total = self.capacities.get(model, 0) + tokens - life.capacity_tokens
         life.capacity_tokens = tokens
-        number = self.model_numbers.setdefault(model, len(self.model_numbers))
         if total > 0:
-            self.recency.set_capacity(number, total)
+            self.recency.set_capacity(self._model_numbers[model], total)
             self.capacities[model] = total
         else:
             self.capacities.pop(model, None)
