@@ -180,6 +180,23 @@ def test_a_refusal_by_kvbus_is_logged_with_its_text(plugin, caplog):
     assert f"a cache group that has not been declared, at {plugin.place('native')} in apply" in caplog.text
 
 
+def test_a_restart_at_which_no_translator_can_be_made_is_a_loss(plugin, caplog):
+    engine = runpy.run_path(str(plugin.path), run_name="kvbus_buggy")["Buggy"]()
+    publisher = Publisher(canonical_hash(), first_epoch=1, heartbeat=1, clock=lambda: 0, send=print)
+    (worker,) = Feed(publisher, Profile("w", engine, engine.options(), "m"), RankIdentity("w")).workers
+    worker.restart()
+    assert worker.heartbeat(3).description.accuracy == "exact"
+    engine.translator = lambda *_: {}[SALT]
+    worker.restart()
+    worker.updates(100)
+    described = worker.heartbeat(3).description
+    assert described.accuracy == "at_least"
+    assert described.reasons == ("the buggy plugin could not make a new translator",)
+    assert worker.translator.ledger is worker.ledger
+    assert "could not make a translator: KeyError at " in caplog.text
+    assert_no_secret(caplog.text)
+
+
 def test_each_place_is_logged_once_a_minute(plugin, caplog):
     engine, now = runpy.run_path(str(plugin.path), run_name="kvbus_buggy")["Buggy"](), [0]
     publisher = Publisher(canonical_hash(), first_epoch=1, heartbeat=1, clock=lambda: now[0], send=print)

@@ -124,7 +124,8 @@ class BridgeWorker:
         def step() -> None:
             old = self._ledger
             self._earlier_clears += old.clears + is_clear
-            self._new_ledger()
+            if not self._replace_ledger():
+                return
             if not is_clear:
                 self._ledger.keep_evidence_of(old)
             self._free(old)
@@ -291,7 +292,7 @@ class BridgeWorker:
                 self._translator.restore(translator)
             except Exception as error:
                 place = type_and_place(error)
-                self._new_ledger()  # one that is partly loaded must not be used at all
+                self._replace_ledger()  # one that is partly loaded must not be used at all
                 then(ValueError(f"holds a state that this kvbus or its plugin cannot use ({place})"))
                 return
             self.begin_epoch()
@@ -353,16 +354,27 @@ class BridgeWorker:
         return Goodbye(self.identity.name, self.stream.epoch, self.stream.sequence, gone=is_gone)
 
     def _new_ledger(self) -> None:
-        self._ledger = BridgeLedger(self._canonical, self.profile.model)
-        self._ledger.cap(self.profile.max_blocks)
+        ledger = BridgeLedger(self._canonical, self.profile.model)
+        ledger.cap(self.profile.max_blocks)
         try:
-            self._translator = self.profile.engine.translator(self.profile.options, self._ledger)
+            self._translator = self.profile.engine.translator(self.profile.options, ledger)
         except KvbusError:
             raise
         except Exception as error:  # its text could quote a salt from the options
             cause = f"the {self.profile.engine.name} plugin could not make a translator"
             raise KvbusError(f"{cause}: {type_and_place(error)}; report this to its author") from None
+        self._ledger = ledger
         self.begin_epoch()
+
+    def _replace_ledger(self) -> bool:
+        """Return whether that worked. If not, the old ledger and translator go on, as after a loss of events."""
+        try:
+            self._new_ledger()
+        except KvbusError as error:
+            self.warn(str(error))
+            self._lose(f"the {self.profile.engine.name} plugin could not make a new translator")
+            return False
+        return True
 
     def _free(self, ledger: BridgeLedger) -> None:
         """Give back the memory of a ledger that is no longer used. The flush after a clear does that."""
