@@ -43,6 +43,10 @@ class TapClient:
                 return messages
             messages += more
 
+    def acknowledge(self) -> None:
+        """A tap drops a reader that has not done this for ten seconds."""
+        self._socket.send_multipart([b"acknowledge", self._received.to_bytes(8, "big")])
+
     def close(self) -> None:
         self._socket.close()
 
@@ -56,9 +60,6 @@ class TapClient:
                 self._received += 1
                 messages.append(frames)
             if frames[0] != b"events" or not self._received % _EVENTS_PER_ACKNOWLEDGEMENT:
-                self._acknowledge()
-        self._acknowledge()
+                self.acknowledge()
+        self.acknowledge()
         return messages
-
-    def _acknowledge(self) -> None:
-        self._socket.send_multipart([b"acknowledge", self._received.to_bytes(8, "big")])

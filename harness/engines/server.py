@@ -1,5 +1,7 @@
 """What the servers of both engines have in common."""
 
+import threading
+import time
 from collections.abc import Sequence
 from typing import Self
 
@@ -51,6 +53,7 @@ class Server:
         self.batches: list[list[bytes]] = []
         self._next_batches = {f"tcp://{address}:{port}": 0 for port in replay_ports}
         self._tap_readers: list[TapClient] = []
+        self._tap_lock = threading.Lock()
         self._unread_batches = 0  # those that the router had applied when `follow` was called
         self._launch = lambda: processes.launch("engine", *command, env=variables)
         self.process = self._launch()
@@ -78,18 +81,21 @@ class Server:
 
     def follow(self) -> None:
         """Take `batches` from the taps from now on. The engine must be idle, and the router up to date."""
-        for reader in self._tap_readers:
-            reader.close()
         self._next_batches = {}
-        self._tap_readers = [TapClient(rank) for rank in self.listed_taps()]
-        self.batches = [frames for reader in self._tap_readers for frames in reader.snapshot()]
+        with self._tap_lock:
+            for reader in self._tap_readers:
+                reader.close()
+            self._tap_readers = [TapClient(rank) for rank in self.listed_taps()]
+            self.batches = [frames for reader in self._tap_readers for frames in reader.snapshot()]
+        threading.Thread(target=self._stay_subscribed, args=[self._tap_readers], daemon=True).start()
         # The router's snapshot is of the same cache, but it may have come in other parts.
         self._unread_batches = self._applied() - len(self.batches)
 
     def read_events(self) -> None:
         """Add the new batches of each rank to `batches`, from its tap or its replay socket."""
-        for reader in self._tap_readers:
-            self.batches += reader.new_messages()
+        with self._tap_lock:
+            for reader in self._tap_readers:
+                self.batches += reader.new_messages()
         for endpoint, first in self._next_batches.items():
             with zmq.Context.instance().socket(zmq.DEALER) as socket:
                 socket.rcvtimeo = 60_000
@@ -106,6 +112,17 @@ class Server:
         self.read_events()
         wanted = self._unread_batches + len(self.batches)
         until(lambda: self._applied() >= wanted, f"the router to apply the events of {self.name}", 60)
+
+    def _stay_subscribed(self, readers: list[TapClient]) -> None:
+        """On a busy CPU, one request can take longer than a tap waits for a silent reader."""
+        process = self.process
+        while process.poll() is None:
+            with self._tap_lock:
+                if readers is not self._tap_readers:
+                    return
+                for reader in readers:
+                    reader.acknowledge()
+            time.sleep(1)
 
     def _applied(self) -> int:
         ranks = [each for name, each in workers().items() if name.partition("/")[0] == self.name]
