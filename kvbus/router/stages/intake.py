@@ -143,7 +143,8 @@ class Intake:
 
     def _resolve(self, request: RequestContext) -> None:
         body = request.body
-        fleet = self.tracker.fleet
+        # The first worker may have appeared since the last sync.
+        fleet = self.tracker.fleet if self.tracker.fleet.models else self.tracker.current()
 
         def meaning(name: str) -> str:
             if request.rewrite_model:
