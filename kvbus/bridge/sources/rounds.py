@@ -11,6 +11,10 @@ from kvbus.bridge.events.pacing import Pacing
 Read: TypeAlias = Callable[[], int]
 """Reads one socket, and returns the mean size of the messages that it found, or 0 if there were none."""
 
+_SHORTEST_TIMER = (
+    0.0005  # seconds; uvloop rounds to milliseconds, so a shorter one would fire at once, again and again
+)
+
 _by_loop: dict[asyncio.AbstractEventLoop, "_Rounds"] = {}
 
 
@@ -73,7 +77,7 @@ class _Rounds:
                 self._await_round(self._pacing.delay(monotonic()))
 
     def _await_round(self, delay: float) -> None:
-        if delay:
+        if delay >= _SHORTEST_TIMER:
             if not self._timer:
                 self._loop.remove_reader(self._descriptor)
             self._timer = self._loop.call_later(delay, self.read_round)
