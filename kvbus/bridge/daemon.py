@@ -10,6 +10,8 @@ from contextlib import AsyncExitStack, suppress
 from kvbus import bus
 from kvbus.base.errors import KvbusError
 from kvbus.base.hashing import canonical_hash
+from kvbus.base.throttle import Throttle
+from kvbus.base.tracebacks import type_and_place
 from kvbus.bridge import descriptor_budget
 from kvbus.bridge.checkpoints.command_store import CommandStore, state_folder
 from kvbus.bridge.checkpoints.feed_store import FeedStore
@@ -70,6 +72,7 @@ class Bridge:
         self._flush_timer: asyncio.TimerHandle | None = None
         self._pacing = Pacing()
         self._sent_bytes = 0
+        self._warnings = Throttle()
         self._ledger_threads = ThreadPoolExecutor(_LEDGER_THREADS, "kvbus-ledger")
         self.publisher = Publisher(
             canonical,
@@ -147,8 +150,12 @@ class Bridge:
 
     def catch_up(self) -> None:
         """Read and publish the small changes that are being gathered. Call it on the bridge's event loop."""
-        rounds.read_now()
-        self._flush_if_changed()
+        try:
+            rounds.read_now()
+            self._flush_if_changed()
+        except Exception as error:  # it must not fail the request that happened to ask
+            if self._warnings.allows(cause := type_and_place(error), time.monotonic()):
+                log.error("the bridge could not catch up with its engines' events: %s", cause)
 
     def learn(self, scope: Scope, adapter_id: int | None = None) -> None:
         """Tell every translator the adapter and salt of a request. Call it on the bridge's event loop."""

@@ -86,18 +86,52 @@ def test_it_serves_its_bus_too_and_the_router_sees_a_command_from_there(front, s
     until(lambda: not router.post("/match", model=MODEL, token_ids=tokenize({"prompt": TEXT})).json)
 
 
-def test_a_request_sees_the_small_changes_that_the_bridge_is_still_gathering(processes, server, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from kvbus.bridge.events import pacing\npacing._INTERVAL, pacing._BURST = 3600, 1\n"
-    )
-    engine, config = server(), tmp_path / "c.toml"
-    # There is no replay socket, as the bridge would find the changes there too.
-    config.write_text(toml({}, [{"engine": "vllm", "url": engine.url, "events": engine.ranks[0].events}]))
-    router = Router(processes, "--config", config, env={"PYTHONPATH": str(tmp_path)}).wait_for(1)
+@pytest.fixture
+def patched_router(processes, server, tmp_path):
+    """Starts a router before one engine, and runs this code in it first."""
+
+    def start(code):
+        (tmp_path / "sitecustomize.py").write_text(code)
+        engine, config = server(), tmp_path / "c.toml"
+        # There is no replay socket, as the bridge would find the changes there too.
+        config.write_text(toml({}, [{"engine": "vllm", "url": engine.url, "events": engine.ranks[0].events}]))
+        return Router(
+            processes, "--config", config, "--set", "guess_seconds=0", env={"PYTHONPATH": str(tmp_path)}
+        )
+
+    return start
+
+
+SLOW_ROUNDS = "from kvbus.bridge.events import pacing\npacing._INTERVAL, pacing._BURST = 3600, 1\n"
+SLOW_FLUSHES = """
+from kvbus.bridge import daemon
+daemon.Pacing = type("Slow", (daemon.Pacing,), {"delay": lambda *_: 3600})
+daemon.Publisher.send_heartbeats = lambda *_: None  # they flush too
+"""
+
+
+@pytest.mark.parametrize("code", [SLOW_ROUNDS, SLOW_FLUSHES], ids=["unread", "unpublished"])
+def test_a_request_sees_the_small_changes_that_the_bridge_is_still_gathering(patched_router, code):
+    router = patched_router(code).wait_for(1)
     for token in range(3):
         router.complete([token] * 17)
         router.wait_until_cached({"prompt": [token] * 17})
     until(lambda: router.complete([9] * 17).headers["X-Kvbus-Predicted-Tokens"] == "16")
+    router.complete([8] * 17)
+    until(lambda: router.post("/select", model=MODEL, token_ids=[8] * 17).json["cached_tokens"] == 16)
+
+
+def test_a_fault_of_the_bridge_while_it_catches_up_is_logged_and_fails_no_request(patched_router):
+    router = patched_router("from kvbus.bridge.sources import rounds\nrounds.read_now = lambda: 1 / 0\n")
+    assert router.wait_for(1).complete().status == 200
+    router.process.wait_for_log("the bridge could not catch up")
+
+
+@pytest.mark.parametrize("model", [{"model": MODEL}, {}])
+def test_a_request_is_served_as_soon_as_the_first_worker_is_logged_as_live(patched_router, model):
+    router = patched_router("from kvbus.router.fleet import tracking\ntracking._SYNC_EVERY = 3600\n")
+    router.process.wait_for_log(": live")
+    assert router.post("/v1/completions", prompt="hello", **model).status == 200
 
 
 def test_beside_a_running_bridge_it_says_to_leave_the_engines_out(processes, server):

@@ -16,7 +16,7 @@ class OwnBridge(Protocol):
         """The bridge's workers by name, whether or not the bus has carried them to the index."""
 
     def catch_up(self) -> None:
-        """Have the index take in the events that have arrived, so that an answer does not wait for their turn."""
+        """Have the index take in the small changes that the bridge is gathering, without waiting for their turn."""
 
     def learn(self, scope: Scope, adapter_id: int | None) -> None:
         """Pass on a request's adapter and salt, for engines whose events do not name them."""

@@ -45,7 +45,7 @@ class FleetTracker:
         return self._was_ready or self.clock() - self._started_at > _LOAD_TIMEOUT
 
     def catch_up(self) -> None:
-        """Call this when a request arrives, so that it is matched against the events that came before it."""
+        """Call this when a request arrives, so that it need not miss the changes that the bridge is gathering."""
         if self.bridge:
             self.bridge.catch_up()
 
