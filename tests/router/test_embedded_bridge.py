@@ -103,9 +103,11 @@ def patched_router(processes, server, tmp_path):
 
 
 SLOW_ROUNDS = "from kvbus.bridge.events import pacing\npacing._INTERVAL, pacing._BURST = 3600, 1\n"
+# As with a tap, whose changes wait for a flush of their own.
 SLOW_FLUSHES = """
 from kvbus.bridge import daemon
 daemon.Pacing = type("Slow", (daemon.Pacing,), {"delay": lambda *_: 3600})
+daemon.Publisher.flush_now = property(lambda _: lambda: None, lambda *_: None)
 daemon.Publisher.send_heartbeats = lambda *_: None  # they flush too
 """
 
