@@ -55,7 +55,7 @@ class Simulation:
             "block_size": 16,
         }
         described = {name: Description(url=f"http://{name}.invalid", **fixed) for name in names}
-        unused = dict.fromkeys(("api_key", "routed", "learn", "rediscover"), lambda *_: None)
+        unused = dict.fromkeys(("api_key", "routed", "learn", "rediscover", "catch_up"), lambda *_: None)
         bridge = SimpleNamespace(descriptions=lambda: described, **unused)
         settings = CoreSettings(
             selector=Selector(), tokenize_timeout=1, clock=lambda: self.now, bridge=bridge

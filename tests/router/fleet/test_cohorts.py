@@ -40,7 +40,7 @@ def description(chance, name, roles):
 @pytest.fixture
 def router():
     world = SimpleNamespace(now=0.0, described={})
-    unused = dict.fromkeys(("api_key", "routed", "learn", "rediscover"), lambda *_: None)
+    unused = dict.fromkeys(("api_key", "routed", "learn", "rediscover", "catch_up"), lambda *_: None)
     bridge = SimpleNamespace(descriptions=lambda: world.described, **unused)
     settings = CoreSettings(selector=Selector(), tokenize_timeout=1, clock=lambda: world.now, bridge=bridge)
     with connect(free_endpoint()) as index:
