@@ -80,19 +80,23 @@ def check_router(
     """A tenant's hits are predicted, and the engine is never asked to tokenize an imitation."""
     keys = processes.folder / "keys"
     keys.write_text("first-key\n")
-    start_router(processes, f"{engine}={server.url}", "--api-keys", keys, *PATIENT, serving=1)
+    start_router(
+        processes, f"{engine}={server.url}", "--api-keys", keys, *PATIENT, serving=1, quick_heartbeats=True
+    )
+    server.follow()
     for path, body in requests:
-        _wait_for_predicted_hit(path, body)
+        _wait_for_predicted_hit(server, path, body)
     for path in _PATHS if long_turns else ():
         _check_long_conversation(server, path)
     assert metric(ROUTER, "kvbus_router_comparisons_total", verdict="template") == 0
     assert _posts(server, "/tokenize") == 0
 
 
-def _wait_for_predicted_hit(path: str, body: Body) -> None:
-    """Repeat the request until its events have reached the router."""
+def _wait_for_predicted_hit(server: Server, path: str, body: Body) -> None:
+    """Repeat the request once its events have reached the router, which tokenizes again after a wrong prediction."""
 
     def is_predicted() -> bool:
+        server.wait_for_router()
         reply = fetch(ROUTER + path, body, _TENANT)
         return reply.predicted_tokens == hit_of(path, reply)
 
@@ -102,14 +106,14 @@ def _wait_for_predicted_hit(path: str, body: Body) -> None:
 
 def _check_long_conversation(server: Server, path: str) -> None:
     turns = [{"role": "user", "content": f"{path} has a log." + " the" * SHORTEST_KEPT}]
-    _wait_for_predicted_hit(path, request_to(path, turns))
+    _wait_for_predicted_hit(server, path, request_to(path, turns))
     for number in range(2):
         turns += [
             {"role": "assistant", "content": f"Part {number} is read."},
             {"role": "user", "content": "Now read this. " * 30},
         ]
         before = _posts(server, f"{path}/render")
-        _wait_for_predicted_hit(path, request_to(path, turns))
+        _wait_for_predicted_hit(server, path, request_to(path, turns))
         # Two excerpts, whose join serves the repeats too. A whole prompt would be one call, or a third.
         assert _posts(server, f"{path}/render") == before + 2
 
