@@ -144,6 +144,7 @@ def test_restarting_the_bridge_fails_no_request(processes, server, ending):
     tables = [{"engine": "vllm", "url": engine.url} for engine in engines]
     bridge = processes.bridge(bus, *tables, heartbeat=0.2)
     router = Router(processes, bus=bus).wait_for(2)
+    until(lambda: router.get("/ready").status == 200)  # only a router that has been ready stays so
     with traffic(router) as more:
         more()
         getattr(bridge, ending)()
